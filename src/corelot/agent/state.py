@@ -141,6 +141,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 # Its grant may be its successor's already, and moving its pages would be wasted.
                 nodes=EMPTY if instance.ending else placed.nodes,
                 millicores=request.millicores,
+                exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
                 paused=not placed.cpus and not may_run,
                 # A quota throttles even a process that has its CPUs to itself.

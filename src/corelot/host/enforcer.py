@@ -50,6 +50,8 @@ class Confinement(Struct, frozen=True, kw_only=True):
     """Likewise."""
     millicores: int = 0
     """The request, from which its weight follows."""
+    exclusive: bool = False
+    """Its CPUs are dedicated to it, so it needs no weight and must have no quota."""
     idle: bool = False
     paused: bool = False
     """With CPUs, the pause is a short one."""

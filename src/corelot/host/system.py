@@ -52,6 +52,9 @@ class OperatingSystem(Protocol):
     def unused_seconds(self) -> dict[int, float]:
         """Return for how long each CPU has been idle."""
 
+    def numa_memory(self) -> dict[int, tuple[int, int]]:
+        """Return the bytes that are available on each NUMA node, and of how many."""
+
     def discover_tsc(self) -> Discovery: ...
 
     def diagnose(self, topology: Topology, settings: AgentSettings) -> list[Finding]: ...

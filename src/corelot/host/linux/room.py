@@ -5,8 +5,11 @@ from pathlib import PurePosixPath
 
 from corelot.host.linux import pseudofs
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
+from corelot.model.cpuset import CpuSet
 from corelot.model.quantity import KIB
 
+_NODES = "/sys/devices/system/node"
+_OBTAINABLE = "MemFree", "Active(file)", "Inactive(file)", "SReclaimable"
 _TICKS = os.sysconf("SC_CLK_TCK")
 # The limit and the use, and the prefix of the counters that include the groups below.
 _FILES = (
@@ -58,4 +61,14 @@ def unused_seconds() -> dict[int, float]:
             break
         name, _, _, _, idle, iowait, _, _, steal, *_ = line.split()
         found[int(name[3:])] = (int(idle) + int(iowait) + int(steal)) / _TICKS
+    return found
+
+
+def numa_memory() -> dict[int, tuple[int, int]]:
+    """Return the bytes that are available on each NUMA node, and of how many."""
+    found = {}
+    for node in CpuSet.parse(pseudofs.read_or_empty(f"{_NODES}/has_memory")):
+        rows = map(str.split, pseudofs.read_or_empty(f"{_NODES}/node{node}/meminfo").splitlines())
+        sizes = {row[2].rstrip(":"): int(row[3]) * KIB for row in rows}
+        found[node] = sum(sizes.get(kind, 0) for kind in _OBTAINABLE), sizes.get("MemTotal", 0)
     return found

@@ -30,6 +30,7 @@ permitted = affinity.permitted
 live_machine = LiveMachine
 boot_id = procfs.boot_id
 unused_seconds = room.unused_seconds
+numa_memory = room.numa_memory
 discover_tsc = tsc.discover
 identify = procfs.identify
 is_alive = procfs.is_alive

@@ -46,6 +46,11 @@ def save_live(destination: Path, tsc: Tsc | None) -> None:
     save_capture(machine.capture(), destination)
 
 
+def numa_memory() -> dict[int, tuple[int, int]]:
+    """Windows takes memory from any node, so none can run short by itself."""
+    return {}
+
+
 def discover_tsc() -> Discovery:
     return Discovery(None, "Windows does not tell it")
 
