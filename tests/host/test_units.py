@@ -12,7 +12,7 @@ from corelot.agent.linux_surroundings import LinuxSurroundings
 from corelot.agent.store import Store
 from corelot.allocate.clearing import Record
 from corelot.host.enforcer import NOBODY, Confinement
-from corelot.host.linux import bystanders, unit_memory, unit_properties, units
+from corelot.host.linux import bystanders, unit_files, unit_memory, unit_properties, units
 from corelot.host.linux.systemd import INFINITY
 from corelot.host.linux.unit_holds import UnitHolds
 from corelot.host.linux.unit_properties import CPUS, MEMORY, NODES, QUOTA, WEIGHT
@@ -33,7 +33,7 @@ class Database:
 
     def __init__(self, folder):
         self.drop_ins, self.properties, self.history = str(folder / "db.service.d"), dict(OWN), []
-        self.stored, self.calls_left = {}, float("inf")
+        self.stored, self.calls_left, self.reloads = {}, float("inf"), []
 
     def call(self, *_):
         self.calls_left -= 1
@@ -52,6 +52,9 @@ class Database:
         for name in properties:
             Path(self.drop_ins, unit_properties.file_of(name)).touch()
 
+    def close(self):
+        pass
+
     def remember(self, originals):
         self.call()
         self.stored = originals
@@ -67,12 +70,19 @@ def db(tmp_path, monkeypatch):
     monkeypatch.setattr(units, "Manager", lambda of_user: unit)
     monkeypatch.setattr(units.Units, "_check_machine", lambda self: None)
     monkeypatch.setattr(units.Units, "_version", 252)
+    monkeypatch.setattr(unit_files, "reload_unless_edited", unit.reloads.append)
     monkeypatch.setattr(bystanders, "are_at_risk", lambda: False)
     return unit
 
 
 def agent(db):
     return units.Units(UnitHolds(db.stored, db.remember, "/home"), observe=False)
+
+
+def take_down(enforcer):
+    warnings = enforcer.restore_all_but({})
+    enforcer.close()
+    return warnings
 
 
 def on(allowed, **keys):
@@ -85,12 +95,42 @@ def test_the_next_agent_restores_a_unit_wherever_the_last_one_broke_off(db):
         first, db.calls_left = agent(db), calls
         first.grow(on("0-3", limits=Limits(memory=GIB)))
         first.grow(on("1", idle=True, paused=True))
-        first.restore_all_but({})
+        take_down(first)
         finished, db.calls_left = db.calls_left >= 0, float("inf")
-        assert (agent(db).restore_all_but({}), db.is_as_found()) == ([], True)
+        assert (take_down(agent(db)), db.is_as_found()) == ([], True)
         if finished:
             break
     assert calls > 8
+
+
+def test_an_owner_holds_exactly_what_it_last_asked_for_and_never_reloads(db):
+    enforcer = agent(db)
+    enforcer.hold("fence", {db.name: {CPUS: 0b11, QUOTA: 50_000}})
+    enforcer.hold("other", {db.name: {WEIGHT: 0}})
+    enforcer.hold("fence", {db.name: {CPUS: 0b01}})
+    assert db.properties == OWN | {CPUS: 0b01, WEIGHT: 0}
+    db.calls_left = 0
+    enforcer.hold("fence", {db.name: {CPUS: 0b01}})
+    assert (enforcer.restore_all_but({}), enforcer.own_value(db.name, WEIGHT)) == ([], 77)
+    with pytest.raises(CorelotError, match="cannot be reached"):
+        enforcer.hold("fence", {})
+    db.calls_left = float("inf")
+    enforcer.hold("fence", {})
+    assert db.properties == OWN | {WEIGHT: 0}
+    enforcer.hold("other", {})
+    assert (db.properties, Path(db.drop_ins).exists(), db.reloads) == (OWN, False, [])
+    assert (take_down(agent(db)), db.is_as_found(), len(db.reloads)) == ([], True, 1)
+
+
+def test_a_workload_outranks_an_owner_and_neither_is_taken_for_the_original(db):
+    enforcer = agent(db)
+    enforcer.hold("fence", {db.name: {CPUS: 0b11}})
+    enforcer.grow(on("2", idle=True))
+    enforcer.hold("fence", {db.name: {CPUS: 0b01}})
+    assert (db.properties[CPUS], enforcer.own_value(db.name, CPUS)) == (0b100, 0)
+    enforcer.release("db.0")
+    assert db.properties == OWN | {CPUS: 0b01}
+    assert (take_down(agent(db)), db.is_as_found()) == ([], True)
 
 
 def test_taking_cpus_from_a_unit_leaves_its_weight_and_limits_alone(db, monkeypatch):
@@ -138,6 +178,7 @@ def test_a_unit_that_was_let_go_while_systemd_was_away_is_reported_and_restored(
     with pytest.raises(EOFError):
         asyncio.run(following.restore_leftovers(core, enforcer))
     assert noted == ["db.service cannot be restored (systemd cannot be reached)", None]
+    enforcer.close()
     assert db.is_as_found()
 
 

@@ -3,19 +3,27 @@
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from corelot.host.enforcer import NOBODY, Confinement, Meter, Outcome, ProcessId
-from corelot.host.linux import cgroup_files, procfs, pseudofs, systemd, unit_memory
+from corelot.host.linux import (
+    bystanders,
+    cgroup_files,
+    procfs,
+    pseudofs,
+    systemd,
+    unit_files,
+    unit_memory,
+)
 from corelot.host.linux.bus import Manager
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.meters import cgroup_meter, resting_meter
 from corelot.host.linux.threads import pins_kept
 from corelot.host.linux.unit import Unit
-from corelot.host.linux.unit_holds import UnitHolds
-from corelot.host.linux.unit_properties import CPUS, Properties, properties_for
+from corelot.host.linux.unit_holds import UnitHolds, all_of
+from corelot.host.linux.unit_properties import CPUS, MEMORY, SETS, Properties, properties_for
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, InputError, explain
 
@@ -52,10 +60,15 @@ class _Followed:
 
 
 class Units:
+    """The units that workloads name, and those on which other parts of the agent hold settings."""
+
     def __init__(self, holds: UnitHolds, *, observe: bool) -> None:
         self._observe = observe
         self._holds, self._manager = holds, Manager(of_user=os.geteuid() != 0)
         self._followed: dict[str, _Followed] = {}
+        self._owners: dict[str, dict[str, Properties]] = {}
+        self._unsettled: dict[str, set[str]] = {}
+        """By unit, the properties for which an owner's last word has yet to be applied."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._followed
@@ -100,37 +113,95 @@ class Units:
         folder = self._followed[name].folder
         return cgroup_meter({UNIFIED: folder}) if folder else resting_meter()
 
+    def hold(self, owner: str, wanted: Mapping[str, Properties]) -> None:
+        """Make these runtime properties hold, by unit, and restore the owner's earlier ones.
+
+        A unit that a workload names gets them once it is let go. The caller looks after the
+        affinity of threads, which kernels before 6.2 reset with a cpuset. If this raises, the other
+        units have been done, and the next call tries again.
+        """
+        if self._observe:
+            return
+        before = self._owners.get(owner, {})
+        after = self._owners[owner] = {unit: dict(each) for unit, each in wanted.items()}
+        for unit in (*after, *before):
+            if (old := before.get(unit, {})) != (new := after.get(unit, {})):
+                self._unsettled.setdefault(unit, set()).update(old, new)
+        failures = []
+        for unit in [each for each in self._unsettled if each not in self._followed_units()]:
+            try:
+                self._hand_to_owners(Unit(self._manager, unit), self._unsettled[unit])
+            except (OSError, CorelotError) as error:
+                failures.append(f"{unit}: {explain(error)}")
+        if failures:
+            raise CorelotError("; ".join(failures))
+
+    def own_value(self, unit: str, name: str) -> int:
+        """Return the value that a property had before corelot changed it."""
+        if name in (held := self._holds.held(unit)):
+            return held[name]
+        return self._holds.own(Unit(self._manager, unit), [name])[name]
+
     def release(self, name: str) -> None:
         if followed := self._followed.pop(name, None):
-            self._restore(followed.unit.name)
+            self._let_go(followed.unit.name)
+            self._reload()
 
     def restore_all_but(self, placed: Mapping[str, str]) -> list[str]:
-        """`placed` has units by instance. Say which cannot be put back now; those stay stored."""
+        """`placed` has units by instance. Say which cannot be put back now; those stay stored.
+
+        What an owner still holds stays too.
+        """
         self._followed = {name: each for name, each in self._followed.items() if name in placed}
         warnings = []
-        for unit in sorted(self._holds.originals.keys() - self._followed_units()):
+        for unit in sorted(filter(self._is_left_over, self._holds.originals)):
             try:
                 for name in placed.keys() - self._followed.keys():
                     self.follow(name, placed[name])  # Its name may be an alias of this one.
-                if unit not in self._followed_units():
-                    self._restore(unit)
+                if self._is_left_over(unit):
+                    self._let_go(unit)
             except (OSError, CorelotError) as error:
                 warnings.append(f"{unit} cannot be restored ({explain(error)})")
         return warnings
 
     def close(self) -> None:
+        with suppress(OSError, CorelotError):  # The next agent finds them stored.
+            self._reload()
         self._manager.close()
 
     def _followed_units(self) -> set[str]:
         return {each.unit.name for each in self._followed.values()}
 
-    def _restore(self, unit: str) -> None:
-        self._holds.restore(Unit(self._manager, unit), self._reload)
+    def _of_owners(self, unit: str) -> Properties:
+        held = (self._owners[owner].get(unit, {}) for owner in sorted(self._owners))
+        return {name: value for each in held for name, value in each.items()}
+
+    def _is_left_over(self, unit: str) -> bool:
+        unwanted = self._holds.held(unit).keys() - self._of_owners(unit).keys()
+        return bool(unwanted or unit in self._unsettled) and unit not in self._followed_units()
+
+    def _hand_to_owners(self, unit: Unit, names: Collection[str]) -> None:
+        """Set what owners want of it, and restore the rest of these properties."""
+        if (wanted := self._of_owners(unit.name)) and unit.exists:
+            self._holds.set(unit, wanted)
+        self._holds.restore(unit, set(names) - wanted.keys())
+        self._unsettled.pop(unit.name, None)
+
+    def _let_go(self, name: str) -> None:
+        held = self._holds.held(name)
+        self._unsettled.setdefault(name, set()).update(held)
+        unit = Unit(self._manager, name)
+        cpus = (held | self._of_owners(name)).get(CPUS)
+        with pins_kept(unit.members, unit.cpus, CpuSet(cpus or all_of(CPUS))):
+            with bystanders.spared(unit.members):
+                self._hand_to_owners(unit, held)
+            if not cpus:
+                bystanders.keep_off_isolated(unit.members())
 
     def _reload(self) -> None:
-        # The unit is restored without it, and asking again would only add to a slow one.
-        with suppress(CorelotError):
-            self._manager.call("Reload")
+        if self._holds.restored:
+            unit_files.reload_unless_edited(self._manager)
+            self._holds.forget_restored()
 
     def _each(
         self, step: Callable[[str, Confinement], bool], wanted: Mapping[str, Confinement]
@@ -165,10 +236,19 @@ class Units:
         last, followed.converged, changed = followed.converged, None, False
         if (unit := followed.unit).exists:  # A transient one comes and goes.
             rewritten = last is not None and last[0] == wanted
-            properties = self._holds.with_own_limits(unit, properties_for(wanted, self._version))
+            properties = properties_for(wanted, self._version)
+            if MEMORY in properties:  # Or it could outgrow its own limit, and `down` would kill it.
+                properties[MEMORY] = min(
+                    properties[MEMORY], self._holds.own(unit, [MEMORY])[MEMORY]
+                )
+            held = self._holds.held(unit.name)
             before = followed.cpuset("cpus.effective") or pseudofs.read_set(_ONLINE)
             with pins_kept(partial(self.members, name), before, wanted.cpus):
-                changed = self._holds.set(unit, followed.without_fatal(properties), again=rewritten)
+                with nullcontext() if CPUS in held else bystanders.spared(unit.members):
+                    safe = followed.without_fatal(properties)
+                    changed = self._holds.set(unit, safe, again=rewritten)
+                # An empty cpuset is never written, so work without CPUs stays where it is.
+                changed |= self._holds.restore(unit, held.keys() - {*properties, *SETS})
             _read_back(followed, wanted)
         followed.converged = wanted, followed.files()
         return changed
