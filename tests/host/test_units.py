@@ -13,22 +13,24 @@ from corelot.agent.store import Store
 from corelot.allocate.clearing import Record
 from corelot.host.enforcer import NOBODY, Confinement
 from corelot.host.linux import bystanders, unit_files, unit_memory, unit_properties, units
+from corelot.host.linux.followed_unit import FollowedUnit
 from corelot.host.linux.systemd import INFINITY
 from corelot.host.linux.unit_holds import UnitHolds
-from corelot.host.linux.unit_properties import CPUS, MEMORY, NODES, QUOTA, WEIGHT
+from corelot.host.linux.unit_properties import CPUS, MEMORY, NODES, QUOTA, SWAP, WEIGHT
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.quantity import GIB
 from corelot.model.workload import Limits
 from tests.support.machines import cpus
 
-OWN = {CPUS: 0, NODES: 0, WEIGHT: 77, QUOTA: INFINITY, MEMORY: 8 * GIB}
+OWN = {CPUS: 0, NODES: 0, WEIGHT: 77, QUOTA: INFINITY, MEMORY: 8 * GIB, SWAP: INFINITY}
 
 
 class Database:
     """It has no processes, so nothing on this machine is touched."""
 
     name, section, exists, cgroup, cpus, slices = "db.service", "Service", True, "", EMPTY, ()
+    default_weight = 100
     members, check = staticmethod(list), staticmethod(list)
 
     def __init__(self, folder):
@@ -136,7 +138,7 @@ def test_a_workload_outranks_an_owner_and_neither_is_taken_for_the_original(db):
 def test_taking_cpus_from_a_unit_leaves_its_weight_and_limits_alone(db, monkeypatch):
     enforcer = agent(db)
     enforcer.grow(on("0-3", idle=True, limits=Limits(memory=GIB)))
-    monkeypatch.setattr(units._Followed, "cpuset", lambda self, file: cpus("0-3"))
+    monkeypatch.setattr(FollowedUnit, "_cpuset", lambda self, file: cpus("0-3"))
     enforcer.shrink(on("0-1", idle=True, limits=Limits(memory=GIB)))
     assert db.history[1:] == [{CPUS: 0b11}]
 
@@ -176,7 +178,7 @@ def test_a_unit_that_was_let_go_while_systemd_was_away_is_reported_and_restored(
 
     core = SimpleNamespace(state=SimpleNamespace(units={}), note=note, next_change=next_change)
     with pytest.raises(EOFError):
-        asyncio.run(following.restore_leftovers(core, enforcer))
+        asyncio.run(following._retry_restoring(core, enforcer))
     assert noted == ["db.service cannot be restored (systemd cannot be reached)", None]
     enforcer.close()
     assert db.is_as_found()

@@ -2,17 +2,19 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import yaml
 
+from corelot.host.linux.units import is_paused
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
-from tests.lab.kernel_view import child_of, cpus_of, setting_of
-from tests.lab.machine import ISOLATED, in_guests
+from tests.lab.kernel_view import child_of, cpus_of, read, setting_of
+from tests.lab.machine import CGROUPS, ISOLATED, in_guests
 from tests.lab.server import differences, interrupt_masks, main_pid, picture, service, unit_setting
-from tests.support.live import eventually, is_alive
+from tests.support.live import eventually, is_alive, proc
 from tests.support.needs import REPOSITORY
 
 pytestmark = in_guests("systemd")
@@ -20,6 +22,7 @@ pytestmark = in_guests("systemd")
 DB, ANALYTICS, APP = "database.service", "analytics.service", "app.service"
 PINNED = "pinned.service"
 BUSY = "sh -c 'while :; do ls /proc >/dev/null; sleep 0.5; done'"
+HOG = "sh -c 'while :; do :; done'"
 WRITTEN = (REPOSITORY / "examples/database-and-analytics.yaml").read_text()
 # The guest sees this machine's unit files, and a real PostgreSQL may be among them.
 EXAMPLE = yaml.safe_load(WRITTEN.replace("postgresql.service", DB))
@@ -32,20 +35,24 @@ def manage(corelot, **keys):
 
 
 def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts(machine, fresh):
-    own = "AllowedCPUs=0-7", "CPUWeight=77"
+    own = "AllowedCPUs=0-7", "CPUWeight=77", "CPUQuota=50%"
     machine.start_unit(DB, service("sleep infinity", *own))
     pid, before = main_pid(machine, DB), picture(machine, [DB], [])
     fresh.start_agent()
-    db = manage(fresh, qos="dedicated", cpu=2, numa_nodes=1, limits={"memory": "64Mi"})
+    bound = {"qos": "dedicated", "numa_nodes": 1, "memory_policy": "bind"}
+    db = manage(fresh, **bound, cpu=2, limits={"memory": "64Mi"})
     cpus = CpuSet.parse(db["cpus"])
     assert (db["state"], db["pid"], db["unit"], cpus_of(pid)) == ("running", pid, DB, cpus)
-    assert [setting_of(pid, f) for f in ("cpuset.mems", "memory.max")] == ["1", str(64 << 20)]
+    files = "cpuset.mems", "memory.max", "memory.swap.max", "cpu.max"
+    settings = ["1", str(64 << 20), "0", "max 100000"]
+    assert [setting_of(pid, file) for file in files] == settings
 
     fresh.kill_agent()  # So that nothing repairs what systemd might undo.
     machine.systemctl("daemon-reload")
     machine.systemctl("restart", DB)
     pid = main_pid(machine, DB)
     assert (cpus_of(pid), setting_of(pid, "cpu.weight")) == (cpus, "200")
+    assert [setting_of(pid, file) for file in files] == settings
 
     fresh.restart_agent()
     assert fresh.until("db.0", pid=pid)["cpus"] == db["cpus"]
@@ -58,11 +65,11 @@ def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts
     eventually(lambda: cpus_of(pid) == cpus)
 
     os.sched_setaffinity(pid, [cpus.first])
-    assert manage(fresh, qos="dedicated", cpu=4, numa_nodes=1)["pid"] == pid
+    assert manage(fresh, **bound, cpu=4)["pid"] == pid
     assert (len(CpuSet.parse(unit_setting(DB, "cpuset.cpus"))), len(cpus_of(pid))) == (4, 1)
-    assert setting_of(pid, "memory.max") == "max"
+    assert [setting_of(pid, file) for file in ("memory.max", "memory.swap.max")] == ["max"] * 2
     assert manage(fresh, qos="reclaimed")["pid"] == pid
-    assert setting_of(pid, "cpu.idle") == "1"
+    assert (setting_of(pid, "cpu.idle"), setting_of(pid, "cpu.max")) == ("1", "50000 100000")
 
     fresh.stop("db")
     assert (main_pid(machine, DB), unit_setting(DB, "cpuset.cpus")) == (pid, "0-7")
@@ -161,6 +168,95 @@ def test_a_unit_keeps_its_pins_and_its_memory_from_adoption_to_release(machine, 
     assert (str(cpus_of(pid)), str(cpus_of(child))) == ("13", "0-11")
 
 
+def priorities(pid):
+    return os.sched_getscheduler(pid), int(proc(pid, "oom_score_adj"))
+
+
+def share_of_a_cpu(pid, rival, seconds=3):
+    """Return the part that a process gets of the time that it and its rival get."""
+
+    def times():
+        return [int(proc(each, "schedstat").split()[0]) for each in (pid, rival)]
+
+    before = times()
+    time.sleep(seconds)
+    own, other = (now - then for now, then in zip(times(), before, strict=True))
+    print(f"process {pid} got {own / (own + other):.1%}")
+    return own / (own + other)
+
+
+def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(machine, fresh):
+    own = "Slice=jobs-night.slice", "OOMScoreAdjust=-7", "CPUSchedulingPolicy=batch"
+    machine.start_unit(ANALYTICS, service("sh -c 'sleep 600 & while :; do :; done'", *own))
+    machine.start_unit(APP, service(HOG, "Slice=apps.slice"))
+    fresh.start_agent()
+    fresh.send(workloads=[{"name": "job", "unit": ANALYTICS, "qos": "reclaimed"}])
+    ours, jobs = (os.SCHED_IDLE, 1000), CGROUPS / "jobs.slice"
+    assert priorities(main_pid(machine, ANALYTICS)) == ours
+    machine.systemctl("restart", ANALYTICS)
+    job, app = main_pid(machine, ANALYTICS), main_pid(machine, APP)
+    child = child_of(job)
+    eventually(lambda: priorities(job) == priorities(child) == ours)
+    os.sched_setscheduler(child, os.SCHED_RR, os.sched_param(3))
+    eventually(lambda: priorities(child) == ours)
+
+    shared = fresh.cpus("job.0").first
+    for pid in (job, app):
+        os.sched_setaffinity(pid, [shared])
+    eventually(lambda: read(jobs / "cpu.idle") == "1")
+    assert share_of_a_cpu(app, job) >= 0.95
+    assert (setting_of(job, "cpu.max"), is_paused(ANALYTICS)) == ("max 100000", False)
+
+    machine.callback(machine.systemctl, "stop", "other.service")
+    other = "--unit=other", "--slice=jobs.slice", "--property=DefaultDependencies=no"
+    subprocess.run(["systemd-run", *other, "sleep", "600"], check=True)
+    eventually(lambda: read(jobs / "jobs-night.slice/cpu.idle") == "1")
+    assert (read(jobs / "cpu.idle"), read(jobs / "cpu.weight")) == ("0", "100")
+    eventually(lambda: setting_of(job, "cpu.max") == "2000 100000")
+    assert share_of_a_cpu(app, job, seconds=6) >= 0.95
+    machine.systemctl("stop", APP)
+    eventually(lambda: int(setting_of(job, "cpu.max").split()[0].replace("max", "99999")) > 50_000)
+
+    fresh.kill_agent()
+    machine.systemctl("set-property", "--runtime", ANALYTICS, "CPUQuota=1%")
+    assert is_paused(ANALYTICS)
+    fresh.restart_agent()
+    fresh.take_down()
+    assert [priorities(job), priorities(child)] == [(os.SCHED_BATCH, -7), (os.SCHED_RR, -7)]
+    assert machine.systemctl("show", "--value", "-pDropInPaths", ANALYTICS, "jobs.slice") == ""
+    assert not list(Path("/run/systemd/system.control").glob("jobs*"))
+
+
+def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machine, fresh):
+    machine.callback(os.sched_setaffinity, 1, cpus_of(1))
+    os.sched_setaffinity(1, inherited := CpuSet.parse("2-3"))
+    machine.start_unit(DB, service("sh -c 'sleep 600 & wait'", "Slice=db.slice"))
+    fresh.start_agent(isolate_host=False)
+    dedicated = {"qos": "dedicated", "cpus": "2-5"}
+    pid = manage(fresh, **dedicated)["pid"]
+    assert str(cpus_of(pid)) == str(cpus_of(child_of(pid))) == "2-5"
+    manage(fresh, qos="dedicated", cpus="6-7")
+    machine.systemctl("restart", DB)
+    pid = main_pid(machine, DB)
+    fresh.until("db.0", pid=pid)
+    manage(fresh, **dedicated)
+    assert str(cpus_of(pid)) == "2-5"
+    machine.systemctl("restart", DB)
+    pid = main_pid(machine, DB)
+    child = child_of(pid)
+    eventually(lambda: str(cpus_of(pid)) == str(cpus_of(child)) == "2-5")
+    os.sched_setaffinity(child, [4])
+    manage(fresh, cpu="100m")
+    assert setting_of(pid, "cpu.weight") == "100"
+
+    edited = Path("/run/systemd/system", DB)
+    edited.write_text(f"{edited.read_text()}\nEnvironment=EDITED=yes")
+    fresh.stop("db")
+    assert (cpus_of(pid), str(cpus_of(child))) == (inherited, "4")
+    fresh.take_down()
+    assert machine.systemctl("show", "--value", "-pEnvironment", "-pAllowedCPUs", DB) == ""
+
+
 def test_a_unit_that_cannot_be_confined_is_refused_and_nothing_is_applied(machine, fresh):
     machine.start_unit(DB, service("sleep infinity", "CPUAffinity=0"))
     machine.start_unit(APP, service("sleep infinity", "Slice=apps.slice"))
@@ -170,7 +266,7 @@ def test_a_unit_that_cannot_be_confined_is_refused_and_nothing_is_applied(machin
         (["net.slice"], "w0: unit: pinned.service sets CPUAffinity="),
         (["nowhere"], "w0: unit: systemd has no unit nowhere.service"),
         ([APP, DB], "w1: unit: database.service sets CPUAffinity="),
-        (["system.slice"], "corelot itself runs in system.slice"),
+        (["system.slice"], "system.slice holds systemd or D-Bus"),
         (["apps.slice", APP], "apps.slice overlaps app.service, which is w1"),
     ):
         with pytest.raises(InputError, match=complaint):

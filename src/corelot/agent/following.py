@@ -15,6 +15,7 @@ from corelot.model.workload import Workload
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS, _LONGEST_RETRY = 1.0, 60.0
+_TEND_SECONDS = 0.5
 
 
 def check_units(
@@ -48,6 +49,26 @@ async def follow_unit(core: Core, units: Services, name: str) -> None:
 
 
 async def restore_leftovers(core: Core, units: Services) -> None:
+    """Do for all units what no change of state asks for."""
+    async with asyncio.TaskGroup() as loops:
+        loops.create_task(_tend(core, units))
+        loops.create_task(_retry_restoring(core, units))
+
+
+async def _tend(core: Core, units: Services) -> None:
+    try:
+        while True:
+            problems = units.tend()
+            core.note("units that run", "; ".join(problems) or None)
+            if problems or core.state.units:
+                await asyncio.sleep(_TEND_SECONDS)
+            else:
+                await core.next_change()
+    finally:
+        units.stop_tending()
+
+
+async def _retry_restoring(core: Core, units: Services) -> None:
     """Keep trying for units that were let go while systemd did not answer."""
     pause = _LOOK_SECONDS
     while True:

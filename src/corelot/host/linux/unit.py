@@ -2,20 +2,38 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from corelot.host.linux import cgroup_files, pseudofs, unit_properties
 from corelot.host.linux.bus import Manager, runtime_folder
+from corelot.host.linux.systemd import INFINITY
 from corelot.host.linux.unit_properties import Properties
 from corelot.model.cpuset import CpuSet
-from corelot.model.errors import InputError
+from corelot.model.errors import CorelotError, InputError
 
-_TOP, _HIERARCHY = "-.slice", "/sys/fs/cgroup"  # systemd mounts it nowhere else.
+_TOP, HIERARCHY = "-.slice", "/sys/fs/cgroup"  # systemd mounts it nowhere else.
 # systemd fails a start at which these name nothing inside the cpuset.
 _OWN_PINS = {"CPUAffinity": "cpus", "NUMAMask": "numa_nodes"}
+_DEFAULT_WEIGHT, _DEFAULT_SHARES = 100, 1024
+
+
+def is_populated(cgroup: str) -> bool:
+    return "populated 1" in pseudofs.read_or_empty(f"{cgroup}/cgroup.events")
+
+
+def effective_cpus(cgroup: str) -> CpuSet:
+    """One without the cpuset controller has those of the nearest cgroup above that has it."""
+    while cgroup.startswith(HIERARCHY):
+        if listed := pseudofs.read_or_empty(f"{cgroup}/cpuset.cpus.effective"):
+            return CpuSet.parse(listed)
+        cgroup = os.path.dirname(cgroup)
+    return pseudofs.read_set("/sys/devices/system/cpu/online")
 
 
 class Unit:
+    """Each attribute is asked of systemd when it is read."""
+
     def __init__(self, manager: Manager, name: str) -> None:
         self._manager = manager
         self._path = manager.call("LoadUnit", "s", name)
@@ -31,7 +49,7 @@ class Unit:
     def cgroup(self) -> str:
         """Its folder, or nothing while it does not run."""
         path = self._own("ControlGroup")
-        return f"{_HIERARCHY}{path}" if path else ""
+        return f"{HIERARCHY}{path}" if path else ""
 
     @property
     def main_pid(self) -> int:
@@ -60,6 +78,14 @@ class Unit:
         """Those of its cpuset, if it has one."""
         folder = self.cgroup
         return CpuSet.parse(folder and pseudofs.read_or_empty(f"{folder}/cpuset.cpus.effective"))
+
+    @property
+    def default_weight(self) -> int:
+        """The one that it has without `CPUWeight=`. systemd converts the older `CPUShares=`."""
+        with suppress(CorelotError):  # Later versions drop that setting.
+            if (shares := self._own("CPUShares")) != INFINITY:
+                return min(max(int(shares) * _DEFAULT_WEIGHT // _DEFAULT_SHARES, 1), 10_000)
+        return _DEFAULT_WEIGHT
 
     def members(self) -> list[int]:
         return cgroup_files.members(filter(None, [self.cgroup]))

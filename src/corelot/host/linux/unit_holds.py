@@ -8,9 +8,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.host.linux import pseudofs, unit_properties
+from corelot.host.linux import pseudofs, unit_affinity, unit_properties
 from corelot.host.linux.marks import Mark
 from corelot.host.linux.unit import Unit
+from corelot.host.linux.unit_priorities import ATTRIBUTES, OwnValues
 from corelot.host.linux.unit_properties import CPUS, NODES, Properties
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
@@ -26,6 +27,10 @@ class Original(Struct, frozen=True):
     properties: Properties = {}
     files: dict[str, str] = {}
     """The drop-ins that were in the folder for those properties."""
+    priorities: dict[str, OwnValues] = {}
+    """Those of its threads, by attribute."""
+    widened: bool = False
+    """Its threads have lost the affinity that they inherited from systemd."""
 
     @property
     def is_restored(self) -> bool:
@@ -37,7 +42,7 @@ Originals = dict[str, Original]
 
 
 class UnitHolds:
-    """Stores each property before it changes it."""
+    """Stores what a unit and its threads have before it changes that."""
 
     def __init__(
         self, originals: Originals, remember: Callable[[Originals], None], home: str
@@ -77,9 +82,7 @@ class UnitHolds:
         if not stale:
             return False
         new = {name: actual[name] for name in stale if name not in held}
-        original = _also(self._original(unit), new)
-        self._keep(unit, original)
-        self._mark(original.folder).take()
+        self._keep(unit, original := _also(self._original(unit), new))
         _write_our_drop_in(unit, original, actual | wanted)
         unit.write(stale)
         return True
@@ -100,6 +103,36 @@ class UnitHolds:
         self._keep(unit, rest)
         return True
 
+    def has_changed_threads(self, unit: str) -> bool:
+        known = self.originals.get(unit)
+        return bool(known and (known.priorities or known.widened))
+
+    def impose(self, unit: Unit, cgroup: str, attribute: str) -> None:
+        """Give its threads the value that reclaimed work has."""
+
+        def keep(own: OwnValues) -> None:
+            self.check_free(unit)
+            original = self._original(unit)
+            self._keep(unit, replace(original, priorities=original.priorities | {attribute: own}))
+
+        known = self.originals[unit.name].priorities if unit.name in self.originals else {}
+        ATTRIBUTES[attribute].impose(cgroup, known.get(attribute, OwnValues()), keep)
+
+    def restore_priorities(self, unit: Unit, cgroup: str) -> None:
+        if (original := self.originals.get(unit.name)) and original.priorities:
+            for attribute, own in original.priorities.items():
+                ATTRIBUTES[attribute].restore(cgroup, own)
+            self._keep(unit, replace(original, priorities={}))
+
+    def note_widened(self, unit: Unit) -> None:
+        self.check_free(unit)
+        self._keep(unit, replace(self._original(unit), widened=True))
+
+    def restore_affinity(self, unit: Unit, inherited: CpuSet) -> None:
+        if (original := self.originals.get(unit.name)) and original.widened:
+            unit_affinity.give_back(unit.cgroup, inherited)
+            self._keep(unit, replace(original, widened=False))
+
     def forget_restored(self) -> None:
         self._store({name: each for name, each in self.originals.items() if not each.is_restored})
 
@@ -116,11 +149,18 @@ class UnitHolds:
             with suppress(OSError):  # Others have files in it.
                 os.rmdir(original.folder)
         self._store({**self.originals, unit.name: original})
+        if not original.is_restored and unit.exists:
+            self._mark(original.folder).take()
 
     def _store(self, originals: Originals) -> None:
         if originals != self.originals:
             self._remember(originals)
             self.originals = originals
+
+
+def is_marked(unit: Unit) -> bool:
+    """Tell whether any agent has changed it."""
+    return os.path.exists(f"{unit.drop_ins}/{_OUR_MARK}")
 
 
 def all_of(name: str) -> int:

@@ -18,6 +18,7 @@ def fatal(cgroup: str, wanted: Properties, node_folders: str = _NODE_FOLDERS) ->
     found = {}
     counters = pseudofs.read_counters(f"{cgroup}/memory.stat")
     held = sum(counters.get(kind, 0) for kind in _HELD)
+    held += int(pseudofs.read_or_empty(f"{cgroup}/memory.swap.current") or 0)
     if held > wanted.get(MEMORY, held):
         limit = format_bytes(wanted[MEMORY])
         found[MEMORY] = f"it held {format_bytes(held)}, so {limit} would kill it; raise the limit"

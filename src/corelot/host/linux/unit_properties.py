@@ -8,8 +8,10 @@ from corelot.host.linux.systemd import INFINITY
 from corelot.model.cpuset import CpuSet
 
 CPUS, NODES = "AllowedCPUs", "AllowedMemoryNodes"
-WEIGHT, QUOTA, MEMORY = "CPUWeight", "CPUQuotaPerSecUSec", "MemoryMax"
+WEIGHT, QUOTA = "CPUWeight", "CPUQuotaPerSecUSec"
+MEMORY, SWAP = "MemoryMax", "MemorySwapMax"
 SETS = (CPUS, NODES)
+LIMITED_BY_OWN = (NODES, WEIGHT, QUOTA, MEMORY)
 
 Properties = dict[str, int]
 """A set is its bit mask."""
@@ -29,24 +31,45 @@ _IN_FILES = {
     WEIGHT: _Spelling(WEIGHT, INFINITY),
     QUOTA: _Spelling("CPUQuota", INFINITY),
     MEMORY: _Spelling(MEMORY, INFINITY),
+    SWAP: _Spelling(SWAP, INFINITY),
 }
 
 
-def properties_for(wanted: Confinement, version: int) -> Properties:
-    """Limits that the workload does not set stay the unit's own."""
-    sets = {CPUS: wanted.cpus.mask, NODES: wanted.nodes.mask}
+def properties_for(
+    wanted: Confinement, own: Properties, *, default_weight: int, throttle: int | None, version: int
+) -> Properties:
+    """Return those that are not to stay the unit's `own`. `throttle` is in percent of a CPU."""
+    nodes = wanted.nodes.mask
+    sets = {CPUS: wanted.cpus.mask, NODES: nodes & own[NODES] or nodes}
     found = {name: mask for name, mask in sets.items() if mask}
+    weight = int(cgroup_files.share_of(wanted, unified=True).value)
     if wanted.idle:
-        found[WEIGHT] = _IDLE if version >= _IDLE_SINCE else _LOWEST_WEIGHT
-    else:
-        found[WEIGHT] = int(cgroup_files.share_of(wanted, unified=True).value)
+        found[WEIGHT] = idle_weight(version)
+    elif weight > (own[WEIGHT] if is_set(WEIGHT, own[WEIGHT]) else default_weight):
+        found[WEIGHT] = weight
     if wanted.paused:  # A frozen unit could not be stopped.
         found[QUOTA] = _PERCENT_US
+    elif wanted.exclusive:
+        found[QUOTA] = INFINITY
     elif millicores := wanted.limits.millicores:
         found[QUOTA] = -(-millicores // 10) * _PERCENT_US
+    if throttle:
+        found[QUOTA] = min(throttle * _PERCENT_US, found.get(QUOTA, own[QUOTA]))
     if wanted.limits.memory:
-        found[MEMORY] = wanted.limits.memory
+        # Or it could outgrow its own limit, and `down` would kill it.
+        found[MEMORY] = min(wanted.limits.memory, own[MEMORY])
+        found[SWAP] = 0  # The kernel has no limit for the sum of the two.
     return found
+
+
+def idle_weight(version: int) -> int:
+    return _IDLE if version >= _IDLE_SINCE else _LOWEST_WEIGHT
+
+
+def is_pause(cpu_max: str) -> bool:
+    """Tell whether this content of `cpu.max` is the quota of a paused unit."""
+    quota, _, period = cpu_max.partition(" ")
+    return quota.isdigit() and int(quota) * 100 <= int(period)
 
 
 def is_set(name: str, value: int) -> bool:

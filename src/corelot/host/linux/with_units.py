@@ -1,13 +1,17 @@
 """One enforcer for both the agent's own processes and systemd's units."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
-from corelot.host.enforcer import Confinement, Enforcer, Meter, Outcome
+from corelot.host.enforcer import Confinement, Enforcer, Meter, Outcome, ProcessId
 from corelot.host.linux.units import Units
 from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.errors import CorelotError
 
 
 class WithUnits:
+    """Passes each call to the units, or to the enforcer that it wraps."""
+
     def __init__(self, processes: Enforcer, units: Units) -> None:
         self._processes, self._units = processes, units
         self.method, self.root = processes.method, processes.root
@@ -31,12 +35,24 @@ class WithUnits:
     def adopt(self, name: str, wanted: Confinement) -> None:
         if not wanted.unit:
             self._processes.adopt(name, wanted)
+            return
+        with suppress(OSError, CorelotError):  # `converge` tries again, and reports it.
+            self._units.follow(name, wanted.unit)
 
     async def enter(self, name: str, wanted: Confinement) -> list[str]:
         return await self._processes.enter(name, wanted)
 
     def members(self, name: str) -> list[int]:
         return self._in_charge_of(name).members(name)
+
+    def is_paused(self, name: str) -> bool:
+        return self._in_charge_of(name).is_paused(name)
+
+    def oom_kills(self, name: str) -> int:
+        return 0 if name in self._units else self._processes.oom_kills(name)
+
+    def unknown(self) -> dict[str, ProcessId]:
+        return self._processes.unknown()
 
     def kill(self, name: str) -> None:
         self._processes.kill(name)
