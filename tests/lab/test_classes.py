@@ -65,11 +65,11 @@ def test_weights_follow_requests(corelot, guest):
     assert int(setting_of(large, file)) == one_cpu * 3
 
 
-def test_reclaimed_work_is_idle(corelot):
+def test_reclaimed_work_is_in_an_idle_group_beside_the_root(corelot):
     batch, web = corelot.launch("batch", qos="reclaimed"), corelot.launch("web")
-    assert read(cgroup_of(batch, "cpu").parent / "cpu.idle") == "1"
-    assert cgroup_of(batch, "cpu").parent.parent == cgroup_of(web, "cpu").parent
-    assert setting_of(web, "cpu.idle") == "0"
+    idle, root = cgroup_of(batch, "cpu").parent, cgroup_of(web, "cpu").parent
+    assert idle == root.with_name(f"{root.name}.reclaim")
+    assert [read(group / "cpu.idle") for group in (idle, root)] == ["1", "0"]
     assert os.sched_getscheduler(batch) == os.SCHED_IDLE
 
 

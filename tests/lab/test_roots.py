@@ -1,5 +1,6 @@
 """The ways to choose the root cgroup without systemd, and to leave it as it was."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -131,3 +132,17 @@ def test_work_that_began_without_cgroups_stays_whole_under_the_next_agent(machin
     fresh.kill_agent()
     fresh.start_agent()
     assert cpus_of(fresh.launch("db", qos="dedicated", cpu=6)).isdisjoint(cpus_of(child))
+
+
+@in_guests("cgroup2")
+def test_where_real_time_is_budgeted_the_cpu_controller_stays_off(machine, fresh):
+    """Debian's kernel does not budget it, so this only says that it does."""
+    config = Path(f"/boot/config-{os.uname().release}")
+    config.parent.mkdir(exist_ok=True)
+    config.write_text("\nCONFIG_RT_GROUP_SCHED=y\n")
+    machine.callback(config.unlink)
+    [warning] = fresh.start_agent()["warnings"]
+    assert "it would take SCHED_FIFO from other processes" in warning
+    batch = fresh.launch("batch", qos="reclaimed")
+    assert read(CGROUPS / "cgroup.subtree_control") == "cpuset memory"
+    assert read(Path(f"/proc/{batch}/autogroup")).endswith("nice 19")

@@ -34,7 +34,7 @@ class NoCgroups:
 
 
 def choose(setting: str | None, ours: Collection[int]) -> Choice | NoCgroups:
-    """Follow the order in docs/one-machine.md. `ours` are the processes that corelot may move."""
+    """Follow the order in docs/enforcement.md. `ours` are the processes that corelot may move."""
     if setting == NO_CGROUPS:
         return NoCgroups("cgroup_root is none", "remove that setting")
     hierarchies = find_hierarchies()
@@ -56,20 +56,32 @@ def choose(setting: str | None, ours: Collection[int]) -> Choice | NoCgroups:
 def controllers_of(choice: Choice) -> list[str]:
     """Return the version 2 controllers that our cgroup would get."""
     if choice.source is Source.SCOPE:
-        parent = _scope_manager(find_hierarchies()[UNIFIED])
+        parent = scope_manager(find_hierarchies()[UNIFIED])
     elif not os.path.isdir(parent := choice.parents[UNIFIED]):
         return cgroup_controllers.handed_down(os.path.dirname(parent))
-    return cgroup_controllers.offered(parent)
+    harmless = cgroup_controllers.harmless(parent)
+    return [each for each in cgroup_controllers.offered(parent) if each in harmless]
+
+
+def scope_manager(hierarchy: Hierarchy) -> str:
+    """Return the cgroup of the systemd that would make our scope: the system's, or the user's."""
+    uid = os.geteuid()
+    user = f"/user.slice/user-{uid}.slice/user@{uid}.service"
+    return hierarchy.mount + (user if uid else "")
 
 
 def parents_in_scope() -> dict[str, str]:
-    return _writable({name: each.own for name, each in find_hierarchies().items()})
+    """On version 1 the scope has no cpu cgroup for us, so that one goes at the top."""
+    hierarchies = find_hierarchies()
+    top = hierarchies["cpu"].mount if "cpu" in hierarchies else None
+    return _writable({name: top if h.mount == top else h.own for name, h in hierarchies.items()})
 
 
 def occupants(cgroup: str) -> set[int]:
     """Return the processes that keep a version 2 cgroup from handing controllers down."""
-    is_top = not os.path.exists(f"{cgroup}/cgroup.type")  # The rule does not hold for the top.
-    return set() if is_top else set(map(int, pseudofs.read(f"{cgroup}/cgroup.procs").split()))
+    if cgroup_controllers.is_top(cgroup):  # The rule does not hold there.
+        return set()
+    return set(map(int, pseudofs.read(f"{cgroup}/cgroup.procs").split()))
 
 
 def _unified(
@@ -81,12 +93,8 @@ def _unified(
     # systemd also marks cgroups that it delegated to other programs, which may have started us.
     if (alone and systemd.has_delegated(own)) or (usable and not root and not under_systemd):
         return Choice(Source.DELEGATED, {UNIFIED: own})
-    # systemd restarts a service only with an empty cgroup, so its workloads have a second one.
-    twin = f"{own.removesuffix('.service')}-workloads.service"
-    if under_systemd and _has_cpusets(twin) and _is_writable(twin):
-        return Choice(Source.DELEGATED, {UNIFIED: twin})
     if under_systemd:
-        if _has_cpusets(_scope_manager(hierarchy)):
+        if _has_cpusets(scope_manager(hierarchy)):
             return Choice(Source.SCOPE, {})
         return NoCgroups(
             "systemd does not delegate cpusets to this user",
@@ -118,13 +126,6 @@ def _named(setting: str, hierarchies: Mapping[str, Hierarchy], ours: Collection[
     if problem:
         raise InputError(f"the cgroup {setting} {problem}")
     return Choice(Source.SETTING, parents)
-
-
-def _scope_manager(hierarchy: Hierarchy) -> str:
-    """Return the cgroup of the systemd that would make our scope: the system's, or the user's."""
-    uid = os.geteuid()
-    user = f"/user.slice/user-{uid}.slice/user@{uid}.service"
-    return hierarchy.mount + (user if uid else "")
 
 
 def _no_access(cgroup: str) -> NoCgroups:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from corelot.host.linux import pseudofs
+from corelot.host.linux import pseudofs, real_time
 
 _SETTINGS = {
     "cpuset": ("cpus", "mems"),
@@ -21,10 +21,24 @@ def handed_down(cgroup: str) -> list[str]:
     return pseudofs.read_or_empty(f"{cgroup}/cgroup.subtree_control").split()
 
 
+def is_top(cgroup: str) -> bool:
+    return not os.path.exists(f"{cgroup}/cgroup.type")
+
+
+def harmless(cgroup: str) -> list[str]:
+    """Return the wanted controllers that a cgroup can hand down without harm to other processes.
+
+    Where real time is budgeted by cgroup, the first use of cpu at the top takes it from all below.
+    """
+    is_first = is_top(cgroup) and "cpu" not in handed_down(cgroup)
+    spared = "cpu" if is_first and real_time.is_budgeted() else None
+    return [controller for controller in WANTED if controller != spared]
+
+
 def hand_down(cgroup: str) -> None:
     """Hand down as many of the wanted controllers as this cgroup has."""
     missing = set(offered(cgroup)).difference(handed_down(cgroup))
-    _switch(cgroup, "+", missing.intersection(WANTED))
+    _switch(cgroup, "+", missing.intersection(harmless(cgroup)))
 
 
 def take_back(cgroup: str, controllers: Iterable[str]) -> None:

@@ -33,23 +33,39 @@ def share_of(wanted: Confinement, *, unified: bool) -> Setting:
     return weight(max(wanted.millicores, _LEAST_WEIGHED_MILLICORES), unified=unified)
 
 
-def shares_and_limits(wanted: Confinement, *, unified: bool) -> list[Setting]:
-    cpu, memory = wanted.limits.millicores, wanted.limits.memory
+def idle(group: str, *, unified: bool) -> Setting:
+    """Linux has idle cgroups since 5.15. Before that, the lowest weight has to do."""
+    if os.path.exists(f"{group}/cpu.idle"):
+        return Setting("cpu", "cpu.idle", "1")
+    return weight(0, unified=unified)
+
+
+def share_and_quota(wanted: Confinement, *, unified: bool) -> list[Setting]:
+    cpu = wanted.limits.millicores
     quota = cpu and max(cpu * _PERIOD_US // MILLI, _LEAST_QUOTA_US)
-    memory = memory and memory // _PAGE * _PAGE
     share = share_of(wanted, unified=unified)
     if unified:
-        return [
-            share,
-            Setting("cpu", "cpu.max", f"{quota or 'max'} {_PERIOD_US}"),
-            Setting("memory", "memory.max", str(memory or "max")),
-        ]
+        return [share, Setting("cpu", "cpu.max", f"{quota or 'max'} {_PERIOD_US}")]
     return [
         share,
         *([Setting("cpu", "cpu.cfs_period_us", str(_PERIOD_US))] if quota else []),
         Setting("cpu", "cpu.cfs_quota_us", str(quota or -1)),
-        Setting("memory", "memory.limit_in_bytes", str(memory or _V1_NO_MEMORY_LIMIT)),
     ]
+
+
+def memory_limits(limit: int | None, *, unified: bool) -> tuple[Setting, Setting]:
+    """Return the limit on memory, and the one that keeps memory and swap together within it."""
+    limit = limit and limit // _PAGE * _PAGE
+    if unified:
+        return (
+            Setting("memory", "memory.max", str(limit or "max")),
+            Setting("memory", "memory.swap.max", "0" if limit else "max"),
+        )
+    value = str(limit or _V1_NO_MEMORY_LIMIT)
+    return (
+        Setting("memory", "memory.limit_in_bytes", value),
+        Setting("memory", "memory.memsw.limit_in_bytes", value),
+    )
 
 
 def frozen(paused: bool, *, unified: bool) -> Setting:
@@ -61,6 +77,15 @@ def frozen(paused: bool, *, unified: bool) -> Setting:
 def effective(kind: str, *, unified: bool) -> str:
     """Return the file with the `cpus` or `mems` that a cgroup really has."""
     return f"cpuset.{kind}.effective" if unified else f"cpuset.effective_{kind}"
+
+
+def apply(folder: str, setting: Setting) -> bool:
+    """Tell whether the cgroup had another value."""
+    path = f"{folder}/{setting.file}"
+    if pseudofs.read(path) == setting.value:
+        return False
+    pseudofs.write(path, setting.value)
+    return True
 
 
 def members(folders: Iterable[str]) -> list[int]:

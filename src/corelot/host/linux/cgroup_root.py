@@ -1,28 +1,45 @@
-"""Create the subtree that holds the agent and its workloads, and take it away again.
+"""Create the cgroups that hold the agent and its workloads, and take them away again.
 
-    ROOT/agent   ROOT/INSTANCE   ROOT/reclaim/INSTANCE   ROOT/displaced
+    ROOT/agent   ROOT/INSTANCE   ROOT/displaced   ROOT.reclaim/INSTANCE
+
+The scheduler compares cgroups that are siblings, so the idle group for reclaimed work lies beside
+the root: inside, it would meet other processes with the root's full weight. In the version 1
+hierarchies without the cpu controller that does not matter, and there it is ROOT/reclaim.
 
 Pools are not cgroups. Each leaf has its own cpuset under a parent that has every CPU, so a pool
 can change without the top-down and bottom-up passes that nested cpusets need on version 1.
 """
 
+import errno
 import os
+import signal
+import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import Struct
 
 from corelot.host.enforcer import AGENT
-from corelot.host.linux import cgroup_controllers, pseudofs, systemd
-from corelot.host.linux.cgroup_choice import Choice, Source, occupants, parents_in_scope
+from corelot.host.linux import (
+    cgroup_controllers,
+    cgroup_files,
+    procfs,
+    pseudofs,
+    real_time,
+    systemd,
+)
+from corelot.host.linux.cgroup_choice import occupants
 from corelot.host.linux.hierarchies import UNIFIED
 from corelot.model.errors import CorelotError
 
 BATCH = "reclaim"
+HOLDER = "holder"  # The leaf of the process that keeps the idle group's scope from ending.
 
 # A version 2 parent that hands down controllers can hold no process. Those that it held, such as
 # the user's shell, wait here unconfined.
 _DISPLACED = "displaced"
 _MOST_PASSES = 10  # A child that is born during a move stays behind.
+_EXIT_SECONDS = 2
 
 
 class CgroupRoot(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -34,6 +51,10 @@ class CgroupRoot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The `cgroup_root` under which it was chosen."""
     made_parents: tuple[str, ...] = ()
     enabled_in_parent: tuple[str, ...] = ()
+    idle: str = ""
+    """The idle group beside it, in the hierarchy of the cpu controller."""
+    former: str = ""
+    """A version 2 root inside a slice, out of which the workloads are moved into this one."""
 
     @property
     def unified(self) -> bool:
@@ -44,19 +65,39 @@ class CgroupRoot(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.folders[UNIFIED if self.unified else "cpuset"]
 
     @property
+    def cpu(self) -> str | None:
+        return self.folders.get(UNIFIED if self.unified else "cpu")
+
+    @property
+    def name(self) -> str:
+        """`corelot-HASH`, with which the names of all its cgroups and units begin."""
+        return "-".join(os.path.basename(self.cpuset).split("-")[:2])
+
+    @property
     def distinct(self) -> list[str]:
         return list(dict.fromkeys(self.folders.values()))
 
+    @property
+    def idle_folders(self) -> dict[str, str]:
+        """The parent of the reclaimed leaves, by hierarchy."""
+        return {
+            hierarchy: self.idle if self.idle and folder == self.cpu else f"{folder}/{BATCH}"
+            for hierarchy, folder in self.folders.items()
+        }
 
-def describe(choice: Choice, name: str, setting: str | None) -> CgroupRoot:
-    """Return the root for a choice. Only a scope has to be entered before it can be described."""
-    parents = choice.parents
-    if choice.source is Source.SCOPE:
-        # With the pid, since the last agent's scope may not have been collected yet.
-        systemd.enter_new_scope(f"{name}-{os.getpid()}.scope")
-        parents = parents_in_scope()
-    if any(os.path.isdir(f"{parent}/{name}") for parent in parents.values()):
-        name = f"{name}-{os.getpid()}"  # That one is of a state file that was lost. Leave it alone.
+    @property
+    def tops(self) -> list[str]:
+        """Every folder that is corelot's and lies in another's."""
+        return [*filter(None, (self.idle, self.former)), *self.distinct]
+
+    def scope_around(self, folder: str) -> str | None:
+        """Return the cgroup of the scope that corelot took for one of its folders, if it did."""
+        parent = os.path.dirname(folder)
+        unit = os.path.basename(parent)
+        return parent if unit.startswith(f"{self.name}-") and unit.endswith(".scope") else None
+
+
+def describe(parents: Mapping[str, str], name: str, setting: str | None) -> CgroupRoot:
     to_enable: set[str] = set()
     if UNIFIED in parents:
         found = cgroup_controllers.handed_down(parents[UNIFIED])
@@ -70,57 +111,129 @@ def describe(choice: Choice, name: str, setting: str | None) -> CgroupRoot:
 
 
 def create(root: CgroupRoot) -> None:
-    """Make whatever is missing of the subtree."""
+    """Make whatever is missing of the root."""
     for folder in root.distinct:
-        for leaf in (AGENT, BATCH):
-            os.makedirs(f"{folder}/{leaf}", 0o755, exist_ok=True)
+        os.makedirs(f"{folder}/{AGENT}", 0o755, exist_ok=True)
     if root.unified:
         _hand_down_controllers(root)
+
+
+def create_idle(root: CgroupRoot) -> None:
+    """Make whatever is missing of the idle group. If it has a scope, that must run."""
+    for folder in root.idle_folders.values():
+        os.makedirs(folder, 0o755, exist_ok=True)
+    if root.unified:
+        for folder in (os.path.dirname(root.idle), root.idle):
+            cgroup_controllers.hand_down(folder)
 
 
 def inherit_cpusets(root: CgroupRoot) -> None:
     """On version 1 a cpuset starts empty, and loses an unplugged CPU for good."""
     parent = os.path.dirname(root.cpuset)
     made = [parent] if parent in root.made_parents else []
-    for folder in (*made, root.cpuset, f"{root.cpuset}/{BATCH}"):
+    for folder in filter(os.path.isdir, (*made, root.cpuset, root.idle_folders["cpuset"])):
         for kind in ("cpus", "mems"):
             wanted = pseudofs.read_set(f"{os.path.dirname(folder)}/cpuset.effective_{kind}")
             if not wanted <= pseudofs.read_set(f"{folder}/cpuset.{kind}"):
                 pseudofs.write(f"{folder}/cpuset.{kind}", wanted)
 
 
-def move(root: CgroupRoot, leaf: str, pid: int) -> None:
-    for folder in root.distinct:
-        try:
-            pseudofs.write(f"{folder}/{leaf}/cgroup.procs", pid)
-        except PermissionError:
-            # A user's login session lies outside the part of the tree that the user may write.
-            unit, name = os.path.split(folder)
-            if not root.unified or not systemd.is_unit(unit):
-                raise
-            systemd.attach(unit, f"/{name}/{leaf}", pid)
+def instances_in(group: str) -> list[str]:
+    """Return the names of the leaves of instances, which end in their index."""
+    try:
+        return [name for name in os.listdir(group) if name.rpartition(".")[2].isdigit()]
+    except FileNotFoundError:
+        return []
 
 
-def remove(root: CgroupRoot, origins: dict[str, str]) -> None:
-    """Move the agent back to where it came from, and leave the parent as it was found."""
+def occupied(root: CgroupRoot) -> list[str]:
+    """Return the instances that have processes, in any hierarchy."""
+    groups = {*root.tops, *(f"{folder}/{BATCH}" for folder in root.tops)}
+    leaves = ((name, f"{group}/{name}") for group in groups for name in instances_in(group))
+    return sorted({name for name, leaf in leaves if cgroup_files.members([leaf])})
+
+
+def move(leaf: str, pid: int) -> None:
+    try:
+        pseudofs.write(f"{leaf}/cgroup.procs", pid)
+    except PermissionError:
+        # A user's login session lies outside the part of the tree that the user may write.
+        unit = os.path.dirname(os.path.dirname(leaf))
+        if not systemd.is_unit(unit) or not cgroup_controllers.offered(unit):
+            raise
+        systemd.attach(unit, leaf.removeprefix(unit), pid)
+
+
+def move_all(source: str, destination: str, *, with_children: bool = True) -> None:
+    for _ in range(_MOST_PASSES):
+        if not (pids := cgroup_files.members([source]) if with_children else occupants(source)):
+            return
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                pseudofs.write(f"{destination}/cgroup.procs", pid)
+
+
+def remove(root: CgroupRoot, origins: Mapping[str, str]) -> None:
+    """Move the agent back to where it came from, and leave the parent as it was found.
+
+    Raise `OSError` if anything remains. A second run finishes one that was cut short.
+    """
+    if running := occupied(root):
+        raise OSError(errno.EBUSY, f"processes of {', '.join(running)} still run", root.cpuset)
+    remove_former(root)
+    if root.idle:
+        remove_idle(root.idle)
     if root.unified and os.path.isdir(root.cpuset):
         _take_back_controllers(root)
     for hierarchy, folder in root.folders.items():
-        if (origin := origins.get(hierarchy)) and not f"{origin}/".startswith(f"{folder}/"):
-            with suppress(OSError):  # It has gone or is out of reach, and the parent will do.
-                pseudofs.write(f"{origin}/cgroup.procs", os.getpid())
-        for leaf in (AGENT, _DISPLACED):
-            _move_all(f"{folder}/{leaf}", os.path.dirname(folder))
-        remove_group(folder)
+        _vacate(root, folder, origins.get(hierarchy))
+        remove_group(folder, patience=_EXIT_SECONDS)
     for parent in root.made_parents:
-        with suppress(OSError):  # Another agent may have moved in.
-            os.rmdir(parent)
+        if os.path.isdir(parent) and os.stat(parent).st_nlink <= 2:  # Or another agent moved in.
+            real_time.give_back(parent)
+            with suppress(OSError):
+                os.rmdir(parent)
 
 
-def remove_group(folder: str) -> None:
+def remove_former(root: CgroupRoot) -> None:
+    if root.former:
+        wanted = cgroup_controllers.WANTED
+        remove(CgroupRoot(folders={UNIFIED: root.former}, enabled_in_parent=wanted), {})
+
+
+def remove_idle(folder: str) -> None:
+    for pid in cgroup_files.members([f"{folder}/{HOLDER}"]):
+        procfs.send_signal(pid, signal.SIGKILL)
+    remove_group(folder, patience=_EXIT_SECONDS)
+
+
+def remove_group(folder: str, patience: float = 0) -> None:
+    """`patience` is for processes that have been killed, and have yet to exit."""
+    deadline = time.monotonic() + patience
     for group, _, _ in os.walk(folder, topdown=False):
-        with suppress(FileNotFoundError):  # systemd removes a scope as soon as it is empty.
-            os.rmdir(group)
+        real_time.give_back(group)
+        while True:
+            try:
+                with suppress(FileNotFoundError):  # systemd removes a scope as soon as it is empty.
+                    os.rmdir(group)
+                break
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.01)
+
+
+def _vacate(root: CgroupRoot, folder: str, origin: str | None) -> None:
+    parent = os.path.dirname(folder)
+    if origin and not any(f"{origin}/".startswith(f"{top}/") for top in root.tops):
+        with suppress(OSError):  # It has gone or is out of reach, and the parent will do.
+            pseudofs.write(f"{origin}/cgroup.procs", os.getpid())
+    # Left in its scope, the agent would keep that from ending while it can still spare bystanders.
+    if parent in root.made_parents or root.scope_around(folder):
+        with suppress(OSError):
+            move_all(f"{folder}/{AGENT}", os.path.dirname(parent))
+    for leaf in (AGENT, _DISPLACED):
+        move_all(f"{folder}/{leaf}", parent)
 
 
 def _hand_down_controllers(root: CgroupRoot) -> None:
@@ -130,25 +243,17 @@ def _hand_down_controllers(root: CgroupRoot) -> None:
         raise CorelotError(f"{parent} has no cpuset controller; write +cpuset to {control}")
     if occupants(parent):
         os.makedirs(f"{root.cpuset}/{_DISPLACED}", 0o755, exist_ok=True)
-        _move_all(parent, f"{root.cpuset}/{_DISPLACED}")
-    for folder in (parent, root.cpuset, f"{root.cpuset}/{BATCH}"):
+        move_all(parent, f"{root.cpuset}/{_DISPLACED}", with_children=False)
+    for folder in (parent, root.cpuset):
         cgroup_controllers.hand_down(folder)
 
 
 def _take_back_controllers(root: CgroupRoot) -> None:
+    remove_group(f"{root.cpuset}/{BATCH}")
     unused = [
         controller
         for controller in root.enabled_in_parent
         if not cgroup_controllers.is_used_beside(root.cpuset, controller)
     ]
-    for folder in (f"{root.cpuset}/{BATCH}", root.cpuset, os.path.dirname(root.cpuset)):
+    for folder in (root.cpuset, os.path.dirname(root.cpuset)):
         cgroup_controllers.take_back(folder, unused)
-
-
-def _move_all(source: str, destination: str) -> None:
-    for _ in range(_MOST_PASSES):
-        if not (pids := pseudofs.read_or_empty(f"{source}/cgroup.procs").split()):
-            return
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                pseudofs.write(f"{destination}/cgroup.procs", pid)

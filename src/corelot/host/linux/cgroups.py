@@ -1,27 +1,27 @@
 """Enforcement by cgroups, version 1 or 2."""
 
-import errno
 import os
-import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import Confinement, Meter, Outcome
+from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
 from corelot.host.linux import (
     bystanders,
     cgroup_controllers,
     cgroup_files,
     cgroup_root,
+    cgroup_upgrade,
     procfs,
     pseudofs,
-    systemd,
+    real_time,
+    scopes,
+    shutdown_unit,
 )
-from corelot.host.linux.cgroup_files import Setting
-from corelot.host.linux.cgroup_root import BATCH, CgroupRoot
+from corelot.host.linux.cgroup_leaf import Leaf
+from corelot.host.linux.cgroup_root import HOLDER, CgroupRoot
 from corelot.host.linux.hierarchies import UNIFIED
 from corelot.host.linux.meters import cgroup_meter
 from corelot.host.linux.room import MemoryRoom
-from corelot.host.linux.threads import pin_threads, pins_kept
 from corelot.model.cpuset import CpuSet, NodeSet
 from corelot.model.errors import CorelotError, explain
 
@@ -29,49 +29,69 @@ _NEEDED_FOR = {
     "cpu": "CPU weights and limits are not enforced",
     "memory": "memory limits are not enforced",
 }
+_LOWEST_NICE = 19
+
+
+def is_paused(root: CgroupRoot, instance: str) -> bool:
+    """Tell what the kernel holds now. This changes nothing, and needs no agent."""
+    return any(Leaf(groups, instance).is_frozen() for groups in (root.idle_folders, root.folders))
 
 
 class CgroupEnforcer:
-    def __init__(self, root: CgroupRoot, origins: dict[str, str]) -> None:
-        """Create the subtree. `origins` are the cgroups to which the agent returns at the end."""
-        self._root, self._origins, self._unified = root, origins, root.unified
-        self._leaves: dict[str, str] = {}
-        cgroup_root.create(root)
-        self._folders = dict(root.folders)
-        if root.unified:
-            enabled = cgroup_controllers.handed_down(root.cpuset)
-            self._folders = dict.fromkeys([*enabled, "freezer"], root.folders[UNIFIED])
-        self._memory = MemoryRoom(self._folders.get("memory"))
+    """Gives each instance a leaf, in the root or in the idle group."""
+
+    def __init__(
+        self,
+        root: CgroupRoot,
+        origins: Mapping[str, str],
+        remember: Callable[[CgroupRoot], None],
+    ) -> None:
+        """Create the cgroups. `origins` are those to which the agent returns at the end."""
+        self._root, self._origins, self._remember = root, origins, remember
+        self._leaves: dict[str, Leaf] = {}
+        self._reclaimed: set[str] = set()
+        self._budget: real_time.Budget | None = None
         self.method = "cgroup2" if root.unified else "cgroup1"
         self.root = root.cpuset
-        self.shortcomings = [
-            f"the {controller} controller is not available, so {loss}"
-            for controller, loss in _NEEDED_FOR.items()
-            if controller not in self._folders
-        ]
-        self.usable()
+        cgroup_root.create(root)
+        self._controllers = (
+            cgroup_controllers.handed_down(root.cpuset) if root.unified else list(root.folders)
+        )
+        self._memory = MemoryRoom(self._folder_of("memory"))
+        self._create_idle()
+        cgroup_upgrade.move_instances(self._root)
+        if not root.unified and root.cpu:
+            budget = real_time.Budget(root.cpu, root.made_parents)
+            self._budget = budget if budget.exists else None
+        self.shortcomings = list(self._shortcomings())
 
     def usable(self) -> tuple[CpuSet, NodeSet]:
         """Also bring the inner groups up to date, since every leaf has to fit inside them."""
-        root = self._root.cpuset
-        if not self._unified:
-            cgroup_root.inherit_cpusets(self._root)
-        # One idle parent, so that a hundred batch jobs together weigh no more than one.
-        has_idle = os.path.exists(f"{self._folders.get('cpu')}/{BATCH}/cpu.idle")
-        lowest = cgroup_files.weight(0, unified=self._unified)
-        self._set(BATCH, Setting("cpu", "cpu.idle", "1") if has_idle else lowest)
-        cpus, mems = (cgroup_files.effective(k, unified=self._unified) for k in ("cpus", "mems"))
-        return pseudofs.read_set(f"{root}/{cpus}"), pseudofs.read_set(f"{root}/{mems}")
+        root = self._root
+        self._update_groups()
+        cpus, mems = (cgroup_files.effective(k, unified=root.unified) for k in ("cpus", "mems"))
+        return pseudofs.read_set(f"{self.root}/{cpus}"), pseudofs.read_set(f"{self.root}/{mems}")
 
     def adopt(self, name: str, wanted: Confinement) -> None:
-        self._leaves[name] = f"{BATCH}/{name}" if wanted.idle else name
+        """It stays in the group in which it runs, which lost state may no longer tell."""
+        elsewhere = self._leaf(name, idle=not wanted.idle).members()
+        is_elsewhere = bool(elsewhere) and not self._leaf(name, idle=wanted.idle).members()
+        self._track(name, wanted, idle=wanted.idle != is_elsewhere)
+        if self._budget and "cpu" not in self._leaves[name].folders:
+            with suppress(OSError):  # It may have begun in a cpu cgroup of its own.
+                cgroup_root.move_all(f"{self._root.cpu}/{name}", self._budget.source)
+                cgroup_root.remove_group(f"{self._root.cpu}/{name}")
 
     async def enter(self, name: str, wanted: Confinement) -> list[str]:
-        self.adopt(name, wanted)
-        leaf, pid = self._leaves[name], wanted.process.pid
+        pid = wanted.process.pid
+        self._track(name, wanted, idle=wanted.idle)
         try:
-            self._create(leaf)
-            self._grow(leaf, wanted)
+            if name != AGENT and self._leaves[name].exists() and not self.members(name):
+                self._leaves[name].remove()  # Its counters are those of an earlier process.
+            self._create(name)
+            if wanted.idle:  # First, since the idle group may refuse a real-time thread.
+                self._make_idle(pid)
+            self._grow(name, wanted)
             # Since Linux 6.2 a thread's own affinity outlasts the move, and would narrow it.
             cpus = wanted.threads.others if wanted.threads else procfs.ANY_CPU
             return procfs.prepare_threads(pid, cpus, idle=wanted.idle)
@@ -84,128 +104,147 @@ class CgroupEnforcer:
         for step in steps:
             for name, each in wanted.items():
                 with outcome.noting(name):
-                    if name in self._leaves and step(self._leaves[name], each):
+                    if name in self._leaves and step(name, each):
                         outcome.changed.add(name)
         return outcome
 
+    def unknown(self) -> dict[str, ProcessId]:
+        """Return the instances that run here and were neither adopted nor entered."""
+        found = {}
+        for groups in (self._root.folders, self._root.idle_folders):
+            for name in cgroup_root.instances_in(groups.get("cpuset") or groups[UNIFIED]):
+                if name not in self._leaves and (first := Leaf(groups, name).first_process()):
+                    found[name] = first
+        return found
+
     def members(self, name: str) -> list[int]:
-        return self._members(self._leaves[name]) if name in self._leaves else []
+        return self._leaves[name].members() if name in self._leaves else []
+
+    def is_paused(self, name: str) -> bool:
+        return is_paused(self._root, name)
+
+    def oom_kills(self, name: str) -> int:
+        return self._leaves[name].oom_kills() if name in self._leaves else 0
 
     def meter(self, name: str) -> Meter | None:
-        if (leaf := self._leaves.get(name)) is None:
-            return None
-        return cgroup_meter({key: f"{folder}/{leaf}" for key, folder in self._root.folders.items()})
+        return cgroup_meter(self._leaves[name].folders) if name in self._leaves else None
 
     def memory_room(self) -> tuple[int, int] | None:
         return self._memory.read()
 
     def kill(self, name: str) -> None:
-        if (leaf := self._leaves.get(name)) is None:
-            return
-        with suppress(FileNotFoundError):  # Version 2 has it since Linux 5.14; no fork escapes it.
-            pseudofs.write(f"{self._root.cpuset}/{leaf}/cgroup.kill", 1)
-        # The frozen cannot fork away from the signal. On version 1 they die only once thawed.
-        self._freeze(leaf, True)
-        for pid in self._members(leaf):
-            procfs.send_signal(pid, signal.SIGKILL)
-        self._freeze(leaf, False)
+        if name in self._leaves:
+            self._leaves[name].kill()
 
     def release(self, name: str) -> None:
         if name in self._leaves:
-            for folder in self._root.distinct:
-                cgroup_root.remove_group(f"{folder}/{self._leaves[name]}")
+            self._leaves[name].remove()
             del self._leaves[name]
+            self._reclaimed.discard(name)
 
     def close(self) -> None:
+        """Raise `OSError` unless every cgroup is gone."""
         with bystanders.spared():
             cgroup_root.remove(self._root, self._origins)
-            if bystanders.are_at_risk():
-                systemd.await_end_of_scope(os.path.dirname(self._root.cpuset))
+            shutdown_unit.remove(self._root.name)
+            scopes.await_end(self._root)
 
-    def _create(self, leaf: str) -> None:
-        for folder in self._root.distinct:
-            os.makedirs(f"{folder}/{leaf}", 0o755, exist_ok=True)
-        if not self._unified:  # Version 2 always moves pages along with the memory nodes.
-            self._set(leaf, Setting("cpuset", "cpuset.memory_migrate", "1"))
+    def _shortcomings(self) -> Iterator[str]:
+        budgeted = self._root.unified and real_time.is_budgeted()
+        for controller, loss in _NEEDED_FOR.items():
+            if controller == "cpu" and budgeted and controller not in self._controllers:
+                why = "on this kernel it would take SCHED_FIFO from other processes"
+                yield (
+                    f"the cpu controller stays off, because {why}; so {loss}, "
+                    "and reclaimed work yields only by SCHED_IDLE and nice"
+                )
+            elif controller not in self._controllers:
+                yield f"the {controller} controller is not available, so {loss}"
+        if budgeted and "cpu" in self._controllers:
+            yield "workloads cannot use SCHED_FIFO: this kernel denies it under the cpu controller"
+        if self._budget and not self._budget.divide():
+            yield (
+                f"other cgroups hold all of {self._budget.source}/{real_time.RUNTIME}, "
+                "so only dedicated workloads can use SCHED_FIFO"
+            )
+        memory = self._folder_of("memory")
+        _, swap = cgroup_files.memory_limits(None, unified=self._root.unified)
+        has_swap = "\n" in pseudofs.read_or_empty("/proc/swaps")
+        if memory and has_swap and not os.path.exists(f"{memory}/{swap.file}"):
+            yield "memory limits do not cover swap; boot with swapaccount=1"
 
-    def _shrink(self, leaf: str, wanted: Confinement) -> bool:
-        path = f"{self._root.cpuset}/{leaf}/cpuset.cpus"
-        try:
-            actual = pseudofs.read_set(path)
-        except FileNotFoundError:
-            self._create(leaf)
-            return True
-        if wanted.paused:
-            return self._pause(leaf, True)
-        # An empty cpuset would inherit every CPU, so a group that keeps none moves in one step.
-        kept = actual & wanted.cpus or wanted.cpus
-        if not kept or (actual and actual <= kept):
-            return False
-        with pins_kept(lambda: self._members(leaf), actual, kept):
-            pseudofs.write(path, kept)
+    def _folder_of(self, controller: str) -> str | None:
+        if controller not in self._controllers:
+            return None
+        return self._root.folders.get(controller, self.root)
+
+    def _leaf(self, name: str, *, idle: bool, cpu_group: str | None = None) -> Leaf:
+        groups = self._root.idle_folders if idle else self._root.folders
+        return Leaf(groups, name, self._controllers, cpu_group)
+
+    def _track(self, name: str, wanted: Confinement, *, idle: bool) -> None:
+        # Dedicated work needs no weight or quota, so it can stay where all real time is its own.
+        cpu_group = None
+        if self._budget and wanted.exclusive and not idle:
+            needed = {self._root.folders.get(key) for key in ("cpuset", "memory", "freezer")}
+            cpu_group = None if self._root.cpu in needed else self._budget.source
+        self._leaves[name] = self._leaf(name, idle=idle, cpu_group=cpu_group)
+        (self._reclaimed.add if idle else self._reclaimed.discard)(name)
+
+    def _create(self, name: str) -> None:
+        if name in self._reclaimed:
+            self._create_idle()
+            self._leaves[name] = self._leaf(name, idle=True)  # Its scope may be a new one.
+        else:
+            for folder in self._root.distinct:
+                os.makedirs(folder, 0o755, exist_ok=True)
+        self._leaves[name].create()
+        if self._budget and name not in self._reclaimed:
+            self._budget.divide()
+
+    def _create_idle(self) -> None:
+        self._root = scopes.hold_idle(self._root, self._remember)
+        cgroup_root.create_idle(self._root)
+        self._update_groups()
+        self._confine_holder()
+
+    def _update_groups(self) -> None:
+        root = self._root
+        if not root.unified:
+            cgroup_root.inherit_cpusets(root)
+        if "cpu" not in self._controllers:
+            return
+        # One idle parent, so that a hundred batch jobs together weigh no more than one.
+        for group in filter(None, (root.scope_around(root.idle), root.idle)):
+            with suppress(FileNotFoundError):  # The next reclaimed instance makes it again.
+                cgroup_files.apply(group, cgroup_files.idle(group, unified=root.unified))
+
+    def _confine_holder(self) -> None:
+        """It gets the agent's CPUs. It never runs, but it must not show on dedicated ones."""
+        if self._root.scope_around(self._root.idle):
+            with suppress(FileNotFoundError):
+                if cpus := pseudofs.read_set(f"{self.root}/{AGENT}/cpuset.cpus"):
+                    self._leaf(HOLDER, idle=True).set_cpuset("cpus", cpus)
+
+    def _make_idle(self, pid: int) -> None:
+        for thread in procfs.threads(pid):
+            procfs.set_idle(thread, True)
+        # Outside a cpu cgroup, the scheduler first divides time evenly between sessions.
+        if "cpu" not in self._controllers and os.getsid(pid) == pid:
+            with suppress(OSError):
+                pseudofs.write(f"/proc/{pid}/autogroup", _LOWEST_NICE)
+
+    def _shrink(self, name: str, wanted: Confinement) -> bool:
+        if self._leaves[name].exists():
+            return self._leaves[name].shrink(wanted)
+        self._create(name)
         return True
 
-    def _grow(self, leaf: str, wanted: Confinement) -> bool:
-        changed = bool(wanted.nodes) and self._set_cpuset(leaf, "mems", wanted.nodes)
-        if wanted.cpus:
-            changed |= self._set_cpuset(leaf, "cpus", wanted.cpus)
-            changed |= self._gather(leaf, wanted)
-        if wanted.threads:  # After the cpuset, whose change undoes all pins before Linux 6.2.
-            changed |= pin_threads(self._members(leaf), wanted.threads)
-        changed |= self._pause(leaf, wanted.paused)
-        # Last, since a memory limit below what is in use is the write most likely to be refused.
-        for setting in cgroup_files.shares_and_limits(wanted, unified=self._unified):
-            changed |= self._set(leaf, setting)
+    def _grow(self, name: str, wanted: Confinement) -> bool:
+        leaf = self._leaves[name]
+        changed = leaf.grow(wanted)
+        if name == AGENT:
+            self._confine_holder()
+        if self._budget and name not in self._reclaimed and "cpu" in leaf.folders:
+            self._budget.follow(leaf.folders["cpu"])
         return changed
-
-    def _set_cpuset(self, leaf: str, kind: str, wanted: CpuSet) -> bool:
-        file = f"{self._root.cpuset}/{leaf}/cpuset.{kind}"
-        if (before := pseudofs.read(file)) == str(wanted):
-            return False
-        widened = CpuSet.parse(before) if kind == "cpus" else wanted
-        with pins_kept(lambda: self._members(leaf), widened, wanted):
-            pseudofs.write(file, wanted)
-        # Version 2 accepts a set that the parent does not allow, and silently gives another.
-        path = f"{self._root.cpuset}/{leaf}/{cgroup_files.effective(kind, unified=self._unified)}"
-        if (actual := pseudofs.read_set(path)) != wanted:
-            raise OSError(errno.EINVAL, f"the kernel gave {actual} for {wanted}", path)
-        return True
-
-    def _gather(self, leaf: str, wanted: Confinement) -> bool:
-        """Move the tree in if its main process is elsewhere.
-
-        Besides people, the kernel moves it out: of a version 1 cpuset whose last CPU is unplugged.
-        """
-        listed = pseudofs.read_or_empty(f"/proc/{wanted.process.pid}/cgroup").splitlines()
-        ending = f"/{os.path.basename(self._root.cpuset)}/{leaf}/"
-        inside = sum(ending in f"{line}/" for line in listed)
-        if inside >= len(self._root.distinct) or not procfs.is_alive(wanted.process):
-            return False
-        for pid in {wanted.process.pid, *self._members(leaf)}:
-            with suppress(ProcessLookupError):
-                cgroup_root.move(self._root, leaf, pid)
-        return True
-
-    def _pause(self, leaf: str, paused: bool) -> bool:
-        if (changed := self._freeze(leaf, paused)) is None and paused:
-            raise CorelotError("it has no CPU, and cannot be paused without the freezer")
-        return bool(changed)
-
-    def _freeze(self, leaf: str, frozen: bool) -> bool | None:
-        """Tell whether that changed anything, or return None without a freezer."""
-        if "freezer" in self._folders:
-            with suppress(FileNotFoundError):  # Version 2 has had one since Linux 5.2.
-                return self._set(leaf, cgroup_files.frozen(frozen, unified=self._unified))
-        return None
-
-    def _set(self, leaf: str, setting: Setting) -> bool:
-        if setting.controller not in self._folders:
-            return False
-        path = f"{self._folders[setting.controller]}/{leaf}/{setting.file}"
-        if pseudofs.read(path) == setting.value:
-            return False
-        pseudofs.write(path, setting.value)
-        return True
-
-    def _members(self, leaf: str) -> list[int]:
-        return cgroup_files.members(f"{folder}/{leaf}" for folder in self._root.distinct)

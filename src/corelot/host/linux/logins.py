@@ -5,18 +5,22 @@ import pwd
 import re
 from contextlib import closing, suppress
 
-from corelot.host.linux import pseudofs, systemd
+from corelot.host.linux import pseudofs, shutdown_unit, systemd
 from corelot.host.linux.bus import LOGIND, Manager
 from corelot.model.errors import CorelotError
 
 _SESSION = re.compile(r"/session-[^/\n]+\.scope\b")
 
 
-def leave_session(scope: str) -> None:
+def leave_session(name: str) -> None:
     """Without cgroups of its own, an agent would stay in the scope that logind ends."""
     if systemd.is_running() and _SESSION.search(_own_cgroups()) and _manager_stays():
+        properties = shutdown_unit.dependencies_of_scopes(name)
+        properties.append(("Description", ("s", "corelot and its workloads")))
+        # Delegated, it is not stopped when one process in it runs out of memory.
+        properties.append(("DelegateControllers", ("as", [])))
         with suppress(CorelotError):  # It can run where it is.
-            systemd.enter_new_scope(scope)
+            systemd.start_scope(f"{name}-{os.getpid()}.scope", os.getpid(), properties)
 
 
 def foreseen_danger(*, takes_scope: bool) -> str:

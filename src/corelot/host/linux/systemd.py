@@ -1,4 +1,4 @@
-"""Ask systemd for a cgroup that it leaves to us."""
+"""What corelot asks of systemd for itself."""
 
 import os
 import re
@@ -12,6 +12,9 @@ from corelot.host.linux.bus import Manager
 from corelot.model.errors import CorelotError
 
 INFINITY = 2**64 - 1
+
+Properties = list[tuple[str, tuple[str, object]]]
+"""Each has a name, a D-Bus signature and a value."""
 
 _PATIENCE_SECONDS = 30
 
@@ -33,34 +36,64 @@ def has_delegated(cgroup: str) -> bool:
     return False
 
 
-def enter_new_scope(unit: str) -> None:
-    """Move this process into a transient scope with `Delegate=yes`."""
-    properties = [
-        ("PIDs", ("au", [os.getpid()])),
-        ("Delegate", ("b", True)),
-        ("Description", ("s", "corelot and its workloads")),
-        # The default is meant for one service, and here all workloads would share it.
-        ("TasksMax", ("t", INFINITY)),
-    ]
-    with closing(Manager(of_user=os.geteuid() != 0)) as manager:
-        manager.call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", properties, [])
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while f"/{unit}" not in pseudofs.read("/proc/self/cgroup"):
-        if time.monotonic() > deadline:
+def own_manager() -> Manager:
+    return Manager(of_user=os.geteuid() != 0)
+
+
+def own_cgroup() -> str:
+    """Return the path of this process in the hierarchy by which systemd follows its units."""
+    lines = pseudofs.read_or_empty("/proc/self/cgroup").splitlines()
+    paths = dict(line.split(":", 2)[1:] for line in lines)
+    return paths.get("name=systemd") or paths.get("", "/")
+
+
+def unit_around(cgroup: str) -> str | None:
+    """Return the service or scope that holds a cgroup, if it is one of `own_manager`."""
+    if uid := os.geteuid():
+        cgroup = cgroup.partition(f"/user@{uid}.service/")[2]
+    return next(filter(is_unit, cgroup.split("/")), None)
+
+
+def running_units(manager: Manager, *patterns: str) -> set[str]:
+    """Return those that are active, or on their way there or back."""
+    listed = manager.call("ListUnitsByPatterns", "asas", [], list(patterns))
+    return {unit[0] for unit in listed if unit[3] not in ("inactive", "failed") or unit[7]}
+
+
+def start_transient(manager: Manager, unit: str, properties: Properties) -> None:
+    """Queue its start. Once it has ended, systemd forgets it even if it failed."""
+    given = [*properties, ("CollectMode", ("s", "inactive-or-failed"))]
+    manager.call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", given, [])
+
+
+def start_scope(unit: str, pid: int, properties: Properties) -> None:
+    """Move a process into a new scope, and wait until systemd has done all that follows from it."""
+    # The default for TasksMax is meant for one service, and here all workloads would share it.
+    properties = [*properties, ("PIDs", ("au", [pid])), ("TasksMax", ("t", INFINITY))]
+    with closing(own_manager()) as manager:
+        start_transient(manager, unit, properties)
+        if not wait_until(lambda: f"/{unit}" in pseudofs.read(f"/proc/{pid}/cgroup")):
             raise CorelotError(f"systemd did not start {unit}")
-        time.sleep(0.02)
+        _drain_queue(manager)
 
 
-def await_end_of_scope(cgroup: str) -> None:
-    """If it is a scope that has been left, wait until systemd has taken its controllers back."""
-    events, deadline = f"{cgroup}/cgroup.events", time.monotonic() + _PATIENCE_SECONDS
-    if not is_running() or not cgroup.endswith(".scope"):
-        return
-    while "populated 0" in pseudofs.read_or_empty(events) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    # It answers only once it has worked off its queue.
-    with suppress(CorelotError), closing(Manager(of_user=os.geteuid() != 0)) as manager:
-        manager.get(manager.path, "Manager", "Version")
+def wait_until(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def drain_queue() -> None:
+    with suppress(CorelotError), closing(own_manager()) as manager:
+        _drain_queue(manager)
+
+
+def _drain_queue(manager: Manager) -> None:
+    """systemd answers only once it has collected ended units and brought its cgroups up to date."""
+    manager.get(manager.path, "Manager", "Version")
 
 
 def attach(unit_cgroup: str, subgroup: str, pid: int) -> None:
