@@ -9,7 +9,7 @@ from corelot.agent import decisions
 from corelot.agent.database import StoreError
 from corelot.agent.home import Home
 from corelot.agent.salvage import open_store, survey
-from corelot.agent.store import header_of
+from corelot.agent.store import header_of, read_stored
 from tests.support.agents import running
 from tests.support.clusters import workload
 from tests.support.machines import dedicated, request
@@ -96,7 +96,7 @@ def test_a_spare_that_misses_a_write_is_never_used(home, monkeypatch):
         raise StoreError("no room")
 
     with closing(open_store(home)) as store:
-        monkeypatch.setattr(store._spare, "write", refuse)
+        monkeypatch.setattr(store._spares[0]._database, "write", refuse)
         store.save(stopping := decisions.stop_all(STATE))
         assert not home.spare.exists()
         store.mend()
@@ -114,3 +114,25 @@ def test_any_damage_is_recovered_from_or_leaves_a_state_that_loads(home):
         noticed += bool(found.damage)
         assert not found.damage or found.stored.instances == STATE.instances
     assert noticed > 30
+
+
+@pytest.mark.parametrize("pattern", ["state.db", "state.db-wal", "*.db*"])
+def test_files_that_are_deleted_under_an_agent_are_made_anew(home, pattern):
+    with closing(open_store(home)) as store:
+        for file in home.path.glob(pattern):
+            file.unlink()
+        store.save(stopping := decisions.stop_all(STATE))
+        store.mend()
+        store.save_home(home.path)
+        found = [read_stored(path) for path in (home.state, home.spare)]
+    assert [(each.instances, each.home) for each in found] == [
+        (stopping.instances, str(home.path))
+    ] * 2
+
+
+def test_a_large_state_gives_its_room_back_once_it_is_cleared(home):
+    with closing(open_store(home)) as store:
+        store.save_originals("units", "boot", "x" * (20 << 20))
+        store.save_originals("units", "boot", None)
+        store.clear()
+    assert sum(file.stat().st_size for file in home.path.glob("*.db*")) < 3 << 20

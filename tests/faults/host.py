@@ -7,10 +7,11 @@ import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
+from unittest.mock import AsyncMock
 
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import AGENT, Outcome, ProcessId
-from corelot.host.launching import GateNotes
+from corelot.host.launching import Notes
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB
@@ -101,8 +102,8 @@ class Host:
     def is_alive(self, process):
         return process.pid in self.processes and self.processes[process.pid].alive
 
-    def writer_of(self, log):
-        return None
+    def pipe_readers(self, pids):
+        return {}
 
     def watch(self, process):
         return Watch(self, process)
@@ -119,8 +120,8 @@ class Host:
         assert process.name, f"the agent touched {pid}, a stranger's process"
         return process
 
-    def launcher(self, notes):
-        return Launcher(self, notes)
+    def launcher(self, folders):
+        return Launcher(self, folders)
 
     def open_enforcer(self, name, **_):
         return Enforcer(self)
@@ -159,8 +160,8 @@ class Host:
 
 
 SYSTEM = (
-    *("boot_id", "identify", "is_alive", "watch", "ask_to_stop", "launcher", "open_enforcer"),
-    *("live_machine", "unused_seconds", "writer_of", "on_ending_signal"),
+    *("boot_id", "identify", "is_alive", "watch", "pipe_readers", "launcher", "open_enforcer"),
+    *("live_machine", "unused_seconds", "on_ending_signal"),
 )
 
 
@@ -181,9 +182,9 @@ class Watch:
     def alive(self):
         return bool(self._found and self._found.alive)
 
-    def ask_to_stop(self, stop_signal):
-        if self.alive:
-            self._host.ask_to_stop(self.process.pid, stop_signal)
+    def ask_to_stop(self, stop_signal, pids):
+        for pid in pids:
+            self._host.ask_to_stop(pid, stop_signal)
 
     def kill(self):
         self._host.act()
@@ -203,10 +204,15 @@ class Watch:
 
 
 class Launcher:
-    def __init__(self, host, notes):
-        self._host, self.notes = host, GateNotes(notes)
+    def __init__(self, host, folders):
+        self._host, self.notes = host, Notes(folders)
+        self.run = self.flush = AsyncMock()
+        self.on_agent_exit = self.follow_agent = self.close = lambda *_: None
 
-    async def gate(self, output, passed):
+    def check(self, order):
+        return ""
+
+    async def gate(self, name, workload, passed):
         self._host.act()
         if self._host.fails("fork"):
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
@@ -214,7 +220,7 @@ class Launcher:
         self._host.act()
         return Gate(self._host, self.notes)
 
-    def order(self, workload, own, log):
+    def order(self, workload, inherited, own):
         return workload, own["CORELOT_INSTANCE"]
 
 
@@ -236,7 +242,7 @@ class Gate:
 
     def close(self):
         if self._process.alive and not self._process.command:
-            (self._notes.folder / str(self._process.id.pid)).touch()
+            (self._notes.gates / str(self._process.id.pid)).touch()
             self._process.end(0)
 
 
@@ -280,6 +286,12 @@ class Enforcer:
     def members(self, name):
         process = self._host.processes.get(self.trees.get(name))
         return [process.id.pid] if process and (process.alive or process.orphans) else []
+
+    def unknown(self):
+        return {}
+
+    def oom_kills(self, name):
+        return 0
 
     def kill(self, name):
         self._host.act()

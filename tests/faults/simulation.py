@@ -66,6 +66,7 @@ ODDS = {
     "termination": 1,
     "damage": 1,
     "reboot": 1,
+    "shutdown": 1,
     "calm": 1,
 }
 
@@ -81,7 +82,7 @@ def simulate(folder, seed, steps):
             (time, "monotonic", loop.time),
             (sqlite3, "connect", partial(sqlite3.connect, factory=host.connection_class())),
             (daemon, "Api", simulation.meet),
-            (daemon, "listen", AsyncMock()),
+            (daemon._Daemon, "_listen", AsyncMock()),
             (linux_surroundings, "LinuxSurroundings", lambda *_, **__: Surroundings()),
             (logging.getLogger("corelot"), "propagate", False),
             (logging, "lastResort", logging.NullHandler()),
@@ -123,7 +124,7 @@ class Simulation:
             await self._wait(self.chance.choice([0, 0.001, 0.05, 0.3, 1.1]))
         await self._down()
 
-    def meet(self, service, monitoring, leave):
+    def meet(self, service, monitoring, leave, end):
         self.service, self._leave = service, leave
         service.core.listeners.append(lambda _, new: self.witness.stores(new))
         return Mock()
@@ -257,6 +258,13 @@ class Simulation:
         await self._end()
         self.host.reboot(smt=self.chance.random() < 0.6)
 
+    async def shutdown(self):
+        await self.relief()
+        self.host.fuse = None
+        await asyncio.wait_for(self.service.shut_down(), CALM_SECONDS)
+        assert not [each for each in self.host.living() if each.command]
+        await self.reboot()
+
     async def calm(self):
         await self.relief()
         self.host.fuse = None
@@ -292,8 +300,8 @@ class Simulation:
     async def _start(self):
         async def live():
             with closing(open_store(self.home)) as store:
-                agent = daemon._Daemon(self.home, store, None)
-                await agent.run(read_manifest({}), lambda _: ready.set_result(None), ())
+                agent = daemon._Daemon(self.home, None, store, daemon.Options())
+                await agent.run(read_manifest({}), lambda _: ready.set_result(None))
 
         ready, self.host.dead = asyncio.get_running_loop().create_future(), False
         self.agent = asyncio.create_task(live())

@@ -1,38 +1,61 @@
 import asyncio
-import os
 import subprocess
 from contextlib import closing
 
 import pytest
 
 from corelot.host.enforcer import ProcessId
+from corelot.host.launching import Folders
 from corelot.host.linux import procfs
-from corelot.host.linux.processes import Gate, GateNotes, Watch
+from corelot.host.linux.launcher import Launcher
+from corelot.host.linux.processes import Watch
+from corelot.host.variables import own_variables
+from corelot.model.workload import Launch, Workload
 
 
 @pytest.mark.parametrize("opened", [True, False])
 def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
-    notes, ran = GateNotes(tmp_path), tmp_path / "ran"
+    launcher, ran = Launcher(Folders(*[tmp_path] * 3, tmp_path / "own.log")), tmp_path / "ran"
+    workload = Workload(name="w", launch=Launch(command=("sh", "-c", f": >{ran}; exit 3")))
 
     async def start():
-        with (
-            open(os.devnull, "w") as output,
-            closing(await Gate.create(output.fileno(), notes)) as gate,
-        ):
-            if opened:
-                order = {
-                    "command": ["touch", str(ran)],
-                    "env": {},
-                    "cwd": None,
-                    "account": None,
-                    "rlimits": {},
-                }
-                assert await gate.open(order) == ""
-        assert gate.watch.exit_status() == 0
-        return gate.watch.process
+        looking_after = asyncio.create_task(launcher.run())
+        with closing(await launcher.gate("w.0", workload, ())) as gate:
+            process = gate.watch.process
+            order = launcher.order(workload, {}, own_variables("w.0", "", "", process))
+            assert not opened or await gate.open(order) == ""
+        with closing(Watch(process)) as watch:
+            await watch.ended()
+        await launcher.flush("w.0")
+        launcher.close()
+        looking_after.cancel()
+        return process
 
     process = asyncio.run(start())
-    assert (ran.exists(), notes.never_ran(process)) == (opened, not opened)
+    assert (ran.exists(), launcher.notes.never_ran(process)) == (opened, not opened)
+    assert launcher.notes.exit_status(process) == 3 * opened
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "cause"),
+    [
+        (b"#!/bin/sh\n", 0o755, ""),
+        (b"#! /usr/bin/env  sh\n", 0o755, ""),
+        (b"#!/usr/bin/env -S sh -e\n", 0o755, ""),
+        (b"#!/bin/sh\n", 0o644, "Permission denied"),
+        (b"#!/bin/sh\r\n", 0o755, r"its interpreter '/bin/sh\r': No such file or directory"),
+        (b"#!/usr/bin/env absent\n", 0o755, "its interpreter 'absent': No such file or directory"),
+        (b"echo no first line\n", 0o755, "Exec format error"),
+    ],
+)
+def test_a_check_finds_what_exec_would_refuse_and_runs_nothing(tmp_path, text, mode, cause):
+    (tmp_path / "script").write_bytes(text + b": >ran\n")
+    (tmp_path / "script").chmod(mode)
+    launcher = Launcher(Folders(*[tmp_path] * 4))
+    workload = Workload(name="w", launch=Launch(command=("./script",), cwd=str(tmp_path)))
+    order = launcher.order(workload, {}, own_variables("w.0", "", "", ProcessId(1, 1)))
+    assert launcher.check(order) == (cause and f"cannot run './script': {cause}")
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("status", [0, 3])

@@ -1,6 +1,5 @@
 import os
 import random
-import shutil
 import signal
 import threading
 import time
@@ -20,7 +19,7 @@ MOMENTS = 25  # With each of the two ways of enforcing.
 
 def test_a_new_agent_adopts_everything_where_it_is(each):
     release = each.folder / "release"
-    waiting = ["sh", "-c", f"echo ran; until [ -e {release} ]; do sleep 0.02; done"]
+    waiting = ["sh", "-c", f"echo ran; until [ -e {release} ]; do sleep 0.02; done; exit 3"]
     db = {"name": "db", "qos": "dedicated", "cpu": 1}
     before = each.apply(db, {"name": "web"}, {"name": "job", "type": "task", "command": waiting})[
         "placed"
@@ -28,9 +27,10 @@ def test_a_new_agent_adopts_everything_where_it_is(each):
     each.kill_agent()
     release.touch()
     eventually(lambda: not os.path.exists(f"/proc/{before['job.0']['pid']}"))
+    assert each.json("status")["placed"]["job.0"]["exit_status"] == 3
     after = each.apply(db)["placed"]
     assert [after[name] for name in ("db.0", "web.0")] == [before["db.0"], before["web.0"]]
-    each.until("job.0", state="lost")
+    each.until("job.0", state="failed", exit_status=3)
     assert each("logs", "job").stdout == "ran\n"
     os.kill(before["db.0"]["pid"], signal.SIGKILL)
     assert each.until("db.0", state="running", restarts=1)["cpus"] == before["db.0"]["cpus"]
@@ -123,19 +123,6 @@ def check_processes(churn, placed):
         assert str(actual[name]) == entry["cpus"]
         if entry["pool"] == "dedicated":
             assert [other for other in actual if actual[other] & actual[name]] == [name]
-
-
-def test_work_whose_state_was_lost_is_left_alone(cgroups):
-    old = cgroups.apply({"name": "db"})["placed"]["db.0"]["pid"]
-    cgroups.kill_agent()
-    aside = cgroups.home.rename(cgroups.folder / "aside")
-    try:
-        cgroups.apply({"name": "db"})
-        cgroups("down")
-        assert is_alive(old)
-    finally:
-        shutil.rmtree(cgroups.home)
-        aside.rename(cgroups.home)
 
 
 def test_an_agent_that_a_workload_started_is_no_part_of_it(affinity):

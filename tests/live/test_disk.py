@@ -1,4 +1,4 @@
-"""The home is full, or its state is damaged, or is from before a reboot."""
+"""The home is full, or its state is from before a reboot."""
 
 import os
 import signal
@@ -65,12 +65,12 @@ def disk(cgroups):
             disk.command("down")
 
 
-def test_a_log_that_fills_the_disk_is_emptied_and_on_a_full_one_work_goes_on(disk):
+def test_a_log_that_fills_the_disk_keeps_its_end_and_on_a_full_one_work_goes_on(disk):
     client, first = disk.client, disk.until("db.0", state="running")
-    flood = 'head -c 30M /dev/zero; until [ ! -s /dev/stdout ]; do sleep 0.05; done; echo "on"'
+    flood = "yes 0123456789 | head -n 3000000; echo the cause"
     apply(disk.client, {"name": "flood", "type": "task", "command": ["sh", "-c", flood]})
     disk.until("flood.0", state="succeeded")
-    assert (disk.path / "logs/flood.0.log").read_text() == "on\n"
+    assert (disk.path / "logs/flood.0.log").read_text().endswith("0123456789\nthe cause\n")
 
     disk.fill()
     os.kill(first["pid"], signal.SIGKILL)
@@ -94,37 +94,11 @@ def test_a_log_that_fills_the_disk_is_emptied_and_on_a_full_one_work_goes_on(dis
     assert not is_alive(web["pid"])
     assert cpus_of(disk.until("db.0", pid=db["pid"])["pid"]) == first["cpus"]
 
-
-def ruin(home, pattern):
-    for file in home.glob(pattern):
-        file.write_bytes(b"junk" * 2000)
-
-
-def test_work_is_recovered_from_a_damaged_state_file(cgroups):
-    before = cgroups.apply(DB)["placed"]["db.0"]
-    cgroups.kill_agent()
-    ruin(cgroups.home, "state.db*")
-    assert "state.db is damaged" in cgroups.status()["agent"]["problems"][0]
-    told = cgroups("apply", cgroups.write(DB)).stderr
-    assert str(min(cgroups.home.glob("state.db.damaged-*"))) in told
-    cgroups.until("db.0", state="running", pid=before["pid"], cpus=before["cpus"], restarts=0)
-    cgroups.down()
-    assert not is_alive(before["pid"])
-
-
-def test_without_a_spare_work_is_left_alone_and_not_started_twice(affinity, capsys):
-    old = apply(affinity.client, DB)["db.0"]
-    affinity.kill_agent()
-    ruin(affinity.home, "*.db*")
-    try:
-        affinity.configure(affinity.settings)
-        assert "left alone" in capsys.readouterr().err
-        waiting = apply(affinity.client, DB)["db.0"]
-        assert (waiting["pid"], f"process {old['pid']}," in waiting["message"]) == (None, True)
-        assert cpus_of(old["pid"]) == old["cpus"]
-    finally:
-        os.kill(old["pid"], signal.SIGKILL)
-    affinity.until("db.0", state="running")
+    os.kill(agent := client.status()["agent"]["pid"], signal.SIGTERM)
+    until_agent_ends(agent, client)
+    disk.fill()
+    disk.command("down")
+    assert not is_alive(db["pid"])
 
 
 def test_after_a_reboot_strangers_with_our_pids_are_left_alone(affinity):

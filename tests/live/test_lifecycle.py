@@ -1,8 +1,12 @@
 import json
+import os
 import signal
 import subprocess
 
-from tests.support.live import corelot_as, cpus_of, eventually, is_alive
+import pytest
+
+from corelot.model.errors import InputError
+from tests.support.live import SLEEP, corelot_as, cpus_of, is_alive
 
 DB = {"name": "db", "qos": "dedicated", "cpu": 1}
 
@@ -68,24 +72,37 @@ def test_services_restart_and_tasks_do_not(affinity):
     assert affinity.json("logs", "task") == {"logs": {"task.0": "x\n"}}
 
 
-def test_the_stop_signal_comes_first_and_kill_after_the_timeout(either):
-    stubborn = ["sh", "-c", 'trap "echo got INT" INT; sleep 600 & echo $!; while :; do wait; done']
-    either.apply(
-        {"name": "web", "command": stubborn, "stop_signal": "INT", "stop_timeout": "300ms"}
-    )
-    child = int(eventually((either.home / "logs/web.0.log").read_text))
-    either("stop", "web")
-    assert not is_alive(child)
-    assert either("logs", "web", "-n", "1").stdout == "got INT\n"
+def test_a_change_that_cannot_start_leaves_the_old_one_running(either):
+    web = {"name": "web", "command": SLEEP}
+    pid = either.apply(web)["placed"]["web.0"]["pid"]
+    changes = [
+        ({"command": ["absent"]}, "cannot run 'absent': No such file"),
+        ({"env": {"PATH": "/nowhere"}}, "cannot run 'sleep': No such file"),
+        ({"cwd": "/nowhere"}, "cannot enter '/nowhere'"),
+        ({"user": "no such"}, "has no user 'no such'"),
+        ({"rlimits": {"nofile": str(2**40)}}, "cannot set the limit nofile"),
+    ]
+    if os.geteuid() == 0:
+        changes.append(({"user": "nobody", "cwd": str(either.home)}, "Permission denied"))
+    for change, cause in changes:
+        with pytest.raises(InputError, match=f"web: .*{cause}.*Nothing was changed"):
+            either.send({**web, **change}, {**web, "name": "new"})
+    assert {name: each["pid"] for name, each in either.status()["placed"].items()} == {"web.0": pid}
 
 
-def test_logs_are_rotated_under_a_writer(affinity):
-    flood = ["sh", "-c", "yes | head -c 11000000; while echo later; do sleep 0.05; done"]
-    affinity.apply({"name": "web", "command": flood})
-    log = affinity.home / "logs/web.0.log"
-    eventually(log.with_suffix(".log.1").exists)
-    assert eventually(log.read_bytes).startswith(b"later\n")
-    assert log.with_suffix(".log.1").stat().st_size >= 11_000_000
+@pytest.mark.parametrize("bad", ["workloads: [{", "workloads: [{name: web, command: [absent]}]"])
+def test_an_agent_whose_file_has_gone_bad_goes_on_from_its_state(affinity, bad):
+    pid = affinity.send({"name": "web"})["placed"]["web.0"]["pid"]
+    affinity.kill_agent()
+    (affinity.folder / "bad.yaml").write_text(bad)
+    quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with affinity.start("agent", "bad.yaml", "--json", **quiet) as agent:
+        status = json.loads(agent.stdout.readline())
+        mended = affinity.send({"name": "web"})
+        agent.terminate()
+    [problem] = status["agent"]["problems"]
+    assert "bad.yaml" in problem or "cannot run 'absent'" in problem
+    assert (mended["placed"]["web.0"]["pid"], mended["agent"]["problems"]) == (pid, [])
 
 
 def test_up_ends_with_its_tasks_and_leaves_nothing(two_cpus):

@@ -53,6 +53,19 @@ class Corelot:
     def apply(self, *workloads, status=0, **sections):
         return self.json("apply", self.write(*workloads, **sections), status=status)
 
+    def send(self, *workloads, **sections):
+        """Like `apply`, and quicker, since it starts no interpreter."""
+        listed = [{"command": SLEEP, "cwd": str(self.folder), **each} for each in workloads]
+        return self.client.request("POST", "/v1/apply", {"workloads": listed, **sections})
+
+    def stop(self, *names):
+        return self.client.request("POST", "/v1/stop", {"names": names})
+
+    def log(self, instance):
+        from corelot.cli.log_reader import LogReader
+
+        return b"".join(LogReader(self.home / f"logs/{instance}.log").past(None)).decode()
+
     @property
     def client(self):
         """The way to the agent that starts no interpreter, if this user may take it."""
@@ -110,6 +123,9 @@ def corelot_as(user=None):
             yield made
         finally:
             made.down()
+        from corelot.agent.home import Home
+
+        assert user or not Home(Path(made.env["CORELOT_HOME"])).runtime.exists()
         log = made.home / "agent.log"
         assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
 
@@ -159,3 +175,11 @@ def is_alive(pid):
         return not ended or int(status_field(pid, "Threads")) > 1
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def parent_of(pid):
+    return int(status_field(pid, "PPid"))
+
+
+def shell(script):
+    return ["sh", "-c", script]

@@ -41,7 +41,7 @@ def commands():
 
 
 def routes():
-    yield from (f"{r.method} {r.path}" for r in Api(None, Monitoring(None), None).routes())
+    yield from (f"{r.method} {r.path}" for r in Api(None, Monitoring(None), None, None).routes())
     yield f"POST {RELEASE}"
 
 

@@ -6,18 +6,16 @@ The settings come as JSON on standard input. The answer goes to standard output,
 import json
 import os
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from corelot.agent.client import Client, Json
-from corelot.agent.daemon import AlreadyRunningError, serve
+from corelot.agent.daemon import Options, serve
 from corelot.agent.home import Home
+from corelot.agent.locks import AlreadyRunningError
 from corelot.formats.manifest import read_manifest
 from corelot.host.system import system
 from corelot.model.errors import CorelotError, InputError
-
-_LOCK_PATIENCE_SECONDS = 60
 
 
 def _answer(reply: Json) -> None:
@@ -35,16 +33,13 @@ def _ready(status: Json) -> None:
 
 def _main(home: Home) -> None:
     manifest, starters = read_manifest(json.load(sys.stdin)), (os.getppid(), os.getpid())
-    system.detach()
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-    while not Client(home).is_running():
-        try:
-            return serve(home, manifest, _ready, starters)
-        except AlreadyRunningError:  # It holds the lock and does not answer: it comes or goes.
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
-    return _answer({"started": False, "warnings": []})
+    options = Options(starters=starters, limitations=system.detach())
+    try:
+        serve(home, manifest, _ready, options)
+    except AlreadyRunningError:
+        if not Client(home).is_running():
+            raise
+        _answer({"started": False, "warnings": []})
 
 
 try:

@@ -6,31 +6,51 @@ from corelot.agent import decisions
 from corelot.agent.home import Home
 from corelot.agent.instance import Exit
 from corelot.agent.recovery import recover
-from corelot.agent.salvage import survey
+from corelot.agent.salvage import Survey, any_alive, survey
 from corelot.agent.state import State
 from corelot.agent.status import status_document
 from corelot.agent.store import Stored
 from corelot.formats.report import Json
+from corelot.host.launching import Notes
 from corelot.host.system import system
+from corelot.model.needs import System
+
+_UNTIL_A_CPU_IS_FREE = "the last agent paused it; it runs again once a CPU is free for it"
 
 
 def left_behind(home: Home) -> Stored | None:
     """Return the state of an agent that ended without `down`, if there was one."""
-    stored, damage, _ = survey(home)
-    of_power = stored.power.originals or stored.header.settings.sets_power
-    is_left = damage or stored.instances or stored.cgroups or of_power or stored.outside
-    return stored if is_left else None
+    found = survey(home)
+    stored = found.stored
+    is_left = found.damage or not stored.is_clear or stored.header.settings.sets_power
+    return stored if is_left or home.runtime.exists() or system.has_cgroups(home.name) else None
+
+
+def has_processes(home: Home) -> bool:
+    return any_alive(survey(home).stored)
 
 
 def stored_status(home: Home) -> Json:
-    damage = survey(home).damage
-    problems = [f"{damage}; the next agent puts it aside"] if damage else []
-    return status_document(stored_state(home), {"pid": None, "warnings": [], "problems": problems})
+    found = survey(home)
+    state = _state_of(home, found.stored)
+    document = status_document(state, {"pid": None, "warnings": [], "problems": _problems(found)})
+    for name, entry in document["placed"].items() if state.os is System.LINUX else ():
+        if (instance := state.instances[name]).process and entry["state"] in ("running", "paused"):
+            # The kernel may differ from what a new agent would decide.
+            paused = system.is_paused(name, instance.process, instance.unit, found.stored.cgroups)
+            if paused:
+                entry |= {"state": "paused", "cpus": "", "paused_for": _UNTIL_A_CPU_IS_FREE}
+            else:
+                entry["state"] = instance.phase.value
+    return document
 
 
 def stored_state(home: Home) -> State:
     """Return what a new agent would find, and store nothing."""
-    stored = survey(home).stored
+    return _state_of(home, survey(home).stored)
+
+
+def _state_of(home: Home, stored: Stored) -> State:
     state = recover(
         stored,
         stored.header.settings,
@@ -39,7 +59,14 @@ def stored_state(home: Home) -> State:
         boot=system.boot_id(),
         os=system.KIND,
     )
+    notes = Notes(home.folders)
     for name, instance in state.instances.items():
-        if instance.own_process and not system.is_alive(instance.own_process):
-            state = decisions.ended(state, name, Exit(None))
+        if (process := instance.own_process) and not system.is_alive(process):
+            how = Exit(notes.exit_status(process), ran=not notes.never_ran(process))
+            state = decisions.ended(state, name, how)
     return state
+
+
+def _problems(found: Survey) -> list[str]:
+    damage = [f"{found.damage}; the next agent recovers what it can"] if found.damage else []
+    return [found.copy] if found.copy else damage

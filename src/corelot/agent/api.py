@@ -1,12 +1,13 @@
 """The JSON API on the agent's socket. docs/api.md lists the routes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from corelot.agent.client import ENVIRONMENT_HEADER
 from corelot.agent.home import Home
 from corelot.agent.monitoring import Monitoring
 from corelot.agent.reporter import Reporter
@@ -17,19 +18,24 @@ from corelot.formats.manifest import read_manifest
 from corelot.formats.values import Value
 from corelot.formats.workloads import read_workload
 from corelot.host.system import system
+from corelot.host.variables import path_and_locale
 from corelot.model.errors import CorelotError, InputError, explain
 from corelot.model.quantity import MIB, format_bytes
 
-MAX_REQUEST_BYTES = 16 * MIB
+MAX_REQUEST_BYTES, _MAX_HEADER_BYTES = 16 * MIB, MIB
 _LAST_ANSWERS_SECONDS = 2.0
 
 
 class Api:
     def __init__(
-        self, service: Service, monitoring: Monitoring, leave: Callable[[], list[str]]
+        self,
+        service: Service,
+        monitoring: Monitoring,
+        leave: Callable[[], list[str]],
+        end: Callable[[], None],
     ) -> None:
-        """`leave` restores the machine, ends the agent, and returns what it could not restore."""
-        self._service, self._monitoring, self._leave = service, monitoring, leave
+        """Both end the agent. `leave` first restores the machine, and returns what it could not."""
+        self._service, self._monitoring, self._leave, self._end = service, monitoring, leave, end
         self._applying = asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
@@ -39,6 +45,7 @@ class Api:
             web.post("/v1/run", self._run),
             web.post("/v1/stop", self._stop),
             web.post("/v1/down", self._down),
+            web.post("/v1/shutdown", self._shutdown),
             web.post("/v1/power/remove", self._remove_power),
             *self._monitoring.routes,
         ]
@@ -49,7 +56,7 @@ class Api:
             state = self._service.core.state
             settings = manifest.settings(state.settings, state.ledger.capacity.topology)
             async with self._monitoring.moving_to(settings.metrics):
-                changes = self._service.apply(manifest.workloads, settings)
+                changes = self._service.apply(manifest.workloads, settings, _environment(request))
         await self._service.settled(changes)
         return web.json_response({**self._service.status(), "changes": changes})
 
@@ -63,7 +70,7 @@ class Api:
     async def _stop(self, request: web.Request) -> web.Response:
         found = values.fields(await _body(request), {"names": values.list_of(values.text)})
         stopped = await self._service.stop(values.required(found, "names", "[web]"))
-        return web.json_response({"stopped": stopped})
+        return web.json_response(self._stopped(stopped))
 
     async def _down(self, request: web.Request) -> web.Response:
         found = values.fields(await _body(request), {"only_if_empty": values.boolean})
@@ -71,7 +78,16 @@ class Api:
             return web.json_response({"stopped": [], "down": False})
         stopped = await self._service.stop_all()
         left = {"warnings": warnings} if (warnings := self._leave()) else {}
-        return web.json_response({"stopped": stopped, "down": True, **left})
+        return web.json_response({**self._stopped(stopped), "down": True, **left})
+
+    async def _shutdown(self, _: web.Request) -> web.Response:
+        stopped = await self._service.shut_down()
+        self._end()
+        return web.json_response(self._stopped(stopped))
+
+    def _stopped(self, names: list[str]) -> dict[str, object]:
+        killed = self._service.killed(names)
+        return {"stopped": names, **({"killed": killed} if killed else {})}
 
     async def _remove_power(self, request: web.Request) -> web.Response:
         found = values.fields(await _body(request), {"names": values.list_of(values.text)})
@@ -90,14 +106,29 @@ def reading_routes(reporter: Reporter) -> list[web.RouteDef]:
     return [web.get("/v1/status", status), web.get("/v1/power", power)]
 
 
-async def listen(home: Home, routes: list[web.RouteDef], stack: AsyncExitStack) -> None:
+async def listen(
+    home: Home, routes: list[web.RouteDef], stack: AsyncExitStack
+) -> Callable[[], Awaitable[None]]:
+    """Return what makes the socket anew."""
     application = web.Application(middlewares=[_guard], client_max_size=MAX_REQUEST_BYTES)
     application.add_routes(routes)
-    server = web.AppRunner(application, access_log=None, shutdown_timeout=_LAST_ANSWERS_SECONDS)
-    await server.setup()
-    stack.push_async_callback(server.cleanup)
-    assert server.server is not None
-    await stack.enter_async_context(system.listening(home.socket, server.server))
+    runner = web.AppRunner(
+        application,
+        access_log=None,
+        shutdown_timeout=_LAST_ANSWERS_SECONDS,
+        max_field_size=_MAX_HEADER_BYTES,
+    )
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    socket = await stack.enter_async_context(AsyncExitStack())
+
+    async def listen_again() -> None:
+        assert runner.server is not None
+        await socket.aclose()
+        await socket.enter_async_context(system.listening(home.socket, runner.server))
+
+    await listen_again()
+    return listen_again
 
 
 @web.middleware
@@ -127,3 +158,11 @@ def _peer(request: web.Request) -> tuple[int, bool]:
 
 async def _body(request: web.Request) -> Value:
     return values.under("the request", parse_json_value, await request.read() or "{}")
+
+
+def _environment(request: web.Request) -> dict[str, str]:
+    def read(written: str) -> dict[str, str]:
+        return values.map_of(values.text, values.text)(parse_json_value(written))
+
+    written = request.headers.get(ENVIRONMENT_HEADER, "{}")
+    return path_and_locale(values.under(ENVIRONMENT_HEADER, read, written))

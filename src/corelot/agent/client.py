@@ -6,40 +6,57 @@
 import json
 import os
 import sys
+import time
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
 from corelot.agent.home import Home
 from corelot.host.access import Connection, access
-from corelot.host.variables import OWN_VARIABLES
+from corelot.host.enforcer import ProcessId
+from corelot.host.variables import for_corelot, path_and_locale
 from corelot.model.errors import CorelotError, InputError, harmless
 
 Json = dict[str, Any]
 
-_PATIENCE_SECONDS = 120
+ENVIRONMENT_HEADER = "Corelot-Environment"
+
+# A request may take as long as a workload does to stop, so silence is checked by asking again.
+_SILENCE_SECONDS, _CHECK_SECONDS, _LONGEST_SILENCE = 3, 4, 120
+_HUNG_SECONDS = _SILENCE_SECONDS + _CHECK_SECONDS
+_RETRY_SECONDS = 0.05
 
 
 class NoAgentError(CorelotError):
-    pass
+    """No agent has the home."""
+
+
+class HungAgentError(CorelotError):
+    """An agent has the home, and does not answer."""
 
 
 class Client:
+    """Requests to the agent of one home."""
+
     def __init__(self, home: Home) -> None:
         self.home = home
 
-    def status(self) -> Json:
-        return self.request("GET", "/v1/status")
+    def status(self, *, patient: bool = True) -> Json:
+        """Unless `patient`, give up on an agent as soon as it seems to hang."""
+        return self.request("GET", "/v1/status", patient=patient)
 
     def request(
-        self, method: str, path: str, body: Json | None = None, *, patient: bool = False
+        self, method: str, path: str, body: Json | None = None, *, patient: bool = True
     ) -> Json:
-        """A patient request waits as long as workloads take to stop."""
         content = json.dumps(body).encode() if body is not None else b""
-        head = f"{method} {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n"
-        patience = None if patient else _PATIENCE_SECONDS
+        head = (
+            f"{method} {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n"
+            f"{ENVIRONMENT_HEADER}: {json.dumps(path_and_locale(os.environ))}\r\n\r\n"
+        )
+        on_silence = self._watchdog(_LONGEST_SILENCE if patient else 0)
         with closing(self._connect()) as connection:
             try:
-                answer = connection.exchange(head.encode() + content, patience)
+                answer = connection.exchange(head.encode() + content, _SILENCE_SECONDS, on_silence)
                 head_of_reply, _, content = answer.partition(b"\r\n\r\n")
                 status, reply = int(head_of_reply.split()[1]), dict(json.loads(content))
             except (OSError, IndexError, ValueError):
@@ -69,13 +86,21 @@ class Client:
             if lock is not None:
                 os.close(lock)
 
+    def wait_for_end(self, agent: ProcessId) -> None:
+        """Wait for an agent that has said that it ends, so that the next finds the home free."""
+        deadline = time.monotonic() + _LONGEST_SILENCE
+        while access.is_alive(agent):
+            if time.monotonic() > deadline:
+                raise HungAgentError(f"the agent, process {agent.pid}, does not end; kill it")
+            time.sleep(0.01)
+
     def _spawn(self, settings: Json) -> bool:
         command = [sys.executable, "-P", "-m", "corelot.agent", str(self.home.path)]
-        env = {name: value for name, value in os.environ.items() if name not in OWN_VARIABLES}
         log = access.open_private(self.home.agent_log, os.O_WRONLY | os.O_APPEND)
         try:
             # It answers on standard output once it serves.
-            answer = access.start_detached(command, json.dumps(settings).encode(), log, env)
+            given = json.dumps(settings).encode()
+            answer = access.start_detached(command, given, log, _for_the_agent(os.environ))
         finally:
             os.close(log)
         if not answer:
@@ -84,14 +109,73 @@ class Client:
         if "error" in reply:
             raise (InputError if reply["bad_input"] else CorelotError)(reply["error"])
         for warning in reply["warnings"]:
-            print(f"corelot: {harmless(warning)}", file=sys.stderr)
+            _warn(warning)
         return bool(reply["started"])
 
-    def _connect(self) -> Connection:
+    def _connect(self, seconds: int = _HUNG_SECONDS) -> Connection:
+        """An agent whose socket was deleted makes a new one within a second."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                return access.connect(self.home.socket, seconds)
+            except (FileNotFoundError, ConnectionRefusedError):
+                if not ((holder := self.home.read_pid_file()) and holder.serves):
+                    raise NoAgentError(f"no agent is running in {self.home.path}") from None
+                time.sleep(_RETRY_SECONDS)
+            except TimeoutError:
+                break
+            except OSError as error:
+                refused = isinstance(error, PermissionError)
+                cause = "it is another user's" if refused else error.strerror
+                raise CorelotError(f"cannot reach the agent in {self.home.path}: {cause}") from None
+        raise self._hung(seconds)
+
+    def _watchdog(self, longest: int) -> Callable[[], None]:
+        """Return what reports an agent that answers nobody, and in the end gives up on it."""
+        silent = 0
+
+        def on_silence() -> None:
+            nonlocal silent
+            silent = 0 if self._answers() else silent + _HUNG_SECONDS
+            holder = self.home.read_pid_file()
+            if silent > longest or (silent and holder and access.is_stopped(holder.process)):
+                raise self._hung(silent)
+            if silent == _HUNG_SECONDS:  # It may only be waiting for systemd, or for a disk.
+                _warn(f"{self._silence(silent)}; waiting up to {longest} s")
+
+        return on_silence
+
+    def _answers(self) -> bool:
+        def give_up() -> None:
+            raise HungAgentError
+
         try:
-            return access.connect(self.home.socket)
-        except (FileNotFoundError, ConnectionRefusedError):
-            raise NoAgentError(f"no agent is running in {self.home.path}") from None
-        except OSError as error:
-            cause = "it is another user's" if isinstance(error, PermissionError) else error.strerror
-            raise CorelotError(f"cannot reach the agent in {self.home.path}: {cause}") from None
+            with closing(self._connect(_CHECK_SECONDS)) as connection:
+                connection.exchange(b"GET /healthz HTTP/1.0\r\n\r\n", _CHECK_SECONDS, give_up)
+        except HungAgentError:
+            return False
+        except (OSError, CorelotError):
+            pass  # It is ending, and our request ends with it.
+        return True
+
+    def _silence(self, seconds: int) -> str:
+        holder = self.home.read_pid_file()
+        who = f"process {holder.process.pid}" if holder else f"in {self.home.path}"
+        return f"the agent, {who}, has not answered for {seconds} s"
+
+    def _hung(self, seconds: int) -> HungAgentError:
+        holder = self.home.read_pid_file()
+        if holder and access.is_stopped(holder.process):
+            remedy = f"it is stopped, so run `kill -CONT {holder.process.pid}`"
+        else:
+            remedy = "if that lasts, kill it: workloads run on, and the next agent adopts them"
+        return HungAgentError(f"{self._silence(seconds)}; {remedy}")
+
+
+def _for_the_agent(env: Mapping[str, str]) -> dict[str, str]:
+    """It outlives this command, whose environment may hold secrets."""
+    return access.login_variables() | for_corelot(env) | path_and_locale(env)
+
+
+def _warn(message: str) -> None:
+    print(f"corelot: {harmless(message)}", file=sys.stderr)

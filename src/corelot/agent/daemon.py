@@ -1,12 +1,13 @@
 """Put an agent together, run it, and take it apart."""
 
 import asyncio
-import hashlib
 import logging
 import os
 import socket
-from collections.abc import Callable, Collection, Coroutine, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+import sys
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,23 +17,29 @@ from corelot.agent import decisions, lending, power_decisions
 from corelot.agent.advising import Advising
 from corelot.agent.api import Api, listen
 from corelot.agent.core import Core
+from corelot.agent.database import StoreError
+from corelot.agent.environment import Environment, with_applier
 from corelot.agent.following import check_units
-from corelot.agent.home import Home
+from corelot.agent.home import Home, PidFile
+from corelot.agent.home_repair import HomeRepair
 from corelot.agent.journal import log_to_standard_error
 from corelot.agent.local_cluster import LocalCluster
+from corelot.agent.locks import AlreadyRunningError, Locks
 from corelot.agent.monitoring import Monitoring
 from corelot.agent.powering import Powering
+from corelot.agent.preflight import check_restarts
 from corelot.agent.reconcile import Reconciler
 from corelot.agent.recovery import recover
 from corelot.agent.salvage import open_store
-from corelot.agent.service import Service, check_supported
+from corelot.agent.service import FILES, Service, check_supported
 from corelot.agent.store import Store, Stored
 from corelot.agent.supervisor import Supervisor
 from corelot.agent.surroundings import Surroundings
-from corelot.formats.manifest import Manifest
+from corelot.formats.manifest import Manifest, read_manifest
 from corelot.formats.report import Json
 from corelot.host.enforcer import Enforcer
 from corelot.host.system import system, tsc_needed_by
+from corelot.host.variables import path_and_locale
 from corelot.model.errors import CorelotError, InputError, explain
 from corelot.model.extras import needing
 from corelot.model.needs import System
@@ -44,55 +51,87 @@ log = logging.getLogger(__name__)
 _Loop = Callable[[], Coroutine[None, None, None]]
 
 
-class AlreadyRunningError(CorelotError):
-    pass
+@dataclass(frozen=True)
+class Options:
+    """How an agent was started."""
+
+    advisor: Path | None = None
+    bad_files: str = ""
+    """Why its files could not be applied."""
+    starters: Collection[int] = ()
+    """The corelot commands that started it in the background, and share its cgroup."""
+    limitations: Sequence[str] = ()
+    """What it has inherited from them, and may not get rid of."""
 
 
 def serve(
-    home: Home,
-    manifest: Manifest,
-    ready: Callable[[Json], None],
-    starters: Collection[int] = (),
-    advisor: Path | None = None,
+    home: Home, manifest: Manifest, ready: Callable[[Json], None], options: Options = Options()
 ) -> None:
-    """Run until `down` or a signal. `starters` are corelot commands that share our cgroup."""
-    advisor = advisor and advisor.absolute()
-    with occupy(home) as store:
-        asyncio.run(_Daemon(home, store, advisor).run(manifest, ready, starters))
+    """Run until `down` or a signal."""
+    with closing(Locks(home)) as locks:
+        locks.wait_for()
+        with _open(home, locks) as store:
+            asyncio.run(_Daemon(home, locks, store, options).run(manifest, ready))
+
+
+def resume(home: Home) -> None:
+    """Stand in for an agent until no work is paused. Start nothing, and serve nobody."""
+    with closing(Locks(home)) as locks:
+        if locks.take():
+            home.write_pid_file(PidFile(system.identify(os.getpid()), serves=False))
+            with _open(home, locks) as store:
+                asyncio.run(_Daemon(home, locks, store, Options()).resume())
 
 
 @contextmanager
 def occupy(home: Home) -> Iterator[Store]:
-    """Become the one agent of a home."""
+    """Become the one agent of a home, with no runtime folder: on Kubernetes that would not last."""
     log_to_standard_error()
     home.prepare()
     if home.lock("agent", wait=False) is None:  # Held until the process ends, however it does.
-        raise AlreadyRunningError(f"an agent is running in {home.path} already")
+        raise AlreadyRunningError(home)
     os.chdir("/")
     with closing(open_store(home)) as store:
         yield store
 
 
+@contextmanager
+def _open(home: Home, locks: Locks) -> Iterator[Store]:
+    log_to_standard_error()
+    os.chdir("/")
+    store, is_clear = open_store(home), False
+    try:
+        yield store
+    finally:
+        with suppress(StoreError):
+            is_clear = store.load().is_clear
+        store.close()
+        if is_clear:
+            locks.remove_runtime_folder()
+
+
 class _Daemon:
-    def __init__(self, home: Home, store: Store, advisor: Path | None) -> None:
-        self._home, self._store, self._advisor = home, store, advisor
+    def __init__(self, home: Home, locks: Locks, store: Store, options: Options) -> None:
+        self._home, self._locks, self._store, self._options = home, locks, store, options
+        self._advisor = options.advisor
+        self._launcher = system.launcher(home.folders)
+        self._environment = Environment(home, in_background=bool(options.starters))
         self._finished = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
         self._enforcer: Enforcer | None = None
         self._powering: Powering | None = None
         self._surroundings = Surroundings()
 
-    async def run(
-        self, manifest: Manifest, ready: Callable[[Json], None], starters: Collection[int]
-    ) -> None:
+    async def run(self, manifest: Manifest, ready: Callable[[Json], None]) -> None:
         system.on_ending_signal(self._finished.set)
         async with AsyncExitStack() as stack:
-            core, powering = self._assemble(manifest, starters, stack)
+            core, powering = self._assemble(manifest, stack)
             cluster, reconciler = LocalCluster(core), Reconciler(core, self._home)
             advising = Advising(core, from_outside=self._advisor is not None)
             outside = await self._meet_advisor(core, advising, stack)
+            supervisor = Supervisor(core, self._home, self._launcher, self._environment)
             service = Service(
-                core, cluster.runner, reconciler, advising, powering, self._surroundings
+                core, cluster.runner, reconciler, advising, powering, self._surroundings, supervisor
             )
             monitoring = Monitoring(service)
             await monitoring.listen(core.state.settings.metrics)
@@ -101,18 +140,72 @@ class _Daemon:
             self._surroundings.start(core)
             if not core.state.settings.observe:
                 powering.start()
-            await listen(self._home, Api(service, monitoring, self._leave).routes(), stack)
-            log.info("corelot %s is up, enforcing by %s", __version__, core.enforcer.method)
-            for shortcoming in core.enforcer.shortcomings:
-                log.warning("%s", shortcoming)
-            ready(service.status())
-            self._surroundings.ready()
-            loops = Supervisor(core, self._home).run, cluster.runner.run, reconciler.run
-            await self._work(
-                *loops, advising.run, powering.run, powering.meter, self._surroundings.run, *outside
-            )
-            if self._enforcer:  # With no agent to end it, a short pause would last for ever.
+            core.listeners.append(lambda _, __: self._inform_launcher(core))
+            self._inform_launcher(core)
+            api = Api(service, monitoring, self._leave, self._finished.set)
+            await self._listen(core, api, reconciler, stack)
+            self._announce(core, service, ready)
+            loops = supervisor.run, cluster.runner.run, reconciler.run, advising.run
+            await self._work(*loops, powering.run, powering.meter, self._surroundings.run, *outside)
+            if self._enforcer:  # Advice ends with the agent, and so do its short pauses.
                 core.commit(lending.uncurbed(core.state))
+                if not _has_paused(core):
+                    self._launcher.on_agent_exit(())
+
+    async def resume(self) -> None:
+        async def until_none_is_paused() -> None:
+            await core.until(lambda _: not _has_paused(core))
+            self._finished.set()
+
+        async with AsyncExitStack() as stack:
+            core, _ = self._assemble(read_manifest({}), stack)
+            supervisor = Supervisor(core, self._home, self._launcher, self._environment)
+            supervisor.may_start = False
+            await core.take_over()
+            self._surroundings.start(core)
+            log.info("no agent is running, so process %d ends pauses as CPUs get free", os.getpid())
+            await self._work(until_none_is_paused, supervisor.run, Reconciler(core, self._home).run)
+
+    async def _listen(
+        self, core: Core, api: Api, reconciler: Reconciler, stack: AsyncExitStack
+    ) -> None:
+        listen_again = await listen(self._home, api.routes(), stack)
+        pid_file = PidFile(system.identify(os.getpid()), True, bool(self._options.limitations))
+        repair = HomeRepair(core, self._home, self._locks, pid_file, listen_again)
+        # Before the socket goes, or commands would wait for it to come back.
+        stack.callback(self._home.pid_file.unlink, missing_ok=True)
+
+        async def keep_home() -> None:
+            if core.state.instances or self._home.path.exists():
+                await repair.check()
+            else:  # Whoever deleted it is done with us.
+                self._finished.set()
+
+        reconciler.before_each.append(keep_home)
+
+    def _announce(self, core: Core, service: Service, ready: Callable[[Json], None]) -> None:
+        log.info("corelot %s is up, enforcing by %s", __version__, core.enforcer.method)
+        if limitations := " and ".join(self._options.limitations):
+            service.warnings.append(
+                f"the command that started the agent passed on {limitations}, which it may not "
+                "lift; an `apply` that is free of that replaces the agent"
+            )
+        for warning in (*core.enforcer.shortcomings, *service.warnings):
+            log.warning("%s", warning)
+        if error := self._options.bad_files:
+            core.note(FILES, f"{error}. It goes on with its stored state; mend and apply them")
+        ready(service.status())
+        self._surroundings.ready()
+
+    def _inform_launcher(self, core: Core) -> None:
+        """Ahead of any pause, since the agent can be killed at any moment."""
+        may_pause = any(each.idle or each.paused for each in core.wanted.values())
+        is_needed = may_pause and not core.state.settings.observe
+        self._launcher.on_agent_exit(self._command("resume") if is_needed else ())
+        self._launcher.follow_agent()
+
+    def _command(self, module: str) -> list[str]:
+        return [sys.executable, "-P", "-m", f"corelot.agent.{module}", str(self._home.path)]
 
     async def _meet_advisor(
         self, core: Core, advising: Advising, stack: AsyncExitStack
@@ -127,9 +220,7 @@ class _Daemon:
         plugin = await stack.enter_async_context(Plugin(core, advising, self._advisor))
         return [plugin.run]
 
-    def _assemble(
-        self, manifest: Manifest, starters: Collection[int], stack: AsyncExitStack
-    ) -> tuple[Core, Powering]:
+    def _assemble(self, manifest: Manifest, stack: AsyncExitStack) -> tuple[Core, Powering]:
         stored, boot = self._store.load(), system.boot_id()
         if any(each.pod for each in stored.instances.values()):
             raise CorelotError(
@@ -145,7 +236,7 @@ class _Daemon:
         ):
             log.warning("the new cgroup_root takes effect after `corelot down`")
             settings = replace(settings, cgroup_root=kept.cgroup_root)
-        self._enforcer = self._open_enforcer(stored, settings, boot, starters)
+        self._enforcer = self._open_enforcer(stored, settings, boot)
         stack.callback(self._leave_if_unneeded)
         machine = system.live_machine()
         topology = machine.topology(*self._enforcer.usable())
@@ -159,7 +250,9 @@ class _Daemon:
             host_tsc=tsc_needed_by(workloads),
             os=system.KIND,
         )
-        state, _ = decisions.apply(recovered(settings), manifest.workloads)
+        state, changes = decisions.apply(recovered(settings), manifest.workloads)
+        state = with_applier(state, changes, path_and_locale(os.environ))
+        check_restarts(state, changes, self._launcher, self._environment)
         if settings != kept or manifest.workloads:
             power_decisions.check_change(recovered(kept), state)
         board, units = self._surroundings.board, self._surroundings.units
@@ -168,10 +261,8 @@ class _Daemon:
         self._powering = Powering(core, self._store, stored.power)
         return core, self._powering
 
-    def _open_enforcer(
-        self, stored: Stored, settings: AgentSettings, boot: str, starters: Collection[int]
-    ) -> Enforcer:
-        name = f"corelot-{hashlib.sha256(os.fsencode(self._home.path)).hexdigest()[:10]}"
+    def _open_enforcer(self, stored: Stored, settings: AgentSettings, boot: str) -> Enforcer:
+        name = self._home.name
         this_boot = stored.header.boot == boot
         if system.KIND is System.LINUX:
             from corelot.agent.linux_surroundings import LinuxSurroundings
@@ -188,9 +279,10 @@ class _Daemon:
             name,
             stored=stored.cgroups,
             setting=settings.cgroup_root,
-            ours={os.getpid(), *starters},
+            ours={os.getpid(), *self._options.starters},
             adopting=this_boot and any(map(system.is_alive, processes)),
             remember=self._store.save_cgroups,
+            on_shutdown=self._command("shutdown"),
         )
         return self._surroundings.around(enforcer)
 
@@ -213,6 +305,7 @@ class _Daemon:
         warnings = [*(powering.restore() if powering else ()), *self._surroundings.restore()]
         if self._enforcer:
             enforcer, self._enforcer = self._enforcer, None
+            self._launcher.close()
             enforcer.close()
             self._store.clear(keeping=keeping)
         return warnings
@@ -228,3 +321,7 @@ class _Daemon:
                 self._leave(keeping=settings if settings.sets_power else None)
             except OSError as error:
                 log.warning("cannot remove its cgroups: %s", explain(error))
+
+
+def _has_paused(core: Core) -> bool:
+    return not core.state.settings.observe and any(each.paused for each in core.wanted.values())

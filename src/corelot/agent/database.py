@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +21,7 @@ COMMIT;
 """
 _SUFFIXES = "-shm", "-wal", ""
 _ROOM_BYTES, _JOURNAL_PAGES = 1 << 20, 128  # The journal starts over well within that room.
+_INDEX_BYTES = 32 << 10
 _SIGNS_OF_DAMAGE = sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 
 Statement = tuple[str, Sequence[object]]
@@ -52,6 +53,11 @@ class Database:
         except StoreError:
             self.close()
             raise
+        self._inodes = self._find_inodes()
+
+    @property
+    def size(self) -> int:
+        return int(self.read("PRAGMA page_count")[0][0]) * self._page_size
 
     @property
     def version(self) -> int:
@@ -67,6 +73,17 @@ class Database:
         with self._explaining("write"), self._connection:
             for statement in statements:
                 self._connection.execute(*statement)
+
+    def is_in_place(self) -> bool:
+        """Tell whether its files are still those that were opened."""
+        return self._find_inodes() == self._inodes
+
+    def limit_size(self, most_bytes: int) -> None:
+        self.read(f"PRAGMA max_page_count = {most_bytes // self._page_size}")
+
+    def shrink(self) -> None:
+        self.read("VACUUM")
+        self.read("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def check(self) -> None:
         [(finding,)] = self.read("PRAGMA integrity_check(1)")
@@ -87,6 +104,29 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+    def keep_room(self) -> None:
+        """Once closed, take back the journal's room, so that the next agent has it on a full disk.
+
+        SQLite takes a journal of zeros for an empty one.
+        """
+        for suffix, size in (("-wal", _ROOM_BYTES), ("-shm", _INDEX_BYTES)):
+            with suppress(OSError, AttributeError):  # Windows has no such call.
+                allocate = os.posix_fallocate
+                descriptor = access.open_private(Path(f"{self.path}{suffix}"), os.O_WRONLY)
+                try:
+                    allocate(descriptor, 0, size)
+                finally:
+                    os.close(descriptor)
+
+    @property
+    def _page_size(self) -> int:
+        return int(self.read("PRAGMA page_size")[0][0])
+
+    def _find_inodes(self) -> list[int]:
+        with suppress(OSError):
+            return [os.stat(f"{self.path}{suffix}").st_ino for suffix in ("", "-wal")]
+        return []
 
     def _check_version(self) -> None:
         if (version := self.version) > SCHEMA_VERSION:

@@ -82,16 +82,20 @@ class Guest:
                 if away != self._instance.migrated:
                     self._core.commit(vms.with_migration(self._core.state, self._name, away=away))
 
-    async def power_down(self, patience: float) -> None:
-        """Press the power button, and wait until the guest has stopped running."""
-        if not self._booted:
-            return
-        with suppress(qemu.QmpError, TimeoutError):
-            async with asyncio.timeout(patience), qemu.connect(self._socket) as monitor:
-                if await monitor.status() == "running":
-                    await monitor.execute("system_powerdown")
-                    while await monitor.status() == "running":
-                        await asyncio.sleep(_POLL_SECONDS)
+    async def power_down(self, patience: float) -> bool:
+        """Press the power button, and wait for the guest to stop. Tell whether it did in time."""
+        try:
+            if self._booted:
+                async with asyncio.timeout(patience), qemu.connect(self._socket) as monitor:
+                    if await monitor.status() == "running":
+                        await monitor.execute("system_powerdown")
+                        while await monitor.status() == "running":
+                            await asyncio.sleep(_POLL_SECONDS)
+        except TimeoutError:
+            return False
+        except qemu.QmpError:
+            pass
+        return True
 
     def last_words(self) -> str:
         """Return the end of what this run has printed."""

@@ -1,14 +1,31 @@
-"""The folder with an agent's state, socket and logs."""
+"""The folder with an agent's state, socket and logs, and its runtime folder elsewhere."""
 
+import json
 import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from corelot.host.access import access
+from corelot.host.enforcer import ProcessId
+from corelot.host.launching import Folders
 from corelot.model.errors import CorelotError
 
 
+class PidFile(NamedTuple):
+    """Who has the home."""
+
+    process: ProcessId
+    serves: bool
+    """It is an agent, and not the process that resumes paused work in place of one."""
+    limited: bool = False
+    """It has limits from the command that started it, which it could not lift."""
+
+
 class Home:
+    """The paths of one agent."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.socket = self.path / "agent.sock"
@@ -25,17 +42,34 @@ class Home:
     def from_environment(cls) -> "Home":
         return cls(Path(os.environ.get("CORELOT_HOME") or access.default_home()))
 
+    @cached_property
+    def name(self) -> str:
+        """That of its cgroups, its claims and its runtime folder."""
+        return f"corelot-{_digest(os.fsencode(self.path))[:10]}"
+
+    @cached_property
+    def runtime(self) -> Path:
+        """It has what must outlast the home itself, for as long as anything runs or is changed."""
+        return access.runtime_folder(self.name) or self.path / "run"
+
+    @property
+    def runtime_spare(self) -> Path:
+        return self.runtime / "spare.db"
+
+    @property
+    def pid_file(self) -> Path:
+        return self.runtime / "agent.pid"
+
+    @property
+    def folders(self) -> Folders:
+        return Folders(self.gates, self.logs, self.runtime, self.agent_log)
+
     def log_of(self, instance: str) -> Path:
         return self.logs / f"{instance}.log"
 
     def monitor_of(self, instance: str) -> Path:
         """A name can be longer than a socket's address."""
-        import hashlib  # It would slow every `run`.
-
-        return self.monitors / hashlib.sha256(instance.encode()).hexdigest()[:20]
-
-    def has_damaged_state(self) -> bool:
-        return any(self.path.glob(f"{self.damaged.name}*"))
+        return self.monitors / _digest(instance.encode())[:20]
 
     def prepare(self) -> None:
         """Create it. Whoever can write the state chooses what the agent runs, so check that too."""
@@ -54,6 +88,11 @@ class Home:
             cause = f"cannot use {self.path}: {error.strerror}"
             raise CorelotError(f"{cause}; set CORELOT_HOME to a folder of your own") from None
 
+    def prepare_runtime(self) -> None:
+        access.make_private_folder(self.runtime)
+        if not access.is_ours(self.runtime, alone=True):
+            raise CorelotError(f"{self.runtime} is another user's, or open to others; try again")
+
     def lock(self, name: str, *, wait: bool) -> int | None:
         """Take a lock that lasts until its descriptor is closed, or return None if it is held."""
         descriptor = access.open_private(self.path / f"{name}.lock", os.O_RDWR)
@@ -62,8 +101,27 @@ class Home:
         os.close(descriptor)
         return None
 
+    def write_pid_file(self, content: PidFile) -> None:
+        row = content.process.pid, content.process.started, content.serves, content.limited
+        with open(access.open_private(self.pid_file, os.O_WRONLY | os.O_TRUNC), "w") as file:
+            json.dump(row, file)
+
+    def read_pid_file(self) -> PidFile | None:
+        """Return nothing unless its process lives."""
+        with suppress(OSError, ValueError, TypeError):
+            pid, started, serves, limited = json.loads(self.pid_file.read_bytes())
+            if access.is_alive(process := ProcessId(pid, started)):
+                return PidFile(process, serves, limited)
+        return None
+
     def _not_ours(self, path: Path) -> CorelotError:
         return CorelotError(
             f"{path} is another user's, or open to all or to a group; "
-            " set CORELOT_HOME to a folder of your own"
+            "set CORELOT_HOME to a folder of your own"
         )
+
+
+def _digest(data: bytes) -> str:
+    import hashlib  # It would slow every `run`.
+
+    return hashlib.sha256(data).hexdigest()

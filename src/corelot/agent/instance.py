@@ -35,6 +35,8 @@ class Ending(StrEnum):
 
     REMOVE = "remove"
     UPDATE = "update"
+    SHUTDOWN = "shutdown"
+    """The host is shutting down, and it is to start again at boot."""
     EVICT = "evict"
     EVICT_AT_ONCE = "evict_at_once"
 
@@ -50,6 +52,8 @@ class Exit(Struct, frozen=True):
     problem: str = ""
     """Why its command could not be started."""
     last_words: str = ""
+    cause: str = ""
+    """What its status alone does not tell, as in "was killed by the OOM killer"."""
 
 
 class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -67,6 +71,10 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Quick exits in a row."""
     exit_status: int | None = None
     message: str = ""
+    last_exit: str = ""
+    """The `cause` of its last exit, which would else be forgotten when it restarts."""
+    inherited: dict[str, str] = {}
+    """The PATH and the locale of the command that applied it."""
     ran_on: Placement | None = None
     ramping: bool = False
     evictions: int = 0
@@ -117,7 +125,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def grace_seconds(self) -> float:
-        """How long it has to act on its stop signal."""
+        """How long an evicted pod has to act on its stop signal. A process gets its timeout."""
         asked = self.workload.stop_timeout
         return min(asked, _HURRIED_GRACE) if self.ending is Ending.EVICT_AT_ONCE else asked
 
@@ -138,15 +146,18 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Return what becomes of it when its tree is gone, or None if it is to be forgotten."""
         if self.attached or self.ending is Ending.REMOVE:
             return None
-        idle = replace(self, process=None, ending=None, ramping=False, vcpus=())
+        idle = replace(
+            self, process=None, ending=None, ramping=False, vcpus=(), last_exit=how.cause
+        )
         if self.ending in EVICTIONS:
             return replace(idle, workload=self.wanted, update=None, phase=Phase.QUEUED, held=True)
-        if self.ending or not how.ran:
+        has_left = self.ending is Ending.SHUTDOWN and self.migrated
+        if (self.ending and not has_left) or not how.ran:
             return replace(idle, phase=Phase.STARTING)
-        if how.problem:
-            message = how.problem
+        if how.problem or how.cause:
+            message = how.problem or f"it {how.cause}"
         elif how.status is None:
-            message = "it ended while no agent was its parent, so its exit status is unknown"
+            message = "it ended with nobody to see it, so its exit status is unknown"
         else:
             message = f"exited with status {how.status}"
         if how.last_words and how.last_words.removeprefix("corelot: ") not in message:
@@ -159,4 +170,4 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return replace(idle, phase=Phase.FAILED)
         if how.status is None:
             return replace(idle, phase=Phase.LOST)
-        return replace(idle, phase=Phase.SUCCEEDED, message="")
+        return replace(idle, phase=Phase.SUCCEEDED, message=how.cause and message)

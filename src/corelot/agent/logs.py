@@ -1,25 +1,19 @@
-"""Log files. Workloads hold them open and outlive the agent, so rotation copies and truncates."""
+"""Read the end of a log, and keep the logs within bounds."""
 
 import errno
 import os
 from collections.abc import Container
 from contextlib import suppress
-from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
 from corelot.host.access import access
+from corelot.host.launching import MAX_LOG_BYTES
 from corelot.model.quantity import MIB
 
-MAX_LOG_BYTES = 10 * MIB
 MOST_OLD_LOGS, MOST_OLD_BYTES = 1000, 1024 * MIB
 PRUNE_SECONDS = 30
 _TAIL_BYTES = 600
-
-
-def open_log(path: Path) -> int:
-    # Only in append mode does a writer go back to the start of a truncated file.
-    return access.open_private(path, os.O_WRONLY | os.O_APPEND)
 
 
 def older(path: Path) -> Path:
@@ -47,16 +41,19 @@ def last_lines(path: Path, start: int, count: int) -> str:
 
 
 def surplus(folder: Path, known: Container[str]) -> list[Path]:
-    """Return the logs of forgotten instances, but for the last written that are within bounds."""
+    """Return logs of forgotten instances: the oldest if too many, the largest if too large."""
     old = []
     for path in folder.iterdir():
         if (instance := instance_of(path)) and instance not in known:
             with suppress(FileNotFoundError):
                 old.append((path.stat(), path))
     old.sort(key=lambda each: each[0].st_mtime_ns, reverse=True)
-    totals = accumulate(found.st_size for found, _ in old)
-    kept = min(sum(total <= MOST_OLD_BYTES for total in totals), MOST_OLD_LOGS)
-    return [path for _, path in old[kept:]]
+    kept = sorted(old[:MOST_OLD_LOGS], key=lambda each: each[0].st_size)
+    dropped, total = old[MOST_OLD_LOGS:], sum(found.st_size for found, _ in kept)
+    while total > MOST_OLD_BYTES:
+        dropped.append(kept.pop())
+        total -= dropped[-1][0].st_size
+    return [path for _, path in dropped]
 
 
 def instance_of(path: Path) -> str:
@@ -64,9 +61,9 @@ def instance_of(path: Path) -> str:
 
 
 def rotate(path: Path) -> None:
-    """Lines that are written between the end of the copy and the truncation are lost.
+    """Copy and truncate a log that its writer holds open. The shim rotates its own by renaming.
 
-    All are, if the disk has no room for the copy: this log may be what fills it.
+    A line that is written between the two is lost. With no room for the copy, the newest stay.
     """
     partial = path.with_name(f"{path.name}.new")
     older(path).unlink(missing_ok=True)  # Windows refuses while it is open: fail before truncating.
@@ -75,13 +72,21 @@ def rotate(path: Path) -> None:
             try:
                 _copy(log, partial)
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    log.truncate(0)
-                raise
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                return _keep_end(log)
             log.truncate(0)
         partial.replace(older(path))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _keep_end(log: BinaryIO) -> None:
+    log.seek(-MIB, os.SEEK_END)
+    log.readline(MIB // 2)
+    end = log.read(MIB)
+    log.seek(0)
+    log.truncate(log.write(end))
 
 
 def _copy(log: BinaryIO, path: Path) -> None:

@@ -1,13 +1,17 @@
 """The agent's rounds: follow the machine, repair drift, keep the logs in bounds."""
 
 import asyncio
+import logging
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 from corelot.agent import logs
 from corelot.agent.core import BaseCore
 from corelot.agent.home import Home
 from corelot.model.errors import CorelotError, explain
+
+log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 # Checking a few in turn keeps the idle cost the same however many there are.
@@ -18,15 +22,20 @@ class Reconciler:
     def __init__(self, core: BaseCore, home: Home) -> None:
         self._core, self._home = core, home
         self._turns: deque[str] = deque()
+        self.before_each: list[Callable[[], Awaitable[None]]] = []
         self.last_tick = self._pruned = time.monotonic()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
+            for step in self.before_each:
+                await step()
             self._core.mend_store()
             self._follow_machine()
             names = self._next_turn()
-            self._core.repair({*names, *self._core.problems})
+            # Frozen on cgroup v1, a process that was killed dies only when someone looks.
+            paused = (name for name, each in self._core.wanted.items() if each.paused)
+            self._core.repair({*names, *paused, *self._core.problems})
             await self._rotate_logs(names)
             if time.monotonic() - self._pruned >= logs.PRUNE_SECONDS:
                 await self._prune_logs()
@@ -62,6 +71,7 @@ class Reconciler:
             for path in await asyncio.to_thread(logs.surplus, self._home.logs, known):
                 if logs.instance_of(path) not in self._core.state.instances:  # It may be back.
                     path.unlink(missing_ok=True)
+                    log.info("deleted %s, to keep old logs within their bounds", path)
         except OSError as error:
             problem = explain(error)
         self._core.note("old logs", problem)

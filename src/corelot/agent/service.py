@@ -1,7 +1,7 @@
 """What the agent does for its clients, apart from how they reach it."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,14 +10,17 @@ from msgspec.structs import replace
 from corelot.agent import decisions, power_decisions
 from corelot.agent.advising import Advising
 from corelot.agent.core import Core
+from corelot.agent.environment import with_applier
 from corelot.agent.following import check_units
 from corelot.agent.instance import Ending, Phase
 from corelot.agent.power_status import warnings_for
 from corelot.agent.powering import Powering
+from corelot.agent.preflight import check_restarts
 from corelot.agent.reconcile import Reconciler
 from corelot.agent.reporter import Reporter
 from corelot.agent.runner import Runner
 from corelot.agent.state import State
+from corelot.agent.supervisor import Supervisor
 from corelot.agent.surroundings import Surroundings
 from corelot.formats.report import Json
 from corelot.formats.values import FieldError, under
@@ -27,6 +30,8 @@ from corelot.model.errors import CorelotError, InputError
 from corelot.model.node import AgentSettings
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import Workload
+
+FILES = "the agent's files"
 
 _START_PATIENCE_SECONDS = 60
 
@@ -42,21 +47,37 @@ class Service(Reporter):
         advising: Advising,
         powering: Powering,
         surroundings: Surroundings,
+        supervisor: Supervisor,
     ) -> None:
         super().__init__(core, reconciler, advising, powering)
-        self.runner, self._surroundings = runner, surroundings
+        self.runner, self._surroundings, self._supervisor = runner, surroundings, supervisor
+        self.warnings: list[str] = []
         self._going_down = False
 
     def status(self) -> Json:
         document = super().status()
         self._surroundings.add_to(document["placed"])
+        document["agent"]["warnings"] += self.warnings
         return document | {"stats": {"auction_seconds": self.runner.tally.auction_seconds}}
+
+    def problems(self) -> list[str]:
+        unknown = (
+            f"{name}: process {process.pid} runs in its cgroup, and the state does not know it; "
+            "apply its file to adopt it, or stop it"
+            for name, process in self.core.enforcer.unknown().items()
+        )
+        return [*super().problems(), *unknown]
 
     def remove_power(self, names: Sequence[str]) -> None:
         self.apply((), power_decisions.without(self.core.state, names))
 
-    def apply(self, workloads: Sequence[Workload], settings: AgentSettings) -> Json:
-        """Store the change, all of it or none, and say what it means for each instance."""
+    def apply(
+        self, workloads: Sequence[Workload], settings: AgentSettings, env: Mapping[str, str] = {}
+    ) -> Json:
+        """Store the change, all of it or none, and say what it means for each instance.
+
+        `env` has the PATH and the locale of the command that asks.
+        """
         self._prepare_to_admit()
         check_supported(workloads, settings)
         state = self.core.state
@@ -73,8 +94,11 @@ class Service(Reporter):
             state = decisions.refitted(state, state.ledger.capacity.topology, settings)
             self.advising.check_settings(state)
         state, changes = decisions.apply(state, workloads)
+        state = with_applier(state, changes, env)
         power_decisions.check_change(self.core.state, state)
+        check_restarts(state, changes, self._supervisor.launcher, self._supervisor.environment)
         self.core.commit(state)
+        self.core.note(FILES, None)
         return dict(changes)
 
     async def settled(self, names: Iterable[str]) -> None:
@@ -88,6 +112,8 @@ class Service(Reporter):
         self._prepare_to_admit()
         access.check_foreign(workload)
         name, process = workload.instance_name(0), system.identify(pid)
+        if name in self.core.enforcer.unknown():
+            raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
         power_decisions.check_attached(self.core.state, workload)
         with self.core.admitting():
             self.core.commit(decisions.attach(self.core.state, workload, process))
@@ -95,7 +121,7 @@ class Service(Reporter):
         policy, placed = self.core.state.memory_policy(name), self.core.state.placement(name)
         warnings = await self.core.enforcer.enter(name, wanted)
         warnings += [placed.warning] if placed and placed.warning else []
-        where = {"cpus": str(wanted.cpus), "numa": str(wanted.nodes)}
+        where = {"cpus": str(wanted.cpus), "numa": str(placed.nodes if placed else "")}
         return {
             "instance": name,
             **where,
@@ -104,17 +130,45 @@ class Service(Reporter):
         }
 
     async def stop(self, names: Sequence[str]) -> list[str]:
-        state, stopped = decisions.stop(self.core.state, names)
+        unknown = {
+            instance: name
+            for instance in self.core.enforcer.unknown()
+            for name in {instance, instance.rpartition(".")[0]}.intersection(names)
+        }
+        known = [n for n in names if n not in unknown.values() or self.core.state.named(n)]
+        state, stopped = decisions.stop(self.core.state, known)
         self.core.commit(state)
+        await self._stop_unknown(unknown)
         await self._removals_done(stopped)
-        return stopped
+        return list(dict.fromkeys([*stopped, *unknown]))
 
     async def stop_all(self) -> list[str]:
-        stopped = list(self.core.state.instances)
+        stopped, unknown = list(self.core.state.instances), self.core.enforcer.unknown()
         self.core.commit(decisions.stop_all(self.core.state))
         self._going_down = True
+        await self._stop_unknown(unknown)
         await self._removals_done(stopped)
-        return stopped
+        return list(dict.fromkeys([*stopped, *unknown]))
+
+    async def shut_down(self) -> list[str]:
+        """Stop the processes, and keep their instances for the next agent to start."""
+        state = self.core.state
+        running = {name: each for name, each in state.instances.items() if each.own_process}
+        ending = {n: replace(e, ending=e.ending or Ending.SHUTDOWN) for n, e in running.items()}
+        self.core.commit(replace(state, instances={**state.instances, **ending}))
+        self._going_down, self._supervisor.may_start = True, False
+        await self.core.until(lambda now: not any(e.own_process for e in now.instances.values()))
+        return list(running)
+
+    def killed(self, names: Iterable[str]) -> dict[str, str]:
+        """Say which of these, that were just stopped, did not stop in time."""
+        killed = self._supervisor.killed
+        return {name: killed.pop(name) for name in names if name in killed}
+
+    async def _stop_unknown(self, names: Collection[str]) -> None:
+        found = [each for each in self.core.enforcer.unknown().items() if each[0] in names]
+        if found:
+            await asyncio.gather(*(self._supervisor.stop_unknown(*each) for each in found))
 
     async def _removals_done(self, names: Sequence[str]) -> None:
         def done(state: State) -> bool:

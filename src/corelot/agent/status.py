@@ -65,8 +65,13 @@ def _rates(state: State) -> Json:
 def _why_queued(instance: Instance, refusal: Refusal | None) -> Json:
     if instance.held:
         message = f"evicted, because {instance.evicted_for}; it returns when there is room"
-        return {"reason": Reason.EVICTED.value, "message": message}
+        notes = filter(None, (message, _last_exit(instance)))
+        return {"reason": Reason.EVICTED.value, "message": "; ".join(notes)}
     return refusal_entry(refusal) if refusal else _NOT_YET_TRIED
+
+
+def _last_exit(instance: Instance) -> str:
+    return instance.last_exit and f"its last run {instance.last_exit}"
 
 
 def _evictions(instance: Instance) -> Json:
@@ -86,7 +91,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         "pid": (instance.process.pid or None) if instance.process and not instance.pod else None,
         "restarts": instance.restarts,
         "exit_status": instance.exit_status,
-        "message": instance.message,
+        "message": instance.message or _last_exit(instance),
         **_evictions(instance),
     }
     if workload.type is WorkloadType.VM:
@@ -94,7 +99,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
     if instance.vcpus:
         pins = state.vcpu_pins(instance.name).items()
         entry["vcpus"] = [{"thread": thread, "cpus": str(cpus)} for thread, cpus in pins]
-        entry["message"] = instance.message or sibling_warning(state, instance.name)
+        entry["message"] = entry["message"] or sibling_warning(state, instance.name)
     if instance.unit:
         entry["unit"] = instance.unit
     if state.settings.observe and instance.process:  # It is neither paused nor short of CPUs.

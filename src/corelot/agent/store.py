@@ -1,4 +1,4 @@
-"""The agent's state as rows of a database, and of a spare copy."""
+"""The agent's state as rows of a database, and of its spare copies."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from corelot.agent.database import DamagedError, Database, Statement, StoreError, files_of
 from corelot.agent.instance import Instance
+from corelot.agent.spare import Spare
 from corelot.agent.state import State
 from corelot.allocate.advice import NO_ADVICE, Advice
 from corelot.allocate.ledger import Grant
@@ -19,10 +20,14 @@ from corelot.host.linux.cgroup_root import CgroupRoot
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings
+from corelot.model.quantity import MIB
 
 UNITS, ISOLATION = "units", "isolation"
 
 T = TypeVar("T")
+
+_MOST_RUNTIME_BYTES = 32 * MIB  # That folder is in memory, and the whole host needs its room.
+_USUAL_BYTES = 8 * MIB
 
 _DROP_INSTANCE = "DELETE FROM instances WHERE name = ?"
 # An update keeps the row id, which is the order of submission.
@@ -72,23 +77,36 @@ class Stored:
     outside: dict[str, _Originals] = field(default_factory=dict)
     """What units, or other processes and interrupts, have yet to be restored to."""
     writes: int = 0
+    home: str = ""
+    """The one in which it was written, by which a copy is known."""
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether nothing is placed, and nothing is left to undo."""
+        return not (self.instances or self.cgroups or self.power.originals or self.outside)
 
 
 class Store:
     """Each write is one transaction, and is on the disk when it returns."""
 
     def __init__(
-        self, path: Path, *, spare: Path | None = None, warnings: Sequence[str] = ()
+        self,
+        path: Path,
+        *,
+        spare: Path | None = None,
+        runtime_spare: Path | None = None,
+        warnings: Sequence[str] = (),
     ) -> None:
         self.warnings = warnings
         self.problem: str | None = None
         """Why the last write failed."""
-        self._database, self._spare_path = Database(path), spare
-        self._spare: Database | None = None
+        self._database = Database(path)
+        bounds = (spare, None), (runtime_spare, _MOST_RUNTIME_BYTES)
+        self._spares = [Spare(each, most_bytes) for each, most_bytes in bounds if each]
         try:
             self._saved = _read(self._database)
         except StoreError:
-            self.close()
+            self._database.close()
             raise
         self._writes, self._has_room = self._saved.writes, False
         self.mend()
@@ -113,6 +131,9 @@ class Store:
     def save_cgroups(self, root: CgroupRoot | None) -> None:
         self._write(_put("cgroups", root))
 
+    def save_home(self, home: Path) -> None:
+        self._write(_put("home", str(home)))
+
     def save_power(self, power: StoredPower) -> None:
         self._write(_put("power", power if power.originals else None))
 
@@ -134,22 +155,54 @@ class Store:
         header = Header(settings=keeping) if keeping else None
         self._write(_put("header", header), _put("cgroups", None), ("DELETE FROM instances", ()))
         self._saved = Stored()
+        with suppress(StoreError):
+            if self._database.size > _USUAL_BYTES:
+                self._has_room = False
+                for spare in self._spares:
+                    spare.drop()
+                self._database.shrink()
+
+    def forget_workloads(self) -> None:
+        """And the settings. All that is to be undone stays."""
+        self._write(_put("header", None), ("DELETE FROM instances", ()))
+        self._saved = Stored()
 
     def mend(self) -> None:
-        """Try again what the disk has refused. While all is well, this does nothing."""
+        """Make anew what was deleted, and try again what the disk has refused."""
         with suppress(StoreError, OSError):
+            if not self._database.is_in_place():
+                self._replace_database()
             if self.problem:
                 self._write()
             if not self._has_room:
                 self._database.reserve_room()
                 self._has_room = True
-            if self._spare_path and not self._spare:
-                self._make_spare(self._spare_path)
+        for spare in self._spares:
+            spare.mend(self._database)
 
     def close(self) -> None:
-        if self._spare:
-            self._spare.close()
+        is_needed = False
+        with suppress(StoreError):
+            is_needed = self._database.is_in_place() and not _read(self._database).is_clear
+        for spare in self._spares:
+            spare.close()
         self._database.close()
+        if is_needed:
+            self._database.keep_room()
+
+    def _replace_database(self) -> None:
+        """The files that were deleted are still open here, and have everything."""
+        path = self._database.path
+        draft = path.with_name(f"{path.name}.new")
+        for file in files_of(draft):
+            file.unlink()
+        with closing(Database(draft)) as database:
+            database.copy_from(self._database)
+        self._database.close()
+        for file in files_of(path):
+            file.unlink()
+        draft.replace(path)
+        self._database, self._has_room = Database(path), False
 
     def _write(self, *statements: Statement) -> None:
         counted = *statements, _put("writes", self._writes + 1)
@@ -159,27 +212,8 @@ class Store:
             self.problem = str(error)
             raise
         self._writes, self.problem = self._writes + 1, None
-        try:
-            if self._spare:
-                self._spare.write(*counted)
-        except StoreError:
-            with suppress(OSError):  # One that is behind would undo changes that were applied.
-                self._drop_spare()
-
-    def _make_spare(self, path: Path) -> None:
-        self._drop_spare()
-        try:
-            self._spare = Database(path, durable=False)
-            self._spare.copy_from(self._database)
-        except StoreError:
-            self._drop_spare()
-
-    def _drop_spare(self) -> None:
-        if self._spare:
-            self._spare.close()
-        self._spare = None
-        for file in files_of(self._spare_path) if self._spare_path else ():
-            file.unlink()
+        for spare in self._spares:
+            spare.write(*counted)
 
 
 def read_stored(path: Path) -> Stored:
@@ -199,6 +233,7 @@ def _read(database: Database) -> Stored:
         power=_decode(database, machine.get("power", "{}"), StoredPower),
         outside={key: _decode(database, machine[key], _Originals) for key in outside},
         writes=_decode(database, machine.get("writes", "0"), int),
+        home=_decode(database, machine.get("home", '""'), str),
     )
     if "cgroups" in machine:
         stored.cgroups = _decode(database, machine["cgroups"], CgroupRoot)

@@ -2,27 +2,34 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from corelot.agent import decisions, logs, vms
+from corelot.agent import decisions, vms
 from corelot.agent.core import Core
 from corelot.agent.database import StoreError
+from corelot.agent.environment import Environment
 from corelot.agent.following import follow_unit
 from corelot.agent.guests import Guest
 from corelot.agent.home import Home
 from corelot.agent.instance import Ending, Exit, Instance, Phase
 from corelot.agent.state import State
-from corelot.host.enforcer import ProcessId
-from corelot.host.launching import Gate, Watch
+from corelot.agent.stopping import (
+    count_left_behind,
+    exit_cause,
+    kill_and_release,
+    signal_and_wait,
+    until_empty,
+)
+from corelot.host.enforcer import Confinement, ProcessId
+from corelot.host.launching import Gate, Launcher, Watch
 from corelot.host.system import system
 from corelot.host.variables import own_variables
+from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError, explain
 from corelot.model.workload import Workload, WorkloadType
 
@@ -31,20 +38,28 @@ log = logging.getLogger(__name__)
 _MOST_GATES = 4  # Each is a starting interpreter, on the few CPUs that the agent has.
 _RETRY_SECONDS = 1.0
 _FLUSH_SECONDS = 5.0  # For QEMU to write its disks out, once the guest has had its time.
-_FIRST_POLL, _LONGEST_POLL = 0.005, 0.25
+_MOST_KILLED = 10_000
+_ADOPTED = "adopted from its cgroup, since the state was lost; it runs the command that it had then"
 
 
 class Supervisor:
-    def __init__(self, core: Core, home: Home) -> None:
-        self.core, self.home = core, home
-        self.gates, self.launcher = asyncio.Semaphore(_MOST_GATES), system.launcher(home.gates)
-        self.notes = self.launcher.notes
+    """Has a `_Minder` for each instance that is placed."""
+
+    def __init__(
+        self, core: Core, home: Home, launcher: Launcher, environment: Environment
+    ) -> None:
+        self.core, self.home, self.launcher, self.environment = core, home, launcher, environment
+        self.gates, self.notes = asyncio.Semaphore(_MOST_GATES), launcher.notes
+        self.may_start = True
+        self.killed: dict[str, str] = {}
+        """The last instances that did not stop in time, until someone asks."""
         self._minders: dict[str, _Minder] = {}
 
     async def run(self) -> None:
         """Cancelling this lets go of the processes, and leaves them running."""
         self.notes.keep_only(each.process for each in self.core.state.instances.values())
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.launcher.run())
             while True:
                 for name in [n for n in self.core.state.ledger.grants if n not in self._minders]:
                     self._minders[name] = _Minder(self, name)
@@ -52,6 +67,15 @@ class Supervisor:
                 for minder in self._minders.values():
                     minder.check()
                 await self.core.next_change()
+
+    async def stop_unknown(self, name: str, process: ProcessId) -> None:
+        """Stop what a lost state left in its cgroup, in the default way."""
+        self.core.enforcer.adopt(name, Confinement(process=process, cpus=EMPTY, nodes=EMPTY))
+        usual = Workload(name=name)
+        with closing(system.watch(process)) as watch:
+            await signal_and_wait(self.core, name, watch, usual.stop_signal, usual.stop_timeout)
+        await kill_and_release(self.core, name)
+        self.core.note(name, None)
 
     async def _mind(self, name: str) -> None:
         try:
@@ -78,7 +102,8 @@ class _Minder:
                     await self._adopt(watch)
             elif await self._may_start():
                 with suppress(StoreError):
-                    await self._start()
+                    if not self._adopt_unknown():
+                        await self._start()
                 await self._wait_for_disk()
 
     def check(self) -> None:
@@ -100,7 +125,8 @@ class _Minder:
 
     @property
     def _is_startable(self) -> bool:
-        return self._has_cpus and not self._instance.process and not self._instance.unit
+        is_due = self._has_cpus and not self._instance.process and not self._instance.unit
+        return is_due and self._supervisor.may_start
 
     def _meet_guest(self) -> None:
         is_vm = self._instance.workload.type is WorkloadType.VM
@@ -112,8 +138,23 @@ class _Minder:
             with suppress(TimeoutError):
                 async with asyncio.timeout(waiting.backoff_seconds):
                     await self._until(lambda: not self._placed or self._instance is not waiting)
-        await self._until(lambda: not self._placed or self._has_cpus or self._instance.attached)
+
+        def is_due() -> bool:
+            return (self._has_cpus and self._supervisor.may_start) or self._instance.attached
+
+        await self._until(lambda: not self._placed or is_due())
         return self._is_startable
+
+    def _adopt_unknown(self) -> bool:
+        """Take what runs in its cgroup for it, since the state may have been lost."""
+        core, name = self._core, self._name
+        if process := core.enforcer.unknown().get(name):
+            adopted = replace(self._instance.started(process).running(), message=_ADOPTED)
+            core.commit(core.state.with_instance(adopted))
+            core.enforcer.adopt(name, core.wanted[name])
+            core.converge([name])
+            log.warning("%s: %s", name, _ADOPTED)
+        return bool(process)
 
     async def _start(self) -> None:
         workload = self._instance.workload
@@ -121,14 +162,14 @@ class _Minder:
         try:
             rate = vms.rate_for(self._core.state, self._name) if self._guest else None
             async with self._supervisor.gates:
-                gate = await self._new_gate()
+                gate = await self._new_gate(workload)
         except (OSError, CorelotError) as error:
             if self._placed and not self._instance.process:
                 self._core.commit(decisions.ended(self._core.state, self._name, _failure(error)))
             return
         with closing(gate):
             if not self._record_start(workload, gate.watch.process, rate):
-                await _dismiss(gate)
+                await self._dismiss(gate)
                 return
             problem = await self._open(gate)
             if not problem:
@@ -145,30 +186,33 @@ class _Minder:
                 return True
         return False
 
-    async def _new_gate(self) -> Gate:
-        home = self._supervisor.home
-        path = home.log_of(self._name)
-        if home.has_damaged_state() and (pid := system.writer_of(path)):
-            raise CorelotError(f"process {pid}, from before the state was lost, still runs; end it")
-        output = logs.open_log(path)
-        try:
-            with ExitStack() as stack:
-                passed = stack.enter_context(self._guest.inheritance()) if self._guest else ()
-                return await self._supervisor.launcher.gate(output, passed)
-        finally:
-            os.close(output)
+    async def _new_gate(self, workload: Workload) -> Gate:
+        with ExitStack() as stack:
+            passed = stack.enter_context(self._guest.inheritance()) if self._guest else ()
+            return await self._supervisor.launcher.gate(self._name, workload, passed)
+
+    async def _dismiss(self, gate: Gate) -> None:
+        """Or it would leave a note, and nobody would come for that."""
+        gate.watch.kill()
+        await gate.watch.ended()
+        await self._supervisor.launcher.flush(self._name)
+        self._supervisor.notes.discard(gate.watch.process)
 
     async def _open(self, gate: Gate) -> str:
         """Confine the process, then let it run its command. Return why it could not."""
-        wanted = self._core.wanted[self._name]
-        cpus = self._core.state.ledger.grants[self._name].cpus or wanted.cpus
-        policy = self._core.state.memory_policy(self._name)
-        own = own_variables(self._name, str(cpus), str(wanted.nodes), wanted.process, policy)
-        workload, output = self._instance.workload, self._supervisor.home.log_of(self._name)
+        state, wanted = self._core.state, self._core.wanted[self._name]
+        cpus, placed = (
+            state.ledger.grants[self._name].cpus or wanted.cpus,
+            state.placement(self._name),
+        )
+        nodes, policy = placed.nodes if placed else EMPTY, state.memory_policy(self._name)
+        own = own_variables(self._name, str(cpus), str(nodes), wanted.process, policy)
+        workload = self._instance.workload
         if self._guest:
             workload = replace(workload, launch=self._guest.launch())
         try:
-            order = self._supervisor.launcher.order(workload, own, output)
+            inherited = self._supervisor.environment.inherited(self._instance.inherited)
+            order = self._supervisor.launcher.order(workload, inherited, own)
             for warning in await self._core.enforcer.enter(self._name, wanted):
                 log.warning("%s: %s", self._name, warning)
             return await gate.open(order)
@@ -199,15 +243,28 @@ class _Minder:
         began = time.monotonic()
         waits = [self._work_is_over(watch), self._until(lambda: bool(self._instance.ending))]
         await _first(*waits, *([self._guest.follow_migrations()] if self._guest else []))
-        if self._instance.ending and not self._core.wanted[self._name].paused:
-            await self._ask_to_stop(watch)
+        seconds, name, notes = time.monotonic() - began, self._name, self._supervisor.notes
+        left_behind = 0 if self._instance.ending else await count_left_behind(self._core, name)
+        is_due = (self._instance.ending or left_behind) and not self._core.wanted[name].paused
+        timed_out = bool(is_due) and not await self._ask_to_stop(watch)
+        oom_kills = self._core.enforcer.oom_kills(name)
         watch.kill()
-        await self._clear_away()
+        await kill_and_release(self._core, name)
         await watch.ended()
-        ran = not self._supervisor.notes.never_ran(watch.process)
+        await self._supervisor.launcher.flush(name)
+        if (status := watch.exit_status()) is None:
+            status = notes.exit_status(watch.process)
+        cause = (
+            "" if problem else exit_cause(self._instance, status, left_behind, timed_out, oom_kills)
+        )
         last_words = self._guest.last_words() if self._guest else ""
-        how = Exit(watch.exit_status(), time.monotonic() - began, ran, problem, last_words)
-        log.info("%s: %s", self._name, problem or f"ended with status {how.status}")
+        how = Exit(status, seconds, not notes.never_ran(watch.process), problem, last_words, cause)
+        log.info(
+            "%s: %s", name, problem or (cause and f"it {cause}") or f"ended with status {status}"
+        )
+        if timed_out and self._instance.ending in (Ending.REMOVE, Ending.SHUTDOWN):
+            last = list(self._supervisor.killed.items())[-_MOST_KILLED:]
+            self._supervisor.killed = {**dict(last), name: f"it {cause}"}
         await self._record(lambda state: decisions.ended(state, self._name, how))
         self._supervisor.notes.discard(watch.process)
         if self._guest:
@@ -216,43 +273,18 @@ class _Minder:
     async def _work_is_over(self, watch: Watch) -> None:
         await watch.ended()
         if self._instance.attached:  # As under taskset, what the command leaves running stays.
-            await _poll(lambda: not self._core.enforcer.members(self._name))
+            await until_empty(self._core, self._name)
 
-    async def _ask_to_stop(self, watch: Watch) -> None:
-        stop_signal = self._instance.workload.stop_signal
-        grace, members = (
-            self._instance.grace_seconds,
-            partial(self._core.enforcer.members, self._name),
+    async def _ask_to_stop(self, watch: Watch) -> bool:
+        """Tell whether it stopped in time."""
+        workload, in_time = self._instance.workload, True
+        timeout = _FLUSH_SECONDS if self._guest else workload.stop_timeout
+        if self._guest and self._instance.ending:
+            in_time = await self._guest.power_down(workload.stop_timeout)
+        stopped = await signal_and_wait(
+            self._core, self._name, watch, workload.stop_signal, timeout
         )
-        if self._guest:
-            await self._guest.power_down(grace)
-            hurried = self._instance.ending is Ending.EVICT_AT_ONCE
-            grace = min(grace, _FLUSH_SECONDS) if hurried else _FLUSH_SECONDS
-        # QEMU may be the child of a wrapper, and what `run` started may have left its work behind.
-        whole_tree = self._guest or (self._instance.attached and not watch.alive)
-        for pid in members() if whole_tree else ():
-            system.ask_to_stop(pid, stop_signal)
-        if not whole_tree:
-            watch.ask_to_stop(stop_signal)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                await (_poll(lambda: not members()) if whole_tree else watch.ended())
-
-    async def _clear_away(self) -> None:
-        enforcer, name = self._core.enforcer, self._name
-
-        def cleared() -> bool:
-            try:
-                if enforcer.members(name):
-                    enforcer.kill(name)
-                    return False
-                enforcer.release(name)
-            except OSError as error:
-                self._core.note(name, f"cannot clear it away: {explain(error)}")
-                return False
-            return True
-
-        await _poll(cleared)
+        return in_time and stopped
 
     async def _record_running(self) -> None:
         await self._record(lambda state: state.with_instance(self._instance.running()))
@@ -280,20 +312,6 @@ class _Minder:
 
 def _failure(error: OSError | CorelotError) -> Exit:
     return Exit(None, problem=f"cannot start: {explain(error)}")
-
-
-async def _dismiss(gate: Gate) -> None:
-    """Or it would leave a note and a zombie, and nobody would come for them."""
-    gate.watch.kill()
-    await gate.watch.ended()
-    gate.watch.exit_status()
-
-
-async def _poll(done: Callable[[], bool]) -> None:
-    pause = _FIRST_POLL
-    while not done():
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, _LONGEST_POLL)
 
 
 async def _first(*waits: Coroutine[Any, Any, None]) -> None:

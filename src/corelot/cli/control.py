@@ -1,6 +1,6 @@
 """`corelot apply`, `stop` and `down`."""
 
-import time
+from contextlib import closing
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -44,8 +44,7 @@ def apply(file: File, /, *more: File, json: JsonFlag = False) -> int:
 def stop(name: Name, /, *more: Name, json: JsonFlag = False) -> int:
     """Stop workloads and forget them. Their logs stay.
 
-    The main process gets its stop_signal. Once it has ended, or after stop_timeout, all that is
-    left of its tree is killed.
+    Every process gets the stop_signal. Whatever still runs after stop_timeout is killed.
 
     For example:
 
@@ -55,26 +54,32 @@ def stop(name: Name, /, *more: Name, json: JsonFlag = False) -> int:
     client = Client(Home.from_environment())
     if not revive(client):
         raise InputError(f"nothing is called {name[:60]!r}; no agent is running")
-    _print_stopped(client.request("POST", "/v1/stop", {"names": [name, *more]}, patient=True), json)
+    _print_stopped(client.request("POST", "/v1/stop", {"names": [name, *more]}), json)
     return OK
 
 
 def down(*, json: JsonFlag = False) -> int:
     """Stop everything, the agent too, and restore the machine.
 
+    The exit status is 0 only if nothing is left.
+
     For example:
 
       corelot down
     """
     client = Client(Home.from_environment())
-    _print_stopped(take_down(client) if revive(client) else {"stopped": [], "down": True}, json)
-    return OK
+    reply = take_down(client) if revive(client) else {"stopped": [], "down": True}
+    _print_stopped(reply, json)
+    return FAILED if reply.get("warnings") else OK
 
 
 def submit(client: Client, inputs: Inputs) -> tuple[Json, bool]:
     """Apply the files. Also tell whether that took starting an agent."""
     manifest = inputs.manifest()
-    started = client.start_agent({**manifest, "workloads": []})
+    replaces = _end_limited_agent(client)
+    started = (
+        client.start_agent(None if replaces else {**manifest, "workloads": []}) and not replaces
+    )
     try:
         reply = client.request("POST", "/v1/apply", manifest)
     except InputError:
@@ -98,9 +103,9 @@ def revive(client: Client) -> bool:
 def take_down(client: Client, *, only_if_empty: bool = False) -> Json:
     """Return only when the agent has ended, so that the next command finds a clean home."""
     agent = system.identify(client.status()["agent"]["pid"])
-    reply = client.request("POST", "/v1/down", {"only_if_empty": only_if_empty}, patient=True)
-    while reply["down"] and system.is_alive(agent):
-        time.sleep(0.01)
+    reply = client.request("POST", "/v1/down", {"only_if_empty": only_if_empty})
+    if reply["down"]:
+        client.wait_for_end(agent)
     for warning in reply.get("warnings", ()):
         complain(warning)
     return reply
@@ -110,6 +115,17 @@ def went_well(status: Json, name: str) -> bool:
     entry = status["placed"].get(name, {})
     failing = entry.get("message", "").startswith("cannot ") or "pending" in entry
     return name not in status["unplaced"] and not failing
+
+
+def _end_limited_agent(client: Client) -> bool:
+    """Its workloads would inherit limits that it may not lift, and that this command is free of."""
+    holder = client.home.read_pid_file()
+    if not (holder and holder.limited and system.is_more_limited(holder.process.pid)):
+        return False
+    with closing(system.watch(holder.process)) as watch:
+        watch.kill()  # On TERM it would forget its settings, if it has no workloads.
+    client.wait_for_end(holder.process)
+    return True
 
 
 def _row(name: str, change: str, status: Json) -> list[str]:
@@ -125,6 +141,6 @@ def _print_stopped(reply: Json, json: bool) -> None:
         print_json(reply)
         return
     for name in reply["stopped"]:
-        print(f"stopped {name}")
+        print(": ".join(filter(None, (f"stopped {name}", reply.get("killed", {}).get(name)))))
     if not reply["stopped"]:
         complain("nothing was running")

@@ -80,7 +80,7 @@ def release(
     if client.is_running():
         if client.status()["agent"]["enforcement"] not in ("nri", "none"):
             raise CorelotError("the agent here is not for Kubernetes; `corelot down` stops it")
-        done = client.request("POST", RELEASE, patient=True)
+        done = client.request("POST", RELEASE)
     else:
         options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe=False)
         with needing("kube"):

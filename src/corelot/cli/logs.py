@@ -1,25 +1,28 @@
 """`corelot logs`. It reads the files, so it works without an agent and after `down`."""
 
+import codecs
 import io
 import os
 import re
 import sys
 import time
-from collections import deque
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from corelot.agent.home import Home
-from corelot.agent.logs import older
-from corelot.cli.output import OK, JsonFlag, print_json
+from corelot.cli.log_reader import LogReader
+from corelot.cli.output import OK, JsonFlag
 from corelot.model.errors import InputError, harmless, suggest
 
 _POLL_SECONDS = 0.2
 _FORMATTING = re.compile(r"(\x1b\[[0-9;]*m|\t|\r?\n)")
-_LOG_NAME = re.compile(r"(.+)\.([0-9]+)\.log")
+_LOG_NAME = re.compile(r"(.+)\.([0-9]+)\.log(?:\.1)?")
+_LONGEST_LINE = 1 << 20
 
 
 def logs(
@@ -51,56 +54,23 @@ def logs(
     if json and follow:
         raise InputError("--json prints one document, and --follow never ends; use one of them")
     files = _files(Home.from_environment(), name)
-    readers = {instance: _Reader(path) for instance, path in files.items()}
-    past = {instance: reader.past(lines) for instance, reader in readers.items()}
+    readers = {instance: LogReader(path) for instance, path in files.items()}
     if json:
-        print_json(
-            {"logs": {i: b"".join(kept).decode(errors="replace") for i, kept in past.items()}}
-        )
+        _print_json({instance: reader.past(lines) for instance, reader in readers.items()})
         return OK
-    for instance, kept in past.items():
-        _write(instance if len(files) > 1 else None, kept)
+    for instance, reader in readers.items():
+        _print(instance if len(files) > 1 else None, reader.past(lines))
     with suppress(KeyboardInterrupt):
         while follow:
             time.sleep(_POLL_SECONDS)
             for instance, reader in readers.items():
-                _write(instance if len(files) > 1 else None, reader.news())
+                _print(instance if len(files) > 1 else None, reader.news())
     return OK
-
-
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-
-    def past(self, most: int | None) -> list[bytes]:
-        return list(deque(_lines(_read(older(self._path), 0) + self._more()), maxlen=most))
-
-    def news(self) -> list[bytes]:
-        missed = b""
-        if self._path.stat().st_size < self._offset:  # It was rotated; the rest is in the copy.
-            missed, self._offset = _read(older(self._path), self._offset), 0
-        return _lines(missed + self._more())
-
-    def _more(self) -> bytes:
-        data = _read(self._path, self._offset)
-        self._offset += len(data)
-        return data
-
-
-def _read(path: Path, offset: int) -> bytes:
-    with suppress(FileNotFoundError), path.open("rb") as stream:
-        stream.seek(offset)
-        return stream.read()
-    return b""
-
-
-def _lines(data: bytes) -> list[bytes]:
-    return io.BytesIO(data).readlines()
 
 
 def _files(home: Home, name: str) -> dict[str, Path]:
     listed = os.listdir(home.logs) if home.logs.exists() else []
-    known = sorted((m[1], int(m[2])) for entry in listed if (m := _LOG_NAME.fullmatch(entry)))
+    known = sorted({(m[1], int(m[2])) for entry in listed if (m := _LOG_NAME.fullmatch(entry))})
     instances = [f"{workload}.{index}" for workload, index in known if workload == name]
     instances = instances or [name for workload, index in known if f"{workload}.{index}" == name]
     if not instances:
@@ -110,7 +80,28 @@ def _files(home: Home, name: str) -> dict[str, Path]:
     return {instance: home.log_of(instance) for instance in instances}
 
 
-def _write(instance: str | None, lines: list[bytes]) -> None:
+def _print_json(logs: Mapping[str, Iterable[bytes]]) -> None:
+    sys.stdout.write('{"logs": {')
+    for position, (instance, chunks) in enumerate(logs.items()):
+        sys.stdout.write(f'{", " * bool(position)}{dumps(instance)}: "')
+        for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):
+            sys.stdout.write(dumps(text)[1:-1])
+        sys.stdout.write('"')
+    sys.stdout.write("}}\n")
+
+
+def _print(instance: str | None, chunks: Iterable[bytes]) -> None:
+    rest = b""
+    for chunk in chunks:
+        rest += chunk
+        end = rest.rfind(b"\n") + 1 or len(rest) * (len(rest) > _LONGEST_LINE)
+        _print_lines(instance, rest[:end])
+        rest = rest[end:]
+    _print_lines(instance, rest)
+
+
+def _print_lines(instance: str | None, data: bytes) -> None:
+    lines = io.BytesIO(data).readlines()
     if sys.stdout.isatty():
         lines = [_tamed(line) for line in lines]
     if instance:

@@ -83,7 +83,7 @@ def _clean_up(client: Client, created: Collection[str], own_agent: bool) -> None
     if not (status := _poll(client)):
         return
     if names := [n for n in created if n in status["placed"] or n in status["unplaced"]]:
-        client.request("POST", "/v1/stop", {"names": names}, patient=True)
+        client.request("POST", "/v1/stop", {"names": names})
     if own_agent:
         take_down(client, only_if_empty=True)
 

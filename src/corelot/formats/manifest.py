@@ -1,15 +1,23 @@
 """What an agent is asked to run: the part of our files that `apply` sends it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.formats import limits, values
 from corelot.formats.power import check_requested, read_profile
-from corelot.formats.settings import check_offer, read_rules, read_settings
+from corelot.formats.settings import (
+    LENDING_KEYS,
+    OFFER_KEYS,
+    TRAIT_KEYS,
+    check_offer,
+    read_rules,
+    read_settings,
+)
 from corelot.formats.values import FieldError, Reader, Value
 from corelot.formats.workloads import read_tallied
 from corelot.model.node import AgentSettings
@@ -17,15 +25,25 @@ from corelot.model.power_objects import PowerObject, PowerObjects
 from corelot.model.topology import Topology
 from corelot.model.workload import Workload
 
+S = TypeVar("S", bound=Struct)
+
 
 @dataclass(frozen=True)
 class Manifest:
+    """The workloads and the sections of one request."""
+
     workloads: Sequence[Workload]
     sections: dict[str, Any]
+    written: Mapping[str, Collection[str]] | None = None
+    """The keys that `agent` and `auction` name. None if each section stands for all its keys."""
 
     def settings(self, current: AgentSettings, topology: Topology | None = None) -> AgentSettings:
-        """A section replaces what the agent has of it, and one that is left out changes nothing."""
+        """What is left out stays as it is. A key with no value returns to its default."""
         settings: AgentSettings = self.sections.get("agent", current)
+        rules = self.sections.get("auction", current.rules)
+        if self.written is not None:
+            settings = _merged_settings(current, settings, set(self.written.get("agent", ())))
+            rules = _merged(current.rules, rules, self.written.get("auction", ()))
         if topology and "agent" in self.sections:
             values.under("agent", lambda offer: check_offer(offer, topology), settings.offer)
         # Profiles and objects add up, as workloads do.
@@ -40,12 +58,13 @@ class Manifest:
         return replace(
             settings,
             cgroup_root=settings.cgroup_root or current.cgroup_root,
-            rules=self.sections.get("auction", current.rules),
+            rules=rules,
             power_objects=objects,
         )
 
 
-def read_manifest(value: Value) -> Manifest:
+def read_manifest(value: Value, *, whole: bool = False) -> Manifest:
+    """With `whole`, the keys that a section leaves out return to their defaults."""
     keys: dict[str, Reader[Any]] = {
         "workloads": values.list_of(partial(_runnable, limits.agent_instances())),
         "agent": read_settings,
@@ -60,12 +79,29 @@ def read_manifest(value: Value) -> Manifest:
         if not seen.setdefault(workload.name, set()).isdisjoint(workload.indices):
             raise FieldError("is given twice; rename one", "workloads", position, "name")
         seen[workload.name].update(workload.indices)
-    return Manifest(workloads, sections)
+    given = values.mapping(value)
+    written = {key: values.mapping(given[key]) for key in sections.keys() & {"agent", "auction"}}
+    return Manifest(workloads, sections, None if whole else written)
 
 
 def check_runnable(workload: Workload) -> None:
     if not workload.launch.command and not workload.launch.unit:
         raise FieldError("'command' is missing; add a line like `command: [program, argument]`")
+
+
+def _merged_settings(current: AgentSettings, new: AgentSettings, keys: set[str]) -> AgentSettings:
+    if "labels" in keys and new.traits.tsc:  # KubeVirt's labels state one.
+        keys = keys | {"tsc"}
+    return replace(
+        _merged(current, new, keys & set(AgentSettings.__struct_fields__)),
+        offer=_merged(current.offer, new.offer, keys & OFFER_KEYS.keys()),
+        traits=_merged(current.traits, new.traits, keys & TRAIT_KEYS.keys()),
+        lending=_merged(current.lending, new.lending, keys & LENDING_KEYS.keys()),
+    )
+
+
+def _merged(current: S, new: S, keys: Collection[str]) -> S:
+    return replace(current, **{key: getattr(new, key) for key in keys})
 
 
 def _power_object(value: Value) -> PowerObject:

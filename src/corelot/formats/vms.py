@@ -14,7 +14,7 @@ from corelot.model.errors import InputError
 from corelot.model.tsc import KHZ, MHZ, RATES, Tsc
 from corelot.model.workload import Guest, Qos, Selection, Workload, WorkloadType
 
-_GUEST_STOP_SECONDS = 30.0  # A guest takes longer to shut down than a process.
+_GUEST_STOP_SECONDS = 300.0  # As libvirt gives: a guest may have a database to shut down.
 _RATE = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?(?:e\+?([0-9]))? ?(|hz|khz|mhz|ghz)")
 _UNITS = {"": 1, "hz": 1, "khz": KHZ, "mhz": MHZ, "ghz": KHZ * MHZ}
 

@@ -4,22 +4,34 @@ It is apart from `system.py` because `corelot run` waits for every import.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from corelot.host.enforcer import ProcessId
 from corelot.model.workload import Workload
 
 
 class Connection(Protocol):
-    def exchange(self, request: bytes, patience: float | None) -> bytes:
-        """Send, then read until the other end closes. `patience` is in seconds."""
+    def exchange(self, request: bytes, seconds: float, on_silence: Callable[[], None]) -> bytes:
+        """Send, then read until the other end closes. `on_silence` is called every `seconds`."""
 
     def close(self) -> None: ...
 
 
 class Access(Protocol):
     def default_home(self) -> Path: ...
+
+    def runtime_folder(self, name: str) -> Path | None:
+        """Return a place that only we can have, outside any home. It need not exist yet."""
+
+    def login_variables(self) -> dict[str, str]:
+        """Return the environment that every process of this user has."""
+
+    def is_alive(self, process: ProcessId) -> bool: ...
+
+    def is_stopped(self, process: ProcessId) -> bool:
+        """Tell whether it is known to be stopped by a signal or a debugger."""
 
     def make_private_folder(self, path: Path) -> None:
         """Create it, and those above it, unless it exists."""
@@ -33,8 +45,8 @@ class Access(Protocol):
     def lock(self, descriptor: int, *, wait: bool) -> bool:
         """Lock a file until it is closed, or return False if it is held."""
 
-    def connect(self, address: Path) -> Connection:
-        """Raise `PermissionError` if whoever listens there is another user."""
+    def connect(self, address: Path, seconds: int) -> Connection:
+        """Raise `PermissionError` if another user listens there, and `TimeoutError` if too late."""
 
     def start_detached(
         self, command: Sequence[str], given: bytes, log: int, env: Mapping[str, str]

@@ -129,6 +129,12 @@ class Enforcer(BaseEnforcer, Protocol):
     def members(self, name: str) -> list[int]:
         """Return the pids of the whole tree."""
 
+    def unknown(self) -> dict[str, ProcessId]:
+        """Return the main process of each instance that runs, and was not adopted or entered."""
+
+    def oom_kills(self, name: str) -> int:
+        """Return how many of its processes the OOM killer is known to have killed."""
+
     def kill(self, name: str) -> None: ...
 
     def release(self, name: str) -> None:

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from corelot.host.enforcer import Enforcer, Meter, ProcessId
 from corelot.host.findings import Discovery, Finding
-from corelot.host.launching import Launcher, Watch
+from corelot.host.launching import Folders, Launcher, Watch
 from corelot.host.linux.cgroup_root import CgroupRoot
 from corelot.model.cpuset import CpuSet, NodeSet
 from corelot.model.needs import System
@@ -74,15 +74,18 @@ class OperatingSystem(Protocol):
 
     def watch(self, process: ProcessId) -> Watch: ...
 
-    def ask_to_stop(self, pid: int, stop_signal: str) -> None:
-        """It need not be the main process of its tree, and may have gone."""
+    def pipe_readers(self, pids: Collection[int]) -> dict[int, set[int]]:
+        """Return those whose input is the output of others of them, each with those others."""
 
-    def writer_of(self, log: Path) -> int | None:
-        """Return a process whose output goes there, if one is known."""
+    def is_paused(self, name: str, process: ProcessId, unit: str, root: CgroupRoot | None) -> bool:
+        """Tell whether an instance is paused now. This takes no agent, and changes nothing."""
+
+    def has_cgroups(self, name: str) -> bool:
+        """Tell whether an agent of this name has left any."""
 
     def threads_meter(self, threads: Sequence[int]) -> Meter: ...
 
-    def launcher(self, notes: Path) -> Launcher: ...
+    def launcher(self, folders: Folders) -> Launcher: ...
 
     def open_enforcer(
         self,
@@ -93,12 +96,20 @@ class OperatingSystem(Protocol):
         ours: Collection[int],
         adopting: bool,
         remember: Callable[[CgroupRoot | None], None],
-    ) -> Enforcer: ...
+        on_shutdown: Sequence[str],
+    ) -> Enforcer:
+        """The system is to run `on_shutdown` before it stops the workloads itself."""
 
     # The agent's own process.
 
-    def detach(self) -> None:
-        """Part from the command that called `access.start_detached`."""
+    def detach(self) -> list[str]:
+        """Part from the command that called `access.start_detached`, and from what it passed on.
+
+        Return what this process may not get rid of.
+        """
+
+    def is_more_limited(self, pid: int) -> bool:
+        """Tell whether a process has lower limits or priority than this one, and none higher."""
 
     def on_ending_signal(self, callback: Callable[[], None]) -> None:
         """Have the running loop call it."""

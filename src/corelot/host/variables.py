@@ -1,4 +1,4 @@
-"""The variables that tell a command where it runs, and `$(NAME)` in its arguments."""
+"""The variables that a command is given, and `$(NAME)` in its arguments."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,19 @@ TREE_VARIABLE = "CORELOT_TREE"
 POLICY_VARIABLE = "CORELOT_MEMORY_POLICY"
 OWN_VARIABLES = ("CORELOT_INSTANCE", "CORELOT_CPUS", "CORELOT_NUMA", TREE_VARIABLE, POLICY_VARIABLE)
 
+_PATH_AND_LOCALE = re.compile(r"PATH|LANG|LANGUAGE|LC_[A-Z]+|TZ")
+_FOR_CORELOT = re.compile(r"CORELOT_(HOME|CLAIMS)|PYTHON[A-Z0-9_]+|LD_LIBRARY_PATH|HOME")
 _REFERENCE = re.compile(r"(\$?)\$\(([A-Za-z_][A-Za-z0-9_]*)\)")
+
+
+def path_and_locale(env: Mapping[str, str]) -> dict[str, str]:
+    """Return all that a workload takes from the command that applies it. None is a secret."""
+    return {name: value for name, value in env.items() if _PATH_AND_LOCALE.fullmatch(name)}
+
+
+def for_corelot(env: Mapping[str, str]) -> dict[str, str]:
+    """Return those with which another process runs the same corelot."""
+    return {name: value for name, value in env.items() if _FOR_CORELOT.fullmatch(name)}
 
 
 def tree_mark(process: ProcessId) -> str:

@@ -27,7 +27,7 @@ def host_tsc(configured: Tsc | None = None) -> Discovery:
     """Settings come first: those given, then those of an agent that is running."""
     with suppress(CorelotError, OSError):
         if not configured:
-            [node] = Client(Home.from_environment()).status()["nodes"].values()
+            [node] = Client(Home.from_environment()).status(patient=False)["nodes"].values()
             configured = Tsc(**node["tsc"]) if node.get("tsc_configured") else None
     return Discovery(configured, "the agent's settings") if configured else system.discover_tsc()
 

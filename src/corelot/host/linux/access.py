@@ -5,21 +5,43 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from corelot.host.enforcer import ProcessId
 from corelot.host.linux import environment, gate, procfs
 from corelot.host.variables import own_variables
 from corelot.model.workload import Workload
 
-_CREDENTIALS = struct.Struct("iII")
+_CREDENTIALS, _TIMEVAL = struct.Struct("iII"), struct.Struct("ll")
+_CHUNK = 1 << 16
+
+login_variables = environment.login_variables
+is_alive = procfs.is_alive
 
 
 def default_home() -> Path:
     if os.geteuid() == 0:
         return Path("/var/lib/corelot")
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "corelot")
+
+
+def runtime_folder(name: str) -> Path | None:
+    # Not a user's folder under /run: that comes and goes with their logins.
+    uid = os.geteuid()
+    path = Path(f"/tmp/{name}-{uid}" if uid else f"/run/{name}")
+    try:
+        return path if is_ours(path, alone=True) else None
+    except FileNotFoundError:
+        return path if os.access(path.parent, os.W_OK, effective_ids=True) else None
+    except OSError:
+        return None
+
+
+def is_stopped(process: ProcessId) -> bool:
+    found = procfs.stat_of(process)
+    return found is not None and found.state in "Tt"
 
 
 def make_private_folder(path: Path) -> None:
@@ -63,23 +85,33 @@ def peer_of(connection: socket.socket) -> tuple[int, bool]:
 
 
 class _Connection(socket.socket):
-    def exchange(self, request: bytes, patience: float | None) -> bytes:
-        self.settimeout(patience)
-        self.sendall(request)
-        with self.makefile("rb") as stream:
-            return stream.read()
+    def exchange(self, request: bytes, seconds: float, on_silence: Callable[[], None]) -> bytes:
+        self.settimeout(seconds)
+        unsent, chunks = memoryview(request), []
+        while True:
+            try:
+                if unsent:
+                    unsent = unsent[self.send(unsent) :]
+                elif chunk := self.recv(_CHUNK):
+                    chunks.append(chunk)
+                else:
+                    return b"".join(chunks)
+            except TimeoutError:
+                on_silence()
 
 
-def connect(address: Path) -> _Connection:
+def connect(address: Path, seconds: int) -> _Connection:
     connection = _Connection(socket.AF_UNIX)
     try:
+        # With Python's own timeout, a full backlog would be refused at once.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEVAL.pack(seconds, 0))
         with short_address(address) as short:
             connection.connect(short)
         if not peer_of(connection)[1]:
             raise PermissionError
-    except OSError:
+    except OSError as error:
         connection.close()
-        raise
+        raise TimeoutError if isinstance(error, BlockingIOError) else error from None
     return connection
 
 

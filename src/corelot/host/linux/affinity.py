@@ -6,7 +6,7 @@ import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome
+from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.meters import tree_meter
 from corelot.host.linux.room import MemoryRoom
@@ -107,6 +107,14 @@ class AffinityEnforcer:
 
     def members(self, name: str) -> list[int]:
         return [member.pid for member in self._trees.find(name)]
+
+    def unknown(self) -> dict[str, ProcessId]:
+        """Only a cgroup would tell."""
+        return {}
+
+    def oom_kills(self, name: str) -> int:
+        """Only a cgroup would tell."""
+        return 0
 
     def meter(self, name: str) -> Meter | None:
         # Each round of checks refreshes the trees, so the meter need not.

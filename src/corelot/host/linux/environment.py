@@ -2,17 +2,14 @@
 
 import os
 import pwd
-import re
 from collections.abc import Mapping
 from typing import TypedDict
 
 from corelot.host.linux.gate import Account, Memory
-from corelot.host.variables import POLICY_VARIABLE, expand
+from corelot.host.variables import POLICY_VARIABLE, expand, path_and_locale
 from corelot.model.cpuset import NodeSet
 from corelot.model.errors import InputError
 from corelot.model.workload import Workload
-
-_SAFE_TO_PASS_ON = re.compile(r"PATH|LANG|LC_[A-Z]+|TZ")
 
 
 class Order(TypedDict):
@@ -25,6 +22,7 @@ class Order(TypedDict):
     rlimits: dict[str, tuple[int, int]]
     memory: Memory | None
     program: str
+    umask: int | None
 
 
 def prepare(workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]) -> Order:
@@ -32,8 +30,7 @@ def prepare(workload: Workload, inherited: Mapping[str, str], own: Mapping[str, 
     if launch.user and (user := find_user(launch.user)).pw_uid != os.geteuid():
         account = user.pw_uid, user.pw_gid, os.getgrouplist(user.pw_name, user.pw_gid)
         # Root's environment may hold secrets.
-        env = {name: value for name, value in env.items() if _SAFE_TO_PASS_ON.fullmatch(name)}
-        env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+        env = path_and_locale(env) | _of_account(user)
     if launch.cwd and "PWD" in env:
         env["PWD"] = os.path.abspath(launch.cwd)
     env |= {**launch.env, **own}
@@ -48,7 +45,20 @@ def prepare(workload: Workload, inherited: Mapping[str, str], own: Mapping[str, 
         rlimits=launch.rlimits,
         memory=(policy, [*NodeSet.parse(nodes)], named) if policy else None,
         program=launch.command[0],
+        umask=None,
     )
+
+
+def login_variables() -> dict[str, str]:
+    """Return those that every process of this user has."""
+    try:
+        return _of_account(pwd.getpwuid(os.geteuid()))
+    except KeyError:  # As in a container.
+        return {}
+
+
+def _of_account(user: pwd.struct_passwd) -> dict[str, str]:
+    return {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
 
 
 def find_user(name: str) -> pwd.struct_passwd:

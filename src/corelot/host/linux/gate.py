@@ -14,17 +14,20 @@ import signal
 import sys
 import warnings  # noqa: F401 - execvpe imports it late, when another user may be unable to.
 
-READY = b"r"
+READY, CHECK = b"r", "check"
 CANNOT_RUN, NOT_FOUND = 126, 127
 
 Account = tuple[int, int, list[int]]
 Memory = tuple[str, list[int], bool]
 """A memory policy, its NUMA nodes, and whether the workload named it."""
 
+Numbers = dict[tuple[str, ...], tuple[int, int]]
+"""Those of a system call for 32-bit and 64-bit programs, by how the machine's name begins."""
+
 _MODES = {"preferred": 1, "bind": 2, "interleave": 3}
 _PREFERRED_MANY = 5  # Since Linux 5.15.
-# The C library has no function for set_mempolicy. Its numbers, for 32-bit and 64-bit programs:
-_SET_MEMPOLICY = {
+_WORD_BITS = 64 if sys.maxsize > 2**32 else 32
+SET_MEMPOLICY: Numbers = {  # The C library has no function for it.
     ("x86", "i386", "i586", "i686"): (276, 238),
     ("aarch64", "arm"): (321, 237),
     ("riscv", "loongarch"): (237, 237),
@@ -47,12 +50,17 @@ def become(
     rlimits: dict[str, tuple[int, int]],
     memory: Memory | None = None,
     program: str = "",
+    umask: int | None = None,
+    dry_run: bool = False,
 ) -> None:
     """Replace this process with the command, or raise `StartError`.
 
-    That names the `program` as it was written, which shows no variable's value.
+    That names the `program` as it was written, which shows no variable's value. A `dry_run`
+    returns if the command could probably be run.
     """
     doing = "start"
+    if umask is not None:
+        os.umask(umask)
     try:
         if memory:
             doing = f"set the memory policy {memory[0]}"
@@ -76,10 +84,37 @@ def become(
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], command, env)
+        _check_program(command[0], env) if dry_run else os.execvpe(command[0], command, env)
     except (OSError, ValueError) as error:
         status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
         raise StartError(f"run {program or command[0]!r}", error, status) from None
+
+
+def _check_program(program: str, env: dict[str, str]) -> None:
+    """Raise what exec would for a program, or the interpreter of a script, that cannot be run."""
+    folders = [""] if "/" in program else os.get_exec_path(env)
+    found = [path for folder in folders if os.path.exists(path := os.path.join(folder, program))]
+    runnable = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
+    if not runnable:
+        number = errno.EACCES if found else errno.ENOENT
+        raise OSError(number, os.strerror(number))
+    if not os.access(runnable[0], os.R_OK):
+        return
+    with open(runnable[0], "rb") as file:
+        line = file.readline(256)
+    if line.startswith(b"#!"):
+        # A carriage return is part of the name, for the kernel too.
+        words = os.fsdecode(line[2:]).strip(" \t\n").replace("\t", " ").split(" ")
+        by_env = words[0].endswith("/env") and len(words) == 2 and "=" not in words[1]
+        interpreter = words[by_env]
+        try:
+            _check_program(interpreter, env)
+        except OSError as error:
+            raise OSError(
+                error.errno, f"its interpreter {interpreter!r}: {error.strerror}"
+            ) from None
+    elif line.isascii() and not line.startswith(b"\x7fELF") and b"\0" not in line:
+        raise OSError(errno.ENOEXEC, os.strerror(errno.ENOEXEC))
 
 
 def _place_memory(policy: str, nodes: list[int], named: bool) -> None:
@@ -95,23 +130,26 @@ def _place_memory(policy: str, nodes: list[int], named: bool) -> None:
 
 
 def _set_mempolicy(mode: int, nodes: list[int]) -> int:
-    """Return the error number, or 0."""
+    mask = [0] * (max(nodes) // _WORD_BITS + 1)
+    for node in nodes:
+        mask[node // _WORD_BITS] |= 1 << node % _WORD_BITS
+    # The kernel reads one bit fewer than it is told.
+    return system_call(SET_MEMPOLICY, mode, mask, len(mask) * _WORD_BITS + 1)
+
+
+def system_call(numbers: Numbers, *arguments: int | list[int]) -> int:
+    """Return the error number, or 0. A list stands for an array of words."""
     machine = os.uname().machine
-    numbers = [each for names, each in _SET_MEMPOLICY.items() if machine.startswith(names)]
+    found = [each[_WORD_BITS == 64] for names, each in numbers.items() if machine.startswith(names)]
     try:
         import ctypes  # Slow to load, and most commands have no policy.
     except ImportError:
         return errno.ENOTSUP
-    if not numbers:
+    if not found:
         return errno.ENOTSUP
     word = ctypes.c_ulong
-    bits = 8 * ctypes.sizeof(word)
-    mask = (word * (max(nodes) // bits + 1))()
-    for node in nodes:
-        mask[node // bits] |= 1 << node % bits
-    # The kernel reads one bit fewer than it is told.
-    arguments = word(numbers[0][bits == 64]), word(mode), mask, word(len(mask) * bits + 1)
-    return ctypes.get_errno() if ctypes.CDLL(None, use_errno=True).syscall(*arguments) else 0
+    words = [word(a) if isinstance(a, int) else (word * len(a))(*a) for a in (found[0], *arguments)]
+    return ctypes.get_errno() if ctypes.CDLL(None, use_errno=True).syscall(*words) else 0
 
 
 def _wait_for_command(channel: int) -> dict[str, object] | None:
@@ -145,5 +183,16 @@ def _main(channel: int, notes: str) -> int:
     return CANNOT_RUN
 
 
+def _check() -> None:
+    """The order comes on standard input, and what is wrong with it goes to standard output."""
+    try:
+        become(**marshal.load(sys.stdin.buffer), dry_run=True)
+    except StartError as error:
+        os.write(1, os.fsencode(str(error)))
+
+
 if __name__ == "__main__":
-    sys.exit(_main(int(sys.argv[1]), sys.argv[2]))
+    if sys.argv[1] == CHECK:
+        _check()
+    else:
+        sys.exit(_main(int(sys.argv[1]), sys.argv[2]))

@@ -1,29 +1,72 @@
 """Linux's `Launcher`."""
 
+import marshal
 import os
 import resource
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
-from corelot.host.launching import GateNotes
-from corelot.host.linux import environment
-from corelot.host.linux.processes import Gate
+from corelot.host.launching import Folders, Notes
+from corelot.host.linux import environment, gate
+from corelot.host.linux.processes import GATE, Gate
+from corelot.host.linux.shim_client import ShimClient
+from corelot.model.errors import CorelotError
 from corelot.model.workload import Workload
+
+_CHECK_SECONDS = 20
 
 
 class Launcher:
-    def __init__(self, notes: Path) -> None:
-        self.notes = GateNotes(notes)
+    """Has the shim start each process, so that its output and status outlast the agent."""
+
+    def __init__(self, folders: Folders) -> None:
+        self.notes = Notes(folders)
+        self._shim = ShimClient(folders)
         # Each instance takes a descriptor. Workloads still get the limit that the agent was given.
         self._open_files = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._umask = os.umask(0o077)
+        os.umask(self._umask)
 
-    async def gate(self, output: int, passed: Iterable[int]) -> Gate:
-        return await Gate.create(output, self.notes, passed)
+    async def run(self) -> None:
+        await self._shim.run()
 
-    def order(self, workload: Workload, own: Mapping[str, str], log: Path) -> environment.Order:
-        order = environment.prepare(workload, os.environ, own)
+    async def gate(self, name: str, workload: Workload, passed: Iterable[int]) -> Gate:
+        user = workload.launch.user
+        owner = environment.find_user(user).pw_uid if user else os.geteuid()
+        return await Gate.create(
+            lambda command, descriptors: self._shim.spawn(command, name, owner, descriptors),
+            self.notes,
+            passed,
+        )
+
+    def order(
+        self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
+    ) -> environment.Order:
+        order = environment.prepare(workload, inherited, own)
         order["rlimits"] = {"nofile": self._open_files, **order["rlimits"]}
-        if account := order["account"]:  # Or it could not open /dev/stdout.
-            os.chown(log, account[0], -1)
+        order["umask"] = self._umask
         return order
+
+    def check(self, order: environment.Order) -> str:
+        given = marshal.dumps(cast(dict[str, Any], order))
+        try:
+            done = subprocess.run(
+                [*GATE, gate.CHECK], input=given, stdout=subprocess.PIPE, timeout=_CHECK_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            raise CorelotError(f"the file system of {order['program']!r} does not answer") from None
+        return done.stdout.decode(errors="replace")
+
+    async def flush(self, name: str) -> None:
+        await self._shim.flush(name)
+
+    def on_agent_exit(self, command: Sequence[str]) -> None:
+        self._shim.on_agent_exit(command)
+
+    def follow_agent(self) -> None:
+        self._shim.follow_affinity()
+
+    def close(self) -> None:
+        self._shim.close()

@@ -7,17 +7,21 @@ import os
 import signal
 import socket
 import struct
-import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, cast
 
 from corelot.host.enforcer import ProcessId
-from corelot.host.launching import GateNotes
+from corelot.host.launching import Notes
 from corelot.host.linux import gate, procfs
 from corelot.host.linux.environment import Order
 from corelot.model.errors import CorelotError
+
+GATE = sys.executable, "-I", "-S", gate.__file__
+
+Spawn = Callable[[Sequence[str], Sequence[int]], Awaitable[ProcessId]]
+"""Starts a command that inherits some descriptors."""
 
 _POLL_SECONDS = 0.2  # Without pidfds: before Linux 5.3.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
@@ -27,8 +31,8 @@ _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask, ids that we do not need, the 
 class Watch:
     """One process, followed until it ends."""
 
-    def __init__(self, process: ProcessId, child: subprocess.Popen[bytes] | None = None) -> None:
-        self.process, self._child = process, child
+    def __init__(self, process: ProcessId) -> None:
+        self.process = process
         self._pidfd: int | None = None
         with suppress(OSError, AttributeError):
             self._pidfd = os.pidfd_open(process.pid)
@@ -44,8 +48,11 @@ class Watch:
         if self.alive:
             procfs.send_signal(self.process.pid, number)
 
-    def ask_to_stop(self, stop_signal: str) -> None:
-        self.signal(signal.Signals[f"SIG{stop_signal}"])
+    def ask_to_stop(self, stop_signal: str, pids: Collection[int]) -> None:
+        # One that is stopped would not act on it.
+        for number in (signal.Signals[f"SIG{stop_signal}"], signal.SIGCONT):
+            for pid in pids:
+                procfs.send_signal(pid, number)
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
@@ -64,13 +71,10 @@ class Watch:
 
     def exit_status(self) -> int | None:
         """Return how it ended, as a shell would, or None if nobody can tell us."""
-        if self._child:
-            code = self._child.wait()
-        else:
-            status = self._zombies_status()
-            if status is None and (status := self._reaped_status()) is None:
-                return None
-            code = os.waitstatus_to_exitcode(status)
+        status = self._zombies_status()
+        if status is None and (status := self._reaped_status()) is None:
+            return None
+        code = os.waitstatus_to_exitcode(status)
         return code if code >= 0 else 128 - code
 
     def close(self) -> None:
@@ -106,27 +110,19 @@ class Watch:
 class Gate:
     """A new process that runs nothing until it is opened."""
 
-    def __init__(self, child: subprocess.Popen[bytes], channel: socket.socket) -> None:
-        self._channel = channel
-        self.watch = Watch(procfs.identify(child.pid), child)
+    def __init__(self, process: ProcessId, channel: socket.socket) -> None:
+        self._channel, self.watch = channel, Watch(process)
 
     @classmethod
-    async def create(cls, output: int, notes: GateNotes, passed: Iterable[int] = ()) -> "Gate":
+    async def create(cls, spawn: Spawn, notes: Notes, passed: Iterable[int] = ()) -> "Gate":
         """The command inherits the descriptors in `passed`, under the same numbers."""
         ours, theirs = socket.socketpair()
         with ExitStack() as undo:
             undo.enter_context(ours).setblocking(False)
             with theirs:
-                child = subprocess.Popen(
-                    [sys.executable, "-I", "-S", gate.__file__, str(theirs.fileno()), notes.folder],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    pass_fds=[theirs.fileno(), *passed],
-                    cwd="/",
-                    start_new_session=True,  # Signals for the agent's terminal must not reach it.
-                )
-            created = undo.enter_context(closing(cls(child, ours)))
+                command = [*GATE, str(theirs.fileno()), str(notes.gates)]
+                process = await spawn(command, [theirs.fileno(), *passed])
+            created = undo.enter_context(closing(cls(process, ours)))
             notes.discard(created.watch.process)  # It would be of an earlier owner of the pid.
             if await asyncio.get_running_loop().sock_recv(ours, 1) != gate.READY:
                 raise CorelotError("its process ended at once; see its log")

@@ -2,11 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 from corelot.host.enforcer import ProcessId
@@ -92,12 +90,19 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
-def writer_of(log: Path) -> int | None:
-    for pid, descriptor in product(sorted(pids()), (1, 2)):
-        with suppress(OSError):  # By name, since a look at a stranger's file could hang.
-            if os.readlink(f"/proc/{pid}/fd/{descriptor}") == str(log):
-                return pid
-    return None
+def pipe_readers(pids: Collection[int]) -> dict[int, set[int]]:
+    def pipe(pid: int, descriptor: int) -> str:
+        with suppress(OSError):
+            target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+            return target if target.startswith("pipe:") else ""
+        return ""
+
+    writers: dict[str, set[int]] = {}
+    for pid in pids:
+        for output in filter(None, (pipe(pid, 1), pipe(pid, 2))):
+            writers.setdefault(output, set()).add(pid)
+    found = {pid: writers.get(pipe(pid, 0), set()) - {pid} for pid in pids if writers}
+    return {pid: others for pid, others in found.items() if others}
 
 
 def has_terminal(pid: int) -> bool:

@@ -5,14 +5,26 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from corelot.formats.topology import snapshot, sysfs
 from corelot.formats.values import FieldError
+from corelot.host.enforcer import ProcessId
 from corelot.host.findings import Finding
-from corelot.host.linux import access, affinity, meters, procfs, room, setup, tsc
+from corelot.host.linux import (
+    access,
+    affinity,
+    cgroups,
+    inheritance,
+    meters,
+    procfs,
+    room,
+    setup,
+    tsc,
+)
 from corelot.host.linux import rivals as _rivals
+from corelot.host.linux.cgroup_root import CgroupRoot
 from corelot.host.linux.launcher import Launcher
 from corelot.host.linux.machine import LiveMachine
 from corelot.host.linux.processes import Watch
@@ -34,11 +46,13 @@ numa_memory = room.numa_memory
 discover_tsc = tsc.discover
 identify = procfs.identify
 is_alive = procfs.is_alive
-writer_of = procfs.writer_of
+pipe_readers = procfs.pipe_readers
 watch = Watch
 threads_meter = meters.threads_meter
 launcher = Launcher
 open_enforcer = setup.open_enforcer
+has_cgroups = setup.has_cgroups
+is_more_limited = inheritance.is_more_limited
 rivals = _rivals.running
 
 
@@ -58,19 +72,22 @@ def check_settings(settings: AgentSettings) -> None:
         raise FieldError("only root can move other processes; use sudo", "isolate_host")
 
 
-def ask_to_stop(pid: int, stop_signal: str) -> None:
-    procfs.send_signal(pid, signal.Signals[f"SIG{stop_signal}"])
-    procfs.send_signal(pid, signal.SIGCONT)
+def is_paused(name: str, process: ProcessId, unit: str, root: CgroupRoot | None) -> bool:
+    if unit:
+        from corelot.host.linux import units  # Few commands need it.
+
+        return units.is_paused(unit)
+    if root:
+        return cgroups.is_paused(root, name)
+    found = procfs.stat_of(process)
+    return found is not None and found.state == "T"
 
 
-def detach() -> None:
+def detach() -> list[str]:
     # `corelot run` is about to become a workload, and the agent must not be part of its tree.
     if os.fork():
         os._exit(0)
-    # Workloads inherit these from the agent, and the command that started it may have been batch.
-    with suppress(PermissionError):
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-        os.setpriority(os.PRIO_PROCESS, 0, 0)
+    return inheritance.reset()
 
 
 def on_ending_signal(callback: Callable[[], None]) -> None:

@@ -1,10 +1,12 @@
 """Windows as an `Access`: access lists, a named pipe, and a parent in place of exec."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from corelot.host.enforcer import ProcessId
 from corelot.host.variables import own_variables
 from corelot.host.windows import (
     foreign,
@@ -24,13 +26,32 @@ from corelot.model.workload import Workload
 _READ, _WRITE, _APPEND_ONLY = 0x80000000, 0x40000000, 0x4 | 0x80 | 0x100000
 _SHARED, _CREATE_ALWAYS, _OPEN_ALWAYS, _NO_LINKS = 0x7, 2, 4, 0x200000
 _EXCLUSIVE, _WITHOUT_WAITING, _LOCK_IS_HELD = 0x2, 0x1, 33
+_LOGIN_VARIABLES = re.compile(
+    r"ALLUSERSPROFILE|(LOCAL)?APPDATA|(COMMON)?PROGRAM(FILES.*|W6432|DATA)|COMPUTERNAME|COMSPEC"
+    r"|HOME(DRIVE|PATH)|NUMBER_OF_PROCESSORS|OS|PATHEXT|PROCESSOR_.+|PSMODULEPATH|PUBLIC"
+    r"|SYSTEM(DRIVE|ROOT)|TE?MP|USER(DOMAIN|NAME|PROFILE)|WINDIR"
+)
 
 connect = pipes.Connection
+is_alive = processes.is_alive
 check_foreign = foreign.check_workload
 
 
 def default_home() -> Path:
     return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local", "corelot")
+
+
+def runtime_folder(name: str) -> None:
+    """The home will do, since Windows does not let an agent's open files be deleted."""
+
+
+def login_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _LOGIN_VARIABLES.fullmatch(name)}
+
+
+def is_stopped(process: ProcessId) -> bool:
+    """Windows has no plain way to ask."""
+    return False
 
 
 def make_private_folder(path: Path) -> None:

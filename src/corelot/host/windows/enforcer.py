@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome
+from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
 from corelot.host.variables import tree_mark
 from corelot.host.windows import abilities, machine, processes, win32
 from corelot.host.windows.jobs import Job, JobLimits, rate_for
@@ -80,6 +80,14 @@ class JobEnforcer:
             return []
         self._trees[name].keep_name()
         return self._trees[name].pids()
+
+    def unknown(self) -> dict[str, ProcessId]:
+        """Windows cannot list jobs."""
+        return {}
+
+    def oom_kills(self, name: str) -> int:
+        """Windows refuses memory, and kills nobody for it."""
+        return 0
 
     def kill(self, name: str) -> None:
         self._trees[name].kill()

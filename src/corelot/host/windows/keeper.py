@@ -26,7 +26,7 @@ def leave_keys_to_the_command() -> None:
         signal.signal(signal.Signals[name], lambda *_: None)
 
 
-def main(notes: str) -> int:
+def main(notes: str, exits: str) -> int:
     """The order comes on standard input, answers go to standard output, the log is the third."""
     security.show_to_all_our_logons()
     if (order := _wait_for_order()) is None:
@@ -46,11 +46,18 @@ def main(notes: str) -> int:
     except StartError as error:
         print(f"corelot: {error}", file=sys.stderr, flush=True)
         _answer(answers, str(error))
-        return error.status
+        return _noted(exits, order, error.status)
     _answer(answers, "")
     while asked := win32.wait([command, *requests]):
         _press(list(CONSOLE_EVENTS.values())[asked - 1])
-    return spawning.exit_status(command)
+    return _noted(exits, order, spawning.exit_status(command))
+
+
+def _noted(exits: str, order: Order, status: int) -> int:
+    """Leave the status for the next agent, in case that none holds our handle now."""
+    with suppress(OSError), open(os.path.join(exits, order["tree"]), "wb") as file:
+        file.write(b"%d\n" % (status & 0xFFFFFFFF))
+    return status
 
 
 def _press(keys: int) -> None:

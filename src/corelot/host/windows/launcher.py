@@ -4,22 +4,24 @@ import asyncio
 import marshal
 import os
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from corelot.host.launching import GateNotes
-from corelot.host.windows import keeper, orders, processes
-from corelot.host.windows.detaching import start_apart
+from corelot.host.launching import Folders, Notes
+from corelot.host.windows import access, keeper, orders, processes, spawning
+from corelot.host.windows.detaching import Started, start_apart
 from corelot.host.windows.spawning import Order
 from corelot.model.errors import CorelotError
 from corelot.model.workload import Workload
 
 _KEEPER = (
     "import sys; sys.path.append(sys.argv[1]); "
-    f"import {keeper.__name__} as keeper; sys.exit(keeper.main(sys.argv[2]))"
+    f"import {keeper.__name__} as keeper; sys.exit(keeper.main(*sys.argv[2:]))"
 )
+# It runs its arguments when its input ends with nothing in it, as when the agent has gone.
+_WAITER = "import subprocess, sys; sys.stdin.read() or subprocess.call(sys.argv[1:])"
 
 
 class Gate:
@@ -42,14 +44,20 @@ class Gate:
 
 
 class Launcher:
-    def __init__(self, notes: Path) -> None:
-        self.notes = GateNotes(notes)
+    """Starts each command under a keeper, which writes its status down."""
 
-    async def gate(self, output: int, passed: Iterable[int]) -> Gate:
+    def __init__(self, folders: Folders) -> None:
+        self._folders, self.notes = folders, Notes(folders)
+        self._waiter: Started | None = None
+
+    async def run(self) -> None:
+        """Keepers need no looking after."""
+
+    async def gate(self, name: str, workload: Workload, passed: Iterable[int]) -> Gate:
         """Only a VM is passed anything, and there are none here."""
-        packages = Path(__file__).parents[3]
-        command = [_python(), "-I", "-S", "-c", _KEEPER, str(packages), str(self.notes.folder)]
-        child = start_apart(command, output, os.environ)
+        access.make_private_folder(self.notes.exits)
+        arguments = Path(__file__).parents[3], self.notes.gates, self.notes.exits
+        child = _start(_KEEPER, map(str, arguments), self._folders.logs / f"{name}.log")
         with ExitStack() as undo:
             undo.enter_context(child.output)
             undo.enter_context(child.input)
@@ -60,8 +68,41 @@ class Launcher:
             undo.pop_all()
         return gate
 
-    def order(self, workload: Workload, own: Mapping[str, str], log: Path) -> Order:
-        return orders.prepare(workload, os.environ, own)
+    def order(
+        self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
+    ) -> Order:
+        return orders.prepare(workload, inherited, own)
+
+    def check(self, order: Order) -> str:
+        return spawning.check(order)
+
+    async def flush(self, name: str) -> None:
+        """Commands write straight to their logs."""
+
+    def on_agent_exit(self, command: Sequence[str]) -> None:
+        if not command:
+            self.close()
+        elif not self._waiter:
+            with suppress(OSError):  # The next change tries again.
+                self._waiter = _start(_WAITER, command, self._folders.agent_log)
+
+    def follow_agent(self) -> None:
+        """The waiter uses no CPU."""
+
+    def close(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter:
+            with suppress(OSError), waiter.output, waiter.input:
+                waiter.input.write(b"cancel")
+
+
+def _start(program: str, arguments: Iterable[str], log: Path) -> Started:
+    # Only in append mode does a writer go back to the start of a truncated file.
+    output = access.open_private(log, os.O_WRONLY | os.O_APPEND)
+    try:
+        return start_apart([_python(), "-I", "-S", "-c", program, *arguments], output, os.environ)
+    finally:
+        os.close(output)
 
 
 def _python() -> str:

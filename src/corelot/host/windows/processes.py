@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -87,8 +88,14 @@ class Watch:
     def alive(self) -> bool:
         return self._handle is not None and win32.wait([self._handle], 0) is None
 
-    def ask_to_stop(self, stop_signal: str) -> None:
-        ask_to_stop(self.process, stop_signal)
+    def ask_to_stop(self, stop_signal: str, pids: Collection[int]) -> None:
+        """The keys reach all that share the keeper's console. Without it, none can be asked."""
+        if self.alive and stop_signal in CONSOLE_EVENTS:
+            ask_to_stop(self.process, stop_signal)
+            return
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                kill(identify(pid))
 
     def kill(self) -> None:
         kill(self.process)

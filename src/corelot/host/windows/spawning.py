@@ -60,6 +60,17 @@ def spawn(order: Order) -> int:
     return process
 
 
+def check(order: Order) -> str:
+    """Return why `spawn` would not find the folder or the program, if so."""
+    program, folder = order["command"][0], order["cwd"] or ""
+    if folder and not os.path.isdir(folder):
+        return f"cannot enter {folder!r}: there is no such folder"
+    in_path = not os.path.dirname(program) and _find(program, order["env"])
+    if not in_path and not _find(os.path.join(folder or os.curdir, program), order["env"]):
+        return f"cannot run {program!r}: there is no such program"
+    return ""
+
+
 def exit_status(process: int) -> int:
     """Return it with a sign, which is how `sys.exit` takes all 32 bits."""
     return ctypes.c_int32(win32.fetch("GetExitCodeProcess", process)).value

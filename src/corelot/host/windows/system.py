@@ -2,12 +2,11 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from corelot.formats.topology.windows_snapshot import save_capture
-from corelot.host.enforcer import Meter
+from corelot.host.enforcer import Meter, ProcessId
 from corelot.host.findings import Discovery
 from corelot.host.windows import diagnosis, foreign, machine, pipe_server, processes, security
 from corelot.host.windows.enforcer import JobEnforcer
@@ -60,9 +59,23 @@ def rivals() -> list[str]:
     return []
 
 
-def ask_to_stop(pid: int, stop_signal: str) -> None:
-    with suppress(ProcessLookupError):
-        processes.ask_to_stop(identify(pid), stop_signal)
+def pipe_readers(pids: Collection[int]) -> dict[int, set[int]]:
+    """A console's keys reach all its processes at once."""
+    return {}
+
+
+def is_paused(name: str, process: ProcessId, unit: str, root: object) -> bool:
+    """Windows has no plain way to ask."""
+    return False
+
+
+def has_cgroups(name: str) -> bool:
+    return False
+
+
+def is_more_limited(pid: int) -> bool:
+    """An agent is created with normal priority, outside the job of whoever starts it."""
+    return False
 
 
 def threads_meter(threads: Sequence[int]) -> Meter:
@@ -74,13 +87,9 @@ def open_enforcer(name: str, **about_cgroups: object) -> JobEnforcer:
     return JobEnforcer()
 
 
-def writer_of(log: Path) -> int | None:
-    """Windows has no plain way to ask."""
-    return None
-
-
-def detach() -> None:
+def detach() -> list[str]:
     """It was created apart already."""
+    return []
 
 
 def on_ending_signal(callback: Callable[[], None]) -> None:

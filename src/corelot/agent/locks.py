@@ -1,0 +1,87 @@
+"""One agent for each home, also when the home or its lock is deleted."""
+
+import os
+import shutil
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from corelot.agent.client import Client
+from corelot.agent.home import Home
+from corelot.host.access import access
+from corelot.host.system import system
+from corelot.model.errors import CorelotError
+
+_LOCK = "agent.lock"
+_PATIENCE_SECONDS, _RETRY_SECONDS = 60, 0.05
+
+
+class AlreadyRunningError(CorelotError):
+    """Another agent has the home."""
+
+    def __init__(self, home: Home) -> None:
+        super().__init__(f"an agent is running in {home.path} already")
+
+
+class Locks:
+    """One in the runtime folder and one in the home. Either keeps a second agent out."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._descriptors: dict[Path, int] = {}
+        self.paths = home.runtime / _LOCK, home.path / _LOCK
+
+    def take(self) -> bool:
+        """Also take them anew where their files have been deleted."""
+        self._home.prepare()
+        try:
+            self._home.prepare_runtime()
+            return all(map(self._take, self.paths))
+        except FileNotFoundError:  # The last agent is removing the runtime folder.
+            return False
+
+    def wait_for(self) -> None:
+        """Wait for an agent that is coming or going, and end what stood in for the last."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self.take():
+            if (holder := self._home.read_pid_file()) and not holder.serves:
+                with closing(system.watch(holder.process)) as watch:
+                    watch.kill()
+            elif Client(self._home).is_running() or time.monotonic() > deadline:
+                raise AlreadyRunningError(self._home)
+            time.sleep(_RETRY_SECONDS)
+
+    def remove_runtime_folder(self) -> None:
+        """The lock goes last, so that nothing of the next agent's is removed."""
+        lock = self.paths[0]
+        with suppress(OSError):
+            for entry in set(lock.parent.iterdir()) - {lock}:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            lock.unlink()
+            os.close(self._descriptors.pop(lock))
+            lock.parent.rmdir()
+
+    def close(self) -> None:
+        """A runtime folder that has only our lock was made for nothing."""
+        lock = self.paths[0]
+        if lock in self._descriptors and list(lock.parent.glob("*")) == [lock]:
+            self.remove_runtime_folder()
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def _take(self, path: Path) -> bool:
+        # It may be deleted between opening and locking, so look again afterwards.
+        while not self._holds(path):
+            descriptor = access.open_private(path, os.O_RDWR)
+            if not access.lock(descriptor, wait=False):
+                os.close(descriptor)
+                return False
+            if path in self._descriptors:
+                os.close(self._descriptors[path])
+            self._descriptors[path] = descriptor
+        return True
+
+    def _holds(self, path: Path) -> bool:
+        with suppress(KeyError, FileNotFoundError):
+            return os.path.samestat(os.fstat(self._descriptors[path]), path.stat())
+        return False

@@ -1,0 +1,26 @@
+"""What systemd runs when the host shuts down: stop the workloads, to start again at boot."""
+
+import sys
+from pathlib import Path
+
+from corelot.agent.absent import has_processes
+from corelot.agent.client import Client
+from corelot.agent.home import Home
+from corelot.host.system import system
+from corelot.model.errors import CorelotError
+
+
+def shut_down(home: Home) -> None:
+    client = Client(home)
+    if client.is_running() or has_processes(home):
+        client.start_agent()
+        agent = system.identify(client.status()["agent"]["pid"])
+        client.request("POST", "/v1/shutdown")
+        client.wait_for_end(agent)
+
+
+if __name__ == "__main__":
+    try:
+        shut_down(Home(Path(sys.argv[1])))
+    except CorelotError as error:
+        sys.exit(f"corelot: {error}")

@@ -1,0 +1,99 @@
+"""What a process inherits besides its environment: limits, umask, priorities and OOM score."""
+
+import os
+import resource
+from contextlib import suppress
+
+from corelot.host.linux import gate, pseudofs
+
+_NO_LIMIT = resource.RLIM_INFINITY
+_UMASK = 0o022
+_VALUES_COLUMN = 26  # Of /proc/PID/limits, whose rows are in the order of the limits' numbers.
+# Process 1 raises these soft limits for itself, and gives its services the usual ones.
+_UNDER_SYSTEMD = {resource.RLIMIT_NOFILE: 1024, resource.RLIMIT_CORE: 0}
+_UNLIMITED_BY_DEFAULT = {
+    resource.RLIMIT_CPU: "CPU time",
+    resource.RLIMIT_FSIZE: "file size",
+    resource.RLIMIT_DATA: "data size",
+    resource.RLIMIT_AS: "address space",
+}
+# The C library has no function for ioprio_set. Its numbers, for 32-bit and 64-bit programs:
+_IOPRIO_SET: gate.Numbers = {
+    ("x86", "i386", "i586", "i686"): (289, 251),
+    ("aarch64", "arm"): (314, 30),
+    ("riscv", "loongarch"): (30, 30),
+    ("ppc",): (273, 273),
+    ("s390",): (282, 282),
+}
+_IOPRIO_WHO_PROCESS = 1
+
+
+def reset() -> list[str]:
+    """Give this process what one gets that init starts. Return what it may not get rid of."""
+    os.umask(_UMASK)
+    defaults = dict.fromkeys(_UNLIMITED_BY_DEFAULT, (_NO_LIMIT, _NO_LIMIT)) | _limits_of(1)
+    usual = _UNDER_SYSTEMD if os.path.isdir("/run/systemd/system") else {}
+    for kind, (soft, hard) in defaults.items():
+        _set_limit(0, kind, usual.get(kind, soft), hard)
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    _set_priorities(0, nice=0, oom_score=0)
+    gate.system_call(_IOPRIO_SET, _IOPRIO_WHO_PROCESS, 0, 0)
+    gate.system_call(gate.SET_MEMPOLICY, 0, 0, 0)
+    kept = [
+        f"a limit on {what}"
+        for kind, what in _UNLIMITED_BY_DEFAULT.items()
+        if _size(resource.getrlimit(kind)[1]) < _size(defaults[kind][1])
+    ]
+    return kept + ["a low priority"] * (_niceness(0) > 0)
+
+
+def is_more_limited(pid: int) -> bool:
+    """Tell whether a process has a lower hard limit or priority than this one, and no higher."""
+    ours, theirs = _allowance(os.getpid()), _allowance(pid)
+    return ours != theirs and all(a >= b for a, b in zip(ours, theirs, strict=False))
+
+
+def pass_on_to(pid: int) -> None:
+    """Give a process what it would have inherited from this one, as far as we may."""
+    for kind, limits in _limits_of(os.getpid()).items():
+        _set_limit(pid, kind, *limits)
+    oom_score = int(pseudofs.read_or_empty("/proc/self/oom_score_adj") or 0)
+    _set_priorities(pid, nice=os.getpriority(os.PRIO_PROCESS, 0), oom_score=oom_score)
+
+
+def _allowance(pid: int) -> list[float]:
+    return [-max(_niceness(pid), 0), *(_size(hard) for _, hard in _limits_of(pid).values())]
+
+
+def _niceness(pid: int) -> int:
+    """The idle class counts as nicer than any value."""
+    is_idle = os.sched_getscheduler(pid) & ~os.SCHED_RESET_ON_FORK == os.SCHED_IDLE
+    return 20 if is_idle else os.getpriority(os.PRIO_PROCESS, pid)
+
+
+def _limits_of(pid: int) -> dict[int, tuple[int, int]]:
+    rows = pseudofs.read_or_empty(f"/proc/{pid}/limits").splitlines()[1:]
+    pairs = (row[_VALUES_COLUMN:].replace("unlimited", str(_NO_LIMIT)).split() for row in rows)
+    return {kind: (int(soft), int(hard)) for kind, (soft, hard, *_) in enumerate(pairs)}
+
+
+def _set_limit(pid: int, kind: int, soft: int, hard: int) -> None:
+    """A hard limit is never lowered, since it might not be raised again."""
+    with suppress(OSError):
+        own = resource.prlimit(pid, kind)[1]
+        for most in (max(hard, own, key=_size), own):
+            with suppress(PermissionError, ValueError):
+                resource.prlimit(pid, kind, (min(soft, most, key=_size), most))
+                return
+
+
+def _set_priorities(pid: int, *, nice: int, oom_score: int) -> None:
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, nice)
+    with suppress(OSError):
+        pseudofs.write(f"/proc/{pid or 'self'}/oom_score_adj", oom_score)
+
+
+def _size(limit: int) -> float:
+    return float("inf") if limit == _NO_LIMIT else limit
