@@ -1,4 +1,4 @@
-"""What `run` takes, and what an idle agent costs, with real processes."""
+"""What `run` takes, and what an idle agent and its shim cost, with real processes."""
 
 import json
 import os
@@ -55,19 +55,22 @@ def loaded_agent(settings: dict[str, str]) -> list[Figure]:
             corelot("apply", "-", "--json", document={"workloads": workloads, "agent": settings})
         )
         pid, method = status["agent"]["pid"], status["agent"]["enforcement"]
+        first = status["placed"]["w0.0"]["pid"]
+        shim = int(Path(f"/proc/{first}/stat").read_text().rpartition(")")[2].split()[1])
         run = median_seconds(lambda: corelot("run", "--", "true"), 21)
         with socket.socket(socket.AF_UNIX) as scrape:  # So that the memory includes the metrics.
             scrape.connect(f"{os.environ['CORELOT_HOME']}/agent.sock")
             scrape.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
             scrape.recv(1)
         time.sleep(2)
-        before = cpu_seconds(pid)
+        before = cpu_seconds(pid) + cpu_seconds(shim)
         time.sleep(IDLE_SECONDS)
-        idle = 100 * (cpu_seconds(pid) - before) / IDLE_SECONDS
+        idle = 100 * (cpu_seconds(pid) + cpu_seconds(shim) - before) / IDLE_SECONDS
+        megabytes = resident_megabytes(pid) + resident_megabytes(shim)
         agent = f"{method}, {WORKLOADS} workloads"
         return [
             Figure(f"{agent}: corelot run -- true", run, "s", at_most=0.2),
-            Figure(f"{agent}: resident memory", resident_megabytes(pid), "MB", at_most=60),
+            Figure(f"{agent}: resident memory", megabytes, "MB", at_most=60),
             Figure(f"{agent}: idle", idle, "% CPU", at_most=1),
         ]
     finally:

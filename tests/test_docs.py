@@ -11,7 +11,7 @@ from corelot.formats.workloads import KEYS
 from corelot.model.refusal import Reason
 from tests.support.needs import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*REPOSITORY.glob("*.md"), *sorted((REPOSITORY / "docs").glob("*.md"))]
 NODE = "{name: n, machine: cores=32 mhz=1200-3600, memory: 64Gi}"
 READING = ("topology", "plan", "power", "doctor", "schema")
 NOT_AT_HAND = {"-", "--cluster", "cluster.json"}

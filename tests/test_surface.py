@@ -1,4 +1,4 @@
-"""docs/surface.txt against the product. A line that a release has listed is never taken out."""
+"""docs/surface.txt against the product. A line goes only with a step in CHANGELOG.md."""
 
 import json
 

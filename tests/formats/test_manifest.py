@@ -3,17 +3,26 @@ from corelot.formats.settings import AGENT_KEYS
 from corelot.model.node import AgentSettings
 
 EVERY_KEY = {
-    **{
-        "reserved_cpus": "0",
-        "reserved_memory": "1Gi",
-        "memory": "8Gi",
-        "disk": "1Gi",
-        "slots": "9",
-    },
-    **{"hugepages": {"2Mi": "4Mi"}, "resources": {"gpu": "1"}, "power": {"share": "eco"}},
-    **{"zone": "a", "labels": {"a": "b"}, "taints": ["t"], "tsc": {"hz": "2GHz"}},
-    **{"ramp_up": "1s", "overlap": False, "evict_after": "1s", "cgroup_root": "x", "metrics": "99"},
-    **{"isolate_host": True, "observe": True, "ignore_neighbours": True},
+    "reserved_cpus": "0",
+    "reserved_memory": "1Gi",
+    "memory": "8Gi",
+    "disk": "1Gi",
+    "slots": "9",
+    "hugepages": {"2Mi": "4Mi"},
+    "resources": {"gpu": "1"},
+    "power": {"share": "eco"},
+    "zone": "a",
+    "labels": {"a": "b"},
+    "taints": ["t"],
+    "tsc": {"hz": "2GHz"},
+    "ramp_up": "1s",
+    "overlap": False,
+    "evict_after": "1s",
+    "cgroup_root": "x",
+    "metrics": "99",
+    "isolate_host": True,
+    "observe": True,
+    "ignore_neighbours": True,
 }
 
 

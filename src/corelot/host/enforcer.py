@@ -161,3 +161,9 @@ class Services(Protocol):
 
     def restore_all_but(self, placed: Mapping[str, str]) -> list[str]:
         """`placed` has units by instance. Say which of the others cannot be put back now."""
+
+    def tend(self) -> list[str]:
+        """Do what is due each second for the units that run. Say what failed."""
+
+    def stop_tending(self) -> None:
+        """Undo what must not last without an agent."""
