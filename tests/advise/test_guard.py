@@ -19,12 +19,14 @@ def runs_of(values):
     return [(value, len(list(run))) for value, run in groupby(values)]
 
 
-@pytest.mark.parametrize("host", [request(cpu=1), dedicated(1, lend=True)])
-def test_batch_loses_the_core_of_a_host_that_waits_and_gets_it_back(host):
+@pytest.mark.parametrize(
+    ("host", "left"), [(request(cpu=1), "1,3"), (dedicated(1, lend=True), "0,2")]
+)
+def test_batch_loses_the_core_of_a_host_that_waits_and_gets_it_back(host, left):
     simulation = Simulation(even(1, 2), workload("web", host), BATCH).run(5, web=0.5, batch=3)
     assert simulation.run(web=WAITING, batch=3).cpus("batch.0") == cpus("0-3")
-    assert simulation.run(web=WAITING, batch=3).cpus("batch.0") == cpus("1,3")
-    assert simulation.run(9, web=0.5, batch=2).cpus("batch.0") == cpus("1,3")
+    assert simulation.run(web=WAITING, batch=3).cpus("batch.0") == cpus(left)
+    assert simulation.run(9, web=0.5, batch=2).cpus("batch.0") == cpus(left)
     assert simulation.run(web=0.5, batch=2).cpus("batch.0") == cpus("0-3")
 
 

@@ -177,7 +177,7 @@ def test_slots_bound_the_number_of_instances():
 
 
 def test_growing_keeps_the_cpus_and_adds_the_nearest():
-    ledger = holding(ledger_of(even(2, 4)), a=dedicated(8), b=dedicated(1)).without("a")
+    ledger = holding(ledger_of(even(2, 4)), a=dedicated(6), b=dedicated(1)).without("a")
     assert resize(ledger, "b", dedicated(4)).cpus == cpus("4-5,12-13")
 
 

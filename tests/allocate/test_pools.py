@@ -27,7 +27,7 @@ def test_one_pool_grows_and_the_other_keeps_its_cpus():
 def test_a_pool_replaces_only_the_cpu_that_dedicated_work_took():
     ledger = holding(ledger_of(even(1, 8, 1)), a=request(cpu=3, pool="a"))
     after = lay_out(holding(ledger, db=dedicated(1)), lay_out(ledger, {}))
-    assert after["a"] == cpus("1-3")
+    assert after["a"] == cpus("0,2-3")
 
 
 def test_a_bound_member_runs_on_its_pools_part_of_its_node():

@@ -53,20 +53,25 @@ def test_a_lost_cpu_is_replaced_by_one_that_can_have_the_profile():
 
 
 @pytest.mark.parametrize("numa", ["any", "bind"])
-def test_only_the_same_profile_shares_a_core(numa):
-    wishes = {"a": "fast", "b": "slow", "c": "", "d": "fast"}
+def test_with_no_core_free_only_the_same_profile_shares_one(numa):
+    wishes = {"a": "fast", "b": "slow", "c": "", "d": "slow"}
     ledger = holding(
-        powered(clocked(), FAST, SLOW),
+        powered(clocked(even(nodes=1)), FAST, SLOW, reserved="0,4"),
         **{name: dedicated(1, power=profile, numa=numa) for name, profile in wishes.items()},
     )
-    assert held(ledger) == {"a": "0", "b": "1", "c": "2", "d": "8"}
+    assert held(ledger) == {"a": "1", "b": "2", "c": "3", "d": "6"}
     assert plan_of(ledger).warnings == ()
 
 
 def test_bound_work_passes_over_a_node_where_it_would_have_to_share():
-    ledger = holding(powered(clocked(), FAST, SLOW), a=dedicated(7, power="fast", numa="bind"))
-    assert str(admit(ledger, dedicated(1, power="slow", numa="bind")).nodes) == "1"
-    assert str(admit(ledger, dedicated(1, power="fast", numa="bind")).nodes) == "0"
+    ledger = holding(
+        powered(clocked(), FAST, SLOW),
+        a=dedicated(7, power="fast", numa="bind"),
+        b=dedicated(7, power="slow", numa="bind"),
+    )
+    for name, profile in ("a", "fast"), ("b", "slow"):
+        found = admit(ledger, dedicated(1, power=profile, numa="bind"))
+        assert found.nodes == ledger.grants[name].nodes
 
 
 def test_policies_are_taken_whole_and_kept_apart():

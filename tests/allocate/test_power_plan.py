@@ -80,9 +80,9 @@ def test_an_impossible_binding_is_left_out_and_the_others_stay():
 def test_profiles_follow_the_pools_and_reclaim_has_only_what_is_its_alone():
     ledger = powered(clocked(), SLOW, FAST, share="fast", reclaim="slow")
     ledger = holding(ledger, db=dedicated(2, lend=True))
-    pools = {"share": "1-2", "isolation-web.0": "3", "reclaim": "0-15"}
-    assert cpus_by_profile(ledger, pools) == {"fast": "1-3", "slow": "4-7,9-15"}
-    assert cpus_by_profile(ledger.without("db"), pools) == {"fast": "1-3", "slow": "0,4-15"}
+    pools = {"share": "2-3", "isolation-web.0": "4", "reclaim": "0-15"}
+    assert cpus_by_profile(ledger, pools) == {"fast": "2-4", "slow": "0,5-8,10-15"}
+    assert cpus_by_profile(ledger.without("db"), pools) == {"fast": "2-4", "slow": "0-1,5-15"}
 
 
 def test_a_sibling_in_no_pool_gets_the_profile_of_its_core():
@@ -96,9 +96,9 @@ def test_a_shared_policy_goes_to_dedicated_work_even_if_that_has_no_profile():
     ledger = powered(machine, SLOW, FAST, share="fast")
     ledger = holding(ledger, a=dedicated(1, power="slow"), b=dedicated(1))
     assert cpus_by_profile(ledger) == {"slow": "0-3", "fast": "8-11"}
-    assert [warning[:45] for warning in plan_of(ledger).warnings] == [
-        "CPU 1-3 should have the profile fast, but sha",
-        "CPU 5-7 should have the profile fast, but sha",
+    assert [warning.partition(", but sha")[0] for warning in plan_of(ledger).warnings] == [
+        "CPU 0,2-3 should have the profile fast",
+        "CPU 5-7 should have the profile fast",
     ]
 
 
@@ -123,7 +123,7 @@ def test_a_cpus_own_idle_states_replace_its_pools():
     shared = for_all("w", "slow", reserved=((cpus("15"), ""),))
     ledger = powered(clocked(), SLOW, FAST, objects=[cstates, shared])
     plan = plan_of(holding(ledger, db=dedicated(2, power="fast")))
-    assert {str(c): idle for c, idle in plan.idle} == {"5": on, "0,8": deep, "1-4,6-7,9-14": off}
+    assert {str(c): each for c, each in plan.idle} == {"5": on, "1,9": deep, "0,2-4,6-8,10-14": off}
 
 
 _names, _profile_names = st.sampled_from("uvwx"), st.sampled_from(["p", "q", "performance", "gone"])

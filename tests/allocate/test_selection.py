@@ -51,6 +51,7 @@ def test_chooses_what_the_kubelet_and_katalyst_choose(algorithm):
 
 
 def test_admission_gives_the_kubelets_cpus_too():
+    """The CPUs that are not available are reserved here, so only CPU 0 makes a difference."""
     wanted, found = {}, {}
     for case in vectors()["cases"]:
         options = case["options"]
@@ -62,9 +63,13 @@ def test_admission_gives_the_kubelets_cpus_too():
         ledger = ledger_of(topology, str(topology.cpus - cpus(case["available"])))
         way = "cache" if options.get("align_llc") else case["algorithm"]
         way = "spread" if options.get("spread") else way
-        found[case["id"]] = str(admit(ledger, dedicated(case["count"], selection=way)).cpus)
-        wanted[case["id"]] = case["expected"]
-    assert len(wanted) > 40
+        chosen = admit(ledger, dedicated(case["count"], selection=way)).cpus
+        core_zero = topology.with_siblings(cpus("0"))
+        if cpus(case["expected"]) & core_zero and len(ledger.open) > case["count"]:
+            assert chosen.isdisjoint(core_zero) or ledger.open - core_zero <= chosen
+        else:
+            found[case["id"]], wanted[case["id"]] = str(chosen), case["expected"]
+    assert len(wanted) > 15
     assert found == wanted
 
 

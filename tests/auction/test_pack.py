@@ -167,7 +167,7 @@ def test_max_starting_goes_by_the_order_of_service():
 
 def test_numa_nodes_stay_whole():
     result = pack(
-        [workload(f"db{n}", dedicated(2, numa="bind")) for n in range(5)],
+        [workload(f"db{n}", dedicated(2, numa="bind")) for n in range(4)],
         machines(2, TWICE_TEN_CPUS),
     )
     assert len({(award.node, award.grant.nodes) for award in result.awards.values()}) == 1

@@ -7,7 +7,7 @@ pools lie. So whoever has the same ledger gets the same answer.
 from msgspec.structs import replace
 
 from corelot.allocate import binding, sites
-from corelot.allocate.exclusive import choose_cpus, takeable
+from corelot.allocate.exclusive import NO_TIERS, Tiers, choose_cpus, narrowed, takeable, tiers_of
 from corelot.allocate.ledger import Grant, Ledger
 from corelot.allocate.power.honouring import check_profile
 from corelot.allocate.power.spacing import choose_apart, undisturbed
@@ -74,6 +74,18 @@ def _grant(
     """It keeps what it can of `cpus`, and all `nodes`, to which it adds none if `exact`."""
     if refusal := _check_machine(ledger, request):
         return refusal
+    if request.qos is not Qos.DEDICATED:
+        return _place(ledger, request, cpus, nodes, NO_TIERS, exact=exact)
+    grant = _place(ledger, request, cpus, nodes, tiers_of(ledger), exact=exact)
+    rounds_up = request.whole_cores or request.numa is NumaPolicy.EXCLUSIVE
+    if isinstance(grant, Refusal) and rounds_up:  # The better core or node may be a larger one.
+        return _place(ledger, request, cpus, nodes, NO_TIERS, exact=exact)
+    return grant
+
+
+def _place(
+    ledger: Ledger, request: Request, cpus: CpuSet, nodes: NodeSet, tiers: Tiers, *, exact: bool
+) -> Grant | Refusal:
     if exact:
         if refusal := binding.check_nodes(ledger, request, nodes):
             return refusal
@@ -82,12 +94,12 @@ def _grant(
         if request.qos is not Qos.DEDICATED:
             return Grant(request=request)
         chosen, amounts = EMPTY, {}
-    elif isinstance(found := _choose_nodes(ledger, request, nodes), Refusal):
+    elif isinstance(found := _choose_nodes(ledger, request, nodes, tiers), Refusal):
         return found
     else:
         chosen, amounts = found, binding.split_amounts(ledger, request, found)
     if request.qos is Qos.DEDICATED:
-        exclusive = _exclusive_cpus(ledger, request, chosen, cpus)
+        exclusive = _exclusive_cpus(ledger, request, chosen, cpus, tiers)
         if isinstance(exclusive, Refusal):
             return exclusive
         due = ledger.capacity.millicores_by_node(exclusive)
@@ -97,14 +109,17 @@ def _grant(
     return Grant(request=request, nodes=chosen, millicores=due, amounts=amounts)
 
 
-def _choose_nodes(ledger: Ledger, request: Request, held: NodeSet) -> NodeSet | Refusal:
+def _choose_nodes(
+    ledger: Ledger, request: Request, held: NodeSet, tiers: Tiers
+) -> NodeSet | Refusal:
     """Prefer the nodes that have the room without mixing power profiles."""
     if (request.power or ledger.profiled.mask) and request.qos is Qos.DEDICATED and not held:
         for cpus in undisturbed(ledger, request):
-            found = binding.choose_nodes(replace(ledger, open=ledger.open & cpus), request)
+            unmixed = replace(ledger, open=ledger.open & cpus)
+            found = binding.choose_nodes(unmixed, request, tiers=tiers)
             if not isinstance(found, Refusal):
                 return found
-    return binding.choose_nodes(ledger, request, held=held)
+    return binding.choose_nodes(ledger, request, held=held, tiers=tiers)
 
 
 def _check_machine(ledger: Ledger, request: Request) -> Refusal | None:
@@ -124,7 +139,7 @@ def _check_machine(ledger: Ledger, request: Request) -> Refusal | None:
 
 
 def _exclusive_cpus(
-    ledger: Ledger, request: Request, nodes: NodeSet, held: CpuSet
+    ledger: Ledger, request: Request, nodes: NodeSet, held: CpuSet, tiers: Tiers
 ) -> CpuSet | Refusal:
     count = request.millicores // MILLI
     if request.numa is NumaPolicy.EXCLUSIVE:
@@ -135,6 +150,7 @@ def _exclusive_cpus(
         free = takeable(ledger, request, nodes=nodes, keeping=held)
         if len(free) < count:
             return too_few_cpus(ledger, request, count)
+        free, held = narrowed(ledger.capacity, request, tiers, free, count, held)
         if request.power or ledger.profiled.mask or ledger.capacity.offer.power.share:
             cpus = choose_apart(ledger, request, free, count, held)
         else:

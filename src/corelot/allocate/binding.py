@@ -1,17 +1,17 @@
 """Choose the NUMA nodes of a bound request, and what it takes from each."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 
 from corelot.allocate import covering
 from corelot.allocate.capacity import UNLIMITED, Capacity
 from corelot.allocate.covering import Vector
-from corelot.allocate.exclusive import takeable
+from corelot.allocate.exclusive import NO_TIERS, Tiers, takeable
 from corelot.allocate.ledger import Ledger
 from corelot.allocate.power.honouring import allowed_cpus
 from corelot.allocate.sites import where_is
 from corelot.allocate.wording import describe, join
-from corelot.model.cpuset import EMPTY, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
 from corelot.model.quantity import MILLI, format_bytes, format_millicores
 from corelot.model.refusal import Reason, Refusal, counted
 from corelot.model.workload import NumaPolicy, Qos, Request
@@ -19,8 +19,13 @@ from corelot.model.workload import NumaPolicy, Qos, Request
 _MOST_NODES_NAMED = 8
 
 
-def choose_nodes(ledger: Ledger, request: Request, *, held: NodeSet = EMPTY) -> NodeSet | Refusal:
-    """Return as few nodes as the request would need on an empty machine, `held` among them."""
+def choose_nodes(
+    ledger: Ledger, request: Request, *, held: NodeSet = EMPTY, tiers: Tiers = NO_TIERS
+) -> NodeSet | Refusal:
+    """Return as few nodes as the request would need on an empty machine, `held` among them.
+
+    Nodes that have all the CPUs in an earlier tier go first.
+    """
     need, rooms = _need(request), _rooms(ledger, request)
     if not held:
         # Filling the tightest node keeps the roomy ones for larger requests. A node that is
@@ -28,14 +33,44 @@ def choose_nodes(ledger: Ledger, request: Request, *, held: NodeSet = EMPTY) -> 
         sign = -1 if request.numa is NumaPolicy.EXCLUSIVE else 1
         fitting = [(sign * r[0], r, node) for node, r in rooms.items() if covering.covers(r, need)]
         if fitting:
-            return NodeSet(1 << min(fitting)[-1])
+            fitting.sort()
+            for cpus in _open_in(ledger, request, tiers):
+                for *_, node in fitting:
+                    if _millicores_in(ledger, request, cpus, node) >= need[0]:
+                        return NodeSet(1 << node)
+            return NodeSet(1 << fitting[0][-1])
     width = _width(ledger.capacity, request)
     if width is None:
         return Refusal(Reason.NUMA, lambda: _explain(ledger, request, len(rooms), rooms, held))
     nodes = _closest(ledger.capacity, rooms, need, width, held)
     if not nodes:
         return Refusal(Reason.NUMA, lambda: _explain(ledger, request, width, rooms, held))
+    for cpus in _open_in(ledger, request, tiers) if nodes != held else ():
+        most = partial(_millicores_in, ledger, request, cpus)
+        if sum(min(rooms[node][0], most(node)) for node in nodes) >= need[0]:
+            break
+        within = {node: (min(r[0], most(node)), *r[1:]) for node, r in rooms.items()}
+        if better := _closest(ledger.capacity, within, need, width, held):
+            return better
     return nodes
+
+
+def _open_in(ledger: Ledger, request: Request, tiers: Tiers) -> Iterator[int]:
+    """Yield the open CPUs of each tier that has more than the one before."""
+    last = 0
+    for tier in tiers:
+        cpus = ledger.open.mask & tier
+        if request.whole_cores:
+            cpus = ledger.capacity.topology.whole_cores(CpuSet(cpus)).mask
+        if cpus != last:
+            yield (last := cpus)
+
+
+def _millicores_in(ledger: Ledger, request: Request, cpus: int, node: int) -> int:
+    on_node = ledger.capacity.cells[node].cpus.mask
+    if request.numa is NumaPolicy.EXCLUSIVE and on_node & ~cpus:  # It would get the others too.
+        return 0
+    return (on_node & cpus).bit_count() * MILLI
 
 
 def check_nodes(ledger: Ledger, request: Request, nodes: NodeSet) -> Refusal | None:

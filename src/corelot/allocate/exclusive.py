@@ -1,6 +1,6 @@
 """Choose the CPUs of dedicated work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import product
 
@@ -18,13 +18,54 @@ _SELECTORS: dict[Selection, Callable[[Units, CpuSet, int], CpuSet]] = {
     Selection.SPREAD: selection.spread,
 }
 
+Tiers = Sequence[int]
+"""Ever wider masks of CPUs. Dedicated work uses one up before it takes from the next."""
+
+NO_TIERS: Tiers = ()
+_CPU_ZERO = 1
+
+
+def tiers_of(ledger: Ledger, own: CpuSet = EMPTY) -> Tiers:
+    """Rank the CPUs: free cores, then the core of CPU 0, then siblings of other dedicated work.
+
+    Siblings share execution units, and the kernel keeps timers and interrupts on CPU 0 that it
+    cannot move. `own` has those of the ledger's exclusive CPUs that are the workload's itself.
+    """
+    capacity = ledger.capacity
+    others = (ledger.held.mask & ~own.mask) | capacity.offer.elsewhere.mask
+    apart = ~capacity.topology.with_siblings(CpuSet(others)).mask if others else -1
+    return apart & ~capacity.units.core_zero, apart & ~_CPU_ZERO, apart, apart | ~_CPU_ZERO
+
+
+def narrowed(
+    capacity: Capacity, request: Request, tiers: Tiers, free: CpuSet, count: int, held: CpuSet
+) -> tuple[CpuSet, CpuSet]:
+    """Return the best of the free CPUs that suffice, and those of them to begin with.
+
+    Work that grows keeps all that it holds, and work that shrinks gives up its worst.
+    """
+    kept = held.mask & free.mask
+    shrinks = kept.bit_count() >= count
+    choice, sure = (kept, 0) if shrinks else (free.mask, kept)
+    for tier in tiers:
+        wider = sure | (choice & tier)
+        if wider.bit_count() >= count:
+            choice = wider
+            break
+        sure = wider
+    best = CpuSet(choice)
+    if request.whole_cores:
+        best = capacity.topology.with_siblings(best) & free
+    return best, CpuSet(sure or (choice if shrinks else 0))
+
 
 def takeable(
     ledger: Ledger, request: Request, *, nodes: NodeSet = EMPTY, keeping: CpuSet = EMPTY
 ) -> CpuSet:
     """Return the open CPUs, of `nodes` if given, less enough on each for its bound shared work.
 
-    Shared work is left the slowest CPUs, and those in `keeping` only if there are no others.
+    Shared work is left the last tier's CPUs, of those the slowest, and those in `keeping` only if
+    there are no others.
     """
     capacity, topology = ledger.capacity, ledger.capacity.topology
     usable = ledger.open & capacity.cpus_on(nodes) if nodes else ledger.open
@@ -34,21 +75,32 @@ def takeable(
         usable = topology.whole_cores(usable)
     if not ledger.demand.members:
         return usable
-    kept = topology.with_siblings(keeping) if request.whole_cores else keeping
-    order = [*(kind - kept for kind in reversed(topology.core_types)), usable - kept, usable]
+    order: list[int] = []
+    rest = usable.mask
     for node in nodes or ledger.cells:
         if not (demand := ledger.cells[node].demand).members:
             continue
-        on_node = ledger.open & capacity.cells[node].cpus
-        short = demand.floor - len(on_node - usable)
+        order = order or _worst_first(ledger, request, keeping)
+        on_node = ledger.open.mask & capacity.cells[node].cpus.mask
+        short = demand.floor - (on_node & ~rest).bit_count()
         for part in order:
             if short <= 0:
                 break
-            free = on_node & usable & part
-            left = selection.least_useful(capacity.units, free, min(short, len(free)))
-            left = topology.with_siblings(left) if request.whole_cores else left
-            usable, short = usable - left, short - len(left)
-    return usable
+            if free := on_node & rest & part:
+                if free.bit_count() > short:
+                    free = selection.least_useful(capacity.units, CpuSet(free), short).mask
+                if request.whole_cores:
+                    free = topology.with_siblings(CpuSet(free)).mask
+                rest, short = rest & ~free, short - free.bit_count()
+    return CpuSet(rest)
+
+
+def _worst_first(ledger: Ledger, request: Request, keeping: CpuSet) -> list[int]:
+    topology = ledger.capacity.topology
+    kept = topology.with_siblings(keeping) if request.whole_cores else keeping
+    outside = [*(~tier for tier in reversed(tiers_of(ledger, keeping))), -1]
+    kinds = [*(kind.mask for kind in reversed(topology.core_types)), -1]
+    return [*(part & kind & ~kept.mask for part in outside for kind in kinds), -1]
 
 
 def choose_cpus(

@@ -72,6 +72,8 @@ class Ledger(Struct, frozen=True, eq=False):
     """Exclusive CPUs whose holders name a power profile."""
     held_isolated: CpuSet = EMPTY
     """Exclusive CPUs that the kernel isolates. They were never open."""
+    held: CpuSet = EMPTY
+    """All exclusive CPUs, isolated or not."""
 
     @classmethod
     def empty(cls, capacity: Capacity) -> Ledger:
@@ -87,10 +89,11 @@ class Ledger(Struct, frozen=True, eq=False):
         return self._counting(new.values(), 1, {**self.grants, **new})
 
     def without(self, name: str) -> Ledger:
-        if name not in self.grants:
-            return self
+        return self.without_all((name,)) if name in self.grants else self
+
+    def without_all(self, names: Iterable[str]) -> Ledger:
         rest = dict(self.grants)
-        return self._counting([rest.pop(name)], -1, rest)
+        return self._counting([rest.pop(name) for name in names], -1, rest)
 
     @property
     def free_millicores(self) -> int:
@@ -151,12 +154,13 @@ class Ledger(Struct, frozen=True, eq=False):
         open_cpus, amounts, cells = self.open, dict(self.amounts), self.cells
         millicores, members = self.demand.millicores, self.demand.members
         lent, reclaimed, profiled = self.lent, self.reclaimed, self.profiled
-        isolated = self.held_isolated
+        isolated, held = self.held_isolated, self.held
         for grant in grants:
             request = grant.request
             _subtract(amounts, request.amounts, sign)
             if request.qos is Qos.DEDICATED:
                 kept = self.kept_for(grant)
+                held = held | kept if sign > 0 else held - kept
                 if request.site and request.site.isolated:
                     isolated = isolated | kept if sign > 0 else isolated - kept
                 else:
@@ -186,6 +190,7 @@ class Ledger(Struct, frozen=True, eq=False):
             self.withheld,
             profiled,
             isolated,
+            held,
         )
 
     def _count_on_nodes(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from corelot.allocate.admission import admit, regrant
 from corelot.allocate.capacity import NO_NODE
-from corelot.allocate.exclusive import choose_cpus, takeable
+from corelot.allocate.exclusive import choose_cpus, narrowed, takeable, tiers_of
 from corelot.allocate.ledger import Grant, Ledger
 from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
 from corelot.model.quantity import MILLI
@@ -59,7 +59,8 @@ def _promised_cpus(ledger: Ledger, request: Request, promise: Promise) -> CpuSet
             promised = f"was promised {counted(count, 'CPU')} on NUMA node {node}"
             return _broken(f"{promised}, which has {len(free)} free")
         if count > 0:
-            cpus |= choose_cpus(ledger.capacity, request, free, count)
+            free, first = narrowed(ledger.capacity, request, tiers_of(ledger), free, count, EMPTY)
+            cpus |= choose_cpus(ledger.capacity, request, free, count, held=first)
     return cpus
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from corelot.allocate.admission import regrant
 from corelot.allocate.capacity import Capacity
-from corelot.allocate.exclusive import choose_cpus, takeable
+from corelot.allocate.exclusive import choose_cpus, narrowed, takeable, tiers_of
 from corelot.allocate.ledger import Grant, Ledger
 from corelot.model.cpuset import CpuSet
 from corelot.model.quantity import MILLI
@@ -69,7 +69,9 @@ def _top_up(ledger: Ledger, name: str, node: int) -> Ledger:
         free = idle or takeable(seen, request, keeping=named) & on_node
         if not free:
             return ledger
-        nearest = choose_cpus(capacity, request, free | held, len(held) + 1, held=held) - held
+        tiers, count = tiers_of(ledger, ledger.kept_for(grant)), len(held) + 1
+        best, _ = narrowed(capacity, request, tiers, free | held, count, held)
+        nearest = choose_cpus(capacity, request, best, count, held=held) - held
         grown = ledger.with_grant(
             name, replace(grant, cpus=grant.cpus | CpuSet.of([nearest.first]))
         )

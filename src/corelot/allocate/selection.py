@@ -24,6 +24,7 @@ class Units:
         self.sockets = [socket.mask for socket in topology.sockets]
         self.caches = [cache.mask for cache in topology.llcs]
         self.core_of = {cpu: core.mask for core in topology.cores for cpu in core}
+        self.core_zero = self.core_of.get(0, 0)
         nodes_outside = len(self.sockets) >= len(self.nodes)
         self.outer = self.nodes if nodes_outside else self.sockets
         inner = self.sockets if nodes_outside else self.nodes
