@@ -125,13 +125,13 @@ def test_without_overlap_a_pause_is_short_too():
     assert states.count("paused") >= 15
 
 
-@pytest.mark.parametrize(("reserved", "runs_on"), [("0", "0"), ("", None)])
-def test_evicted_work_is_not_woken_on_dedicated_cpus(reserved, runs_on):
+@pytest.mark.parametrize(("reserved", "runs_on"), [("0", "0"), ("", "")])
+def test_evicted_work_runs_to_take_its_signal_if_need_be_where_it_was(reserved, runs_on):
     simulation = Simulation(even(1, 2), BATCH, reserved=reserved)
     simulation.apply(workload("db", dedicated(4 - len(reserved))))
     state = lending.relieved(simulation.state, Relief(evictions={"batch.0": "none to lend"}))
     wanted = state.confinements()["batch.0"]
-    assert (None if wanted.paused else str(wanted.cpus)) == runs_on
+    assert (wanted.paused, wanted.idle, str(wanted.cpus)) == (False, True, runs_on)
 
 
 def test_the_guard_acts_although_the_advice_is_refused():

@@ -78,7 +78,7 @@ class Witness:
                 assert service.core.enforcer.members(name), f"the end of {name} went unnoticed"
         with_process = {name for name, each in state.instances.items() if each.process}
         assert service.core.enforcer.trees.keys() == with_process
-        queued = [e for e in state.instances.values() if e.phase is Phase.QUEUED and not e.held]
+        queued = list(filter(state.is_up_for_auction, state.instances))
         assert service.runner.queued == len(queued)
         assert not list(self._home.gates.iterdir()), "a gate's note was left behind"
 

@@ -29,6 +29,9 @@ class AdviceRecord:
         why = "work came or went" if same_machine else "the machine or its settings changed"
         self._changes = {pool: each for pool, each in self._changes.items() if pool in new.pools}
         self._note_resized(old, new, why)
+        for name, each in new.instances.items() if new.instances is not old.instances else ():
+            if each.evictions > old.instances.get(name, each).evictions:
+                log.warning("%s: evicted, because %s", name, each.evicted_for)
 
     def took_outside_advice(self, old: State, new: State) -> None:
         self._source = "outside"
@@ -43,9 +46,6 @@ class AdviceRecord:
                 step = "" if size.change.before in (0, size.cpus) else f"from {size.change.before} "
                 where = "" if part.node is None else f" on NUMA node {part.node}"
                 self._note(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
-        for name, each in new.instances.items() if new.instances is not old.instances else ():
-            if each.evictions > old.instances[name].evictions:
-                log.warning("%s: evicted, because %s", name, each.evicted_for)
         self._note_curbs(old.curbs, new.curbs)
 
     def _note_curbs(self, was: Curbs, now: Curbs) -> None:

@@ -1,18 +1,18 @@
 """From one state of the agent to the next. No I/O: the agent stores the result, then applies it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 
 from msgspec.structs import replace
 
-from corelot.agent import lending
+from corelot.agent import lending, preempting
 from corelot.agent.instance import FINISHED, Ending, Exit, Instance, Phase
 from corelot.agent.state import State, capacity_of
-from corelot.allocate.admission import admit, resizable, resize
+from corelot.allocate.admission import admit, resizable
 from corelot.allocate.capacity import default_reserved
 from corelot.allocate.ledger import Grant
 from corelot.allocate.refit import heal, refit
-from corelot.auction.constraints import beyond_headroom, fit, mismatch
+from corelot.auction.constraints import fit, mismatch, regrant_for
 from corelot.auction.terms import Item
 from corelot.formats.limits import agent_instances
 from corelot.formats.qemu import without_incoming
@@ -20,9 +20,12 @@ from corelot.host.enforcer import ProcessId
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, InputError, suggest
 from corelot.model.node import AgentSettings
-from corelot.model.refusal import Refusal
+from corelot.model.refusal import Reason, Refusal, some_of
 from corelot.model.topology import Topology
-from corelot.model.workload import Workload, WorkloadType
+from corelot.model.workload import Qos, Workload, WorkloadType
+
+_MOST_HOLDERS_NAMED = 8
+_KEPT_FOR_A_SERVICE = Refusal(Reason.EVICTED, lambda: "needs room that is kept for a service")
 
 
 class Change(StrEnum):
@@ -73,37 +76,51 @@ def stop_all(state: State) -> State:
     return settle(_without(state, state.instances))
 
 
+def expect(state: State, workload: Workload, process: ProcessId) -> State:
+    """Evict what is in the way of a process. Attach it once it is no longer `awaiting`."""
+    _check_attachable(state, workload, process)
+    name = workload.instance_name(0)
+    if name in state.expected:
+        raise CorelotError(f"another {workload.name} waits for room; use another --name")
+    if mismatch(state.node, state.traits, workload.needs) or workload.request.qos is Qos.RECLAIMED:
+        return state
+    after = settle(replace(state, expected={**state.expected, name: workload}))
+    return after if name in after.awaiting or after.ledger is not state.ledger else state
+
+
+def no_longer_expected(state: State, name: str) -> State:
+    return settle(_not_expecting(state, name)) if name in state.expected else state
+
+
 def attach(state: State, workload: Workload, process: ProcessId) -> State:
     """Admit a process that exists already, now or not at all."""
-    if workload.type is WorkloadType.VM:
-        raise InputError("type: corelot has to start a VM itself; use `corelot apply`")
-    if workload.launch.unit:
-        raise InputError("unit: systemd runs that; use `corelot apply`")
-    if state.named(workload.name):
-        raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
-    for name, each in state.instances.items():
-        if each.process == process:
-            raise CorelotError(f"this process is {name} already")
+    _check_attachable(state, workload, process)
     grant = mismatch(state.node, state.traits, workload.needs) or fit(
         state.ledger, workload.request
     )
     if isinstance(grant, Refusal):
-        raise CorelotError(f"no room: it {grant.message}")
+        refusal = preempting.blaming_units(state, workload.request, grant)
+        short_of_cpus = grant.reason in (Reason.CPU, Reason.NUMA, Reason.HEADROOM)
+        raise CorelotError(f"no room: it {refusal.message}{_holders(state) * short_of_cpus}")
     instance = Instance(workload=workload, attached=True)
     instance = instance.started(process, ramping=state.ramps_up(workload)).running()
     ledger = state.ledger.with_grant(instance.name, grant)
-    state = settle(replace(state.with_instance(instance), ledger=ledger))
-    if not state.confinements()[instance.name].cpus:
-        raise CorelotError("no room: every CPU is reserved, dedicated or a dedicated one's sibling")
-    return state
+    after = _not_expecting(replace(state.with_instance(instance), ledger=ledger), instance.name)
+    if preempting.displaces(state, after, instance.name):
+        raise CorelotError(f"no room: it {_KEPT_FOR_A_SERVICE.message}")
+    after = settle(after)
+    if not after.confinements()[instance.name].cpus:
+        cause = "every CPU is reserved, dedicated or a dedicated one's sibling"
+        raise CorelotError(f"no room: {cause}{_holders(state)}")
+    return after
 
 
 def award(state: State, items: Sequence[Item]) -> tuple[State, dict[str, Refusal]]:
     """Admit what won an auction. If the state has changed so that some does not fit, admit none."""
     instances, ledger = dict(state.instances), state.ledger
     for item in items:
-        instance = instances.get(item.name)
-        if instance and instance.phase is Phase.QUEUED and not instance.held:
+        if state.is_up_for_auction(item.name) and item.name not in ledger.grants:
+            instance = instances[item.name]
             workload = instance.workload
             misfit = mismatch(state.node, state.traits, workload.needs)
             grant = misfit or admit(ledger, workload.request)
@@ -112,6 +129,16 @@ def award(state: State, items: Sequence[Item]) -> tuple[State, dict[str, Refusal
             ledger = ledger.with_grant(item.name, grant)
             instances[item.name] = replace(instance, phase=Phase.STARTING)
     return settle(replace(state, instances=instances, ledger=ledger)), {}
+
+
+def refused(state: State, refusals: Mapping[str, Refusal]) -> State:
+    """Record why instances lost an auction."""
+    told = {
+        name: preempting.blaming_units(state, state.instances[name].workload.request, refusal)
+        for name, refusal in refusals.items()
+        if state.is_up_for_auction(name)
+    }
+    return replace(state, refusals={**state.refusals, **told})
 
 
 def ended(state: State, name: str, how: Exit) -> State:
@@ -161,19 +188,48 @@ def beside(state: State, theirs: CpuSet) -> State:
 
 
 def settle(state: State) -> State:
-    """Put free room to use, first for what is degraded and then for updates, and lay out pools."""
+    """Put free room to use, first for what is degraded and then for updates, and lay out pools.
+
+    Services that still have none evict reclaimed work.
+    """
     state = replace(state, ledger=heal(state.ledger))
     while True:
         before = state.ledger
         for name in [n for n, each in state.instances.items() if each.update and not each.ending]:
             state = _try_update(state, state.instances[name])
-        if state.ledger is before:  # One that shrank may have made room for one before it.
+        if state.ledger is before:
+            state = preempting.make_room(state)
+        if state.ledger is before:  # One that shrank or went may have made room for another.
             break
     waiting = {
         n for n, each in state.instances.items() if each.phase is Phase.QUEUED or each.update
     }
     refusals = {name: refusal for name, refusal in state.refusals.items() if name in waiting}
     return lending.laid_out(replace(state, refusals=refusals))
+
+
+def _check_attachable(state: State, workload: Workload, process: ProcessId) -> None:
+    if workload.type is WorkloadType.VM:
+        raise InputError("type: corelot has to start a VM itself; use `corelot apply`")
+    if workload.launch.unit:
+        raise InputError("unit: systemd runs that; use `corelot apply`")
+    if state.named(workload.name):
+        raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
+    for name, each in state.instances.items():
+        if each.process == process:
+            raise CorelotError(f"this process is {name} already")
+
+
+def _not_expecting(state: State, name: str) -> State:
+    return replace(state, expected={n: each for n, each in state.expected.items() if n != name})
+
+
+def _holders(state: State) -> str:
+    """Those of `corelot run` come first: one lasts for as long as anything that it left behind."""
+    cpus = {name: grant.cpus for name, grant in state.ledger.grants.items() if grant.cpus}
+    names = sorted(cpus, key=lambda name: not state.instances[name].attached)
+    held = [f"{name} holds CPU {cpus[name]}" for name in names]
+    return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
 
 
 def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change]:
@@ -229,7 +285,8 @@ def _try_update(state: State, instance: Instance) -> State:
         # A service goes on as it was, also through its restarts. An outdated task must not begin.
         as_it_was = state.ledger.grants[name].request == old.request
         if instance.process or (old.type is WorkloadType.SERVICE and as_it_was):
-            return replace(state, refusals={**state.refusals, name: grant})
+            refusal = preempting.blaming_units(state, new.request, grant)
+            return replace(state, refusals={**state.refusals, name: refusal})
         queued = state.with_instance(Instance(workload=new, restarts=instance.restarts))
         return replace(queued, ledger=state.ledger.without(name))
     # Only a process itself can extend its memory policy to another NUMA node.
@@ -248,16 +305,13 @@ def _try_update(state: State, instance: Instance) -> State:
 
 
 def _regrant(state: State, name: str, new: Workload) -> Grant | Refusal:
-    old, rest = state.ledger.grants[name], state.ledger.without(name)
-    if refusal := mismatch(state.node, state.traits, new.needs):
-        return refusal
-    if new.request == old.request:
-        return old
-    if not resizable(old.request, new.request):
-        return fit(rest, new.request)
-    grows = new.request.millicores > old.request.millicores
-    refusal = beyond_headroom(rest, new.request) if grows else None
-    return refusal or resize(state.ledger, name, new.request)
+    ledger = state.ledger
+    grant = mismatch(state.node, state.traits, new.needs) or regrant_for(ledger, name, new.request)
+    if isinstance(grant, Grant) and new.request.qos is Qos.RECLAIMED:
+        after = replace(state, ledger=ledger.with_grant(name, grant))
+        if grant is not ledger.grants[name] and preempting.displaces(state, after, name):
+            return _KEPT_FOR_A_SERVICE
+    return grant
 
 
 def _without(state: State, names: Iterable[str]) -> State:

@@ -58,14 +58,13 @@ def relieved(state: State, relief: Relief) -> State:
     """Curb and evict. A gang goes as a whole, since it is of no use in part."""
     if state.settings.observe:
         return state
-    ending = Ending.EVICT_AT_ONCE if relief.memory_is_short else Ending.EVICT
     for name, why in relief.evictions.items():
         workload = state.instances[name].workload
         for each in state.named(workload.name) if workload.gang else [name]:
             instance = state.instances[each]
             if instance.process and not instance.ending:
                 count = instance.evictions + 1
-                evicted = replace(instance, ending=ending, evictions=count, evicted_for=why)
+                evicted = replace(instance, ending=Ending.EVICT, evictions=count, evicted_for=why)
                 state = state.with_instance(evicted)
     return state if relief.curbs == state.curbs else laid_out(replace(state, curbs=relief.curbs))
 

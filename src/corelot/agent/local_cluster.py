@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from corelot.agent import decisions
 from corelot.agent.cluster import Commit
 from corelot.agent.core import Core
 from corelot.agent.database import StoreError
-from corelot.agent.instance import Instance, Phase
+from corelot.agent.instance import Instance
 from corelot.agent.runner import Report, Runner
 from corelot.agent.state import State
 from corelot.auction.terms import Bidder
@@ -49,13 +47,12 @@ class LocalCluster:
 
     def _take_report(self, report: Report) -> None:
         if report.refused:
-            state = self._core.state
             with suppress(StoreError):
-                self._core.commit(replace(state, refusals={**state.refusals, **report.refused}))
+                self._core.commit(decisions.refused(self._core.state, report.refused))
 
 
 def _queued(state: State) -> dict[str, Instance]:
-    return {n: i for n, i in state.instances.items() if i.phase is Phase.QUEUED and not i.held}
+    return {n: i for n, i in state.instances.items() if state.is_up_for_auction(n)}
 
 
 def _has_more_room(old: State, new: State) -> bool:

@@ -14,6 +14,7 @@ from corelot.agent.cluster import Cluster, Commit, Patience
 from corelot.agent.roster import Roster, insist, warn_of
 from corelot.allocate.ledger import Grant
 from corelot.auction.batch import hold_auction
+from corelot.auction.order import rank
 from corelot.auction.terms import Item
 from corelot.model.auction import Rules
 from corelot.model.errors import CorelotError
@@ -170,9 +171,7 @@ class Runner:
         items |= fresh
         if self._most_in_round and len(items) > self._most_in_round:
             # New work first, or what fits nowhere could fill every round.
-            ranked = sorted(
-                items.items(), key=lambda e: (e[0] not in fresh, -e[1].workload.priority)
-            )
+            ranked = sorted(items.items(), key=lambda e: (e[0] not in fresh, *rank(e[1].workload)))
             items, self._batch = (
                 dict(ranked[: self._most_in_round]),
                 dict(ranked[self._most_in_round :]),

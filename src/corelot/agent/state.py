@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.agent.instance import EVICTIONS, Instance, Phase
+from corelot.agent.instance import Instance, Phase
 from corelot.allocate.advice import NO_ADVICE, Advice
 from corelot.allocate.capacity import Capacity
 from corelot.allocate.ledger import Ledger
@@ -47,6 +47,12 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     """What was discovered, once a VM made that worth asking. Not stored."""
     refusals: Mapping[str, Refusal] = {}
     """Why instances are queued, or their updates wait. Not stored."""
+    expected: Mapping[str, Workload] = {}
+    """Each `corelot run` for which room is being made. Not stored."""
+    awaiting: frozenset[str] = frozenset()
+    """The services and updates that have their room once some processes have ended. Not stored."""
+    deferred: frozenset[str] = frozenset()
+    """What stays out of the auction until then, if it is queued. Not stored."""
 
     def with_instance(self, instance: Instance) -> "State":
         return replace(self, instances={**self.instances, instance.name: instance})
@@ -116,6 +122,11 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             starting=sum(map(self.is_starting, self.ledger.grants)),
         )
 
+    def is_up_for_auction(self, name: str) -> bool:
+        instance = self.instances.get(name)
+        queued = instance is not None and instance.phase is Phase.QUEUED and not instance.held
+        return queued and name not in self.deferred
+
     def is_starting(self, name: str) -> bool:
         """One that has no CPU to start on may wait for long, and must hold up nobody."""
         placement = self.instances[name].phase is Phase.STARTING and self.placement(name)
@@ -130,11 +141,10 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 continue
             placed, limits = self._place(name, self.pools), instance.workload.limits
             cpus = placed.cpus or self._place(name, self.uncurbed_pools).cpus
-            # What is being stopped has to run, or it could not act on the signal.
+            # What is being stopped has to run, or it could not act on the signal. With every
+            # CPU dedicated it stays on those that it had last.
             if instance.ending and not cpus:
                 cpus = self.ledger.open or self.ledger.capacity.reserved
-            # Only a person's own request may put it back on CPUs that are dedicated by now.
-            may_run = instance.ending and (cpus or instance.ending not in EVICTIONS)
             wanted[name] = Confinement(
                 process=instance.process,
                 cpus=cpus,
@@ -143,7 +153,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 millicores=request.millicores,
                 exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
-                paused=not placed.cpus and not may_run,
+                paused=not placed.cpus and not instance.ending,
                 # A quota throttles even a process that has its CPUs to itself.
                 limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
                 unit=instance.unit,

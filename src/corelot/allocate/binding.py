@@ -33,12 +33,8 @@ def choose_nodes(
         sign = -1 if request.numa is NumaPolicy.EXCLUSIVE else 1
         fitting = [(sign * r[0], r, node) for node, r in rooms.items() if covering.covers(r, need)]
         if fitting:
-            fitting.sort()
-            for cpus in _open_in(ledger, request, tiers):
-                for *_, node in fitting:
-                    if _millicores_in(ledger, request, cpus, node) >= need[0]:
-                        return NodeSet(1 << node)
-            return NodeSet(1 << fitting[0][-1])
+            in_order = [node for _, _, node in sorted(fitting)]
+            return NodeSet(1 << _first_by_tier(ledger, request, tiers, in_order))
     width = _width(ledger.capacity, request)
     if width is None:
         return Refusal(Reason.NUMA, lambda: _explain(ledger, request, len(rooms), rooms, held))
@@ -53,6 +49,14 @@ def choose_nodes(
         if better := _closest(ledger.capacity, within, need, width, held):
             return better
     return nodes
+
+
+def _first_by_tier(ledger: Ledger, request: Request, tiers: Tiers, nodes: list[int]) -> int:
+    for cpus in _open_in(ledger, request, tiers):
+        for node in nodes:
+            if _millicores_in(ledger, request, cpus, node) >= request.millicores:
+                return node
+    return nodes[0]
 
 
 def _open_in(ledger: Ledger, request: Request, tiers: Tiers) -> Iterator[int]:

@@ -75,6 +75,13 @@ def takeable(
         usable = topology.whole_cores(usable)
     if not ledger.demand.members:
         return usable
+    return _less_floors(ledger, request, usable, nodes, keeping)
+
+
+def _less_floors(
+    ledger: Ledger, request: Request, usable: CpuSet, nodes: NodeSet, keeping: CpuSet
+) -> CpuSet:
+    capacity, topology = ledger.capacity, ledger.capacity.topology
     order: list[int] = []
     rest = usable.mask
     for node in nodes or ledger.cells:

@@ -1,6 +1,6 @@
 """Whether one node takes one instance. Every strategy ends by asking this."""
 
-from corelot.allocate.admission import admit
+from corelot.allocate.admission import admit, resizable, resize
 from corelot.allocate.ledger import Grant, Ledger
 from corelot.model.needs import Needs, NodeTerms, Requirement, Taint
 from corelot.model.node import HOSTNAME_LABEL, Traits
@@ -56,6 +56,18 @@ def label(node: str, traits: Traits, key: str) -> str | None:
 
 def fit(ledger: Ledger, request: Request) -> Grant | Refusal:
     return beyond_headroom(ledger, request) or admit(ledger, request)
+
+
+def regrant_for(ledger: Ledger, name: str, request: Request) -> Grant | Refusal:
+    """Fit a new request of a placed instance: where it is, unless that takes a new place."""
+    old = ledger.grants[name]
+    if request == old.request:
+        return old
+    if not resizable(old.request, request):
+        return fit(ledger.without(name), request)
+    grows = request.millicores > old.request.millicores
+    refusal = beyond_headroom(ledger.without(name), request) if grows else None
+    return refusal or resize(ledger, name, request)
 
 
 def headroom(ledger: Ledger) -> int:

@@ -6,10 +6,10 @@ from itertools import chain
 from operator import attrgetter
 
 from corelot.auction.terms import Item
-from corelot.model.workload import Qos, WorkloadType
+from corelot.model.workload import Qos, Workload, WorkloadType
 
 Lots = list[list[Item]]
-_Class = tuple[int, bool, bool, int, int, bool]
+_Class = tuple[bool, int, bool, int, int, bool]
 
 _memory = attrgetter("workload.request.memory")
 _FIXTURE, _FIRST_INSTANCE, _TASK, _OTHER_INSTANCE = range(4)
@@ -39,6 +39,11 @@ def lots(items: Iterable[Item]) -> Lots:
     return found
 
 
+def rank(workload: Workload) -> tuple[bool, int]:
+    """Reclaimed work gets what the others leave, whatever its priority: they would evict it."""
+    return workload.request.qos is Qos.RECLAIMED, -workload.priority
+
+
 def _class_of(item: Item) -> _Class:
     """Every service gets one instance before any gets a second."""
     workload = item.workload
@@ -48,9 +53,7 @@ def _class_of(item: Item) -> _Class:
         group, index = _TASK, 0
     else:
         group, index = (_OTHER_INSTANCE if item.index else _FIRST_INSTANCE), item.index
-    # Headroom is what the others leave, so it is known only once they are placed.
-    last = workload.request.qos is Qos.RECLAIMED
     # Work that could go anywhere must not take the only CPUs, or NUMA node, that another can use.
     site = workload.request.site
     has_choice = not item.fixture and not (site and site.cpus)
-    return -workload.priority, last, has_choice, group, index, site is None
+    return *rank(workload), has_choice, group, index, site is None

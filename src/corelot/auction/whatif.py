@@ -1,13 +1,18 @@
 """A plan: seat what runs, empty the drained nodes, and auction the rest."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from msgspec import structs
 
 from corelot.allocate.ledger import Ledger
 from corelot.allocate.placement import Placement, place_all
 from corelot.allocate.pools import Pools, lay_out
 from corelot.allocate.power.plan import PowerPlan, plan_power
+from corelot.allocate.preemption import admitting, choose_victims, reason_for_eviction
 from corelot.auction.batch import hold_auction
+from corelot.auction.constraints import mismatch
+from corelot.auction.order import lots
 from corelot.auction.rates import with_rates
 from corelot.auction.seating import seat
 from corelot.auction.terms import Bidder, Item, Result, Running
@@ -15,6 +20,9 @@ from corelot.model.auction import Rules
 from corelot.model.errors import InputError, suggest
 from corelot.model.node import Node
 from corelot.model.refusal import Reason, Refusal
+from corelot.model.workload import Qos, Workload
+
+_NOT_FOR_ROOM = Reason.MAX_STARTING, Reason.NOT_MIGRATABLE
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Question:
     bidders: Sequence[Bidder]
     rules: Rules
     items: Mapping[str, Item]
-    """What is auctioned: the instances that are not running, and those of drained nodes."""
+    """What is auctioned: the instances that are not running, and those that have to move."""
     running: Mapping[str, Running]
     drained: Sequence[Bidder]
     misfits: Mapping[str, str]
@@ -88,10 +96,12 @@ def pose(
 
 
 def answer(question: Question) -> Plan:
-    stuck = _immobile(question)
-    items = (item for name, item in question.items.items() if name not in stuck)
-    result = hold_auction(items, question.bidders, question.rules)
-    result.refusals.update(stuck)
+    result = _auction(question)
+    if victims := _victims(question, result):
+        question = _evicting(question, victims)
+        result = _auction(question)
+        for name in victims.keys() & result.refusals.keys():
+            result.refusals[name] = _evicted_for(victims[name])
     outcomes = []
     for bidder in question.bidders:
         ledger = result.ledgers[bidder.name]
@@ -99,6 +109,71 @@ def answer(question: Question) -> Plan:
         placements = place_all(ledger, pools)
         outcomes.append(Outcome(bidder, ledger, pools, placements, plan_power(ledger, pools)))
     return Plan(question, result, outcomes)
+
+
+def _auction(question: Question) -> Result:
+    stuck = _immobile(question)
+    items = (item for name, item in question.items.items() if name not in stuck)
+    result = hold_auction(items, question.bidders, question.rules)
+    result.refusals.update(stuck)
+    return result
+
+
+def _victims(question: Question, result: Result) -> dict[str, str]:
+    """Return the running work that an agent would evict, with the service that it goes for."""
+    evictable: dict[str, dict[str, Workload]] = {}
+    for name, each in question.running.items():
+        workload = each.item.workload
+        ours = not (each.item.pod or workload.launch.unit or name in question.items)
+        if ours and workload.request.qos is Qos.RECLAIMED:
+            evictable.setdefault(each.node, {})[name] = workload
+    hosts = [bidder for bidder in question.bidders if bidder.name in evictable]
+    ledgers = {}
+    for host in hosts:  # New reclaimed work only has what the refused services left.
+        ledger = result.ledgers[host.name]
+        new = ledger.grants.keys() - host.ledger.grants.keys()
+        ledgers[host.name] = ledger.without_all(
+            name for name in new if ledger.grants[name].request.qos is Qos.RECLAIMED
+        )
+    refused = (
+        question.items[n] for n, r in result.refusals.items() if r.reason not in _NOT_FOR_ROOM
+    )
+    victims: dict[str, str] = {}
+    for lot in lots(refused) if hosts else ():
+        workload = lot[0].workload
+        if lot[0].pod or workload.request.qos is Qos.RECLAIMED:
+            continue
+        admitted = admitting({item.name: item.workload.request for item in lot})
+        suitable = [h.name for h in hosts if not mismatch(h.name, h.traits, workload.needs)]
+        # Earlier victims may have left more room than their service takes.
+        node = next((node for node in suitable if admitted(ledgers[node])), None)
+        for host_name in suitable if node is None else ():
+            left = {n: each for n, each in evictable[host_name].items() if n not in victims}
+            if chosen := choose_victims(ledgers[host_name], left, admitted):
+                victims |= dict.fromkeys(chosen, lot[0].name)
+                node, ledgers[host_name] = host_name, ledgers[host_name].without_all(chosen)
+                break
+        if node is not None:
+            ledgers[node] = admitted(ledgers[node]) or ledgers[node]
+    return victims
+
+
+def _evicting(question: Question, victims: Collection[str]) -> Question:
+    """Return the question with the victims off their nodes, and in the auction."""
+    bidders = [
+        structs.replace(b, ledger=b.ledger.without_all(b.ledger.grants.keys() & victims))
+        for b in question.bidders
+    ]
+    return replace(
+        question,
+        bidders=bidders,
+        items={**question.items, **{name: question.running[name].item for name in victims}},
+        misfits={name: why for name, why in question.misfits.items() if name not in victims},
+    )
+
+
+def _evicted_for(service: str) -> Refusal:
+    return Refusal(Reason.EVICTED, lambda: f"evicted, because {reason_for_eviction(service)}")
 
 
 def _immobile(question: Question) -> dict[str, Refusal]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from corelot.agent.core import BaseCore
 from corelot.agent.database import StoreError
-from corelot.agent.instance import EVICTIONS, Ending, Instance, Phase
+from corelot.agent.instance import EVICTIONS, Instance, Phase
 from corelot.agent.state import State
 from corelot.kube.api import CONFLICT, NOT_FOUND, Api, ApiError, Object
 from corelot.kube.events import Event, Events, PodRef
@@ -98,9 +98,7 @@ class Tenants:
         pod = self._enforcer.pods.get(instance.pod)
         if pod is None or pod.terminating:
             return True
-        options: dict[str, object] = {"preconditions": {"uid": instance.pod}}
-        if instance.ending is Ending.EVICT_AT_ONCE:
-            options["gracePeriodSeconds"] = round(instance.grace_seconds)
+        options = {"preconditions": {"uid": instance.pod}}
         metadata = {"name": pod.ref.name, "namespace": pod.ref.namespace}
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
         try:
