@@ -21,15 +21,20 @@ def second(two_cpus):
         yield corelot
 
 
+def test_root_does_not_heed_another_users_claims(nobody, second):
+    nobody.apply(DB)
+    assert second.apply({**DB, "cpu": 2})["placed"]["db.0"]["cpus"] == nobody.both
+
+
 def test_another_users_dedicated_cpu_is_not_handed_out_while_it_is_in_use(nobody, second):
-    theirs = nobody.apply(DB)["placed"]["db.0"]
-    nobody.kill_agent()
+    theirs = second.apply(DB)["placed"]["db.0"]
+    second.kill_agent()
     [other] = set(nobody.pair) - {theirs["cpus"]}
-    status = second.apply(DB, {**DB, "name": "more"}, status=1)
+    status = nobody.apply(DB, {**DB, "name": "more"}, status=1)
     assert status["placed"]["db.0"]["cpus"] == other
     assert "1 dedicated by other agents" in status["unplaced"]["more.0"]["message"]
     os.kill(theirs["pid"], signal.SIGKILL)
-    assert second.until("more.0", state="running")["cpus"] == theirs["cpus"]
+    assert nobody.until("more.0", state="running")["cpus"] == theirs["cpus"]
 
 
 def test_shared_work_makes_way_for_a_neighbour_but_keeps_what_it_was_promised(affinity, second):
@@ -92,7 +97,7 @@ def test_an_observer_starts_work_unconfined_and_shows_wanted_beside_actual(two_c
         anywhere = cpus_of(os.getpid())
         status = corelot.apply(DB, agent={"observe": True, "reserved_cpus": two_cpus[1]})
         db = eventually(lambda: corelot.instance("db.0"), lambda entry: "usage" in entry)
-        assert (db["cpus"], db["actual_cpus"]) == (str(two_cpus[0][0]), anywhere)
+        assert (db["cpus"], db["actual_cpus"]) == (str(min(set(two_cpus[0]) - {0})), anywhere)
         assert (status["agent"]["enforcement"], status["agent"]["cgroup_root"]) == ("observe", None)
         assert (
             Path(f"/proc/{db['pid']}/cgroup").read_text() == Path("/proc/self/cgroup").read_text()
