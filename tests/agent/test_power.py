@@ -1,8 +1,10 @@
 """What an agent decides about power, and keeps of it."""
 
+import asyncio
 from contextlib import closing
 from itertools import permutations
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from msgspec.structs import replace
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 from corelot.agent import decisions, power_decisions
 from corelot.agent.instance import Exit
 from corelot.agent.power_metrics import power_metrics
+from corelot.agent.powering import Powering
 from corelot.agent.recovery import recover
 from corelot.agent.store import Store, Stored, StoredPower
 from corelot.cli.power_checks import check_power
@@ -20,7 +23,6 @@ from corelot.formats.power_report import power_entry
 from corelot.formats.topology.shape import read_shape
 from corelot.host.enforcer import ProcessId
 from corelot.host.linux.energy import EnergyMeter
-from corelot.host.linux.power import PowerApplier
 from corelot.host.linux.power_files import PowerFiles
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings
@@ -117,22 +119,34 @@ def test_an_edit_that_makes_what_is_stored_impossible_is_refused_at_its_line(
         check_power(read_inputs([str(edit)]), MACHINE)
 
 
-def test_frequency_and_energy_are_exported_in_hertz_and_joules(tmp_path):
-    zone = tmp_path / "intel-rapl:0"
-    write_folder(tmp_path, {"cpu3/cpufreq/scaling_cur_freq": 2_400_000})
-    write_folder(zone, {"name": "package-0", "max_energy_range_uj": 1000})
-    meter = EnergyMeter(str(tmp_path))
-    for reading in (990, 10):
-        write_folder(zone, {"energy_uj": reading})
-        meter.sample()
-    applier = PowerApplier(PowerFiles(str(tmp_path)), {}, pytest.fail)
+def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("corelot.agent.powering.EnergyMeter", lambda: EnergyMeter(str(tmp_path)))
     state = applied(started("node1"), power_objects=OBJECTS)
-    metrics = power_metrics(state, SimpleNamespace(applier=applier, energy=lambda: meter))
-    assert {(s.name, *s.labels.values()): s.value for each in metrics for s in each.samples} == {
+    core = SimpleNamespace(state=state, problems={}, note=lambda *_: None)
+    powering = Powering(core, None, StoredPower(), PowerFiles(str(tmp_path)))
+
+    def scrape(khz, microjoules):
+        write_folder(tmp_path, {"cpu3/cpufreq/scaling_cur_freq": khz})
+        write_folder(tmp_path / "intel-rapl:0", {"name": "package-0", "energy_uj": microjoules})
+        metrics = power_metrics(state, powering)
+        return {(s.name, *s.labels.values()): s.value for each in metrics for s in each.samples}
+
+    first = scrape(2_412_345, 5)
+    assert first == {
         ("corelot_cpu_frequency_hertz", "3"): 2.4e9,
         ("corelot_power_profile_cpus", "share", "shared-node1"): 62,
         ("corelot_power_writes_total",): 0,
-        ("corelot_energy_joules_total", "0", "package-0"): 20e-6,
+        ("corelot_energy_joules_total", "0", "package-0"): 0,
+    }
+    assert scrape(2_987_654, 1_234_567_890) == first
+    sleep = AsyncMock(side_effect=[None, TimeoutError])
+    monkeypatch.setattr("corelot.agent.powering.asyncio", SimpleNamespace(sleep=sleep))
+    with pytest.raises(TimeoutError):
+        asyncio.run(powering.meter())
+    sleep.assert_called_with(30)
+    assert scrape(1_200_000, 9_000_000_000) == first | {
+        ("corelot_cpu_frequency_hertz", "3"): 3e9,
+        ("corelot_energy_joules_total", "0", "package-0"): 1200,
     }
 
 

@@ -1,4 +1,4 @@
-"""Frequency and energy for Prometheus, read from the kernel when they are asked for."""
+"""Frequency and energy for Prometheus. Whoever can connect sees them, so they are coarse."""
 
 from collections.abc import Iterator
 
@@ -9,17 +9,21 @@ from corelot.agent.state import State
 from corelot.host.linux.power_files import MAX, MIN
 from corelot.model.cpuset import CpuSet
 
-_FREQUENCIES = (
-    ("scaling_cur_freq", "frequency", "Each CPU's clock speed, as the kernel reports it."),
+_LIMITS = (
     (MIN, "frequency_min", "The lower limit that is in effect."),
     (MAX, "frequency_max", "The upper limit that is in effect."),
 )
-_HZ_PER_KHZ, _MICROJOULES = 1000, 1e6
+_HZ_PER_KHZ = 1000
 
 
 def power_metrics(state: State, powering: Powering) -> Iterator[Metric]:
     files, scalings = powering.applier.files, state.ledger.capacity.topology.controls.scalings
-    for file, name, text in _FREQUENCIES:
+    readings, text = powering.readings(), "Each CPU's clock speed, read every 30 s, to 100 MHz."
+    speeds = GaugeMetricFamily("corelot_cpu_frequency_hertz", text, labels=["cpu"])
+    for cpu, speed in readings.khz.items():
+        speeds.add_metric([str(cpu)], speed * _HZ_PER_KHZ)
+    yield speeds
+    for file, name, text in _LIMITS:
         speeds = GaugeMetricFamily(f"corelot_cpu_{name}_hertz", text, labels=["cpu"])
         for cpu in CpuSet.union(scaling.cpus for scaling in scalings):
             if khz := files.number(files.policy_of(cpu), file):
@@ -33,8 +37,8 @@ def power_metrics(state: State, powering: Powering) -> Iterator[Metric]:
     yield profiles
     text = "Writes of power settings."
     yield CounterMetricFamily("corelot_power_writes", text, powering.applier.writes)
-    text = "Energy that each RAPL zone has used since the first scrape."
+    text = "Energy that each RAPL zone has used since the first scrape, read every 30 s, to 100 J."
     energy = CounterMetricFamily("corelot_energy_joules", text, labels=["zone", "name"])
-    for key, zone in powering.energy().zones.items():
-        energy.add_metric([key, zone.name], zone.microjoules / _MICROJOULES)
+    for zone, joules in readings.joules.items():
+        energy.add_metric(zone, joules)
     yield energy

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from corelot.agent.core import BaseCore
 from corelot.agent.state import State
@@ -15,15 +16,27 @@ from corelot.formats.power_report import warnings_of
 from corelot.host.linux.energy import EnergyMeter
 from corelot.host.linux.power import Originals, PowerApplier
 from corelot.host.linux.power_files import PowerFiles
+from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.topology import Topology
 
 log = logging.getLogger(__name__)
 
 _SUBJECT = "the power settings"
-_ROUND_SECONDS, _ENERGY_SECONDS = 1.0, 30.0
+_ROUND_SECONDS = 1.0
+# Fine readings of energy or speed tell what other programs compute (CVE-2020-8694, Hertzbleed).
+_READING_SECONDS, _JOULES_STEP, _KHZ_STEP = 30.0, 100, 100_000
+_MICROJOULES = 1_000_000
 _REMEMBERED_WARNINGS = 256
 _DETAILS = re.compile(r"(CPU|held at) [0-9,-]+| \(in .*")
+
+
+class Readings(NamedTuple):
+    """Energy and clock speeds, coarse enough for anyone to see."""
+
+    joules: Mapping[tuple[str, str], int]
+    """By the id and name of each RAPL zone, since the first reading."""
+    khz: Mapping[int, int]
 
 
 class Powering:
@@ -35,6 +48,7 @@ class Powering:
             store.save_power(stored := StoredPower())
         self.applier = PowerApplier(files or PowerFiles(), stored.originals, self._remember)
         self._energy = EnergyMeter()
+        self._readings: Readings | None = None
         self._applied: tuple[PowerPlan, Topology] | None = None
         self._said: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
         self._in_use, self._metered = asyncio.Event(), asyncio.Event()
@@ -73,17 +87,17 @@ class Powering:
             else:
                 self.follow(self._core.state)
 
-    def energy(self) -> EnergyMeter:
+    def readings(self) -> Readings:
+        """Return the last ones. Only a timer takes new ones, so no caller chooses the moment."""
         self._metered.set()
-        self._energy.sample()
-        return self._energy
+        return self._readings or self._take_readings()
 
     async def meter(self) -> None:
-        """Once someone has asked for the energy, read it often enough to see every wrap."""
+        """Once someone has asked for readings, take them often enough to see every wrap."""
         await self._metered.wait()
         while True:
-            await asyncio.sleep(_ENERGY_SECONDS)
-            self._attempt(self._energy.sample)
+            await asyncio.sleep(_READING_SECONDS)
+            self._attempt(self._take_readings)
 
     def restore(self) -> list[str]:
         """Return a warning if some settings cannot be put back now. Those stay stored."""
@@ -96,6 +110,21 @@ class Powering:
         warning = f"{left[0]}{more} cannot be restored ({cause}); run `corelot down` again later"
         log.warning("%s", warning)
         return [warning]
+
+    def _take_readings(self) -> Readings:
+        self._energy.sample()
+        joules = {
+            (key, zone.name): zone.microjoules // (_JOULES_STEP * _MICROJOULES) * _JOULES_STEP
+            for key, zone in self._energy.zones.items()
+        }
+        files, topology = self.applier.files, self._core.state.ledger.capacity.topology
+        khz = {
+            cpu: round(speed / _KHZ_STEP) * _KHZ_STEP
+            for cpu in CpuSet.union(scaling.cpus for scaling in topology.controls.scalings)
+            if (speed := files.number(files.policy_of(cpu), "scaling_cur_freq"))
+        }
+        self._readings = Readings(joules, khz)
+        return self._readings
 
     def _on_commit(self, _: State, new: State) -> None:
         self.follow(new)
