@@ -44,10 +44,10 @@ def test_an_update_that_does_not_fit_never_stops_the_process():
 @pytest.mark.parametrize(
     ("old", "new", "policy"),
     [
-        (dedicated(2, site=site(near="eth0")), dedicated(2, site=site(near="eth1")), "bind:1"),
+        (dedicated(2, site=site(near="eth0")), dedicated(2, site=site(near="eth1")), "preferred:1"),
         (dedicated(2), dedicated(2, site=site(isolated=True)), ""),
         (request(), request(memory_policy=MemoryPolicy.INTERLEAVE), "interleave:0-1"),
-        (dedicated(2, numa="bind"), dedicated(9, numa="bind"), "bind:0-1"),
+        (dedicated(2, numa="bind"), dedicated(9, numa="bind", memory=1), "bind:0-1"),
     ],
 )
 def test_a_new_site_or_memory_policy_takes_a_new_process(old, new, policy):
@@ -179,3 +179,39 @@ def test_work_that_has_no_cpu_to_start_on_does_not_count_as_starting():
     assert (state.instances["batch.0"].phase, state.bidder().starting) == (Phase.STARTING, 0)
     state = decisions.ended(decisions.stop(state, ["db"])[0], "db.0", Exit(0))
     assert state.bidder().starting == 1
+
+
+def memory_of(state):
+    """Return the policy of a new process, the nodes of its cpuset, and those that are shown."""
+    nodes = state.confinements()["db.0"].nodes
+    return state.memory_policy("db.0"), str(nodes), shown(state, "db.0")["numa"]
+
+
+def on_node_1(**more):
+    return workload("db", dedicated(2, site=site(numa_nodes="1"), **more))
+
+
+BOUND, SPILLING = ("bind:1", "1", "1"), ("preferred:1", "0-1", "1")
+
+
+@pytest.mark.parametrize(
+    ("more", "wanted"),
+    [({}, SPILLING), ({"memory": 1}, BOUND), ({"memory_policy": MemoryPolicy.BIND}, BOUND)],
+)
+def test_bound_work_that_states_no_memory_only_prefers_its_nodes(more, wanted):
+    assert memory_of(running(on_node_1(**more))) == wanted
+
+
+@pytest.mark.parametrize("cause", ["an earlier version", "an update"])
+def test_a_process_that_was_started_bound_stays_so_until_it_restarts(cause):
+    if cause == "an update":
+        state, _ = decisions.apply(running(on_node_1(memory=1)), [on_node_1()])
+    else:
+        state = running(on_node_1())
+        stored = encode(state.ledger.grants["db.0"]).replace(',"spills":true', "")
+        state = replace(state, ledger=state.ledger.with_grant("db.0", decode(stored, Grant)))
+    state = after_restart(state, state.boot, even())
+    assert (memory_of(state), state.instances["db.0"].ending) == (BOUND, None)
+    state = decisions.ended(state, "db.0", Exit(1))
+    state = state.with_instance(state.instances["db.0"].started(ProcessId(9, 9)))
+    assert memory_of(state) == SPILLING

@@ -122,7 +122,7 @@ def test_a_kubernetes_node_is_believed_about_the_profiles_that_it_advertises(pla
     node = kubernetes_node("n", **{"power.intel.com/custom": 4})
     document = plan(listed(node, pod("a", 4, "custom"), pod("b", 1, "performance")), status=1)
     assert document["nodes"]["n"]["power"] == {
-        "custom": {"cpus": "0-3", "min_mhz": None, "max_mhz": None}
+        "custom": {"cpus": "1-4", "min_mhz": None, "max_mhz": None}
     }
     assert document["unplaced"]["b"]["reason"] == "power"
 

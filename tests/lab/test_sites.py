@@ -80,8 +80,10 @@ def test_numa_maps_shows_each_memory_policy(fresh, cgroup_root):
     fresh.start_agent(cgroup_root=cgroup_root)
     cases = {
         "default": {},
-        "bind:1": {"numa_nodes": "1"},
-        "prefer:1": {"numa_nodes": "1", "memory_policy": "preferred"},
+        "bind:1": {"numa_nodes": "1", "memory": "16Mi"},
+        "bind:0": {"numa_nodes": "0", "memory_policy": "bind"},
+        "prefer:1": {"numa_nodes": "1"},
+        "prefer:0": {"numa_nodes": "0", "memory_policy": "preferred"},
         "prefer (many):0-1": {"numa_nodes": "0-1", "memory_policy": "preferred"},
         "interleave:0-1": {"memory_policy": "interleave"},
     }

@@ -3,17 +3,17 @@
 It stands apart from sizing, so it protects under an outside advisor too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from corelot.advise.hosts import Host, HostWatch
+from corelot.advise.memory import Shortage, shortages, victims_of
 from corelot.advise.usage import Sample, Usage
 from corelot.allocate.ledger import Ledger
 from corelot.allocate.pools import Pools
 from corelot.allocate.reclaim import Curbs, stranded, without_hosts
-from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.quantity import GIB, MIB
+from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
 from corelot.model.workload import RECLAIM
 
 # Paused work may hold a lock that a service needs, so it always gets to run again soon.
@@ -22,8 +22,6 @@ _SHUT_OUT = "no CPU is free for it, and it may not overlap the shared pools"
 _CLOCK_SLACK = 0.25  # Samples come about once a second, and never exactly.
 _RECENT_SECONDS = 10.0
 _ACTIVE_CPUS = 0.02
-_LEAST_MEMORY_SHARE, _MOST_MEMORY_FLOOR = 0.05, 4 * GIB
-_MEMORY_REGAINED = 1.5  # Times the floor, so that the next allocation does not start it again.
 
 
 class Scene(Struct, frozen=True, kw_only=True):
@@ -45,6 +43,8 @@ class Relief(Struct, frozen=True, kw_only=True):
     evictions: Mapping[str, str] = {}
     """Why each is to go."""
     memory_is_short: bool = False
+    """On the machine as a whole."""
+    short_nodes: NodeSet = EMPTY
 
 
 class Guard:
@@ -55,7 +55,7 @@ class Guard:
         """For how many seconds each has been without a CPU."""
         self._time = 0.0
         self._pausing, self._turned = False, float("-inf")
-        self._short_at_pause = False
+        self._short_at_pause: set[NodeSet] = set()
 
     def observe(self, scene: Scene, sample: Sample) -> Relief:
         now = sample.time
@@ -73,7 +73,10 @@ class Guard:
         squeezed = (scene.batch.keys() & stranded(scene.ledger, left).keys()) - homeless
         # These have no CPU only because a setting or an advisor keeps them off the shared ones.
         shut_out = homeless - stranded(scene.ledger, scene.ledger.reclaimable).keys()
-        shortage = _shortage(sample)
+        short = shortages(scene.ledger, sample)
+        holders = {n: s for s in reversed(short) for n in scene.batch if s.concerns(n, sample)}
+        shortage = next((each.message for each in short if each in holders.values()), "")
+        everywhere = any(not each.nodes for each in short)
         pause_ended = self._turn(now, bool(scene.batch and (shortage or squeezed or shut_out)))
         overdue = self._overdue(
             scene, now, (homeless | (squeezed & self._active.keys())) - scene.lasting
@@ -81,19 +84,26 @@ class Guard:
         waited = f"it had no CPU for {scene.evict_after:g} s"
         cause = next((f"{host} needs its CPUs: {why}" for host, why in withdrawn.items()), "")
         evictions = {n: f"{waited}, since none could be lent" for n in overdue if n in homeless}
-        if pause_ended and shortage and self._short_at_pause:
-            evictions |= dict.fromkeys(_for_memory(scene, sample), shortage)
+        still_short = [each for each in short if each.nodes in self._short_at_pause]
+        if pause_ended and shortage and still_short:
+            evictions |= _for_memory(scene, sample, still_short)
         elif pause_ended and (candidates := [name for name in overdue if name in squeezed]):
             evictions[min(candidates, key=lambda n: (scene.batch[n], n))] = f"{waited}; {cause}"
-        self._short_at_pause = bool(shortage) and self._pausing
+        self._short_at_pause = {each.nodes for each in short if self._pausing}
         pause = (shortage or cause or _SHUT_OUT) if self._pausing else ""
         curbs = Curbs(
             withdrawn=withdrawn,
             pause=pause,
-            pause_all=bool(pause and shortage),
+            pause_all=bool(pause and everywhere),
+            paused=frozenset(holders if pause and not everywhere else ()),
             breather=bool(shut_out) and not pause,
         )
-        return Relief(curbs=curbs, evictions=evictions, memory_is_short=bool(shortage))
+        return Relief(
+            curbs=curbs,
+            evictions=evictions,
+            memory_is_short=everywhere,
+            short_nodes=NodeSet.union(each.nodes for each in short),
+        )
 
     def _turn(self, now: float, pressed: bool) -> bool:
         """Take turns between a pause and a breather. Tell whether a full pause has just ended."""
@@ -116,27 +126,10 @@ class Guard:
         return sorted(name for name in starved if self._starved[name] >= scene.evict_after)
 
 
-def _floor(total: int) -> int:
-    return min(round(total * _LEAST_MEMORY_SHARE), _MOST_MEMORY_FLOOR)
-
-
-def _shortage(sample: Sample) -> str:
-    if sample.memory is None or sample.memory[0] >= _floor(sample.memory[1]):
-        return ""
-    available, floor = sample.memory[0] // MIB, _floor(sample.memory[1]) // MIB
-    return f"memory is short: {available:,}Mi are available, and {floor:,}Mi should be"
-
-
-def _for_memory(scene: Scene, sample: Sample) -> list[str]:
-    """Choose the least important, and of those the largest, until enough would be free."""
-    available, total = sample.memory or (0, 0)
-    held = {name: usage.memory for name, usage in sample.instances.items()}
-    missing = _floor(total) * _MEMORY_REGAINED - available
-    missing -= sum(held.get(name, 0) for name in scene.leaving)
-    victims = []
-    evictable = scene.batch.keys() - scene.lasting
-    for name in sorted(evictable, key=lambda n: (scene.batch[n], -held.get(n, 0), n)):
-        if missing > 0:
-            victims.append(name)
-            missing -= held.get(name, 0)
-    return victims
+def _for_memory(scene: Scene, sample: Sample, short: Iterable[Shortage]) -> dict[str, str]:
+    evictions: dict[str, str] = {}
+    for shortage in short:
+        staying = {n: scene.batch[n] for n in scene.batch.keys() - scene.lasting - evictions.keys()}
+        victims = victims_of(shortage, sample, staying, [*scene.leaving, *evictions])
+        evictions |= dict.fromkeys(victims, shortage.message)
+    return evictions

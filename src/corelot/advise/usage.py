@@ -43,6 +43,10 @@ class Sample(Struct, frozen=True, kw_only=True):
     """The CPU that other processes and interrupts used, outside the reserved CPUs."""
     memory: tuple[int, int] | None = None
     """The bytes that are still available, and of how many."""
+    numa_memory: Mapping[int, tuple[int, int]] = {}
+    """The same for each NUMA node. It is read only where work relies on some of them."""
+    by_node: Mapping[str, Mapping[int, int]] = {}
+    """Where reclaimed instances have their memory. It is read only while a node is short."""
 
 
 def total(usages: Iterable[Usage]) -> Usage:

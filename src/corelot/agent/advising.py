@@ -17,6 +17,7 @@ from corelot.allocate.advice import Advice
 from corelot.host.enforcer import Meter, ProcessId
 from corelot.host.system import system
 from corelot.model.errors import InputError, explain
+from corelot.model.workload import Qos
 
 SAMPLE_SECONDS, STALE_SECONDS = 1.0, 30.0
 
@@ -70,8 +71,13 @@ class Advising:
             if process and (meter := before.get((name, process)) or enforcer.meter(name)):
                 self._meters[name, process] = meter
         meters = {name: meter for (name, _), meter in self._meters.items()}
+        has_batch = any(i.workload.request.qos is Qos.RECLAIMED for i in state.instances.values())
         return self._sampler.sample(
-            meters, state.ledger, enforcer.memory_room(), self._of_vcpus(meters)
+            meters,
+            state.ledger,
+            enforcer.memory_room(),
+            self._of_vcpus(meters),
+            has_batch=has_batch,
         )
 
     def _of_vcpus(self, names: Iterable[str]) -> dict[str, Meter]:

@@ -10,7 +10,8 @@ from corelot.agent.instance import FINISHED, Ending, Exit, Instance, Phase
 from corelot.agent.state import State, capacity_of
 from corelot.allocate.admission import admit, resizable
 from corelot.allocate.capacity import default_reserved
-from corelot.allocate.ledger import Grant
+from corelot.allocate.ledger import Grant, Ledger, may_spill
+from corelot.allocate.placement import policy_of
 from corelot.allocate.refit import heal, refit
 from corelot.auction.constraints import fit, mismatch, regrant_for
 from corelot.auction.terms import Item
@@ -22,7 +23,7 @@ from corelot.model.errors import CorelotError, InputError, suggest
 from corelot.model.node import AgentSettings
 from corelot.model.refusal import Reason, Refusal, some_of
 from corelot.model.topology import Topology
-from corelot.model.workload import Qos, Workload, WorkloadType
+from corelot.model.workload import MemoryPolicy, Qos, Workload, WorkloadType
 
 _MOST_HOLDERS_NAMED = 8
 _KEPT_FOR_A_SERVICE = Refusal(Reason.EVICTED, lambda: "needs room that is kept for a service")
@@ -192,7 +193,7 @@ def settle(state: State) -> State:
 
     Services that still have none evict reclaimed work.
     """
-    state = replace(state, ledger=heal(state.ledger))
+    state = replace(state, ledger=heal(_spilling(state)))
     while True:
         before = state.ledger
         for name in [n for n, each in state.instances.items() if each.update and not each.ending]:
@@ -230,6 +231,17 @@ def _holders(state: State) -> str:
     names = sorted(cpus, key=lambda name: not state.instances[name].attached)
     held = [f"{name} holds CPU {cpus[name]}" for name in names]
     return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
+
+
+def _spilling(state: State) -> Ledger:
+    """Let work that was held to its NUMA nodes spill from them, once its process has ended."""
+    ledger = state.ledger
+    for name, grant in state.ledger.grants.items():
+        if not grant.spills and may_spill(grant.request, grant.nodes):
+            instance = state.instances[name]
+            if not instance.process or instance.phase is Phase.INACTIVE:
+                ledger = ledger.with_grant(name, replace(grant, spills=True))
+    return ledger
 
 
 def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change]:
@@ -299,6 +311,8 @@ def _try_update(state: State, instance: Instance) -> State:
         instance = replace(instance, ending=Ending.UPDATE)
     else:
         instance = replace(instance, workload=new, update=None)
+        if grant.spills and policy_of(state.ledger.grants[name]) is MemoryPolicy.BIND:
+            grant = replace(grant, spills=False)
     refusals = {other: refusal for other, refusal in state.refusals.items() if other != name}
     ledger = state.ledger.with_grant(name, grant)
     return replace(state.with_instance(instance), ledger=ledger, refusals=refusals)

@@ -2,12 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
 
+from corelot.advise.memory import relied_on, short_nodes
 from corelot.advise.usage import Sample, Usage
 from corelot.allocate.ledger import Ledger
 from corelot.host.enforcer import Meter
 from corelot.host.system import system
 from corelot.model.workload import Qos
+
+
+@runtime_checkable
+class _NumaMeter(Protocol):
+    def memory_by_node(self, now: float) -> Mapping[int, int]: ...
 
 
 class Sampler:
@@ -23,8 +30,10 @@ class Sampler:
         ledger: Ledger,
         memory: tuple[int, int] | None = None,
         vcpus: Mapping[str, Meter] = {},
+        *,
+        has_batch: bool = False,
     ) -> Sample:
-        """`vcpus` has a second meter for each pinned VM."""
+        """`vcpus` has a second meter for each pinned VM. Queued work counts for `has_batch`."""
         now, unused = time.monotonic(), system.unused_seconds()
         usages = {name: usage for name, meter in meters.items() if (usage := meter.read(now))}
         cpus = [cpu for cpu in ledger.capacity.eligible if cpu in unused and cpu in self._unused]
@@ -47,12 +56,20 @@ class Sampler:
                     max(whole.cpu - guest.cpu, 0), max(whole.wait - guest.wait, 0)
                 )
                 usages[name] = Usage(guest.cpu, guest.wait, memory=whole.memory)
+        rooms = system.numa_memory() if has_batch and relied_on(ledger) else {}
+        by_node = {
+            name: meter.memory_by_node(now)
+            for name, meter in (meters.items() if short_nodes(ledger, rooms) else ())
+            if ledger.grants[name].request.qos is Qos.RECLAIMED and isinstance(meter, _NumaMeter)
+        }
         return Sample(
             time=now,
             instances=usages,
             emulators=emulators,
             unmanaged=self._unmanaged,
             memory=_nearer(memory, ledger, usages),
+            numa_memory=rooms,
+            by_node=by_node,
         )
 
 

@@ -25,7 +25,7 @@ from corelot.model.quantity import MILLI
 from corelot.model.refusal import Refusal
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
-from corelot.model.workload import RECLAIM, Qos, Workload, WorkloadType
+from corelot.model.workload import RECLAIM, MemoryPolicy, Qos, Workload, WorkloadType
 
 
 class State(Struct, frozen=True, kw_only=True, eq=False):
@@ -58,7 +58,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         return replace(self, instances={**self.instances, instance.name: instance})
 
     def placement(self, name: str) -> Placement | None:
-        return self._place(name, self.pools) if name in self.ledger.grants else None
+        return self._curbed(name) if name in self.ledger.grants else None
 
     def memory_policy(self, name: str) -> str:
         """Return what a new process is to set, as in `bind:1`, or nothing."""
@@ -139,7 +139,10 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             instance, request = self.instances[name], grant.request
             if instance.process is None:
                 continue
-            placed, limits = self._place(name, self.pools), instance.workload.limits
+            placed, limits = self._curbed(name), instance.workload.limits
+            # A cpuset of its own nodes would keep it from spilling.
+            spills = placed.policy is MemoryPolicy.PREFERRED
+            nodes = self.ledger.capacity.memory_nodes if spills else placed.nodes
             cpus = placed.cpus or self._place(name, self.uncurbed_pools).cpus
             # What is being stopped has to run, or it could not act on the signal. With every
             # CPU dedicated it stays on those that it had last.
@@ -149,7 +152,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 process=instance.process,
                 cpus=cpus,
                 # Its grant may be its successor's already, and moving its pages would be wasted.
-                nodes=EMPTY if instance.ending else placed.nodes,
+                nodes=EMPTY if instance.ending else nodes,
                 millicores=request.millicores,
                 exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
@@ -171,6 +174,11 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         others = emulator_cpus(self.ledger, self.pools, self.ledger.grants[name]) or whole.cpus
         threads = ThreadPins(self.vcpu_pins(name), others)
         return replace(whole, cpus=whole.cpus | self.ledger.open | others, threads=threads)
+
+    def _curbed(self, name: str) -> Placement:
+        placed = self._place(name, self.pools)
+        paused = placed.pool == RECLAIM and name in self.curbs.paused
+        return replace(placed, cpus=EMPTY) if paused else placed
 
     def _place(self, name: str, pools: Pools) -> Placement:
         grant, moved_to = self.ledger.grants[name], self.advice.members.get(name, "")

@@ -9,7 +9,9 @@ from corelot.agent import lending
 from corelot.agent.instance import Instance
 from corelot.agent.state import State
 from corelot.allocate.advice import BadAdviceError
+from corelot.allocate.sites import nodes_for
 from corelot.host.enforcer import ProcessId
+from corelot.model.cpuset import EMPTY, NodeSet
 
 _LEAST_HEADROOM = 100  # In millicores. With less, evicted work would come back only to starve.
 
@@ -40,8 +42,16 @@ class Steward:
         held = [each for each in state.instances.values() if each.held]
         due = self._holds.due(sample.time, held, lambda each: each.hold_seconds)
         if verdict.headroom >= _LEAST_HEADROOM and not relief.memory_is_short:
-            state = lending.released(state, due)
+            short = relief.short_nodes
+            state = lending.released(state, [n for n in due if not _needs(state, n, short)])
         return state, verdict
+
+
+def _needs(state: State, name: str, nodes: NodeSet) -> bool:
+    """Tell whether an instance could only return to one of these NUMA nodes."""
+    capacity, request = state.ledger.capacity, state.instances[name].workload.request
+    own = nodes_for(capacity, request, EMPTY) if nodes and request.site else EMPTY
+    return isinstance(own, NodeSet) and not own.isdisjoint(nodes)
 
 
 class _Timers:

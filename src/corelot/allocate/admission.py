@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from corelot.allocate import binding, sites
 from corelot.allocate.exclusive import NO_TIERS, Tiers, choose_cpus, narrowed, takeable, tiers_of
-from corelot.allocate.ledger import Grant, Ledger
+from corelot.allocate.ledger import Grant, Ledger, may_spill
 from corelot.allocate.power.honouring import check_profile
 from corelot.allocate.power.spacing import choose_apart, undisturbed
 from corelot.allocate.shortages import explain_shared, too_few_cpus, too_little, withheld_cpus
@@ -103,10 +103,17 @@ def _place(
         if isinstance(exclusive, Refusal):
             return exclusive
         due = ledger.capacity.millicores_by_node(exclusive)
-        return Grant(request=request, cpus=exclusive, nodes=chosen, millicores=due, amounts=amounts)
-    shared = request.qos is Qos.SHARED
-    due = binding.split_millicores(ledger, request, chosen) if shared else {}
-    return Grant(request=request, nodes=chosen, millicores=due, amounts=amounts)
+    else:
+        exclusive, shared = EMPTY, request.qos is Qos.SHARED
+        due = binding.split_millicores(ledger, request, chosen) if shared else {}
+    return Grant(
+        request=request,
+        cpus=exclusive,
+        nodes=chosen,
+        millicores=due,
+        amounts=amounts,
+        spills=may_spill(request, chosen),
+    )
 
 
 def _choose_nodes(

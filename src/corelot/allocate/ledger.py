@@ -25,6 +25,16 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """CPU due on each node: for dedicated work, and for shared work that is bound."""
     amounts: dict[int, dict[str, int]] = {}
     """Memory due on each node, for bound work."""
+    spills: bool = False
+    """It is bound and states neither memory nor a policy, so it only prefers its nodes.
+
+    False for as long as a process runs that was started with the policy `bind`: the kernel would
+    shift that policy to another node if its cpuset grew.
+    """
+
+
+def may_spill(request: Request, nodes: NodeSet) -> bool:
+    return bool(nodes.mask) and not request.memory and request.memory_policy is None
 
 
 class Demand(Struct, frozen=True):

@@ -15,14 +15,14 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     cpus: CpuSet
     """Empty when no CPU is left for it. It must then be paused."""
     nodes: NodeSet
-    """The NUMA nodes whose memory it may use."""
+    """The NUMA nodes whose memory it may use; for work that spills unasked, those chosen for it."""
     pool: str
     degraded: bool
     """CPUs went offline, and it has less than it was promised."""
     policy: MemoryPolicy | None = None
     """None leaves the kernel's own: memory from the node that a thread runs on."""
     preferred: NodeSet = EMPTY
-    """With that policy, the nodes that it takes memory from first."""
+    """For work that names that policy, the nodes that it takes memory from first."""
     warning: str = ""
 
     @property
@@ -49,13 +49,18 @@ def place(
     if not cpus and pool != RECLAIM:
         # A service runs wherever it can, but never on the exclusive CPUs of another.
         cpus, degraded = home or ledger.open or capacity.reserved, True
-    policy = request.memory_policy or (MemoryPolicy.BIND if grant.nodes.mask else None)
     preferred = EMPTY
-    if policy is MemoryPolicy.PREFERRED:  # A cpuset of its own nodes would keep it from spilling.
+    if request.memory_policy is MemoryPolicy.PREFERRED:
         nodes, preferred = capacity.memory_nodes, nodes
     near = request.site and request.site.near
     warning = doubt_about(capacity, near, grant.nodes) if near else ""
-    return Placement(cpus, nodes, pool, degraded, policy, preferred, warning)
+    return Placement(cpus, nodes, pool, degraded, policy_of(grant), preferred, warning)
+
+
+def policy_of(grant: Grant) -> MemoryPolicy | None:
+    if grant.request.memory_policy or not grant.nodes.mask:
+        return grant.request.memory_policy
+    return MemoryPolicy.PREFERRED if grant.spills else MemoryPolicy.BIND
 
 
 def emulator_cpus(ledger: Ledger, pools: Pools, grant: Grant) -> CpuSet:

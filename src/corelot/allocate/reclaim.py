@@ -22,6 +22,8 @@ class Curbs(Struct, frozen=True, kw_only=True):
     pause: str = ""
     """Why work that they leave no CPU is paused. Between pauses it runs as if they lent."""
     pause_all: bool = False
+    paused: frozenset[str] = frozenset()
+    """Those that are paused for the memory that they hold on a NUMA node."""
     breather: bool = False
     """Between pauses, work that nobody lends a CPU runs on the shared ones."""
 

@@ -88,7 +88,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     site: Site | None = None
     """None, and never an empty one: most work has none, and admission then checks nothing more."""
     memory_policy: MemoryPolicy | None = None
-    """None stands for `bind` if it is bound to NUMA nodes, and else for the kernel's own."""
+    """None stands for the kernel's own; for bound work, `bind` with `memory`, else `preferred`."""
 
     @property
     def isolated(self) -> bool:

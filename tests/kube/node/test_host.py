@@ -65,7 +65,7 @@ def test_an_update_that_fails_in_silence_is_sent_again_and_then_reported(tmp_pat
     for _ in range(3):
         assert list(pods.take_updates()) == ["c"]
         problems.append(pods.converge(wanted).problems.get("default/p"))
-    cause = "the runtime does not update app: its cpuset.cpus is 0-15, and should be 0"
+    cause = "the runtime does not update app: its cpuset.cpus is 0-15, and should be 1"
     assert problems == [None, None, cause]
     (cgroup / "cpuset.cpus").write_text(str(pods.take_updates()["c"].cpus))
     assert not pods.converge(wanted).problems

@@ -11,6 +11,7 @@ from corelot.host.enforcer import Meter
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies, parse_hierarchies
 from corelot.host.linux.waits import THREADS_PER_READING, ThreadWaits
+from corelot.host.linux.whereabouts import counted_by_node, mapped_by_node
 
 _STALE_SECONDS = 10.0  # A mean over longer says little about now.
 _PAGE, _TICKS = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
@@ -65,6 +66,9 @@ class _Source(Protocol):
     def stalled(self) -> float | None: ...
     def threads(self) -> list[int]: ...
     def memory(self) -> int: ...
+    def pids(self) -> Sequence[int]: ...
+    def memory_by_node(self) -> Mapping[int, int]:
+        """Return nothing if no cgroup counts it."""
 
 
 class _Meter:
@@ -74,6 +78,7 @@ class _Meter:
         self._cpu, self._throttled = -1.0, 0.0
         self._stalled: float | None = None
         self._asleep = Usage()
+        self._mapped: tuple[float, Mapping[int, int]] | None = None
 
     def read(self, now: float) -> Usage | None:
         since, self._time = self._time, now
@@ -84,6 +89,16 @@ class _Meter:
             self._time = None
             return None
         return usage if since is not None and now - since <= _STALE_SECONDS else None
+
+    def memory_by_node(self, now: float) -> Mapping[int, int]:
+        """Return the bytes of `Usage.memory` that are on each NUMA node."""
+        with suppress(OSError):
+            if counted := self._source.memory_by_node():
+                return counted
+            if not self._mapped or now - self._mapped[0] > _STALE_SECONDS:  # It is slow to read.
+                self._mapped = now, mapped_by_node(self._source.pids())
+            return self._mapped[1]
+        return {}
 
     def _awake(self, cpu: float, since: float, now: float) -> Usage:
         source, seconds = self._source, now - since
@@ -122,7 +137,13 @@ class _Version2:
     def memory(self) -> int:
         if counters := pseudofs.read_counters(f"{self._folder}/memory.stat"):
             return counters["anon"] + counters["shmem"]
-        return _resident(_listed(self._folder, "cgroup.procs"))
+        return _resident(self.pids())
+
+    def pids(self) -> list[int]:
+        return _listed(self._folder, "cgroup.procs")
+
+    def memory_by_node(self) -> Mapping[int, int]:
+        return counted_by_node(self._folder, ("anon ", "shmem "))
 
 
 class _Version1:
@@ -150,6 +171,13 @@ class _Version1:
             return counters["total_rss"] + counters.get("total_shmem", 0)
         return self._tree.memory()
 
+    def pids(self) -> Sequence[int]:
+        return self._tree.pids()
+
+    def memory_by_node(self) -> Mapping[int, int]:
+        folder = self._folders.get("memory")
+        return counted_by_node(folder, ("hierarchical_anon=",), _PAGE) if folder else {}
+
     def _counters(self, controller: str, file: str) -> dict[str, int]:
         folder = self._folders.get(controller)
         return pseudofs.read_counters(f"{folder}/{file}") if folder else {}
@@ -157,13 +185,13 @@ class _Version1:
 
 class _Tree:
     def __init__(self, pids: Callable[[], Sequence[int]]) -> None:
-        self._pids = pids
+        self.pids = pids
         self._times: dict[int, tuple[float, float]] = {}
         """The CPU time of each process, and of the children that it has waited for."""
 
     def cpu(self) -> float:
         before, self._times = self._times, {}
-        for pid in self._pids():
+        for pid in self.pids():
             with suppress(OSError, IndexError):
                 own = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) makes the id.
                 slept = pid in before and before[pid][0] == own
@@ -182,7 +210,10 @@ class _Tree:
         return [thread for pid in self._times for thread in procfs.threads(pid)]
 
     def memory(self) -> int:
-        return _resident(self._pids())
+        return _resident(self.pids())
+
+    def memory_by_node(self) -> Mapping[int, int]:
+        return {}
 
 
 class _Threads:
@@ -205,6 +236,12 @@ class _Threads:
 
     def memory(self) -> int:
         return 0
+
+    def pids(self) -> Sequence[int]:
+        return ()
+
+    def memory_by_node(self) -> Mapping[int, int]:
+        return {}
 
 
 def _listed(folder: str, file: str) -> list[int]:
