@@ -17,7 +17,7 @@ def share(corelot):
 
 
 def test_siblings_memory_and_pins_that_outlast_changes_around_them(corelot, machine):
-    keys = {"cpu": 4, "numa": "bind", "start_timeout": "3m"}
+    keys = {"cpu": 4, "numa": "bind", "memory": "64Mi", "start_timeout": "3m"}
     corelot.submit(vm(PAUSED, "-mem-prealloc", smp="4,cores=2,threads=2", **keys))
     entry = corelot.until("vm.0", state="running")
     pid, node = entry["pid"], int(entry["numa"])
