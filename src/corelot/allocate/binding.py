@@ -27,14 +27,8 @@ def choose_nodes(
     Nodes that have all the CPUs in an earlier tier go first.
     """
     need, rooms = _need(request), _rooms(ledger, request)
-    if not held:
-        # Filling the tightest node keeps the roomy ones for larger requests. A node that is
-        # taken whole should hold no reserved CPU, and that is the roomiest.
-        sign = -1 if request.numa is NumaPolicy.EXCLUSIVE else 1
-        fitting = [(sign * r[0], r, node) for node, r in rooms.items() if covering.covers(r, need)]
-        if fitting:
-            in_order = [node for _, _, node in sorted(fitting)]
-            return NodeSet(1 << _first_by_tier(ledger, request, tiers, in_order))
+    if not held and (single := _single_node(ledger, request, tiers, rooms, need)):
+        return single
     width = _width(ledger.capacity, request)
     if width is None:
         return Refusal(Reason.NUMA, lambda: _explain(ledger, request, len(rooms), rooms, held))
@@ -51,12 +45,19 @@ def choose_nodes(
     return nodes
 
 
-def _first_by_tier(ledger: Ledger, request: Request, tiers: Tiers, nodes: list[int]) -> int:
-    for cpus in _open_in(ledger, request, tiers):
-        for node in nodes:
-            if _millicores_in(ledger, request, cpus, node) >= request.millicores:
-                return node
-    return nodes[0]
+def _single_node(
+    ledger: Ledger, request: Request, tiers: Tiers, rooms: dict[int, Vector], need: Vector
+) -> NodeSet:
+    # Filling the tightest node keeps the roomy ones for larger requests. A node that is
+    # taken whole should hold no reserved CPU, and that is the roomiest.
+    sign = -1 if request.numa is NumaPolicy.EXCLUSIVE else 1
+    ranked = sorted([(sign * r[0], r, node) for node, r in rooms.items() if r[0] >= need[0]])
+    for cpus in _open_in(ledger, request, tiers) if ranked else ():
+        for _, room, node in ranked:
+            enough = _millicores_in(ledger, request, cpus, node) >= need[0]
+            if enough and covering.covers(room, need):
+                return NodeSet(1 << node)
+    return next((NodeSet(1 << n) for _, room, n in ranked if covering.covers(room, need)), EMPTY)
 
 
 def _open_in(ledger: Ledger, request: Request, tiers: Tiers) -> Iterator[int]:
