@@ -65,10 +65,14 @@ def takers(refused, ledgers, traits):
     ]
 
 
+def standing(each):
+    return each.request.qos != "reclaimed", each.priority
+
+
 def without_lower(refused, result, workloads):
     ledgers = dict(result.ledgers)
     for name, award in result.awards.items():
-        if workloads[name].priority < refused.priority:
+        if standing(workloads[name]) < standing(refused):
             ledgers[award.node] = ledgers[award.node].without(name)
     return ledgers
 
