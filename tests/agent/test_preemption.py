@@ -105,7 +105,7 @@ def test_only_work_on_the_numa_node_that_is_needed_goes(wanted):
 def test_the_room_is_kept_for_the_service_and_the_victims_return_after_it():
     state = running(batch("job", 8, 2, stop_timeout=99), topology=MACHINE)
     state = auctioned(applied(state, service(16), batch("next", 4, priority=9), service(4, "web")))
-    assert (state.awaiting, state.instances["job.0"].grace_seconds) == ({"db.0"}, 99)
+    assert (state.awaiting, state.instances["job.0"].ending) == ({"db.0"}, Ending.EVICT)
     assert "db.0" not in state.refusals
     state = auctioned(ended(state, "job.0"))
     assert list(state.ledger.grants) == ["job.1"]

@@ -67,7 +67,7 @@ class Witness:
         assert state.ledger.capacity.topology is self.host.topology
         assert not any(each.tampered for each in self.host.living() if each.alive and each.cpus)
         for name, each in state.instances.items():
-            assert each.ending in (None, Ending.EVICT, Ending.EVICT_AT_ONCE), f"{name} never ends"
+            assert each.ending in (None, Ending.EVICT), f"{name} never ends"
             if each.workload.request.qos == "reclaimed":  # The guard is never done with these.
                 continue
             if each.phase is Phase.QUEUED:

@@ -19,7 +19,8 @@ def two_cpus():
     machine = read_live().restricted_to(*permitted())
     cores = [core for core in machine.cores if core.isdisjoint(machine.isolated)]
     need(len(cores) >= 2, "needs two cores")
-    pair = [core.first for core in cores[:2]]
+    # In the order in which dedicated work takes them.
+    pair = sorted((core.first for core in cores[:2]), key=lambda cpu: cpu == 0)
     return pair, [cpu for cpu in machine.cpus if cpu not in pair]
 
 

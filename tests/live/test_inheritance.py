@@ -1,6 +1,7 @@
 """What one command was started with never reaches the workloads of another."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -38,8 +39,10 @@ def test_a_program_is_found_in_the_path_of_the_command_that_applied_it(affinity)
     env = {**affinity.env, "PATH": f"{tools}:{os.environ['PATH']}", "LC_TIME": "POSIX"}
     affinity("apply", file, env=env)
     assert affinity.json("apply", file)["changes"] == {"web.0": "unchanged"}
+    affinity("apply", affinity.write({"name": "web", "command": ["server", "2"]}), env=env)
     pid = affinity.instance("web.0")["pid"]
+    eventually(lambda: affinity.log("web.0"), ("POSIX\n" * 2).__eq__)
     affinity.kill_agent()
-    os.kill(pid, 9)
+    os.kill(pid, signal.SIGKILL)
     affinity.client.start_agent()
-    eventually(lambda: affinity.log("web.0"), "POSIX\nPOSIX\n".__eq__)
+    eventually(lambda: affinity.log("web.0"), ("POSIX\n" * 3).__eq__)

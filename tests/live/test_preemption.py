@@ -22,3 +22,15 @@ def test_an_evicted_task_gets_its_signal_when_every_cpu_is_dedicated(cgroups, tm
     start_batch(cgroups, tmp_path, {"evict_after": "1s"}, type="task")
     cgroups.apply({"name": "db", "qos": "dedicated", "cpu": 2})
     eventually((tmp_path / "saved").exists)
+
+
+def test_run_and_a_resize_wait_for_their_victims_too(affinity, tmp_path):
+    start_batch(affinity, tmp_path, {"memory": "4Gi"}, memory="3Gi")
+    affinity("run", "--memory", "2Gi", "--", "test", "-e", str(tmp_path / "saved"))
+    eventually(lambda: not affinity.status()["placed"])
+    (tmp_path / "up").unlink()
+    pid = affinity.apply({"name": "db", "memory": "1Gi"})["placed"]["db.0"]["pid"]
+    start_batch(affinity, tmp_path, {"memory": "4Gi"}, name="other", memory="3Gi")
+    db = affinity.apply({"name": "db", "memory": "2Gi"})["placed"]["db.0"]
+    assert (db["pid"], "pending" in db) == (pid, False)
+    assert "other.0" in affinity.status()["unplaced"]

@@ -159,7 +159,7 @@ def finished(task: Instance, workload: Workload) -> Instance:
     """Apply a workload to a task that has ended. Only another process is a reason to run again."""
     if _same_process(task.workload, workload):
         return replace(task, workload=workload, update=None)
-    return Instance(workload=workload)
+    return task.anew(workload)
 
 
 def refitted(
@@ -250,7 +250,7 @@ def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change
     if old.attached:
         raise InputError(f"{workload.name} was started by `corelot run`; stop it, or rename this")
     if workload.type is WorkloadType.VM and old.phase is Phase.FAILED and not old.migrated:
-        return Instance(workload=workload, tsc_hz=old.tsc_hz), Change.RESTARTED
+        return replace(old.anew(workload), tsc_hz=old.tsc_hz), Change.RESTARTED
     if old.process and workload.miscount and workload != old.wanted:
         raise InputError(
             f"{workload.name} would be shut down and not start again: {workload.miscount}"
@@ -260,7 +260,7 @@ def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change
     if old.ending:
         return replace(old, update=workload, ending=Ending.UPDATE), Change.RESTARTED
     if old.phase is Phase.QUEUED:
-        return Instance(workload=workload), Change.UPDATED
+        return old.anew(workload), Change.UPDATED
     if old.phase in FINISHED:
         new, restart = finished(old, workload), not _same_process(old.workload, workload)
     else:
@@ -299,13 +299,16 @@ def _try_update(state: State, instance: Instance) -> State:
         if instance.process or (old.type is WorkloadType.SERVICE and as_it_was):
             refusal = preempting.blaming_units(state, new.request, grant)
             return replace(state, refusals={**state.refusals, name: refusal})
-        queued = state.with_instance(Instance(workload=new, restarts=instance.restarts))
+        queued = state.with_instance(replace(instance.anew(new), restarts=instance.restarts))
         return replace(queued, ledger=state.ledger.without(name))
     # Only a process itself can extend its memory policy to another NUMA node.
     other_nodes = grant.nodes != state.ledger.grants[name].nodes
     if not instance.process:
-        instance = Instance(
-            workload=new, phase=Phase.STARTING, restarts=instance.restarts, tsc_hz=instance.tsc_hz
+        instance = replace(
+            instance.anew(new),
+            phase=Phase.STARTING,
+            restarts=instance.restarts,
+            tsc_hz=instance.tsc_hz,
         )
     elif _takes_restart(instance, new) or (instance.own_process and other_nodes):
         instance = replace(instance, ending=Ending.UPDATE)

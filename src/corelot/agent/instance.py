@@ -12,7 +12,6 @@ from corelot.model.workload import Workload, WorkloadType
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 60.0
 _FIRST_HOLD, _LONGEST_HOLD = 10.0, 600.0
-_HURRIED_GRACE = 2.0
 _SETTLED_AFTER = 30.0  # A service that ran this many seconds starts its back-off anew.
 
 
@@ -39,6 +38,7 @@ class Ending(StrEnum):
     """The host is shutting down, and it is to start again at boot."""
     EVICT = "evict"
     EVICT_AT_ONCE = "evict_at_once"
+    """Stored state may have it. It means the same as `EVICT`."""
 
 
 EVICTIONS = frozenset({Ending.EVICT, Ending.EVICT_AT_ONCE})
@@ -123,11 +123,9 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def hold_seconds(self) -> float:
         return min(_FIRST_HOLD * 2.0 ** min(self.evictions - 1, 20), _LONGEST_HOLD)
 
-    @property
-    def grace_seconds(self) -> float:
-        """How long an evicted pod has to act on its stop signal. A process gets its timeout."""
-        asked = self.workload.stop_timeout
-        return min(asked, _HURRIED_GRACE) if self.ending is Ending.EVICT_AT_ONCE else asked
+    def anew(self, workload: Workload) -> "Instance":
+        """Return it queued, with nothing of its runs but what the user is to see of them."""
+        return Instance(workload=workload, inherited=self.inherited, last_exit=self.last_exit)
 
     def started(self, process: ProcessId, *, ramping: bool = False) -> "Instance":
         restarts = self.restarts + (self.phase is Phase.BACKOFF)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from corelot.agent import decisions
-from corelot.agent.instance import Exit, Instance, Phase
+from corelot.agent.instance import Exit, Phase
 from corelot.agent.state import State, capacity_of
 from corelot.agent.store import Stored
 from corelot.allocate.advice import NO_ADVICE
@@ -78,7 +78,7 @@ def _after_reboot(state: State, stored: Stored) -> State:
         if name in ledger.grants:
             instances[name] = replace(instance, phase=Phase.STARTING, failures=0)
         elif name in grants:
-            instances[name] = Instance(workload=instance.wanted, restarts=instance.restarts)
+            instances[name] = replace(instance.anew(instance.wanted), restarts=instance.restarts)
         elif instance.update:
             instances[name] = decisions.finished(instance, instance.update)
     return decisions.settle(replace(state, instances=instances, ledger=ledger))

@@ -25,6 +25,7 @@ from corelot.agent.surroundings import Surroundings
 from corelot.formats.report import Json
 from corelot.formats.values import FieldError, under
 from corelot.host.access import access
+from corelot.host.enforcer import ProcessId
 from corelot.host.system import system, tsc_needed_by
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.node import AgentSettings
@@ -103,6 +104,8 @@ class Service(Reporter):
 
     async def settled(self, names: Iterable[str]) -> None:
         """Wait until each instance has started or has a reason not to."""
+        names = list(names)  # Victims have their whole timeout, which may outlast the patience.
+        await self.core.until(lambda state: state.awaiting.isdisjoint(names))
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_PATIENCE_SECONDS):
                 for name in names:
@@ -115,8 +118,7 @@ class Service(Reporter):
         if name in self.core.enforcer.unknown():
             raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
         power_decisions.check_attached(self.core.state, workload)
-        with self.core.admitting():
-            self.core.commit(decisions.attach(self.core.state, workload, process))
+        await self._admit(workload, process)
         wanted = self.core.wanted[name]
         policy, placed = self.core.state.memory_policy(name), self.core.state.placement(name)
         warnings = await self.core.enforcer.enter(name, wanted)
@@ -128,6 +130,23 @@ class Service(Reporter):
             **({"policy": policy} if policy else {}),
             "warnings": [*warnings, *warnings_for(self.core.state, name)],
         }
+
+    async def _admit(self, workload: Workload, process: ProcessId) -> None:
+        """Attach a process, once the reclaimed work that is in its way has ended."""
+        core, name = self.core, workload.instance_name(0)
+        with core.admitting():
+            if (expecting := decisions.expect(core.state, workload, process)) is core.state:
+                core.commit(decisions.attach(core.state, workload, process))
+                return
+            core.commit(expecting)
+        try:
+            await core.until(lambda state: name not in state.awaiting)
+            self._prepare_to_admit()
+            with core.admitting():
+                core.commit(decisions.attach(core.state, workload, process))
+        finally:
+            if name in core.state.expected:
+                core.commit(decisions.no_longer_expected(core.state, name))
 
     async def stop(self, names: Sequence[str]) -> list[str]:
         unknown = {

@@ -20,6 +20,7 @@ from corelot.model.tsc import diff_labels
 from corelot.model.workload import WorkloadType
 
 _NOT_YET_TRIED = {"reason": "queued", "message": "waits for the next auction"}
+_AWAITS_ROOM = {"reason": "queued", "message": "waits for other work to stop and leave it room"}
 
 
 def status_document(state: State, agent: Json) -> Json:
@@ -27,11 +28,14 @@ def status_document(state: State, agent: Json) -> Json:
     for name, instance in state.instances.items():
         refusal = state.refusals.get(name)
         if instance.phase is Phase.QUEUED:
-            unplaced[name] = {**_why_queued(instance, refusal), **_evictions(instance)}
+            why = _AWAITS_ROOM if name in state.awaiting else _why_queued(instance, refusal)
+            unplaced[name] = {**why, **_evictions(instance)}
             continue
         placed[name] = _instance_entry(state, instance)
         if refusal:
             placed[name]["pending"] = refusal_entry(refusal)
+        elif name in state.awaiting:
+            placed[name]["pending"] = _AWAITS_ROOM
     return {
         "placed": placed,
         "unplaced": unplaced,

@@ -89,7 +89,7 @@ def run(
     isolated
         Take its dedicated CPUs from those that the kernel isolates.
     memory_policy
-        bind (the default when bound to NUMA nodes), preferred or interleave.
+        bind, preferred or interleave. Bound work has bind with --memory, and else preferred.
     pool
         A named shared pool.
     lend

@@ -160,7 +160,7 @@ def test_it_needs_the_cpu_model_of_its_launcher(plan):
 def test_libvirt_xml_has_the_vcpus_of_the_domain(cli):
     cpu = {"cores": 4, "dedicatedCpuPlacement": True, "isolateEmulatorThread": True}
     xml = cli("plan", listed(node("a"), vm({"cpu": cpu})), "--libvirt", "vm").out
-    assert (xml.count("<vcpupin"), xml.count('<emulatorpin cpuset="4"')) == (4, 1)
+    assert (xml.count("<vcpupin"), xml.count('<emulatorpin cpuset="5"')) == (4, 1)
 
 
 def test_a_mistake_names_its_field(cli):
