@@ -35,6 +35,7 @@ from tests.support.clock import SkippingLoop
 
 NAMES = [f"w{number}" for number in range(8)]
 UPTIME_SECONDS = 60
+RUN_SECONDS = 8  # The user gives up on a `run` whose victims cannot be stopped.
 CALM_SECONDS = 100  # The longest back-off, the runner's longest pause, and a stop's timeout.
 
 KINDS = [
@@ -163,9 +164,10 @@ class Simulation:
         workload, process = self._workload(f"run{self.step}", type="task"), self.host.spawn()
         process.name = workload.instance_name(0)
         try:
-            await self.service.attach(workload, process.id.pid)
+            async with asyncio.timeout(RUN_SECONDS):
+                await self.service.attach(workload, process.id.pid)
             process.command = workload.launch.command
-        except CorelotError:
+        except (CorelotError, TimeoutError):
             self.tally["refused runs"] += 1
         finally:
             if not process.command:
