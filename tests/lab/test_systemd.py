@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.kernel_view import cgroup_of, cgroup_tree, cpus_of, setting_of
+from corelot.host.linux import setup
+from tests.lab.kernel_view import cgroup_of, cgroup_tree, cpus_of, read, setting_of
 from tests.lab.machine import CGROUPS, NODES, UID, USER, in_guests
 from tests.support.live import eventually, is_alive
 from tests.support.needs import REPOSITORY
@@ -16,7 +17,8 @@ pytestmark = in_guests("systemd")
 ordinary_user = pytest.mark.parametrize("as_user", [True], ids=["user"])
 
 DB = {"name": "db", "qos": "dedicated", "cpu": 6, "numa": "bind"}
-UNIT = "corelot.service"
+BATCH = {"name": "batch", "qos": "reclaimed"}
+UNIT, WORKLOADS = "corelot.service", "corelot-workloads.service"
 USER_MANAGER = f"user@{UID}.service"
 
 
@@ -44,52 +46,105 @@ def cgroup_of_a_run(corelot):
     return CGROUPS / done.stdout.strip().removeprefix("0::/")
 
 
-def test_root_gets_a_delegated_scope_that_outlasts_reloads_and_agents(machine, fresh):
-    status = fresh.apply(DB)
+def units_of_corelot(machine):
+    listed = machine.systemctl(
+        "list-units", "--all", "--plain", "--no-legend", "corelot-??????????-*"
+    )
+    return [line.split()[0] for line in listed.splitlines()]
+
+
+def test_root_gets_two_scopes_at_the_top_that_outlast_reloads_and_agents(machine, fresh):
+    pinned = machine.enter_context(subprocess.Popen(["taskset", "-c", "13", "sleep", "600"]))
+    machine.callback(pinned.kill)
+    eventually(lambda: str(cpus_of(pinned.pid)) == "13")
+    masks = [cpus_of(1), cpus_of(pinned.pid)]
+    status = fresh.apply(DB, BATCH)
     db, root = running_db(fresh), Path(status["agent"]["cgroup_root"])
-    scope = root.parent
-    assert (scope.suffix, status["agent"]["warnings"]) == (".scope", [])
+    batch = status["placed"]["batch.0"]["pid"]
+    scope, idle = root.parent, cgroup_of(batch).parent.parent
+    assert (scope.parent, idle.parent, status["agent"]["warnings"]) == (CGROUPS, CGROUPS, [])
+    assert all(each.name.startswith(root.name) for each in (scope, idle))
     properties = machine.systemctl("show", "--property=Delegate,TasksMax", scope.name)
     assert set(properties.split()) == {"Delegate=yes", "TasksMax=infinity"}
     assert cgroup_of_a_run(fresh) == root / "one.0"
+    holder = int(read(cgroup_of(batch).with_name("holder") / "cgroup.procs"))
+    assert cpus_of(holder) == cpus_of(status["agent"]["pid"])
 
     fresh.kill_agent()  # So that nothing repairs what a reload might undo.
-    handed_down = cgroup_tree(scope)[str(root)]
+    handed_down = cgroup_tree(scope), cgroup_tree(idle)
     machine.systemctl("daemon-reload")
     assert (cpus_of(db), setting_of(db, "cpu.weight")) == (NODES[1], "600")
-    assert cgroup_tree(scope)[str(root)] == handed_down
+    assert (read(idle / "cpu.idle"), cgroup_tree(scope), cgroup_tree(idle)) == ("1", *handed_down)
 
     agent = fresh.start_agent()
     assert (cgroup_of(agent["pid"]), running_db(fresh)) == (root / "agent", db)
-    fresh("down")
-    eventually(lambda: not scope.exists())
-    eventually(lambda: not machine.systemctl("list-units", "--all", "--no-legend", "corelot-*"))
+    machine.systemctl("stop", idle.name)
+    again = cgroup_of(fresh.until("batch.0", state="running", restarts=1)["pid"]).parent.parent
+    assert (again.parent, read(again / "cpu.idle"), is_alive(holder)) == (CGROUPS, "1", False)
+
+    fresh.take_down()
+    assert (units_of_corelot(machine), list(CGROUPS.glob("corelot-*"))) == ([], [])
+    assert "cpuset" not in read(CGROUPS / "cgroup.subtree_control")
+    assert [cpus_of(1), cpus_of(pinned.pid)] == masks
 
 
-def test_workloads_outlast_the_restart_of_the_shipped_unit(machine, fresh):
+def test_workloads_outlast_the_agents_unit_and_end_with_their_own(machine, fresh):
     shipped = {path.name: path.read_text() for path in (REPOSITORY / "deploy/systemd").iterdir()}
-    file = fresh.write(DB, {"name": "env", "command": ["sh", "-c", "env; exec sleep 600"]})
-    text = shipped.pop(UNIT).replace("/usr/local/bin/corelot", f"{sys.executable} -m corelot")
+    polite = "env; trap 'echo stopped by its signal; exit' USR1; sleep 600 & wait"
+    env = {"name": "env", "qos": "reclaimed", "command": ["sh", "-c", polite]}
+    file = fresh.write(DB, {**env, "stop_signal": "USR1"})
+    text = shipped[UNIT].replace("/usr/local/bin/corelot", f"{sys.executable} -m corelot")
     text = text.replace("/etc/corelot/corelot.yaml", str(file))
-    [holder] = shipped
-    machine.start_unit(holder, shipped[holder])
+    init, log = cpus_of(1), fresh.home / "logs/env.0.log"
+    machine.start_unit(WORKLOADS, shipped[WORKLOADS])
+    assert "cpuset" not in read(CGROUPS / "cgroup.subtree_control")
+    assert machine.systemctl("show", "--value", "--property=MainPID", WORKLOADS) == "0"
     machine.start_unit(UNIT, "\n".join([text, "[Service]", *environment_of(fresh)]))
     first, db = fresh.status()["agent"]["pid"], running_db(fresh)
-    other = fresh.until("env.0", state="running")
-    assert cgroup_of(db).parent.parent.name == holder
-    assert "NOTIFY_SOCKET" not in eventually((fresh.home / "logs/env.0.log").read_text)
+    other, units = fresh.until("env.0", state="running")["pid"], units_of_corelot(machine)
+    assert [cgroup_of(pid).parents[2] for pid in (db, other)] == [CGROUPS, CGROUPS]
+    assert "NOTIFY_SOCKET" not in eventually(log.read_text)
 
     machine.systemctl("restart", UNIT)
-    assert (is_alive(first), running_db(fresh)) == (False, db)
-    assert (fresh.instance("env.0")["pid"], fresh.status()["agent"]["problems"]) == (
-        other["pid"],
-        [],
+    assert (is_alive(first), running_db(fresh), units_of_corelot(machine)) == (False, db, units)
+    assert (fresh.instance("env.0")["pid"], fresh.status()["agent"]["problems"]) == (other, [])
+
+    machine.systemctl("stop", WORKLOADS)
+    assert (is_alive(db), is_alive(other), fresh.has_agent()) == (False, False, False)
+    assert "stopped by its signal" in log.read_text()
+    eventually(lambda: not units_of_corelot(machine))
+    assert cpus_of(1) == init
+
+
+def test_the_shutdown_command_runs_as_given_unless_it_is_cancelled(machine, tmp_path, monkeypatch):
+    name, odd, said = (
+        "corelot-0123456789",
+        "$HOME ${HOME} $$ %i 100% \"a\" 'b' \\n",
+        tmp_path / "said",
     )
-    fresh.take_down()
-    assert list(cgroup_tree(CGROUPS / "system.slice" / holder).values()) == [""]
-    eventually(
-        lambda: machine.systemctl("show", "--value", "-p", "ActiveState", UNIT) == "inactive"
-    )
+    command = ["/bin/sh", "-c", 'printf "%s|" "$1" "$CORELOT_ODD" >>"$0"', str(said), odd]
+    monkeypatch.setenv("CORELOT_ODD", odd)
+
+    def install():
+        assert setup.stop_at_shutdown(name, command) == []
+        [unit] = eventually(lambda: units_of_corelot(machine), lambda units: len(units) == 1)
+        eventually(lambda: machine.systemctl("show", "--value", "-p", "SubState", unit) == "exited")
+        return unit
+
+    unit = install()
+    after = machine.systemctl("show", "--value", "--property=After", unit).split()
+    assert {"job.service", "dbus.service", "network.target", "remote-fs.target"} <= set(after)
+    assert install() == unit
+    monkeypatch.setenv("CORELOT_MORE", "1")
+    assert install() != unit
+    setup.cancel_shutdown(name)
+    assert (units_of_corelot(machine), said.exists()) == ([], False)
+
+    machine.systemctl("stop", install())
+    unit = install()
+    machine.systemctl("daemon-reload")  # Now systemd has read the unit back from a file.
+    machine.systemctl("stop", unit)
+    assert (said.read_text(), list(Path("/run").glob(f"{name}*"))) == (f"{odd}|" * 4, [])
 
 
 def test_an_agent_without_cgroups_outlives_the_session_that_started_it(machine, fresh):
@@ -127,12 +182,14 @@ def test_a_user_gets_a_scope_from_their_own_manager(machine, fresh):
     assert USER_MANAGER in root.parts
     db = running_db(fresh)
     assert cgroup_of_a_run(fresh) == root / "one.0"
+    idle = cgroup_of(fresh.launch(**BATCH)).parent.parent
+    assert (idle.parent.name, read(idle / "cpu.idle")) == (USER_MANAGER, "1")
 
     fresh.kill_agent()
     agent = fresh.start_agent()
     assert (cgroup_of(agent["pid"]), running_db(fresh)) == (root / "agent", db)
     fresh.take_down()
-    eventually(lambda: not root.parent.exists())
+    eventually(lambda: not root.parent.exists() and not idle.exists())
 
 
 @ordinary_user
