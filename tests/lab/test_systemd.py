@@ -140,11 +140,10 @@ def test_the_shutdown_command_runs_as_given_unless_it_is_cancelled(machine, tmp_
     setup.cancel_shutdown(name)
     assert (units_of_corelot(machine), said.exists()) == ([], False)
 
-    machine.systemctl("stop", install())
     unit = install()
     machine.systemctl("daemon-reload")  # Now systemd has read the unit back from a file.
     machine.systemctl("stop", unit)
-    assert (said.read_text(), list(Path("/run").glob(f"{name}*"))) == (f"{odd}|" * 4, [])
+    assert (said.read_text(), list(Path("/run").glob(f"{name}*"))) == (f"{odd}|" * 2, [])
 
 
 def test_an_agent_without_cgroups_outlives_the_session_that_started_it(machine, fresh):

@@ -1,22 +1,22 @@
 """A transient service without a process, whose ExecStop= stops the workloads at host shutdown.
 
-systemd cannot remove such a unit without running that command. So the command runs only if it can
-delete the unit's file in /run, and whoever deletes that first has cancelled it.
+The command is a script in /run, for two reasons. systemd cannot remove such a unit without running
+ExecStop=, so deleting the script is the way to cancel it. And a `$` in a transient unit's command
+line does not survive `daemon-reload`.
 """
 
 import glob
 import os
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-import msgspec
-
-from corelot.host.linux import systemd
+from corelot.host.linux import pseudofs, systemd
 from corelot.host.linux.bus import Manager, runtime_folder
 from corelot.model.errors import CorelotError, explain
 
-_UNLESS_CANCELLED = 'rm -- "$0" 2>/dev/null || exit 0; exec "$@"'
 # Units stop in the reverse of the order in which they start.
 _AFTER = (
     "dbus.service",
@@ -25,16 +25,7 @@ _AFTER = (
     "network-online.target",
     "remote-fs.target",
 )
-_PASSED_ON = "PYTHON", "CORELOT_"
-
-
-class _Definition(msgspec.Struct, frozen=True):
-    """What the unit's file in /run holds. The next agent keeps the unit if it wants the same."""
-
-    command: tuple[str, ...] = ()
-    environment: tuple[str, ...] = ()
-    part_of: tuple[str, ...] = ()
-    after: tuple[str, ...] = ()
+_PASSED_ON = re.compile(r"(PYTHON|CORELOT_)\w*", re.ASCII)
 
 
 def install(name: str, command: Sequence[str], *, within: str | None) -> list[str]:
@@ -49,7 +40,7 @@ def install(name: str, command: Sequence[str], *, within: str | None) -> list[st
         return []  # The user's systemd does not run them, and may stop while they go on.
     try:
         with closing(systemd.own_manager()) as manager:
-            _install(manager, name, tuple(command), holder)
+            _install(manager, name, command, holder)
     except (OSError, CorelotError) as error:
         return [f"host shutdown will not stop the workloads in good order ({explain(error)})"]
     return []
@@ -70,63 +61,74 @@ def remove(name: str) -> None:
 def dependencies_of_scopes(name: str) -> systemd.Properties:
     """The scopes name the unit, since a unit that names a scope keeps it loaded after its end."""
     installed = _installed(name)
-    part_of = [unit for each in installed.values() for unit in each.part_of]
+    part_of = sorted(_noted("PartOf", installed.values()))
     return [("Before", ("as", list(installed))), ("PartOf", ("as", part_of))]
 
 
-def _install(manager: Manager, name: str, command: tuple[str, ...], holder: str | None) -> None:
+def _install(manager: Manager, name: str, command: Sequence[str], holder: str | None) -> None:
     installed, own = _installed(name), systemd.unit_around(systemd.own_cgroup()) or ""
     # What an earlier agent knew still holds for the workloads that it started.
-    part_of = {unit for each in installed.values() for unit in each.part_of}
-    after = {unit for each in installed.values() for unit in each.after}
+    part_of, after = (_noted(key, installed.values()) for key in ("PartOf", "After"))
     if own.endswith(".service"):
         part_of.add(f"{own.removesuffix('.service')}-workloads.service")
         after.add(own)
-    after |= {holder} if holder else set()
-    running = systemd.running_units(manager, f"{name}-*", *part_of, *after)
+    after |= part_of | ({holder} if holder else set())
+    running = systemd.running_units(manager, f"{name}-*", *after)
     ours = {unit for unit in running if unit.startswith(f"{name}-")}
     scopes = {unit for unit in ours if unit.endswith(".scope")}
-    variables = (f"{key}={value}" for key, value in os.environ.items())
-    wanted = _Definition(
-        command,
-        tuple(sorted(each for each in variables if each.startswith(_PASSED_ON))),
-        tuple(sorted(part_of & running)),
-        tuple(sorted((after | part_of) & running - ours)),
-    )
-    if not (kept := {unit for unit in ours if installed.get(unit) == wanted}):
+    part_of, after = part_of & running, after & running - ours
+    script = _script(command, part_of, after)
+    if not (kept := {unit for unit in ours if installed.get(unit) == script}):
         # A new name each time, since the last unit may still be stopping.
-        _start(manager, f"{name}-shutdown-{os.urandom(4).hex()}.service", wanted, sorted(scopes))
+        unit = f"{name}-shutdown-{os.urandom(4).hex()}.service"
+        try:
+            _file_of(unit).touch(0o600)
+            _file_of(unit).write_bytes(os.fsencode(script))
+            # No wait: it starts after the agent's own service, which may be starting.
+            properties = _properties(unit, command, part_of, after | scopes)
+            systemd.start_transient(manager, unit, properties)
+        except (OSError, CorelotError):
+            _cancel(unit)
+            raise
     for unit in installed.keys() - kept:
         _cancel(unit)
     for unit in ours - scopes - kept:
         _stop(manager, unit)
 
 
-def _start(manager: Manager, unit: str, wanted: _Definition, scopes: list[str]) -> None:
-    """This does not wait: the unit starts after the agent's own service, which may be starting."""
-    file = _file_of(unit)
-    # systemd expands variables in a transient unit's command, but no specifiers such as %i.
-    words = "/bin/sh", "-c", _UNLESS_CANCELLED, str(file), *wanted.command
-    mounts = {_mount_point(word) for word in wanted.command if os.path.isabs(word)} - {"/"}
-    properties: systemd.Properties = [
+def _script(command: Sequence[str], part_of: Collection[str], after: Collection[str]) -> str:
+    """It also notes the dependencies, so the next agent can keep a unit that has the same."""
+    passed_on = sorted(filter(_PASSED_ON.fullmatch, os.environ))
+    lines = [
+        f"# PartOf={' '.join(sorted(part_of))}",
+        f"# After={' '.join(sorted(after))}",
+        'rm -- "$0" 2>/dev/null || exit 0',
+        *(f"export {key}={shlex.quote(os.environ[key])}" for key in passed_on),
+        f"exec {shlex.join(command)}",
+    ]
+    return "\n".join(lines)
+
+
+def _noted(key: str, scripts: Iterable[str]) -> set[str]:
+    heads = (line.partition("=") for script in scripts for line in script.split("\n")[:2])
+    return {unit for name, _, units in heads if name == f"# {key}" for unit in units.split()}
+
+
+def _properties(
+    unit: str, command: Sequence[str], part_of: Collection[str], after: Collection[str]
+) -> systemd.Properties:
+    run = ["/bin/sh", "-c", f"test ! -e {_file_of(unit)} || exec /bin/sh {_file_of(unit)}"]
+    mounts = {_mount_point(word) for word in command if os.path.isabs(word)} - {"/"}
+    return [
         ("Description", ("s", "corelot's workloads, to be stopped at shutdown")),
         ("Type", ("s", "oneshot")),
         ("RemainAfterExit", ("b", True)),
-        ("ExecStop", ("a(sasb)", [(words[0], [w.replace("$", "$$") for w in words], False)])),
-        # Each workload has a timeout of its own.
-        ("TimeoutStopUSec", ("t", systemd.INFINITY)),
-        ("Environment", ("as", list(wanted.environment))),
-        ("After", ("as", [*_AFTER, *wanted.after, *scopes])),
-        ("PartOf", ("as", list(wanted.part_of))),
+        ("ExecStop", ("a(sasb)", [(run[0], run, False)])),
+        ("TimeoutStopUSec", ("t", systemd.INFINITY)),  # Each workload has a timeout of its own.
+        ("After", ("as", [*_AFTER, *sorted(after)])),
+        ("PartOf", ("as", sorted(part_of))),
         ("RequiresMountsFor", ("as", sorted(mounts))),
     ]
-    try:
-        file.touch(0o600)
-        file.write_bytes(msgspec.json.encode(wanted))
-        systemd.start_transient(manager, unit, properties)
-    except (OSError, CorelotError, UnicodeError) as error:
-        _cancel(unit)
-        raise CorelotError(explain(error) if isinstance(error, OSError) else str(error)) from None
 
 
 def _stop(manager: Manager, unit: str) -> None:
@@ -134,13 +136,10 @@ def _stop(manager: Manager, unit: str) -> None:
         manager.call("StopUnit", "ss", unit, "replace")
 
 
-def _installed(name: str) -> dict[str, _Definition]:
-    found = {}
-    for path in map(Path, glob.glob(str(_file_of(_pattern(name))))):
-        found[path.stem] = _Definition()
-        with suppress(OSError, msgspec.DecodeError):
-            found[path.stem] = msgspec.json.decode(path.read_bytes(), type=_Definition)
-    return found
+def _installed(name: str) -> dict[str, str]:
+    """Return the scripts that have neither run nor been cancelled, by unit."""
+    paths = glob.glob(str(_file_of(_pattern(name))))
+    return {Path(path).stem: pseudofs.read_or_empty(path) for path in paths}
 
 
 def _cancel(unit: str) -> bool:
@@ -155,7 +154,7 @@ def _pattern(name: str) -> str:
 
 
 def _file_of(unit: str) -> Path:
-    return Path(runtime_folder(), f"{unit}.json")
+    return Path(runtime_folder(), f"{unit}.sh")
 
 
 def _mount_point(path: str) -> str:
