@@ -70,8 +70,7 @@ class CgroupRoot(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def name(self) -> str:
-        """`corelot-HASH`, with which the names of all its cgroups and units begin."""
-        return "-".join(os.path.basename(self.cpuset).split("-")[:2])
+        return name_of(self.cpuset)
 
     @property
     def distinct(self) -> list[str]:
@@ -95,6 +94,11 @@ class CgroupRoot(Struct, frozen=True, kw_only=True, omit_defaults=True):
         parent = os.path.dirname(folder)
         unit = os.path.basename(parent)
         return parent if unit.startswith(f"{self.name}-") and unit.endswith(".scope") else None
+
+
+def name_of(folder: str) -> str:
+    """Return `corelot-HASH`, with which the names of all cgroups and units of a home begin."""
+    return "-".join(os.path.basename(folder).removesuffix(f".{BATCH}").split("-")[:2])
 
 
 def describe(parents: Mapping[str, str], name: str, setting: str | None) -> CgroupRoot:

@@ -141,6 +141,8 @@ class CgroupEnforcer:
             self._leaves[name].remove()
             del self._leaves[name]
             self._reclaimed.discard(name)
+            if self._budget:
+                self._budget.divide()
 
     def close(self) -> None:
         """Raise `OSError` unless every cgroup is gone."""

@@ -101,6 +101,7 @@ class _Opening:
         self._shortcomings: list[str] = []
 
     def reuse(self, root: CgroupRoot) -> Enforcer:
+        self._name = root.name  # A home that was moved keeps the cgroups and units that it had.
         if scopes.is_in_slice(root):
             return self._open(replace(self._in_new_scope(), idle=root.idle, former=root.cpuset))
         self._install_shutdown(root.folders)
@@ -108,6 +109,8 @@ class _Opening:
 
     def create(self, choice: Choice, idle: str) -> Enforcer:
         """`idle` is an idle group that has outlived its root."""
+        if idle:
+            self._name = cgroup_root.name_of(idle)
         try:
             if choice.source is Source.SCOPE:
                 root = self._in_new_scope()
