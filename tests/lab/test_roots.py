@@ -90,7 +90,7 @@ def test_a_user_works_in_a_delegated_cgroup_and_their_shell_keeps_its_cpus(machi
     delegated = machine.make_cgroup("delegated", owner=UID)
     shell, found = machine.start_bystander(delegated), cgroup_tree()
     fresh.start_agent(inside=delegated)
-    db = fresh.launch("db", qos="dedicated", cpu=6, numa="bind")
+    db = fresh.launch("db", qos="dedicated", cpu=6, numa="bind", memory_policy="bind")
     assert cgroup_of(db).parent.parent == delegated
     assert (cpus_of(db), status_field(db, "Mems_allowed_list")) == (NODES[1], "1")
     assert cpus_of(shell) == NODES[0] | NODES[1]

@@ -79,8 +79,14 @@ def test_root_gets_two_scopes_at_the_top_that_outlast_reloads_and_agents(machine
     agent = fresh.start_agent()
     assert (cgroup_of(agent["pid"]), running_db(fresh)) == (root / "agent", db)
     machine.systemctl("stop", idle.name)
-    again = cgroup_of(fresh.until("batch.0", state="running", restarts=1)["pid"]).parent.parent
+    batch = fresh.until("batch.0", state="running", restarts=1)["pid"]
+    again = cgroup_of(batch).parent.parent
     assert (again.parent, read(again / "cpu.idle"), is_alive(holder)) == (CGROUPS, "1", False)
+
+    fresh.kill_agent()
+    machine.systemctl("stop", scope.name)
+    assert Path(fresh.start_agent()["cgroup_root"]).parent != scope
+    assert (fresh.instance("batch.0")["pid"], cgroup_of(batch).parent.parent) == (batch, again)
 
     fresh.take_down()
     assert (units_of_corelot(machine), list(CGROUPS.glob("corelot-*"))) == ([], [])
@@ -144,6 +150,18 @@ def test_the_shutdown_command_runs_as_given_unless_it_is_cancelled(machine, tmp_
     machine.systemctl("daemon-reload")  # Now systemd has read the unit back from a file.
     machine.systemctl("stop", unit)
     assert (said.read_text(), list(Path("/run").glob(f"{name}*"))) == (f"{odd}|" * 2, [])
+
+
+@pytest.mark.parametrize("settings", [{"observe": True}, {"cgroup_root": "none"}])
+def test_an_agent_without_scopes_has_a_shutdown_unit_until_down(machine, fresh, settings):
+    fresh.start_agent(**settings)
+    [unit] = units_of_corelot(machine)
+    assert ("-shutdown-" in unit, "cpuset" in read(CGROUPS / "cgroup.subtree_control")) == (
+        True,
+        False,
+    )
+    fresh.take_down()
+    assert units_of_corelot(machine) == []
 
 
 def test_an_agent_without_cgroups_outlives_the_session_that_started_it(machine, fresh):
