@@ -84,7 +84,8 @@ def test_root_gets_two_scopes_at_the_top_that_outlast_reloads_and_agents(machine
     assert (again.parent, read(again / "cpu.idle"), is_alive(holder)) == (CGROUPS, "1", False)
 
     fresh.kill_agent()
-    machine.systemctl("stop", scope.name)
+    (scope / "cgroup.kill").write_text("1")
+    eventually(lambda: not scope.exists())
     assert Path(fresh.start_agent()["cgroup_root"]).parent != scope
     assert (fresh.instance("batch.0")["pid"], cgroup_of(batch).parent.parent) == (batch, again)
 
