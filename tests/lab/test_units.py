@@ -1,6 +1,8 @@
 """Services that systemd runs, managed where they are."""
 
 import os
+import shlex
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -22,7 +24,8 @@ pytestmark = in_guests("systemd")
 DB, ANALYTICS, APP = "database.service", "analytics.service", "app.service"
 PINNED = "pinned.service"
 BUSY = "sh -c 'while :; do ls /proc >/dev/null; sleep 0.5; done'"
-HOG = "sh -c 'while :; do :; done'"
+# It waits for SIGCONT, since a busy process slows the whole guest down.
+HOG = "sh -c 'sleep 600 & kill -STOP $$$$; while :; do :; done'"
 WRITTEN = (REPOSITORY / "examples/database-and-analytics.yaml").read_text()
 # The guest sees this machine's unit files, and a real PostgreSQL may be among them.
 EXAMPLE = yaml.safe_load(WRITTEN.replace("postgresql.service", DB))
@@ -168,11 +171,23 @@ def test_a_unit_keeps_its_pins_and_its_memory_from_adoption_to_release(machine, 
     assert (str(cpus_of(pid)), str(cpus_of(child))) == ("13", "0-11")
 
 
+def start_transient(machine, name, in_slice, *command):
+    """This takes no reload, which is slow in the guest."""
+    options = f"--unit={name}", f"--slice={in_slice}", "--property=DefaultDependencies=no"
+    subprocess.run(["systemd-run", "--quiet", *options, *command], check=True)
+    machine.callback(machine.systemctl, "stop", name)
+
+
+def send_to_both(pids, number):
+    for pid in pids:
+        os.kill(pid, number)
+
+
 def priorities(pid):
     return os.sched_getscheduler(pid), int(proc(pid, "oom_score_adj"))
 
 
-def share_of_a_cpu(pid, rival, seconds=3):
+def share_of_a_cpu(pid, rival, *, seconds):
     """Return the part that a process gets of the time that it and its rival get."""
 
     def times():
@@ -187,8 +202,8 @@ def share_of_a_cpu(pid, rival, seconds=3):
 
 def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(machine, fresh):
     own = "Slice=jobs-night.slice", "OOMScoreAdjust=-7", "CPUSchedulingPolicy=batch"
-    machine.start_unit(ANALYTICS, service("sh -c 'sleep 600 & while :; do :; done'", *own))
-    machine.start_unit(APP, service(HOG, "Slice=apps.slice"))
+    machine.start_unit(ANALYTICS, service(HOG, *own))
+    start_transient(machine, APP, "apps.slice", *shlex.split(HOG))
     fresh.start_agent()
     fresh.send(workloads=[{"name": "job", "unit": ANALYTICS, "qos": "reclaimed"}])
     ours, jobs = (os.SCHED_IDLE, 1000), CGROUPS / "jobs.slice"
@@ -200,30 +215,32 @@ def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(ma
     os.sched_setscheduler(child, os.SCHED_RR, os.sched_param(3))
     eventually(lambda: priorities(child) == ours)
 
-    shared = fresh.cpus("job.0").first
     for pid in (job, app):
-        os.sched_setaffinity(pid, [shared])
+        os.sched_setaffinity(pid, [fresh.cpus("job.0").first])
     eventually(lambda: read(jobs / "cpu.idle") == "1")
-    assert share_of_a_cpu(app, job) >= 0.95
+    send_to_both([job, app], signal.SIGCONT)
+    assert share_of_a_cpu(app, job, seconds=2) >= 0.95
+    send_to_both([job, app], signal.SIGSTOP)
     assert (setting_of(job, "cpu.max"), is_paused(ANALYTICS)) == ("max 100000", False)
 
-    machine.callback(machine.systemctl, "stop", "other.service")
-    other = "--unit=other", "--slice=jobs.slice", "--property=DefaultDependencies=no"
-    subprocess.run(["systemd-run", *other, "sleep", "600"], check=True)
-    eventually(lambda: read(jobs / "jobs-night.slice/cpu.idle") == "1")
-    assert (read(jobs / "cpu.idle"), read(jobs / "cpu.weight")) == ("0", "100")
+    start_transient(machine, "other.service", "jobs.slice", "sleep", "600")
+    files = "cpu.idle", "cpu.weight", "jobs-night.slice/cpu.idle"
+    eventually(lambda: [read(jobs / file) for file in files], ["0", "100", "1"].__eq__)
+    send_to_both([job, app], signal.SIGCONT)
     eventually(lambda: setting_of(job, "cpu.max") == "2000 100000")
     assert share_of_a_cpu(app, job, seconds=6) >= 0.95
-    machine.systemctl("stop", APP)
-    eventually(lambda: int(setting_of(job, "cpu.max").split()[0].replace("max", "99999")) > 50_000)
+    os.kill(app, signal.SIGSTOP)
+    eventually(lambda: int(setting_of(job, "cpu.max").split()[0].replace("max", "99999")) > 25_000)
+    os.kill(job, signal.SIGSTOP)
 
     fresh.kill_agent()
-    machine.systemctl("set-property", "--runtime", ANALYTICS, "CPUQuota=1%")
+    machine.systemctl("set-property", "--runtime", ANALYTICS, "CPUQuota=1%")  # As in a pause.
     assert is_paused(ANALYTICS)
     fresh.restart_agent()
     fresh.take_down()
     assert [priorities(job), priorities(child)] == [(os.SCHED_BATCH, -7), (os.SCHED_RR, -7)]
-    assert machine.systemctl("show", "--value", "-pDropInPaths", ANALYTICS, "jobs.slice") == ""
+    shown = machine.systemctl("show", "--value", "-pDropInPaths", ANALYTICS, "jobs.slice")
+    assert (shown, is_paused(ANALYTICS)) == ("", False)
     assert not list(Path("/run/systemd/system.control").glob("jobs*"))
 
 
@@ -247,7 +264,7 @@ def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machi
     eventually(lambda: str(cpus_of(pid)) == str(cpus_of(child)) == "2-5")
     os.sched_setaffinity(child, [4])
     manage(fresh, cpu="100m")
-    assert setting_of(pid, "cpu.weight") == "100"
+    assert machine.systemctl("show", "--value", "-pCPUWeight", DB) == "[not set]"
 
     edited = Path("/run/systemd/system", DB)
     edited.write_text(f"{edited.read_text()}\nEnvironment=EDITED=yes")

@@ -26,10 +26,16 @@ from corelot.host.linux.unit_slices import Competitors
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 
-_WATCHED = (
-    *("cpuset.cpus", "cpuset.mems", "cpu.weight", "cpu.idle", "cpu.max"),
-    *("memory.max", "memory.swap.max"),
-)
+# With their defaults, since a sibling that starts or stops can bring or take a controller's files.
+_WATCHED = {
+    "cpuset.cpus": "",
+    "cpuset.mems": "",
+    "cpu.weight": "100",
+    "cpu.idle": "0",
+    "cpu.max": "max 100000",
+    "memory.max": "max",
+    "memory.swap.max": "max",
+}
 
 
 class FollowedUnit:
@@ -163,7 +169,11 @@ class FollowedUnit:
             )
 
     def _files(self) -> list[str]:
-        return [pseudofs.read_or_empty(f"{self.folder}/{f}") for f in _WATCHED if self.folder]
+        return [
+            pseudofs.read_or_empty(f"{self.folder}/{file}") or default
+            for file, default in _WATCHED.items()
+            if self.folder
+        ]
 
     def _cpuset(self, file: str) -> CpuSet:
         return CpuSet.parse(self.folder and pseudofs.read_or_empty(f"{self.folder}/cpuset.{file}"))
