@@ -40,7 +40,7 @@ def beside(waiting):
 @pytest.mark.parametrize("cpus", [1, 16])
 def test_others_get_95_percent_of_a_cpu_that_they_share_with_it(cpus, hogs):
     seen, _ = run(on_one_cpu(cpus=cpus, hogs=hogs))
-    assert mean(each.others["login"].used for each in seen) > 0.96
+    assert mean(each.others["login"].used for each in seen) > 0.97
     assert max(each.used for each in seen[2:]) < 0.07
     assert min(each.used for each in seen) == LEAST_QUOTA
 
@@ -58,6 +58,13 @@ def test_the_quota_goes_once_nobody_waits_though_its_own_slice_uses_every_cpu():
     assert throttle.quota is None
 
 
+def test_waiting_is_not_excused_before_the_least_quota_has_taken_effect():
+    late = Reading(4, 0.3, 3, {"login": Load(0.3, 0.7)})
+    seen, _ = run(on_one_cpu(cpus=4, hogs=1), 20, adjust(Throttle(LEAST_QUOTA), late))
+    assert max(each.used for each in seen) < 0.07
+    assert adjust(Throttle(LEAST_QUOTA), late).baselines["login"].waiting == 0
+
+
 def test_a_unit_that_sleeps_gains_no_quota_on_a_busy_machine():
     _, throttle = run(on_one_cpu(cpus=1, hogs=1))
     assert run(lambda quota: Reading(1, 0, 0, {}), 20, throttle)[1].quota == LEAST_QUOTA
@@ -67,4 +74,4 @@ def test_it_is_found_out_when_it_becomes_the_cause_of_waiting_that_was_excused()
     _, throttle = run(beside(lambda: 0.5), readings=30)
     assert throttle.quota > 2
     seen, _ = run(on_one_cpu(cpus=4, hogs=1), 200, throttle)
-    assert max(each.used for each in seen[-60:]) < 0.07
+    assert mean(each.used for each in seen[-60:]) < 0.05

@@ -15,7 +15,7 @@ LEAST_QUOTA = 0.02  # In CPUs. Half of this stands for a pause.
 _TOLERATED, _AIMED_AT = 0.02, 0.01  # Shares of another cgroup's time.
 _KEPT_SPARE = 0.1  # CPUs.
 _ALWAYS_WAITING = 0.9
-_READINGS_PER_BASELINE = 120
+_READINGS_PER_BASELINE, _READINGS_AFTER_CUT = 120, 8
 
 
 class Load(NamedTuple):
@@ -45,10 +45,13 @@ class Throttle(NamedTuple):
     """How the others fared while the unit hardly ran."""
     age: int = 0
     """The readings since then."""
+    delay: int = 0
+    """The readings for which the quota is not to rise while others wait. Each try costs them."""
 
 
 def adjust(last: Throttle, reading: Reading) -> Throttle:
-    held_back = last.quota == LEAST_QUOTA or reading.used <= LEAST_QUOTA
+    # A new quota takes a moment, and the kernel lets threads overrun it until the next tick.
+    held_back = reading.used <= LEAST_QUOTA * (2 if last.quota == LEAST_QUOTA else 1)
     baselines = {
         name: _baseline(last.baselines.get(name, Load()), load, held_back=held_back)
         for name, load in reading.others.items()
@@ -58,7 +61,16 @@ def adjust(last: Throttle, reading: Reading) -> Throttle:
     if age > _READINGS_PER_BASELINE:  # By now the unit may be the cause after all.
         return Throttle(LEAST_QUOTA, baselines)
     harm = max((_harm(baselines[name], now) for name, now in reading.others.items()), default=0.0)
-    return Throttle(_quota(last.quota, reading, harm), baselines, age)
+    waiting = max((each.waiting for each in reading.others.values()), default=0.0)
+    used = min(reading.used, last.quota or reading.used)
+    if harm > _TOLERATED:
+        quota = max(used * _AIMED_AT / harm, LEAST_QUOTA)
+        return Throttle(quota, baselines, age, _READINGS_AFTER_CUT)
+    if waiting > _TOLERATED + LEAST_QUOTA and reading.spare < _KEPT_SPARE / 2:
+        return Throttle(max(used / 2, LEAST_QUOTA), baselines, age)
+    if last.quota is None or (last.delay and waiting >= _AIMED_AT):
+        return Throttle(last.quota, baselines, age, max(last.delay - 1, 0))
+    return Throttle(_raised(last.quota, reading, harm, waiting), baselines, age)
 
 
 def _baseline(known: Load, now: Load, *, held_back: bool) -> Load:
@@ -73,15 +85,8 @@ def _harm(baseline: Load, now: Load) -> float:
     return max(now.waiting - baseline.waiting, lost)
 
 
-def _quota(quota: float | None, reading: Reading, harm: float) -> float | None:
-    used = min(reading.used, quota or reading.used)
-    waiting = max((each.waiting for each in reading.others.values()), default=0.0)
-    if harm > _TOLERATED:
-        return max(used * _AIMED_AT / harm, LEAST_QUOTA)
-    if waiting > _TOLERATED + LEAST_QUOTA and reading.spare < _KEPT_SPARE / 2:
-        return max(used / 2, LEAST_QUOTA)
-    if quota is None:
-        return None
+def _raised(quota: float, reading: Reading, harm: float, waiting: float) -> float | None:
+    used = min(reading.used, quota)
     raised = quota * 2 if harm < _AIMED_AT else max(quota * 1.1, quota + _AIMED_AT)
     if waiting >= _AIMED_AT or used < quota / 2:  # Else it competes only with its own slice.
         raised = min(raised, max(used + reading.spare - _KEPT_SPARE, quota))
