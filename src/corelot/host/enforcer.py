@@ -129,6 +129,12 @@ class Enforcer(BaseEnforcer, Protocol):
     def members(self, name: str) -> list[int]:
         """Return the pids of the whole tree."""
 
+    def unknown(self) -> dict[str, ProcessId]:
+        """Return the main process of each instance that runs, and was not adopted or entered."""
+
+    def oom_kills(self, name: str) -> int:
+        """Return how many of its processes the OOM killer is known to have killed."""
+
     def kill(self, name: str) -> None: ...
 
     def release(self, name: str) -> None:
@@ -155,3 +161,9 @@ class Services(Protocol):
 
     def restore_all_but(self, placed: Mapping[str, str]) -> list[str]:
         """`placed` has units by instance. Say which of the others cannot be put back now."""
+
+    def tend(self) -> list[str]:
+        """Do what is due each second for the units that run. Say what failed."""
+
+    def stop_tending(self) -> None:
+        """Undo what must not last without an agent."""
