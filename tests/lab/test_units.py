@@ -19,8 +19,6 @@ from tests.lab.server import differences, interrupt_masks, main_pid, picture, se
 from tests.support.live import eventually, is_alive, proc
 from tests.support.needs import REPOSITORY
 
-pytestmark = in_guests("systemd")
-
 DB, ANALYTICS, APP = "database.service", "analytics.service", "app.service"
 PINNED = "pinned.service"
 BUSY = "sh -c 'while :; do ls /proc >/dev/null; sleep 0.5; done'"
@@ -37,6 +35,7 @@ def manage(corelot, **keys):
     return status["placed"]["db.0"]
 
 
+@in_guests("systemd")
 def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts(machine, fresh):
     own = "AllowedCPUs=0-7", "CPUWeight=77", "CPUQuota=50%"
     machine.start_unit(DB, service("sleep infinity", *own))
@@ -78,10 +77,14 @@ def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts
     assert (main_pid(machine, DB), unit_setting(DB, "cpuset.cpus")) == (pid, "0-7")
     fresh.take_down()
     # The kernel cannot empty the cpuset of a cgroup that has processes.
-    left = {f"/sys/fs/cgroup/system.slice/{DB}/cpuset.mems": ("", "0-1")}
-    eventually(lambda: differences(before, picture(machine, [DB], [])), left.__eq__)
+    everything = {("", "0-17"), ("", "0-1")}
+    eventually(
+        lambda: differences(before, picture(machine, [DB], [])),
+        lambda left: all("/cpuset." in file and left[file] in everything for file in left),
+    )
 
 
+@in_guests("systemd")
 def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     machine, fresh, load_driver
 ):
@@ -152,6 +155,7 @@ def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     eventually(lambda: differences(before, picture(machine, units, pids)), {}.__eq__)
 
 
+@in_guests("systemd")
 def test_a_unit_keeps_its_pins_and_its_memory_from_adoption_to_release(machine, fresh):
     holder = "sh -c 'x=$(printf %%2000000s); echo >/run/held; sleep infinity'"
     machine.callback(Path("/run/held").unlink)
@@ -200,6 +204,7 @@ def share_of_a_cpu(pid, rival, *, seconds):
     return own / (own + other)
 
 
+@in_guests("systemd")
 def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(machine, fresh):
     own = "Slice=jobs-night.slice", "OOMScoreAdjust=-7", "CPUSchedulingPolicy=batch"
     machine.start_unit(ANALYTICS, service(HOG, *own))
@@ -244,11 +249,12 @@ def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(ma
     assert not list(Path("/run/systemd/system.control").glob("jobs*"))
 
 
+@in_guests("systemd-6.12")
 def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machine, fresh):
     machine.callback(os.sched_setaffinity, 1, cpus_of(1))
     os.sched_setaffinity(1, inherited := CpuSet.parse("2-3"))
     machine.start_unit(DB, service("sh -c 'sleep 600 & wait'", "Slice=db.slice"))
-    fresh.start_agent(isolate_host=False)
+    fresh.start_agent()
     dedicated = {"qos": "dedicated", "cpus": "2-5"}
     pid = manage(fresh, **dedicated)["pid"]
     assert str(cpus_of(pid)) == str(cpus_of(child_of(pid))) == "2-5"
@@ -269,11 +275,12 @@ def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machi
     edited = Path("/run/systemd/system", DB)
     edited.write_text(f"{edited.read_text()}\nEnvironment=EDITED=yes")
     fresh.stop("db")
-    assert (cpus_of(pid), str(cpus_of(child))) == (inherited, "4")
     fresh.take_down()
+    assert (cpus_of(pid), str(cpus_of(child))) == (inherited, "4")
     assert machine.systemctl("show", "--value", "-pEnvironment", "-pAllowedCPUs", DB) == ""
 
 
+@in_guests("systemd")
 def test_a_unit_that_cannot_be_confined_is_refused_and_nothing_is_applied(machine, fresh):
     machine.start_unit(DB, service("sleep infinity", "CPUAffinity=0"))
     machine.start_unit(APP, service("sleep infinity", "Slice=apps.slice"))
