@@ -19,12 +19,14 @@ def runs_of(values):
     return [(value, len(list(run))) for value, run in groupby(values)]
 
 
-@pytest.mark.parametrize("host", [request(cpu=1), dedicated(1, lend=True)])
-def test_batch_loses_the_core_of_a_host_that_waits_and_gets_it_back(host):
+@pytest.mark.parametrize(
+    ("host", "left"), [(request(cpu=1), "1,3"), (dedicated(1, lend=True), "0,2")]
+)
+def test_batch_loses_the_core_of_a_host_that_waits_and_gets_it_back(host, left):
     simulation = Simulation(even(1, 2), workload("web", host), BATCH).run(5, web=0.5, batch=3)
     assert simulation.run(web=WAITING, batch=3).cpus("batch.0") == cpus("0-3")
-    assert simulation.run(web=WAITING, batch=3).cpus("batch.0") == cpus("1,3")
-    assert simulation.run(9, web=0.5, batch=2).cpus("batch.0") == cpus("1,3")
+    assert simulation.run(web=WAITING, batch=3).cpus("batch.0") == cpus(left)
+    assert simulation.run(9, web=0.5, batch=2).cpus("batch.0") == cpus(left)
     assert simulation.run(web=0.5, batch=2).cpus("batch.0") == cpus("0-3")
 
 
@@ -123,13 +125,13 @@ def test_without_overlap_a_pause_is_short_too():
     assert states.count("paused") >= 15
 
 
-@pytest.mark.parametrize(("reserved", "runs_on"), [("0", "0"), ("", None)])
-def test_evicted_work_is_not_woken_on_dedicated_cpus(reserved, runs_on):
+@pytest.mark.parametrize(("reserved", "runs_on"), [("0", "0"), ("", "")])
+def test_evicted_work_runs_to_take_its_signal_if_need_be_where_it_was(reserved, runs_on):
     simulation = Simulation(even(1, 2), BATCH, reserved=reserved)
     simulation.apply(workload("db", dedicated(4 - len(reserved))))
     state = lending.relieved(simulation.state, Relief(evictions={"batch.0": "none to lend"}))
     wanted = state.confinements()["batch.0"]
-    assert (None if wanted.paused else str(wanted.cpus)) == runs_on
+    assert (wanted.paused, wanted.idle, str(wanted.cpus)) == (False, True, runs_on)
 
 
 def test_the_guard_acts_although_the_advice_is_refused():

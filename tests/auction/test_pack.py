@@ -65,10 +65,14 @@ def takers(refused, ledgers, traits):
     ]
 
 
+def standing(each):
+    return each.request.qos != "reclaimed", each.priority
+
+
 def without_lower(refused, result, workloads):
     ledgers = dict(result.ledgers)
     for name, award in result.awards.items():
-        if workloads[name].priority < refused.priority:
+        if standing(workloads[name]) < standing(refused):
             ledgers[award.node] = ledgers[award.node].without(name)
     return ledgers
 
@@ -167,7 +171,7 @@ def test_max_starting_goes_by_the_order_of_service():
 
 def test_numa_nodes_stay_whole():
     result = pack(
-        [workload(f"db{n}", dedicated(2, numa="bind")) for n in range(5)],
+        [workload(f"db{n}", dedicated(2, numa="bind")) for n in range(4)],
         machines(2, TWICE_TEN_CPUS),
     )
     assert len({(award.node, award.grant.nodes) for award in result.awards.values()}) == 1
