@@ -116,7 +116,7 @@ def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     assert cpus_of(fresh.instance("own.0")["pid"]) == cpus_of(os.getpid())
     assert differences(before, picture(machine, units, pids)) == {}
     with pytest.raises(InputError, match="run `corelot down` first"):
-        fresh.send(**EXAMPLE)
+        fresh.send(agent={"observe": False})
     fresh.take_down()
 
     fresh.start_agent()
@@ -170,7 +170,7 @@ def test_a_unit_keeps_its_pins_and_its_memory_from_adoption_to_release(machine, 
     assert "1Mi would kill it" in entry["message"]
     assert (str(cpus_of(pid)), str(cpus_of(child))) == ("13", "12-13")
     assert setting_of(pid, "memory.max") == "max"
-    fresh.send(agent={})
+    fresh.send(agent={"isolate_host": False})
     fresh.take_down()
     assert (str(cpus_of(pid)), str(cpus_of(child))) == ("13", "0-11")
 

@@ -29,7 +29,8 @@ def is_paused(unit: str) -> bool:
     """Tell whether an agent has left it paused. This raises if systemd does not answer."""
     with closing(Manager(of_user=os.geteuid() != 0)) as manager:
         found = Unit(manager, unit)
-        return is_marked(found) and _has_paused_quota(found.cgroup)
+        cgroup = is_marked(found) and found.cgroup
+        return bool(cgroup) and is_pause(pseudofs.read_or_empty(f"{cgroup}/cpu.max"))
 
 
 class Units:
@@ -83,10 +84,6 @@ class Units:
 
     def members(self, name: str) -> list[int]:
         return self._followed[name].members()
-
-    def is_paused(self, name: str) -> bool:
-        followed = self._followed[name]
-        return _has_paused_quota(followed.folder) and is_marked(followed.unit)
 
     def meter(self, name: str) -> Meter:
         folder = self._followed[name].folder
@@ -264,7 +261,3 @@ def _check_apart(workload: str, within: Mapping[str, list[str]], root: str | Non
     for other, theirs in within.items():
         if other != workload and (unit in theirs or theirs[0] in within[workload]):
             raise InputError(f"{unit} overlaps {theirs[0]}, which is {other}; name only one")
-
-
-def _has_paused_quota(cgroup: str) -> bool:
-    return bool(cgroup) and is_pause(pseudofs.read_or_empty(f"{cgroup}/cpu.max"))

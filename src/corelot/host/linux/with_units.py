@@ -45,9 +45,6 @@ class WithUnits:
     def members(self, name: str) -> list[int]:
         return self._in_charge_of(name).members(name)
 
-    def is_paused(self, name: str) -> bool:
-        return self._in_charge_of(name).is_paused(name)
-
     def oom_kills(self, name: str) -> int:
         return 0 if name in self._units else self._processes.oom_kills(name)
 
