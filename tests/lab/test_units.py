@@ -77,7 +77,7 @@ def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts
     assert (main_pid(machine, DB), unit_setting(DB, "cpuset.cpus")) == (pid, "0-7")
     fresh.take_down()
     # The kernel cannot empty the cpuset of a cgroup that has processes.
-    everything = {("", "0-17"), ("", "0-1")}
+    everything = {("", read(Path(f"/sys/devices/system/{of}/possible"))) for of in ("cpu", "node")}
     eventually(
         lambda: differences(before, picture(machine, [DB], [])),
         lambda left: all("/cpuset." in file and left[file] in everything for file in left),
