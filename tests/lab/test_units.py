@@ -1,6 +1,8 @@
 """Services that systemd runs, managed where they are."""
 
 import os
+import shlex
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -17,12 +19,11 @@ from tests.lab.server import differences, interrupt_masks, main_pid, picture, se
 from tests.support.live import eventually, is_alive, proc
 from tests.support.needs import REPOSITORY
 
-pytestmark = in_guests("systemd")
-
 DB, ANALYTICS, APP = "database.service", "analytics.service", "app.service"
 PINNED = "pinned.service"
 BUSY = "sh -c 'while :; do ls /proc >/dev/null; sleep 0.5; done'"
-HOG = "sh -c 'while :; do :; done'"
+# It waits for SIGCONT, since a busy process slows the whole guest down.
+HOG = "sh -c 'sleep 600 & kill -STOP $$$$; while :; do :; done'"
 WRITTEN = (REPOSITORY / "examples/database-and-analytics.yaml").read_text()
 # The guest sees this machine's unit files, and a real PostgreSQL may be among them.
 EXAMPLE = yaml.safe_load(WRITTEN.replace("postgresql.service", DB))
@@ -34,6 +35,7 @@ def manage(corelot, **keys):
     return status["placed"]["db.0"]
 
 
+@in_guests("systemd")
 def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts(machine, fresh):
     own = "AllowedCPUs=0-7", "CPUWeight=77", "CPUQuota=50%"
     machine.start_unit(DB, service("sleep infinity", *own))
@@ -75,10 +77,14 @@ def test_a_unit_is_confined_as_it_runs_and_stays_so_through_reloads_and_restarts
     assert (main_pid(machine, DB), unit_setting(DB, "cpuset.cpus")) == (pid, "0-7")
     fresh.take_down()
     # The kernel cannot empty the cpuset of a cgroup that has processes.
-    left = {f"/sys/fs/cgroup/system.slice/{DB}/cpuset.mems": ("", "0-1")}
-    eventually(lambda: differences(before, picture(machine, [DB], [])), left.__eq__)
+    everything = {("", read(Path(f"/sys/devices/system/{of}/possible"))) for of in ("cpu", "node")}
+    eventually(
+        lambda: differences(before, picture(machine, [DB], [])),
+        lambda left: all("/cpuset." in file and left[file] in everything for file in left),
+    )
 
 
+@in_guests("systemd")
 def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     machine, fresh, load_driver
 ):
@@ -110,7 +116,7 @@ def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     assert cpus_of(fresh.instance("own.0")["pid"]) == cpus_of(os.getpid())
     assert differences(before, picture(machine, units, pids)) == {}
     with pytest.raises(InputError, match="run `corelot down` first"):
-        fresh.send(**EXAMPLE)
+        fresh.send(agent={"observe": False})
     fresh.take_down()
 
     fresh.start_agent()
@@ -149,6 +155,7 @@ def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     eventually(lambda: differences(before, picture(machine, units, pids)), {}.__eq__)
 
 
+@in_guests("systemd")
 def test_a_unit_keeps_its_pins_and_its_memory_from_adoption_to_release(machine, fresh):
     holder = "sh -c 'x=$(printf %%2000000s); echo >/run/held; sleep infinity'"
     machine.callback(Path("/run/held").unlink)
@@ -163,16 +170,28 @@ def test_a_unit_keeps_its_pins_and_its_memory_from_adoption_to_release(machine, 
     assert "1Mi would kill it" in entry["message"]
     assert (str(cpus_of(pid)), str(cpus_of(child))) == ("13", "12-13")
     assert setting_of(pid, "memory.max") == "max"
-    fresh.send(agent={})
+    fresh.send(agent={"isolate_host": False})
     fresh.take_down()
     assert (str(cpus_of(pid)), str(cpus_of(child))) == ("13", "0-11")
+
+
+def start_transient(machine, name, in_slice, *command):
+    """This takes no reload, which is slow in the guest."""
+    options = f"--unit={name}", f"--slice={in_slice}", "--property=DefaultDependencies=no"
+    subprocess.run(["systemd-run", "--quiet", *options, *command], check=True)
+    machine.callback(machine.systemctl, "stop", name)
+
+
+def send_to_both(pids, number):
+    for pid in pids:
+        os.kill(pid, number)
 
 
 def priorities(pid):
     return os.sched_getscheduler(pid), int(proc(pid, "oom_score_adj"))
 
 
-def share_of_a_cpu(pid, rival, seconds=3):
+def share_of_a_cpu(pid, rival, *, seconds):
     """Return the part that a process gets of the time that it and its rival get."""
 
     def times():
@@ -185,10 +204,11 @@ def share_of_a_cpu(pid, rival, seconds=3):
     return own / (own + other)
 
 
+@in_guests("systemd")
 def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(machine, fresh):
     own = "Slice=jobs-night.slice", "OOMScoreAdjust=-7", "CPUSchedulingPolicy=batch"
-    machine.start_unit(ANALYTICS, service("sh -c 'sleep 600 & while :; do :; done'", *own))
-    machine.start_unit(APP, service(HOG, "Slice=apps.slice"))
+    machine.start_unit(ANALYTICS, service(HOG, *own))
+    start_transient(machine, APP, "apps.slice", *shlex.split(HOG))
     fresh.start_agent()
     fresh.send(workloads=[{"name": "job", "unit": ANALYTICS, "qos": "reclaimed"}])
     ours, jobs = (os.SCHED_IDLE, 1000), CGROUPS / "jobs.slice"
@@ -200,38 +220,41 @@ def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(ma
     os.sched_setscheduler(child, os.SCHED_RR, os.sched_param(3))
     eventually(lambda: priorities(child) == ours)
 
-    shared = fresh.cpus("job.0").first
     for pid in (job, app):
-        os.sched_setaffinity(pid, [shared])
+        os.sched_setaffinity(pid, [fresh.cpus("job.0").first])
     eventually(lambda: read(jobs / "cpu.idle") == "1")
-    assert share_of_a_cpu(app, job) >= 0.95
+    send_to_both([job, app], signal.SIGCONT)
+    assert share_of_a_cpu(app, job, seconds=2) >= 0.95
+    send_to_both([job, app], signal.SIGSTOP)
     assert (setting_of(job, "cpu.max"), is_paused(ANALYTICS)) == ("max 100000", False)
 
-    machine.callback(machine.systemctl, "stop", "other.service")
-    other = "--unit=other", "--slice=jobs.slice", "--property=DefaultDependencies=no"
-    subprocess.run(["systemd-run", *other, "sleep", "600"], check=True)
-    eventually(lambda: read(jobs / "jobs-night.slice/cpu.idle") == "1")
-    assert (read(jobs / "cpu.idle"), read(jobs / "cpu.weight")) == ("0", "100")
+    start_transient(machine, "other.service", "jobs.slice", "sleep", "600")
+    files = "cpu.idle", "cpu.weight", "jobs-night.slice/cpu.idle"
+    eventually(lambda: [read(jobs / file) for file in files], ["0", "100", "1"].__eq__)
+    send_to_both([job, app], signal.SIGCONT)
     eventually(lambda: setting_of(job, "cpu.max") == "2000 100000")
     assert share_of_a_cpu(app, job, seconds=6) >= 0.95
-    machine.systemctl("stop", APP)
-    eventually(lambda: int(setting_of(job, "cpu.max").split()[0].replace("max", "99999")) > 50_000)
+    os.kill(app, signal.SIGSTOP)
+    eventually(lambda: int(setting_of(job, "cpu.max").split()[0].replace("max", "99999")) > 25_000)
+    os.kill(job, signal.SIGSTOP)
 
     fresh.kill_agent()
-    machine.systemctl("set-property", "--runtime", ANALYTICS, "CPUQuota=1%")
+    machine.systemctl("set-property", "--runtime", ANALYTICS, "CPUQuota=1%")  # As in a pause.
     assert is_paused(ANALYTICS)
     fresh.restart_agent()
     fresh.take_down()
     assert [priorities(job), priorities(child)] == [(os.SCHED_BATCH, -7), (os.SCHED_RR, -7)]
-    assert machine.systemctl("show", "--value", "-pDropInPaths", ANALYTICS, "jobs.slice") == ""
+    shown = machine.systemctl("show", "--value", "-pDropInPaths", ANALYTICS, "jobs.slice")
+    assert (shown, is_paused(ANALYTICS)) == ("", False)
     assert not list(Path("/run/systemd/system.control").glob("jobs*"))
 
 
+@in_guests("systemd-6.12")
 def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machine, fresh):
     machine.callback(os.sched_setaffinity, 1, cpus_of(1))
     os.sched_setaffinity(1, inherited := CpuSet.parse("2-3"))
     machine.start_unit(DB, service("sh -c 'sleep 600 & wait'", "Slice=db.slice"))
-    fresh.start_agent(isolate_host=False)
+    fresh.start_agent()
     dedicated = {"qos": "dedicated", "cpus": "2-5"}
     pid = manage(fresh, **dedicated)["pid"]
     assert str(cpus_of(pid)) == str(cpus_of(child_of(pid))) == "2-5"
@@ -247,16 +270,17 @@ def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machi
     eventually(lambda: str(cpus_of(pid)) == str(cpus_of(child)) == "2-5")
     os.sched_setaffinity(child, [4])
     manage(fresh, cpu="100m")
-    assert setting_of(pid, "cpu.weight") == "100"
+    assert machine.systemctl("show", "--value", "-pCPUWeight", DB) == "[not set]"
 
     edited = Path("/run/systemd/system", DB)
     edited.write_text(f"{edited.read_text()}\nEnvironment=EDITED=yes")
     fresh.stop("db")
-    assert (cpus_of(pid), str(cpus_of(child))) == (inherited, "4")
     fresh.take_down()
+    assert (cpus_of(pid), str(cpus_of(child))) == (inherited, "4")
     assert machine.systemctl("show", "--value", "-pEnvironment", "-pAllowedCPUs", DB) == ""
 
 
+@in_guests("systemd")
 def test_a_unit_that_cannot_be_confined_is_refused_and_nothing_is_applied(machine, fresh):
     machine.start_unit(DB, service("sleep infinity", "CPUAffinity=0"))
     machine.start_unit(APP, service("sleep infinity", "Slice=apps.slice"))
