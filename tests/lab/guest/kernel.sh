@@ -3,6 +3,8 @@
 #
 #   kernel.sh fetch    make them, unless they are in the cache
 #   kernel.sh find     print their folder, or fail if they are not there
+#
+# GUEST_LINUX names a series that Debian offers beside its default one, such as 6.12.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
 PATH=$PATH:/usr/sbin:/sbin
@@ -10,6 +12,8 @@ PATH=$PATH:/usr/sbin:/sbin
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/corelot-lab
 # Named after what it is made from, so that a changed recipe makes a new one.
 kernel=$cache/$(cat "$here/kernel.sh" "$here/mount-root.sh" | sha256sum | cut -c 1-12)
+series=${GUEST_LINUX:+-$GUEST_LINUX}
+kernel+=$series
 
 unpack() {  # PACKAGE FOLDER
     apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$1"
@@ -22,7 +26,8 @@ fetch() {
     work=$(mktemp -d "$cache/work.XXXXXX")
     trap 'rm -rf "$work"' EXIT
     cd "$work"
-    unpack "$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')" linux
+    image=$(apt-cache depends "linux-image$series-amd64" | awk '/Depends: linux-image/ {print $2}')
+    unpack "$image" linux
     unpack busybox-static busybox
     [ -d linux/lib ] || ln -s usr/lib linux/lib
     version=$(basename linux/lib/modules/*)
