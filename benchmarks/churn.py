@@ -46,7 +46,7 @@ class Churn:
         self._workloads: dict[str, Json] = {}
         self._clients: list[subprocess.Popen[bytes]] = []
         self.events: Counter[str] = Counter()
-        self.client.start_agent({"agent": settings})
+        self.client.start_agent({"agent": {**settings, "isolate_host": False}})
         status = self.client.status()
         self.agent, self._pooled = status["agent"], _pooled(status)
 

@@ -68,6 +68,7 @@ def managed(
 ) -> Iterator[Start]:
     """Ramp-up is off, so that a short run shows what follows it."""
     settings = {"ramp_up": 0, "reserved_cpus": str(CpuSet.of(OTHERS)), **agent}
+    settings["isolate_host"] = False  # The other processes here are not the benchmark's to move.
 
     def start(role: str, command: list[str]) -> int:
         keys = {"cpu": f"{SERVICE_MILLICORES}m", **service} if role == "service" else neighbour

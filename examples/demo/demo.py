@@ -64,7 +64,8 @@ def design(cores: list[set[int]], usable: set[int]) -> tuple[set[int], dict[str,
         {**service, "command": SERVICE},
         {**batch, "replicas": BATCH_PER_CPU * len(cpus), "command": BATCH},
     ]
-    return cpus, {"agent": {"reserved_cpus": sorted(usable - cpus)}, "workloads": workloads}
+    settings = {"reserved_cpus": sorted(usable - cpus), "isolate_host": False}
+    return cpus, {"agent": settings, "workloads": workloads}
 
 
 def watch() -> tuple[float, float]:

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,9 +11,12 @@ ALL = cpus("0-3")
 masks = st.integers(1, ALL.mask).map(CpuSet)
 
 
-def sweep(record, actual, avoid, done=lambda key: True):
-    record, moves = plan_clearing(record, actual, avoid=avoid, refuge=ALL - avoid)
-    actual.update({key: move.cpus for key, move in moves.items() if done(key)})
+def sweep(record, actual, avoid, done=lambda key: True, offline=EMPTY, resets=()):
+    """As Linux 6.1 does, this drops offline CPUs from the masks that are written."""
+    record, moves = plan_clearing(
+        record, actual, avoid=avoid, refuge=lambda _: ALL - avoid, offline=offline, resets=resets
+    )
+    actual.update({key: move.cpus - offline for key, move in moves.items() if done(key)})
     return decode(encode(record), Record)
 
 
@@ -43,27 +47,31 @@ def test_a_later_choice_of_its_own_is_not_undone():
     assert actual == {"init": ALL, "server": cpus("1")}
 
 
-def test_a_cpu_that_is_offline_for_a_while_does_not_lose_anyone_the_way_back():
+@pytest.mark.parametrize("offline_in", ["a", "b", "c", "ab", "bc", "abc"])
+def test_a_cpu_that_is_offline_for_a_while_returns_to_every_mask(offline_in):
     first = {"init": ALL, "shell": ALL, "narrower": cpus("1-3"), "same": cpus("0-2")}
-    actual, offline = dict(first), cpus("1")
-    record = sweep(Record(), actual, cpus("3"))
-    seen = {key: mask - offline for key, mask in actual.items()}
-    for _ in range(3):
-        record, moves = plan_clearing(record, seen, avoid=cpus("3"), refuge=ALL, offline=offline)
-        assert moves == {}
-    sweep(record, actual, EMPTY)
+    actual, record = dict(first), Record()
+    for step, avoid in zip("abcd", (cpus("3"), cpus("2-3"), EMPTY, EMPTY), strict=True):
+        for _ in range(3):
+            record = sweep(record, actual, avoid, offline=cpus("1" * (step in offline_in)))
     assert actual == first
 
 
-def test_a_mask_is_not_forgotten_while_an_offline_cpu_makes_it_look_like_another():
-    actual, offline = {"kernel": ALL}, cpus("1")
+def test_a_mask_from_which_the_kernel_took_an_offline_cpu_is_still_known():
+    actual, offline = {"init": ALL, "narrower": cpus("1-3")}, cpus("1")
     record = sweep(Record(), actual, cpus("3"))
-    seen = {"kernel": cpus("0,2"), "reset": ALL - offline}
-    for _ in range(3):
-        record, moves = plan_clearing(record, seen, avoid=cpus("3"), refuge=ALL, offline=offline)
-        seen |= {key: move.cpus - offline for key, move in moves.items()}
+    actual = {key: mask - offline for key, mask in actual.items()}
+    sweep(sweep(record, actual, cpus("3"), offline=offline), actual, EMPTY)
+    assert actual == {"init": ALL, "narrower": cpus("1-3")}
+
+
+@given(st.dictionaries(st.sampled_from("abcdef"), masks), masks, st.sets(st.sampled_from("abcdef")))
+def test_all_return_home_though_the_kernel_reset_them_and_the_agent_died(first, reset, victims):
+    actual = dict(first)
+    record = sweep(Record(), actual, cpus("3"), resets=[reset])
+    actual |= dict.fromkeys(victims & actual.keys(), reset)
     sweep(record, actual, EMPTY)
-    assert actual == {"kernel": ALL}
+    assert actual == first
 
 
 @given(

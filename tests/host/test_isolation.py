@@ -1,17 +1,15 @@
 """The sweep, over made-up interrupts. tests/lab has it against the kernel."""
 
-import os
-import subprocess
-
 import pytest
 
-from corelot.allocate.clearing import Record
-from corelot.host.linux.isolation import THREADS, Isolation
+from corelot.allocate.fencing import Fence
+from corelot.host.linux import isolation as module
+from corelot.host.linux.isolation import Isolation, why_off
 from corelot.host.quarrels import REPAIRS, TRUCE_SECONDS, Quarrels
-from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError
+from corelot.model.node import AgentSettings
 from tests.support.machines import cpus
-from tests.support.needs import need
 
 ALL, DEDICATED, REST = cpus("0-3"), cpus("2-3"), cpus("0-1")
 
@@ -29,22 +27,26 @@ class Interrupts(dict):
         self[key] = ALL if key == "timer" else move.cpus
         return key != "timer"
 
+    def within(self, key, cpus):
+        return cpus
+
     def describe(self, key):
         return key
 
 
 def sweeper(strays, remember=lambda records: None):
-    isolation = Isolation({}, remember, {"interrupts": strays})
-    return isolation, lambda avoid=DEDICATED: isolation.sweep(avoid, ALL - avoid, set)
+    isolation = Isolation({}, remember, {"interrupts": strays}, ban=lambda *_: None)
+    return isolation, lambda avoid=DEDICATED: isolation.sweep(Fence(avoid, ALL - avoid), set)
 
 
-def test_a_second_sweep_writes_nothing_and_only_real_obstacles_are_reported():
+def test_a_second_sweep_moves_nothing_and_only_real_obstacles_are_reported():
     strays = Interrupts(disk=ALL, timer=ALL, caged=DEDICATED)
     isolation, sweep = sweeper(strays)
     sweep()
     sweep()
-    assert (strays["disk"], strays.writes) == (REST, 3)
+    assert (strays["disk"], strays.writes) == (REST, 4)  # Only the caged one is tried again.
     assert isolation.problems() == ["cannot move caged: Invalid argument"]
+    assert (isolation.problems(cpus("2")), isolation.problems(REST)) == (isolation.problems(), [])
     sweep(EMPTY)
     assert (strays["disk"], isolation.records, isolation.problems()) == (ALL, {}, [])
 
@@ -83,16 +85,23 @@ def test_a_truce_ends_and_rare_repairs_never_make_one():
     assert quarrels.yielded() == set()
 
 
-@pytest.mark.parametrize("inherited", [True, False])
-def test_a_unit_is_freed_of_an_inherited_mask_and_keeps_a_pin_of_its_own(inherited):
-    allowed = CpuSet.of(os.sched_getaffinity(0))
-    need(len(allowed) > 1, "needs two CPUs")
-    first = CpuSet.of([allowed.first])
-    given = first if inherited else allowed - first
-    isolation = Isolation({THREADS: Record(((given, allowed),))}, None)
-    with subprocess.Popen(["sleep", "60"]) as process:
-        os.sched_setaffinity(process.pid, first)
-        isolation.free_heirs({process.pid: allowed})
-        after = CpuSet.of(os.sched_getaffinity(process.pid))
-        process.kill()
-    assert allowed <= after if inherited else after == first
+@pytest.mark.parametrize(
+    ("settings", "machine", "cause"),
+    [
+        ({}, "root systemd", None),
+        ({"isolate_host": False}, "root systemd", "isolate_host is false"),
+        ({"observe": True}, "root systemd", "the agent only observes"),
+        ({}, "systemd", "only root can move other processes"),
+        ({}, "root", "isolate_host is off without systemd"),
+        ({}, "root systemd container", "isolate_host is off in a container"),
+        ({}, "root systemd variable", "CORELOT_ISOLATE_HOST is false"),
+        ({"isolate_host": True}, "root container variable", None),
+    ],
+)
+def test_only_root_on_a_systemd_host_fences_unasked(monkeypatch, settings, machine, cause):
+    monkeypatch.setattr(module.os, "geteuid", lambda: 0 if "root" in machine else 1000)
+    monkeypatch.setattr(module.systemd, "is_running", lambda: "systemd" in machine)
+    monkeypatch.setattr(module, "in_container", lambda: "container" in machine)
+    monkeypatch.setenv("CORELOT_ISOLATE_HOST", "false" * ("variable" in machine))
+    off = why_off(AgentSettings(**settings))
+    assert (off and off.cause) == cause

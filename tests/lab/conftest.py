@@ -28,7 +28,8 @@ def _reachable_python():
 
 @pytest.fixture
 def machine(guest, _reachable_python):
-    assert guest == this_guest()
+    kind, _, linux = guest.partition("-")
+    assert (kind, os.uname().release.startswith(linux)) == (this_guest(), True)
     with Machine() as machine:
         yield machine
 

@@ -52,6 +52,11 @@ bash "$here/wine.sh" || echo "$0: cannot set up Windows Python; its tests will s
 bash "$here/guest/kernel.sh" fetch ||
     { as_root apt-get -qq update && bash "$here/guest/kernel.sh" fetch; } ||
     give_up "cannot fetch a kernel for the guest"
+GUEST_LINUX=6.12 bash "$here/guest/kernel.sh" fetch ||
+    { as_root apt-get -qq update && GUEST_LINUX=6.12 bash "$here/guest/kernel.sh" fetch; } ||
+    echo "$0: cannot fetch Linux 6.12; its tests will skip" >&2
+bash "$here/guest/irqbalance.sh" fetch ||
+    echo "$0: cannot fetch irqbalance; its test will skip" >&2
 bash "$here/guest/fakefreq.sh" build ||
     { as_root apt-get -qq update && bash "$here/guest/fakefreq.sh" build; } ||
     give_up "cannot build a cpufreq driver for the guest"

@@ -21,7 +21,7 @@ USER, UID = "tester", 4242
 
 
 def in_guests(*kinds):
-    """Mark a test to run in each of these: `cgroup1`, `cgroup2`, `systemd`."""
+    """Mark a test to run in each of these: `cgroup1`, `cgroup2`, `systemd`, `systemd-6.12`."""
     return pytest.mark.parametrize("guest", kinds)
 
 

@@ -22,7 +22,8 @@ _REPORT = "report: "
 _SLOWED = {"CORELOT_TEST_PATIENCE": "90", "PYTEST_TIMEOUT": "600"}
 _PASSED_ON = ("CI", "PYTHONPATH", *_SLOWED)
 _IMPORT_CORELOT = """
-import corelot.agent.daemon, corelot.cli, importlib, pkgutil
+import corelot.agent.daemon, corelot.agent.linux_surroundings, corelot.cli, importlib, pkgutil
+import jeepney.io.blocking
 for module in pkgutil.iter_modules(corelot.cli.__path__, "corelot.cli."):
     importlib.import_module(module.name)
 """
@@ -78,7 +79,7 @@ class Receiver:
         kind, config = _guest_of(item), item.config
         if not self._boot or self._boot.kind != kind:
             self._shut_down()
-            need(_can_boot(), "needs QEMU and a kernel; run tests/lab/install.sh on Debian")
+            need(_can_boot(kind), "needs QEMU and a kernel; run tests/lab/install.sh on Debian")
             tests = [each.nodeid for each in item.session.items if _guest_of(each) == kind]
             self._boot = _Boot(kind, tests, config.rootpath)
         return [
@@ -99,14 +100,17 @@ class _Boot:
         self._bytecode = tempfile.TemporaryDirectory(prefix="corelot-lab-")
         env = {**_SLOWED, **{name: os.environ[name] for name in _PASSED_ON if name in os.environ}}
         env |= {"PYTHONPYCACHEPREFIX": self._bytecode.name, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        env["GUEST_MODULES"] = _find("fakefreq.sh")
+        env["GUEST_MODULES"] = _find("fakefreq.sh", kind)
+        env["GUEST_IRQBALANCE"] = _find("irqbalance.sh", kind)
         run_tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
         run_tests += ["-p", "pytest_timeout", "--confcutdir", str(_SCRIPTS.parent), *tests]
         # Compiling is many times faster here than under emulation.
         for command in ([*run_tests, "--collect-only"], [sys.executable, "-c", _IMPORT_CORELOT]):
             subprocess.run(command, env=env, cwd=folder, stdout=subprocess.DEVNULL, check=True)
+        boot = "bash", _SCRIPTS / "boot.sh", kind.partition("-")[0]
         self._process = subprocess.Popen(
-            ["bash", _SCRIPTS / "boot.sh", kind, *map("=".join, env.items()), *run_tests],
+            [*boot, *map("=".join, env.items()), *run_tests],
+            env=_variables_for(kind),
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -142,11 +146,18 @@ def _guest_of(item):
     return item.callspec.params.get("guest", "") if hasattr(item, "callspec") else ""
 
 
-def _can_boot():
-    return _find("kernel.sh") and shutil.which("qemu-system-x86_64")
+def _variables_for(kind):
+    """A kind such as `systemd-6.12` names its kernel."""
+    _, _, linux = kind.partition("-")
+    return {**os.environ, "GUEST_LINUX": linux} if linux else None
 
 
-def _find(script):
+def _can_boot(kind):
+    return _find("kernel.sh", kind) and shutil.which("qemu-system-x86_64")
+
+
+def _find(script, kind):
     """Return the folder of what a script makes, or nothing if it has not been made."""
-    found = subprocess.run(["bash", _SCRIPTS / script, "find"], stdout=subprocess.PIPE, text=True)
+    command = ["bash", _SCRIPTS / script, "find"]
+    found = subprocess.run(command, env=_variables_for(kind), stdout=subprocess.PIPE, text=True)
     return found.stdout.strip()

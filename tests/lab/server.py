@@ -1,11 +1,14 @@
 """What an operator would compare before and after corelot, read without corelot's code."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tests.lab.kernel_view import cgroup_tree, cpus_of, read
 from tests.lab.machine import CGROUPS
+from tests.support.live import proc
 
+_PF_NO_SETAFFINITY = 0x04000000
 _SETTINGS = ("cpuset.cpus", "cpuset.mems", "cpu.weight", "cpu.idle", "cpu.max", "memory.max")
 _PROPERTIES = "AllowedCPUs,AllowedMemoryNodes,CPUWeight,CPUQuotaPerSecUSec,MemoryMax,DropInPaths"
 
@@ -24,6 +27,18 @@ def interrupt_masks():
     files = [*Path("/proc/irq").glob("*/smp_affinity"), Path("/proc/irq/default_smp_affinity")]
     files.append(Path("/sys/devices/virtual/workqueue/cpumask"))
     return {str(file): int(read(file).replace(",", ""), 16) for file in files}
+
+
+def thread_masks():
+    """Return those of all threads whose CPUs can be set, by id and name."""
+    masks = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            name, _, fields = proc(pid, "stat").partition("(")[2].rpartition(")")
+            if not int(fields.split()[6]) & _PF_NO_SETAFFINITY:
+                threads = map(int, os.listdir(f"/proc/{pid}/task"))
+                masks |= {(thread, name): cpus_of(thread) for thread in threads}
+    return masks
 
 
 def picture(machine, units, pids):

@@ -1,67 +1,198 @@
-"""`isolate_host`: sweep the rest of the machine off the dedicated CPUs."""
+"""Fence the dedicated CPUs from the rest of the machine, and keep the fence up to date."""
 
 import asyncio
 import time
+from contextlib import suppress
 
 from corelot.agent.core import Core
-from corelot.agent.state import State
+from corelot.allocate.fencing import Fence, host_cpus
+from corelot.host.enforcer import ProcessId
+from corelot.host.linux import cpu_lists, isolation
+from corelot.host.linux.affinity_resets import AffinityResets
+from corelot.host.linux.bus import Manager
+from corelot.host.linux.cgroup_events import CgroupEvents, inode
+from corelot.host.linux.cpu_lists import CGROUPS
+from corelot.host.linux.host_cpusets import HostCpusets
 from corelot.host.linux.isolation import Isolation
-from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.host.linux.marks import Mark
+from corelot.host.linux.units import Units
+from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError, explain
+from corelot.model.workload import Qos
 
-_SUBJECT = "isolate_host"
-_LEAST_PAUSE, _LONGEST_PAUSE = 2.0, 10.0
-_PAUSE_PER_SECOND_OF_WORK = 200  # So that a machine with many threads pays about 0.5% of a CPU.
+_SUBJECT, _EVENTS = "isolate_host", "other cgroups"
+_TICK_SECONDS, _LONGEST_PAUSE = 2.0, 10.0
+_PAUSE_PER_SECOND_OF_WORK = 400  # So that a machine with many threads pays about 0.25% of a CPU.
 
 
 class Isolating:
-    def __init__(self, core: Core, isolation: Isolation) -> None:
-        self._core, self._isolation = core, isolation
-        self._in_use = asyncio.Event()
+    """Follows the agent's state, the cgroup tree and the clock."""
+
+    def __init__(self, core: Core, host: Isolation, units: Units, mark: Mark, name: str) -> None:
+        """`name` begins those of the agent's own cgroups."""
+        self._core, self._isolation, self._mark, self._name = core, host, mark, name
+        self._manager = Manager(of_user=False)
+        self._paths: dict[tuple[str, ProcessId | None], str] = {}
+        self._failure, self._in_use = "", asyncio.Event()
+        self._events: CgroupEvents | None = None
+        if isolation.can_use_cpusets():
+            host.cpusets = HostCpusets(units, self._manager, name)
 
     def start(self) -> None:
-        self._core.listeners.append(self._on_commit)
-        self._sweep(_to_avoid(self._core.state))
+        if self._isolation.cpusets and not self._core.state.settings.observe:
+            self._watch_cgroups()
+        self._core.listeners.append(lambda _old, _new: self._update())
+        self._update(sweep=True)
 
     async def run(self) -> None:
         await self._in_use.wait()
-        work = 0.0
+        due = 0.0
         while True:
-            pause = work * _PAUSE_PER_SECOND_OF_WORK
-            await asyncio.sleep(min(max(pause, _LEAST_PAUSE), _LONGEST_PAUSE))
-            began = time.process_time()
-            self._sweep(_to_avoid(self._core.state))
-            work = time.process_time() - began
+            await asyncio.sleep(_TICK_SECONDS)
+            if time.monotonic() >= due:
+                began = time.process_time()
+                self._update(sweep=True)
+                pause = (time.process_time() - began) * _PAUSE_PER_SECOND_OF_WORK
+                due = time.monotonic() + min(pause, _LONGEST_PAUSE - _TICK_SECONDS)
+            elif self._isolation.fence.avoid:  # One that has restarted acts after ten seconds.
+                self._isolation.find_irqbalance()
+
+    def make_room(self) -> None:
+        """Widen slices first, since the kernel gives a unit only CPUs that its slice has."""
+        standing = self._isolation.fence
+        if standing.avoid and standing.managed and self._core.state.units:
+            with suppress(OSError, CorelotError):  # The update that follows reports it.
+                if (opened := standing.opened_for(self._wanted())) is not standing:
+                    self._sweep(opened)
+
+    def why_unfenced(self, instance: str) -> str:
+        state = self._core.state
+        if off := isolation.why_off(state.settings):
+            return off.cause
+        self._react()
+        cpus = state.ledger.grants[instance].cpus
+        if problem := self._rival() or self._failure or "".join(self._isolation.problems(cpus)):
+            return problem
+        if kept := cpus - self._isolation.fence.avoid:
+            return f"the host keeps CPU {kept}, since it has no other; set reserved_cpus"
+        return "processes outside the container are out of reach" * isolation.in_container()
 
     def restore(self) -> list[str]:
         """Return a warning if something cannot be put back."""
-        self._sweep(EMPTY)
-        problem = self._core.problems.get(_SUBJECT)
-        return [f"{_SUBJECT}: {problem}"] if problem else []
-
-    def _on_commit(self, old: State, new: State) -> None:
-        if (avoid := _to_avoid(new)) != _to_avoid(old):
-            self._sweep(avoid)
-
-    def _sweep(self, avoid: CpuSet) -> None:
-        if not avoid and not self._isolation.records:
-            self._core.note(_SUBJECT, None)
-            return
-        self._in_use.set()
-        core, ledger = self._core, self._core.state.ledger
-        refuge = ledger.open | ledger.capacity.reserved
+        self._failure = ""
         try:
-            self._isolation.sweep(avoid, refuge, self._our_pids)
-            units = [(name, each.cpus) for name, each in core.wanted.items() if each.unit]
-            self._isolation.free_heirs(
-                {pid: cpus for name, cpus in units for pid in core.enforcer.members(name)}
-            )
-            problems = self._isolation.problems()
+            self._sweep(Fence())
         except (OSError, CorelotError) as error:
-            problems = [explain(error)]
-        if avoid and not refuge:
-            problems.append("every CPU is dedicated, so the rest has nowhere to go; reserve one")
-        core.note(_SUBJECT, "; ".join(problems) or None)
+            self._failure = explain(error)
+        if events := self._events:
+            self._events = None
+            for descriptor in events.descriptors:
+                asyncio.get_running_loop().remove_reader(descriptor)
+            events.close()
+        self._manager.close()
+        problems = [*filter(None, [self._failure]), *self._isolation.problems()]
+        if awaited := self._isolation.awaited:
+            problems.append(
+                f"this kernel cannot give threads the offline CPUs {awaited} back; "
+                "run `corelot down` again once they are online"
+            )
+        return [f"{_SUBJECT}: {problem}" for problem in problems]
+
+    def _update(self, *, sweep: bool = False) -> None:
+        try:
+            wanted = self._wanted()
+            if sweep or wanted != self._isolation.fence:
+                self._failure = ""
+                self._sweep(wanted)
+        except (OSError, CorelotError) as error:
+            self._failure = explain(error)
+            self._in_use.set()
+        state = self._core.state
+        problems = [self._failure, *self._isolation.problems()]
+        if state.settings.isolate_host and state.dedicated and not state.settings.observe:
+            problems.append(self._rival())
+        elif state.dedicated:  # Nobody asked for the fence, so each instance says what it lacks.
+            problems = []
+        self._core.note(_SUBJECT, "; ".join(filter(None, problems)) or None)
+
+    def _wanted(self) -> Fence:
+        state = self._core.state
+        dedicated = state.dedicated
+        if not dedicated or isolation.why_off(state.settings):
+            return Fence()
+        self._in_use.set()
+        if self._rival():
+            return Fence()
+        refuge = host_cpus(state.ledger, dedicated, cpu_lists.online() - cpu_lists.isolated())
+        return Fence(dedicated - refuge, refuge, self._managed())
+
+    def _managed(self) -> dict[str, CpuSet] | None:
+        """Without cgroups, workloads lie among other processes, and cpusets would take them too."""
+        core, cpusets = self._core, self._isolation.cpusets
+        if not cpusets or not core.enforcer.root:
+            return None
+        state, found = core.state, {core.enforcer.root.removeprefix(CGROUPS): cpu_lists.possible()}
+        keys = {name: (unit, state.instances[name].process) for name, unit in state.units.items()}
+        self._paths = {k: self._paths.get(k) or cpusets.path_of(k[0]) for k in keys.values()}
+        for name, key in keys.items():
+            grant = state.ledger.grants[name]
+            is_reclaimed = grant.request.qos is Qos.RECLAIMED
+            found[self._paths[key]] = state.ledger.lent if is_reclaimed else grant.cpus
+        return found
+
+    def _rival(self) -> str:
+        if holder := self._mark.other_holder:
+            return (
+                f"the agent of {holder} isolates the host, and only one can. "
+                f"If its state is lost, remove {self._mark.path}"
+            )
+        return ""
+
+    def _sweep(self, fence: Fence) -> None:
+        self._react()
+        try:
+            self._isolation.sweep(fence, self._our_pids)
+        finally:
+            if self._isolation.records:
+                self._in_use.set()
+            self._remember_masks()
+
+    def _watch_cgroups(self) -> None:
+        try:
+            self._events = events = CgroupEvents(self._name)
+        except OSError as error:
+            self._core.note(_EVENTS, f"cannot watch them: {explain(error)}")
+            return
+        self._resets = AffinityResets(self._manager, self._isolation.own_cpus)
+        if root := self._core.enforcer.root:
+            first = inode(root)  # Later cgroups came while the controller was on.
+            self._resets.undo((), {each for each in events.watched if inode(each) > first})
+        self._resets.remember(self._resets.read_masks(events.watched))
+        for descriptor in events.descriptors:
+            asyncio.get_running_loop().add_reader(descriptor, self._react)
+        self._in_use.set()
+
+    def _react(self) -> set[int]:
+        """Return the threads whose affinity the kernel had reset."""
+        if not self._events:
+            return set()
+        try:
+            changes, fence = self._events.read(), self._isolation.fence
+            reset = self._resets.undo(changes.entered, changes.reset)
+            reshaped = (f"{folder}/".removeprefix(CGROUPS) for folder in changes.reshaped)
+            if any(path.startswith(each) for each in reshaped for path in fence.managed or ()):
+                self._isolation.fence_new_cgroups()
+        except OSError as error:
+            self._core.note(_EVENTS, explain(error))
+            return set()
+        self._core.note(_EVENTS, None)
+        return reset
+
+    def _remember_masks(self) -> None:
+        if self._events:
+            self._resets.accept(self._isolation.moved)
+            masks = self._resets.read_masks(self._events.watched)
+            self._resets.remember(masks, but=self._react())
 
     def _our_pids(self) -> set[int]:
         core = self._core
@@ -72,8 +203,3 @@ class Isolating:
                 core.units.follow(name, unit)
         trees = (pid for name in (*core.wanted, *awaited) for pid in core.enforcer.members(name))
         return {*trees, *(each.process.pid for each in core.wanted.values())}
-
-
-def _to_avoid(state: State) -> CpuSet:
-    settings = state.settings
-    return state.dedicated if settings.isolate_host and not settings.observe else EMPTY

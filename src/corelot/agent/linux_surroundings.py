@@ -1,6 +1,7 @@
 """A Linux server around the agent: systemd's units, other processes, and other agents."""
 
 import asyncio
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from corelot.agent.core import Core
@@ -8,9 +9,9 @@ from corelot.agent.following import restore_leftovers
 from corelot.agent.isolating import Isolating
 from corelot.agent.sightings import Sightings
 from corelot.agent.store import ISOLATION, UNITS, Store
-from corelot.agent.surroundings import Surroundings
+from corelot.agent.surroundings import Surroundings, dedicated_entries, fence_keys
 from corelot.formats.report import Json
-from corelot.host.enforcer import Enforcer
+from corelot.host.enforcer import Confinement, Enforcer, Outcome
 from corelot.host.linux import systemd
 from corelot.host.linux.claims import ClaimBoard
 from corelot.host.linux.isolation import Isolation, Records
@@ -24,7 +25,22 @@ from corelot.model.errors import CorelotError
 _ISOLATOR = "/run/corelot-isolate_host"
 
 
+class _WithRoom(WithUnits):
+    """Has the fence give way before a unit grows."""
+
+    def __init__(self, processes: Enforcer, units: Units, make_room: Callable[[], None]) -> None:
+        super().__init__(processes, units)
+        self._make_room = make_room
+
+    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+        if any(each.unit for each in wanted.values()):
+            self._make_room()
+        return super().converge(wanted)
+
+
 class LinuxSurroundings(Surroundings):
+    """Holds what the agent changes outside its own cgroups."""
+
     units: Units
 
     def __init__(self, name: str, home: str, store: Store, boot: str, *, observe: bool) -> None:
@@ -33,20 +49,20 @@ class LinuxSurroundings(Surroundings):
         records = store.load_originals(ISOLATION, boot, Records)
         self._isolation = Isolation(records or {}, self._remember_masks)
         self._save_masks = partial(store.save_originals, ISOLATION, boot)
-        self._isolator = Mark(_ISOLATOR, home)
+        self._isolator, self._name = Mark(_ISOLATOR, home), name
         self.board, self.units = ClaimBoard(name), Units(holds, observe=observe)
         self._announce = systemd.announcer()
         self._isolating: Isolating | None = None
 
     def around(self, enforcer: Enforcer) -> Enforcer:
-        return WithUnits(enforcer, self.units)
+        return _WithRoom(enforcer, self.units, self._make_room)
 
     def observer(self) -> Enforcer:
         return self.around(Observer())
 
     def start(self, core: Core) -> None:
-        self._core = core
-        self._sightings, self._isolating = Sightings(core), Isolating(core, self._isolation)
+        self._core, self._sightings = core, Sightings(core)
+        self._isolating = Isolating(core, self._isolation, self.units, self._isolator, self._name)
         self._isolating.start()
 
     def ready(self) -> None:
@@ -60,15 +76,22 @@ class LinuxSurroundings(Surroundings):
 
     def add_to(self, placed: Json) -> None:
         self._sightings.add_to(placed)
+        if self._isolating:
+            for name in dedicated_entries(placed):
+                placed[name] |= fence_keys(self._isolating.why_unfenced(name))
 
     def restore(self) -> list[str]:
         # Units first: once out of their cpusets, their threads may show an inherited mask.
         warnings = [f"{w}; run `corelot down` again later" for w in self.units.restore_all_but({})]
-        self.units.close()
         warnings += self._isolating.restore() if self._isolating else ()
+        self.units.close()
         if not self._isolation.records:  # The last agent may have died before it stored any.
             self._isolator.drop()
         return warnings
+
+    def _make_room(self) -> None:
+        if self._isolating:
+            self._isolating.make_room()
 
     def _remember_masks(self, records: Records) -> None:
         if not records:

@@ -19,6 +19,8 @@ class _Sighting(NamedTuple):
 
 
 class Sightings:
+    """Keeps each reading for a while, in proportion to what it cost."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._last: dict[str, _Sighting] = {}

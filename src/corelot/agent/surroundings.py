@@ -5,9 +5,22 @@ from corelot.agent.neighbours import Board
 from corelot.formats.report import Json
 from corelot.host.enforcer import Enforcer, Services
 from corelot.model.errors import InputError
+from corelot.model.workload import DEDICATED
+
+
+def dedicated_entries(placed: Json) -> list[str]:
+    return [name for name, entry in placed.items() if entry["pool"] == DEDICATED and entry["cpus"]]
+
+
+def fence_keys(unfenced_reason: str) -> Json:
+    if unfenced_reason:
+        return {"fenced": False, "unfenced_reason": unfenced_reason}
+    return {"fenced": True}
 
 
 class Surroundings:
+    """The agent calls these at each stage of its life."""
+
     board: Board | None = None
     units: Services | None = None
 
@@ -29,6 +42,8 @@ class Surroundings:
 
     def add_to(self, placed: Json) -> None:
         """Add to the entries of `status`."""
+        for name in dedicated_entries(placed):
+            placed[name] |= fence_keys("only Linux can keep other processes off its CPUs")
 
     def restore(self) -> list[str]:
         """Return a warning for whatever cannot be put back now."""

@@ -5,7 +5,7 @@ mostly masks: whoever has one that corelot gave gets back the one that it stood 
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from msgspec import Struct
 
@@ -13,12 +13,16 @@ from corelot.model.cpuset import EMPTY, CpuSet
 
 
 class Origin(Struct, frozen=True):
+    """The CPUs that one thread, interrupt or cgroup had before corelot changed them."""
+
     original: CpuSet
     masks: tuple[CpuSet, ...]
     """It holds while the mask is one of these: the last, or the one about to be written."""
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
+    """What it takes to restore all of one kind."""
+
     usual: tuple[tuple[CpuSet, CpuSet], ...] = ()
     """Pairs of a mask that was given, and what most of those with it had before."""
     exceptions: dict[str, Origin] = {}
@@ -28,6 +32,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
 
 
 class Move(Struct, frozen=True):
+    """A mask to write."""
+
     cpus: CpuSet
     home: bool
     """These are the CPUs that it had at first."""
@@ -38,39 +44,56 @@ def plan_clearing(
     actual: Mapping[str, CpuSet],
     *,
     avoid: CpuSet,
-    refuge: CpuSet,
+    refuge: Callable[[str], CpuSet],
     offline: CpuSet = EMPTY,
+    resets: Collection[CpuSet] = (),
+    presumed: Callable[[str, CpuSet], CpuSet] = lambda _, mask: mask,
 ) -> tuple[Record, dict[str, Move]]:
-    """Return what to store, and then what to move. Who has only avoided CPUs gets `refuge`."""
-    actual = _as_given(record, actual, offline) if offline else actual
-    usual, originals = dict(record.usual), {}
-    for key, mask in actual.items():
-        own = record.exceptions.get(key)
-        originals[key] = own.original if own and mask in own.masks else usual.get(mask, mask)
-    wanted = {key: original - avoid or refuge or original for key, original in originals.items()}
+    """Return what to store, and then what to move. Who has only avoided CPUs gets its `refuge`.
+
+    `resets` are masks that the kernel may give to anyone during the coming change of cpusets.
+    `presumed` gives the original of a mask that the record does not know.
+    """
+    known = _originals(record, actual, offline)
+    originals = {key: known.get(key) or presumed(key, mask) for key, mask in actual.items()}
+    wanted = {
+        key: original - avoid if original - avoid - offline else refuge(key) or original
+        for key, original in originals.items()
+    }
+    moves = {k: Move(cpus, cpus == originals[k]) for k, cpus in wanted.items() if cpus != actual[k]}
+    # The kernel may drop offline CPUs from a mask that is written, and never add them again.
+    given = {k: (cpus, cpus - offline) if k in moves else (cpus,) for k, cpus in wanted.items()}
     # A mask that is being left stays known for one round: a child may be born with it meanwhile.
-    # One with offline CPUs may look like another until they return.
-    in_use = set(actual.values())
-    usual = {mask: was for mask, was in usual.items() if mask in in_use or mask & offline}
-    counted = Counter((wanted[key], originals[key]) for key in actual).most_common()
-    usual |= dict(pair for pair, _ in reversed(counted))
+    in_use = {mask - offline for mask in set(actual.values())}
+    usual = {mask: was for mask, was in record.usual if mask - offline in in_use}
+    counted = Counter((mask, originals[key]) for key in actual for mask in given[key])
+    usual |= dict(pair for pair, _ in reversed(counted.most_common()))
+    for commonest, _ in Counter(originals.values()).most_common(1):
+        usual |= dict.fromkeys(resets, commonest)
+    pairs = sorted((pair for pair in usual.items() if pair[0] != pair[1]), key=lambda p: p[0].mask)
+    original_of = _lookup(pairs, offline)
     exceptions = {
         key: Origin(original, masks)
         for key, original in originals.items()
-        for masks in [tuple(dict.fromkeys((actual[key], wanted[key])))]
-        if any(usual.get(mask, mask) != original for mask in masks)
+        for masks in [tuple(dict.fromkeys((actual[key], *given[key], *resets)))]
+        if any((original_of(mask) or mask) != original for mask in masks)
     }
-    pairs = sorted((pair for pair in usual.items() if pair[0] != pair[1]), key=lambda p: p[0].mask)
-    moves = {k: Move(cpus, cpus == originals[k]) for k, cpus in wanted.items() if cpus != actual[k]}
     return Record(tuple(pairs), exceptions), moves
 
 
-def _as_given(record: Record, actual: Mapping[str, CpuSet], offline: CpuSet) -> dict[str, CpuSet]:
-    """A thread's mask is read without the CPUs that are offline, and is still the one it got."""
-    usual = {mask - offline: mask for mask, _ in record.usual} | {m: m for m, _ in record.usual}
-    given = {key: usual.get(mask, mask) for key, mask in actual.items()}
+def _originals(record: Record, actual: Mapping[str, CpuSet], offline: CpuSet) -> dict[str, CpuSet]:
+    """Return the empty set for those that the record does not know."""
+    original_of = _lookup(record.usual, offline)
+    found = {key: original_of(mask) for key, mask in actual.items()}
     for key, own in record.exceptions.items():
-        for mask in own.masks:
-            if actual.get(key) in (mask, mask - offline):
-                given[key] = mask
-    return given
+        if key in actual and actual[key] - offline in {mask - offline for mask in own.masks}:
+            found[key] = own.original
+    return found
+
+
+def _lookup(
+    pairs: Collection[tuple[CpuSet, CpuSet]], offline: CpuSet
+) -> Callable[[CpuSet], CpuSet]:
+    """A mask that has lost only offline CPUs is still the one that was given."""
+    table = {mask - offline: was for mask, was in pairs} | dict(pairs)
+    return lambda mask: table.get(mask, EMPTY)

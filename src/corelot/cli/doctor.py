@@ -31,8 +31,10 @@ def doctor(*files: File, json: JsonFlag = False) -> int:
     topology = system.read_live()
     settings = read_inputs(files).settings
     findings = system.diagnose(topology, settings)
-    if system.KIND is System.LINUX:  # Only VMs need the rate.
-        findings += _tsc(settings.traits.tsc)
+    if system.KIND is System.LINUX:
+        from corelot.host.linux.diagnosis import diagnose_fence
+
+        findings += [diagnose_fence(settings), *_tsc(settings.traits.tsc)]
     findings += _agent(Home.from_environment())
     if json:
         print_json({"checks": [asdict(finding) for finding in findings]})
@@ -62,7 +64,7 @@ def _tsc(configured: Tsc | None) -> Iterator[Finding]:
 def _agent(home: Home) -> Iterator[Finding]:
     try:
         try:
-            agent = Client(home).status()["agent"]
+            status = Client(home).status()
         except NoAgentError as error:
             abandoned = left_behind(home) is not None
             remedy = "it left work behind; run `corelot agent` or `corelot down`" * abandoned
@@ -71,7 +73,7 @@ def _agent(home: Home) -> Iterator[Finding]:
     except CorelotError as error:
         yield Finding("agent", False, str(error))
         return
-    on_linux = system.KIND is System.LINUX
+    agent, on_linux = status["agent"], system.KIND is System.LINUX
     where = agent["cgroup_root"] or ("no cgroup" if on_linux else "a job for each instance")
     yield Finding("agent", True, f"process {agent['pid']}, in {home.path}, with {where}")
     if agent["version"] != __version__:
@@ -80,3 +82,6 @@ def _agent(home: Home) -> Iterator[Finding]:
         yield Finding("agent", False, f"runs version {agent['version']}, not {__version__}", remedy)
     for trouble in (*agent["warnings"], *agent["problems"]):
         yield Finding("agent", False, trouble)
+    for name, entry in status["placed"].items():
+        if entry.get("fenced") is False:
+            yield Finding("fence", False, f"{name} is not fenced: {entry['unfenced_reason']}")

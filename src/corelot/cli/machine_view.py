@@ -60,6 +60,8 @@ def note_on(entry: Json) -> str:
         notes.append(f"restarts: {entry['restarts']}")
     if "pending" in entry:
         notes.append(f"its update {entry['pending']['message']}")
+    if entry.get("fenced") is False:
+        notes.append(f"not fenced: {entry['unfenced_reason']}")
     notes += _on_vm(entry)
     if entry.get("ramping"):
         notes.append("ramping up")

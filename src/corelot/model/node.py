@@ -77,7 +77,8 @@ class AgentSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     power_objects: PowerObjects = PowerObjects()
     """All that were applied, whichever node they select."""
     cgroup_root: str | None = None
-    isolate_host: bool = False
+    isolate_host: bool | None = None
+    """None stands for the default: on for root, on a host that runs systemd."""
     observe: bool = False
     ignore_neighbours: bool = False
     metrics: tuple[str, int] | None = None

@@ -6,7 +6,7 @@
 # The guest has two NUMA nodes of 1 GiB, with CPUs 0-5 and 6-11; siblings are adjacent. It sees
 # this machine's files and starts in the current folder, but none of its writes reach them. It
 # has no network. Files must not change while it runs. GUEST_DEVICES adds arguments for QEMU, one a
-# line.
+# line. GUEST_LINUX=6.12 boots that kernel in place of Debian's default one.
 #
 # The systemd guest is a tuned server. Node 1 also has CPUs 12-15, which the kernel isolates, and
 # the network card eth1. The node of eth0 is not known. Neither card is connected.

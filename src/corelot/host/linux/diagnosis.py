@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 
 from corelot.host.findings import Finding
-from corelot.host.linux import cgroup_choice, logins, procfs, rivals, systemd
+from corelot.host.linux import cgroup_choice, irqbalance, isolation, logins, procfs, rivals, systemd
 from corelot.host.linux.affinity import has_autogroups, permitted
 from corelot.host.linux.cgroup_choice import Choice, NoCgroups, Source
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
+from corelot.model.node import AgentSettings
 from corelot.model.refusal import counted
 from corelot.model.topology import Topology
 
@@ -73,6 +74,15 @@ def _without_cgroups(why: NoCgroups) -> Iterator[Finding]:
     yield Finding("idle priority", True, "by SCHED_IDLE" + " and autogroup nice" * has_autogroups())
 
 
+def diagnose_fence(settings: AgentSettings) -> Finding:
+    if reason := isolation.why_off(settings):
+        return Finding("isolate_host", False, reason.cause, reason.remedy)
+    choice = cgroup_choice.choose(settings.cgroup_root, {os.getpid()})
+    by_cpusets = isinstance(choice, Choice) and isolation.can_use_cpusets()
+    means = "cpusets and affinity" if by_cpusets else "affinity"
+    return Finding("isolate_host", True, f"dedicated CPUs are fenced by {means}")
+
+
 def _systemd(choice: Choice | NoCgroups) -> Iterator[Finding]:
     if not systemd.is_running():
         return
@@ -90,8 +100,12 @@ def _systemd(choice: Choice | NoCgroups) -> Iterator[Finding]:
 
 
 def _rivals() -> Iterator[Finding]:
-    for name in (running := rivals.running()):
+    running = rivals.running()
+    if "irqbalance" in running and irqbalance.sockets():
+        running.remove("irqbalance")
+        yield Finding("neighbours", True, "irqbalance is running, and can be told what is fenced")
+    elif not running:
+        yield Finding("neighbours", True, f"none of {', '.join(rivals.RIVALS)} is running")
+    for name in running:
         does, remedy = rivals.RIVALS[name]
         yield Finding("neighbours", False, f"{name} is running, and {does}", remedy)
-    if not running:
-        yield Finding("neighbours", True, f"none of {', '.join(rivals.RIVALS)} is running")

@@ -10,6 +10,8 @@ from corelot.host.linux import pseudofs
 
 
 class Mark:
+    """The file, as the agent of one home sees it."""
+
     def __init__(self, path: str, home: str) -> None:
         self.path, self._home = Path(path), home
 
@@ -17,6 +19,11 @@ class Mark:
     def holder(self) -> str:
         """The home of the agent that has it, if one has."""
         return pseudofs.read_or_empty(str(self.path))
+
+    @property
+    def other_holder(self) -> str:
+        holder = self.holder
+        return "" if holder == self._home else holder
 
     def take(self) -> bool:
         if not self.holder:

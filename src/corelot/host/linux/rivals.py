@@ -4,10 +4,7 @@ from corelot.host.linux import procfs, pseudofs
 
 # What each does, and what to do about it.
 RIVALS = {
-    "irqbalance": (
-        "moves interrupts",
-        "with isolate_host, stop it or ban the dedicated CPUs in it",
-    ),
+    "irqbalance": ("moves interrupts", "it has no socket, so ban the dedicated CPUs in it"),
     "numad": ("moves processes and their memory", "stop it"),
     "tuned": ("may set clocks and affinities", "turn off its cpu and scheduler plugins"),
 }
