@@ -5,6 +5,8 @@ import socket
 import subprocess
 from pathlib import Path
 
+from corelot.formats.topology.sysfs import read_live
+from corelot.host.linux.diagnosis import diagnose
 from corelot.model.cpuset import CpuSet
 from tests.lab.driver import fresh_home
 from tests.lab.kernel_view import cpus_of, read
@@ -145,24 +147,25 @@ def test_the_host_is_fenced_by_default_and_is_as_it_was_after_down(machine, fres
     # The operator's unit keeps the controller on, and the kernel empties no cpuset that is in use.
     left = differences(before, picture(machine, SLICES, []))
     assert {(Path(file).name, *values) for file, values in left.items()} == {
-        ("cpuset.cpus", "", "0-17")
+        ("cpuset.cpus", "", read(Path("/sys/devices/system/cpu/possible")))
     }
 
 
 @in_guests("systemd")
 def test_an_instance_that_is_not_fenced_says_why(machine, fresh):
+    sleeper(machine, "13")
     before, masks = picture(machine, SLICES, []), thread_masks()
     fresh.start_agent(isolate_host=False, reserved_cpus="")
     fresh.launch("db", qos="dedicated", cpus="0-5")
-    assert (fresh.instance("db.0")["unfenced_reason"], cpus_of(1)) == (
-        "isolate_host is false",
-        masks[1, "systemd"],
-    )
+    assert fresh.instance("db.0")["unfenced_reason"] == "isolate_host is false"
+    assert changed_masks(masks) == {}
 
-    fresh.submit({"name": "rest", "qos": "dedicated", "cpus": "6-11"}, agent={"reserved_cpus": ""})
+    fresh.submit({"name": "rest", "qos": "dedicated", "cpus": "6-11"}, agent={"isolate_host": True})
     placed = fresh.status()["placed"]
     assert placed["db.0"]["unfenced_reason"].startswith("the host keeps CPU 0")
     assert (placed["rest.0"]["fenced"], str(cpus_of(1) - ISOLATED)) == (True, "0")
+    found = {each.name: each.found for each in diagnose(read_live(), "none")}
+    assert found["CPUs"].startswith("0-11 of")  # Though this process is fenced too.
     fresh.stop("rest")
 
     with fresh_home(as_user=False) as second:

@@ -8,6 +8,7 @@ from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
 from corelot.model.cpuset import EMPTY, CpuSet
 
 CGROUPS = "/sys/fs/cgroup"  # systemd mounts version 2 nowhere else.
+FENCED = "/run/corelot-fenced"
 
 
 def online() -> CpuSet:
@@ -29,6 +30,11 @@ def isolated() -> CpuSet:
 
 def tickless() -> CpuSet:
     return _listed("nohz_full")
+
+
+def fenced() -> CpuSet:
+    """Those that an agent has taken out of the host's cpusets, and so out of any shell's."""
+    return CpuSet.parse(pseudofs.read_or_empty(FENCED))
 
 
 def of_cgroup(folder: str) -> CpuSet:

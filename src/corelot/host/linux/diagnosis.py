@@ -4,7 +4,16 @@ import os
 from collections.abc import Iterator
 
 from corelot.host.findings import Finding
-from corelot.host.linux import cgroup_choice, irqbalance, isolation, logins, procfs, rivals, systemd
+from corelot.host.linux import (
+    cgroup_choice,
+    cpu_lists,
+    irqbalance,
+    isolation,
+    logins,
+    procfs,
+    rivals,
+    systemd,
+)
 from corelot.host.linux.affinity import has_autogroups, permitted
 from corelot.host.linux.cgroup_choice import Choice, NoCgroups, Source
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
@@ -25,7 +34,7 @@ def diagnose(topology: Topology, cgroup_root: str | None) -> list[Finding]:
 
 
 def _machine(topology: Topology) -> Iterator[Finding]:
-    usable = (topology.cpus & permitted()[0]) - topology.isolated
+    usable = (topology.cpus & (permitted()[0] | cpu_lists.fenced())) - topology.isolated
     nodes = counted(len(topology.nodes_of(usable)) or 1, "NUMA node")
     found = f"{usable} of {topology.cpus}, in {nodes}"
     if len(usable) < 2:

@@ -8,7 +8,7 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from corelot.allocate.clearing import Origin, Record
@@ -32,6 +32,7 @@ class Change(NamedTuple):
     actual: dict[str, CpuSet]
     wanted: dict[str, CpuSet]
     everything: CpuSet
+    avoid: CpuSet
 
     @property
     def writes(self) -> dict[str, CpuSet]:
@@ -73,7 +74,7 @@ class HostCpusets:
         online = cpu_lists.online()
         everything = cpu_lists.possible() - (online - cpu_lists.of_cgroup(CGROUPS))
         wanted = plan_cpusets(own, fence, everything=everything, online=online) if is_on else {}
-        return Change(own, actual, wanted, everything)
+        return Change(own, actual, wanted, everything, fence.avoid if wanted else EMPTY)
 
     def apply(self, change: Change, record: Record, keep: Callable[[Record], None]) -> None:
         """`keep` stores the way back. If it raises, nothing is written."""
@@ -89,6 +90,7 @@ class HostCpusets:
         if self._held is None and was_held.keys() - held.keys():
             self._hold(was_held)  # Only what this agent holds can it release.
         self._write(writes, change.everything)
+        _publish(change.avoid)
         if held != self._held:
             self._hold(held)
             for path in was_held.keys() - held.keys():
@@ -142,6 +144,18 @@ class HostCpusets:
         if self._manager.get(unit, "Unit", "ActiveState") == "inactive":
             with suppress(OSError):
                 os.rmdir(CGROUPS + path)
+
+
+def _publish(avoid: CpuSet) -> None:
+    """So that `plan` in a shell still sees the whole machine."""
+    if avoid == cpu_lists.fenced():
+        return
+    file = Path(cpu_lists.FENCED)
+    if avoid:
+        file.write_text(f"{avoid}\n")
+        file.chmod(0o644)
+    else:
+        file.unlink()
 
 
 def _is_held(path: str) -> bool:
