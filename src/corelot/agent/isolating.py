@@ -65,12 +65,14 @@ class Isolating:
                 if (opened := standing.opened_for(self._wanted())) is not standing:
                     self._sweep(opened)
 
-    def why_unfenced(self, instance: str) -> str:
+    def why_unfenced(self, cpus: CpuSet) -> str:
+        """Say why a dedicated instance does not have these to itself, or nothing if it does."""
         state = self._core.state
         if off := isolation.why_off(state.settings):
             return off.cause
         self._react()
-        cpus = state.ledger.grants[instance].cpus
+        if shared := cpus - state.dedicated:
+            return f"it runs on CPUs {shared} in place of its own"
         if problem := self._rival() or self._failure or "".join(self._isolation.problems(cpus)):
             return problem
         if kept := cpus - self._isolation.fence.avoid:

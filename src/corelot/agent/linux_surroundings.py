@@ -20,6 +20,7 @@ from corelot.host.linux.observer import Observer
 from corelot.host.linux.unit_holds import Originals, UnitHolds
 from corelot.host.linux.units import Units
 from corelot.host.linux.with_units import WithUnits
+from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError
 
 _ISOLATOR = "/run/corelot-isolate_host"
@@ -78,7 +79,8 @@ class LinuxSurroundings(Surroundings):
         self._sightings.add_to(placed)
         if self._isolating:
             for name in dedicated_entries(placed):
-                placed[name] |= fence_keys(self._isolating.why_unfenced(name))
+                cpus = CpuSet.parse(placed[name]["cpus"])
+                placed[name] |= fence_keys(self._isolating.why_unfenced(cpus))
 
     def restore(self) -> list[str]:
         # Units first: once out of their cpusets, their threads may show an inherited mask.

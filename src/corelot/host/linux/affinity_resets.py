@@ -37,7 +37,7 @@ class AffinityResets:
         """`own_cpus` gives the CPUs to which the operator confines a cgroup, if to any."""
         self._manager, self._own_cpus = manager, own_cpus
         self._seen: dict[int, Seen] = {}
-        self._inherited = _mask_of(1)
+        self._inherited = _mask_of(1) if self._passes_mask_on() else cpu_lists.possible()
 
     def read_masks(self, folders: Iterable[str]) -> dict[int, Seen]:
         """Return what `remember` takes, once the resets that came meanwhile have been undone."""
@@ -47,7 +47,7 @@ class AffinityResets:
         found: dict[int, Seen] = {}
         for folder in folders:
             masks = {} if folder == CGROUPS else dict(_masks_in(folder))
-            if not masks or (1 not in masks and self._own_cpus(folder)):
+            if not masks or self._own_cpus(folder):
                 continue
             cpus = offline and cpu_lists.of_cgroup(folder)
             for thread, mask in masks.items():
@@ -60,7 +60,10 @@ class AffinityResets:
     def remember(self, found: dict[int, Seen], *, but: Collection[int] = ()) -> None:
         kept = {thread: self._seen[thread] for thread in but if thread in self._seen}
         self._seen = {thread: each for thread, each in found.items() if thread not in but} | kept
-        self._inherited = self._seen[1].mask if 1 in self._seen else self._inherited
+        if not self._passes_mask_on():
+            self._inherited = cpu_lists.possible()
+        elif 1 in self._seen:
+            self._inherited = self._seen[1].mask
 
     def accept(self, masks: Mapping[int, CpuSet]) -> None:
         """These have been given on purpose."""
@@ -75,6 +78,10 @@ class AffinityResets:
             if new := threads - self._seen.keys():
                 self._heed_unit(folder, new)
         return {thread for threads in narrowed.values() for thread in threads}
+
+    def _passes_mask_on(self) -> bool:
+        """A cpuset that the operator gave to process 1 is not meant for the units."""
+        return not self._own_cpus(cpu_lists.cgroup_of(1))
 
     def _undo_in(self, folder: str, *, only_new: bool) -> set[int]:
         narrowed: set[int] = set()

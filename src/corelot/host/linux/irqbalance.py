@@ -16,7 +16,7 @@ from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, InputError
 
 _FOLDER = "/run/irqbalance"
-_PATIENCE_SECONDS = 3
+_PATIENCE_SECONDS = 1
 _LONGEST_MESSAGE = 500
 
 

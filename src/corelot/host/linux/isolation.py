@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 from corelot.allocate.clearing import Move, Record, plan_clearing
@@ -12,6 +13,7 @@ from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.host_cpusets import HostCpusets
 from corelot.host.linux.strays import Interrupts, Strays, Threads
+from corelot.host.linux.threads import KERNEL_KEEPS_PINS
 from corelot.host.quarrels import Quarrels, complaint
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, explain
@@ -102,6 +104,8 @@ class Isolation:
         seen: set[str] = set()
         for kind in self._strays:
             seen.update(self._clear(kind, fence.avoid, ours, settled=settled))
+        if KERNEL_KEEPS_PINS and CPUSETS in self.records:
+            self._unpin_confined()
         self._seen, self._immovable = seen, self._immovable & seen
         self._written = {key: cpus for key, cpus in self._written.items() if key in seen}
 
@@ -109,7 +113,8 @@ class Isolation:
         self._attempt(CPUSETS, self._change_cpusets)
 
     def find_irqbalance(self) -> None:
-        self._attempt(IRQBALANCE, self._tell_irqbalance)
+        if IRQBALANCE not in self._obstacles:  # One that hangs holds the agent up.
+            self._attempt(IRQBALANCE, self._tell_irqbalance)
 
     def problems(self, cpus: CpuSet | None = None) -> list[str]:
         """Say what has failed; with `cpus`, only what may still run on those."""
@@ -137,8 +142,12 @@ class Isolation:
         if ours and (writes := change.writes):
             # Threads first get masks that fit both the old cpusets and the new. What the kernel
             # will make of those is stored too, in case the agent dies before it has undone that.
-            online = cpu_lists.online()
-            resets = {(cpus or change.everything) & online for cpus in writes.values()}
+            # systemd would then write the old cpusets again.
+            online, cpusets = (
+                cpu_lists.online(),
+                [*writes.values(), *map(change.actual.get, writes)],
+            )
+            resets = {(cpus or change.everything) & online for cpus in cpusets}
             self._clear(THREADS, self.fence.avoid | change.returned, ours, resets=resets)
             self._obstacles = {}  # Those that could not move may be able to afterwards.
         self.cpusets.apply(change, self._record(CPUSETS), partial(self._keep, CPUSETS))
@@ -182,6 +191,15 @@ class Isolation:
                 self._move(strays, key, moves[key], actual[key], is_repair=key in settled)
             tried |= due
         return actual
+
+    def _unpin_confined(self) -> None:
+        """A mask that only mirrors the operator's cpuset would follow children out of it."""
+        own_cpus, cpus_of = cache(self.own_cpus), cache(cpu_lists.of_cgroup)
+        for thread, mask in self.moved.items():
+            folder = cpu_lists.cgroup_of(thread)
+            if own_cpus(folder) and mask == cpus_of(folder):
+                with suppress(OSError):
+                    os.sched_setaffinity(thread, procfs.ANY_CPU)
 
     def _presumer(
         self, kind: str, avoid: CpuSet, offline: CpuSet
