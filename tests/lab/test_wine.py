@@ -218,3 +218,21 @@ def test_reclaimed_work_is_suspended_while_no_cpu_is_left(wine, everywhere):
     assert ticks() == paused_at
     assert wine("stop", "全部")[0] == "stopped ??.0\n"  # A pipe has the Western code page.
     eventually(lambda: ticks() > paused_at)
+
+
+def test_with_no_agent_a_status_is_kept_and_paused_work_runs_again(wine, everywhere):
+    waiting = (
+        "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\nraise SystemExit(3)"
+    )
+    job = task("job", waiting, qos="dedicated", cpu=len(everywhere))
+    wine("apply", wine.write(service("idle", qos="reclaimed"), agent={"reserved_cpus": ""}))
+    eventually(lambda: "tick" in wine.log("idle.0"))
+    assert wine.json("apply", wine.write(job))["placed"]["idle.0"]["state"] == "paused"
+    assert "no such program" in wine("apply", wine.write({**job, "command": ["no"]}), status=2)[1]
+    [agent] = wine.pids(AGENT)
+    os.kill(agent, signal.SIGKILL)
+    paused_at = wine.log("idle.0").count("tick")
+    (wine.folder / "go").touch()
+    eventually(lambda: wine.log("idle.0").count("tick") > paused_at + 2)
+    assert wine.json("status")["placed"]["job.0"]["exit_status"] == 3
+    wine("down")

@@ -3,6 +3,8 @@ import signal
 import sys
 from pathlib import Path
 
+from corelot.agent.absent import left_behind
+from corelot.agent.home import Home
 from tests.support.live import corelot_as, cpus_of, eventually, is_alive, proc, status_field
 
 DB = {"name": "db", "qos": "dedicated", "cpu": 1}
@@ -25,9 +27,6 @@ def cgroup_file(corelot, instance, controller, v1_name, v2_name):
     agent = corelot.status()["agent"]
     if agent["enforcement"] == "cgroup2":
         return Path(agent["cgroup_root"], instance, v2_name)
-    from corelot.agent.absent import left_behind
-    from corelot.agent.home import Home
-
     return Path(left_behind(Home(corelot.home)).cgroups.folders[controller], instance, v1_name)
 
 
@@ -116,9 +115,12 @@ def test_weights_limits_and_the_idle_class_reach_the_kernel(cgroups):
     assert read("web.0", "cpu", "cpu.shares", "cpu.weight") in ("512", "50")
     assert read("web.0", "cpu", "cpu.cfs_quota_us", "cpu.max") == "75000"
     assert read("web.0", "memory", "memory.limit_in_bytes", "memory.max") == str(64 << 20)
-    assert read("reclaim", "cpu", "cpu.idle", "cpu.idle") == "1"
-    for group in ("db.0", "."):
-        assert read(group, "cpu", "cpu.cfs_quota_us", "cpu.max") in ("-1", "max")
+    root = left_behind(Home(cgroups.home)).cgroups
+    assert Path(root.idle, "cpu.idle").read_text() == "1\n"
+    # Where real time is budgeted, dedicated work has no cpu cgroup of its own.
+    for group in filter(os.path.isdir, (f"{root.cpu}/db.0", root.cpu)):
+        quota = Path(group, "cpu.max" if root.unified else "cpu.cfs_quota_us")
+        assert quota.read_text().split()[0] in ("-1", "max")
     cgroups.apply({"name": "web", "cpu": "500m"})
     assert read("web.0", "cpu", "cpu.cfs_quota_us", "cpu.max") in ("-1", "max")
 

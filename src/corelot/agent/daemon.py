@@ -142,7 +142,7 @@ class _Daemon:
                 powering.start()
             core.listeners.append(lambda _, __: self._inform_launcher(core))
             self._inform_launcher(core)
-            api = Api(service, monitoring, self._leave, self._finished.set)
+            api = Api(service, monitoring, self._leave, self._shut_down)
             await self._listen(core, api, reconciler, stack)
             self._announce(core, service, ready)
             loops = supervisor.run, cluster.runner.run, reconciler.run, advising.run
@@ -163,6 +163,8 @@ class _Daemon:
             supervisor.may_start = False
             await core.take_over()
             self._surroundings.start(core)
+            if core.units:  # Nobody would end a slice's idle weight when other work starts in it.
+                core.units.restore_all_but(core.state.units)
             log.info("no agent is running, so process %d ends pauses as CPUs get free", os.getpid())
             await self._work(until_none_is_paused, supervisor.run, Reconciler(core, self._home).run)
 
@@ -309,6 +311,15 @@ class _Daemon:
             enforcer.close()
             self._store.clear(keeping=keeping)
         return warnings
+
+    def _shut_down(self) -> None:
+        """Keep the state, but end the scopes now: later, nobody could spare the bystanders."""
+        self._end_loops()
+        self._finished.set()
+        if self._enforcer:
+            enforcer, self._enforcer = self._enforcer, None
+            self._launcher.close()
+            enforcer.close()
 
     def _leave_if_unneeded(self) -> None:
         """Workloads outlive an agent that is told to end. Without any, nothing need remain.

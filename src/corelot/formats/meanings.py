@@ -34,7 +34,7 @@ _WORKLOAD = {
     "numa_nodes": "The very NUMA nodes to run on.",
     "near": "A device on whose NUMA node to run, such as eth0 or 0000:3b:00.0.",
     "isolated": "Take CPUs that the kernel isolates.",
-    "memory_policy": "Where its memory comes from. If bound: bind with `memory`, or else preferred.",
+    "memory_policy": "Where its memory comes from. If bound: bind with `memory`, else preferred.",
     "invtsc": "The VM needs one TSC rate for life.",
     "reenlightenment": "The VM needs a fixed TSC rate to migrate.",
     "tsc_hz": "The VM's TSC rate.",

@@ -1,5 +1,6 @@
 """The file and the value for each setting, in the two versions of cgroups."""
 
+import mmap
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from corelot.model.quantity import MILLI
 _PERIOD_US, _LEAST_QUOTA_US = 100_000, 1000
 # Work that requests nothing must still outweigh the idle class, whose weight is about 3m.
 _LEAST_WEIGHED_MILLICORES = 100
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_PAGE = mmap.PAGESIZE
 _V1_NO_MEMORY_LIMIT = (2**63 - 1) // _PAGE * _PAGE
 
 

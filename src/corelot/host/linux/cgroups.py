@@ -120,9 +120,6 @@ class CgroupEnforcer:
     def members(self, name: str) -> list[int]:
         return self._leaves[name].members() if name in self._leaves else []
 
-    def is_paused(self, name: str) -> bool:
-        return is_paused(self._root, name)
-
     def oom_kills(self, name: str) -> int:
         return self._leaves[name].oom_kills() if name in self._leaves else 0
 

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from corelot.formats.topology import snapshot, sysfs
@@ -28,6 +28,7 @@ from corelot.host.linux.cgroup_root import CgroupRoot
 from corelot.host.linux.launcher import Launcher
 from corelot.host.linux.machine import LiveMachine
 from corelot.host.linux.processes import Watch
+from corelot.model.errors import CorelotError
 from corelot.model.needs import System
 from corelot.model.node import AgentSettings
 from corelot.model.topology import Topology
@@ -76,7 +77,9 @@ def is_paused(name: str, process: ProcessId, unit: str, root: CgroupRoot | None)
     if unit:
         from corelot.host.linux import units  # Few commands need it.
 
-        return units.is_paused(unit)
+        with suppress(CorelotError):  # `status` must work while systemd does not answer.
+            return units.is_paused(unit)
+        return False
     if root:
         return cgroups.is_paused(root, name)
     found = procfs.stat_of(process)
