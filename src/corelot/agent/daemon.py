@@ -5,8 +5,8 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,20 +17,17 @@ from corelot.agent import decisions, lending, power_decisions
 from corelot.agent.advising import Advising
 from corelot.agent.api import Api, listen
 from corelot.agent.core import Core
-from corelot.agent.database import StoreError
 from corelot.agent.environment import Environment, with_applier
 from corelot.agent.following import check_units
 from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
-from corelot.agent.journal import log_to_standard_error
 from corelot.agent.local_cluster import LocalCluster
-from corelot.agent.locks import AlreadyRunningError, Locks
+from corelot.agent.locks import Locks
 from corelot.agent.monitoring import Monitoring
 from corelot.agent.powering import Powering
 from corelot.agent.preflight import check_restarts
 from corelot.agent.reconcile import Reconciler
 from corelot.agent.recovery import recover
-from corelot.agent.salvage import open_store
 from corelot.agent.service import FILES, Service, check_supported
 from corelot.agent.store import Store, Stored
 from corelot.agent.supervisor import Supervisor
@@ -70,7 +67,7 @@ def serve(
     """Run until `down` or a signal."""
     with closing(Locks(home)) as locks:
         locks.wait_for()
-        with _open(home, locks) as store:
+        with locks.store() as store:
             asyncio.run(_Daemon(home, locks, store, options).run(manifest, ready))
 
 
@@ -79,35 +76,8 @@ def resume(home: Home) -> None:
     with closing(Locks(home)) as locks:
         if locks.take():
             home.write_pid_file(PidFile(system.identify(os.getpid()), serves=False))
-            with _open(home, locks) as store:
+            with locks.store() as store:
                 asyncio.run(_Daemon(home, locks, store, Options()).resume())
-
-
-@contextmanager
-def occupy(home: Home) -> Iterator[Store]:
-    """Become the one agent of a home, with no runtime folder: on Kubernetes that would not last."""
-    log_to_standard_error()
-    home.prepare()
-    if home.lock("agent", wait=False) is None:  # Held until the process ends, however it does.
-        raise AlreadyRunningError(home)
-    os.chdir("/")
-    with closing(open_store(home)) as store:
-        yield store
-
-
-@contextmanager
-def _open(home: Home, locks: Locks) -> Iterator[Store]:
-    log_to_standard_error()
-    os.chdir("/")
-    store, is_clear = open_store(home), False
-    try:
-        yield store
-    finally:
-        with suppress(StoreError):
-            is_clear = store.load().is_clear
-        store.close()
-        if is_clear:
-            locks.remove_runtime_folder()
 
 
 class _Daemon:

@@ -3,11 +3,16 @@
 import os
 import shutil
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from corelot.agent.client import Client
+from corelot.agent.database import StoreError
 from corelot.agent.home import Home
+from corelot.agent.journal import log_to_standard_error
+from corelot.agent.salvage import open_store
+from corelot.agent.store import Store
 from corelot.host.access import access
 from corelot.host.system import system
 from corelot.model.errors import CorelotError
@@ -51,7 +56,20 @@ class Locks:
                 raise AlreadyRunningError(self._home)
             time.sleep(_RETRY_SECONDS)
 
-    def remove_runtime_folder(self) -> None:
+    @contextmanager
+    def store(self) -> Iterator[Store]:
+        """Open the state. If that is clear in the end, the runtime folder goes."""
+        store, is_clear = _open_store(self._home), False
+        try:
+            yield store
+        finally:
+            with suppress(StoreError):
+                is_clear = store.load().is_clear
+            store.close()
+            if is_clear:
+                self._remove_runtime_folder()
+
+    def _remove_runtime_folder(self) -> None:
         """The lock goes last, so that nothing of the next agent's is removed."""
         lock = self.paths[0]
         with suppress(OSError):
@@ -65,7 +83,7 @@ class Locks:
         """A runtime folder that has only our lock was made for nothing."""
         lock = self.paths[0]
         if lock in self._descriptors and list(lock.parent.glob("*")) == [lock]:
-            self.remove_runtime_folder()
+            self._remove_runtime_folder()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
@@ -85,3 +103,19 @@ class Locks:
         with suppress(KeyError, FileNotFoundError):
             return os.path.samestat(os.fstat(self._descriptors[path]), path.stat())
         return False
+
+
+@contextmanager
+def occupy(home: Home) -> Iterator[Store]:
+    """Become the one agent of a home, with no runtime folder: on Kubernetes that would not last."""
+    home.prepare()
+    if home.lock("agent", wait=False) is None:  # Held until the process ends, however it does.
+        raise AlreadyRunningError(home)
+    with closing(_open_store(home)) as store:
+        yield store
+
+
+def _open_store(home: Home) -> Store:
+    log_to_standard_error()
+    os.chdir("/")
+    return open_store(home)

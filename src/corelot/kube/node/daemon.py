@@ -12,8 +12,8 @@ from corelot.agent import lending
 from corelot.agent.advising import Advising
 from corelot.agent.api import listen, reading_routes
 from corelot.agent.core import BaseCore
-from corelot.agent.daemon import occupy
 from corelot.agent.home import Home
+from corelot.agent.locks import occupy
 from corelot.agent.monitoring import Monitoring
 from corelot.agent.powering import Powering
 from corelot.agent.reconcile import Reconciler
