@@ -89,11 +89,11 @@ def test_on_a_full_disk_the_oldest_lines_make_way(tmp_path, monkeypatch, blocks)
 
 
 def test_output_waits_while_the_log_cannot_be_written(tmp_path):
-    writer = LogWriter(str(tmp_path / "gone/a.0.log"), 1 << 20)
+    writer = LogWriter(str(tmp_path / "gone/logs/a.0.log"), 1 << 20)
     writer.write(b"kept\n")
     (tmp_path / "gone").mkdir()
     writer.write()
-    assert (tmp_path / "gone/a.0.log").read_bytes() == b"kept\n"
+    assert (tmp_path / "gone/logs/a.0.log").read_bytes() == b"kept\n"
 
 
 @pytest.mark.parametrize("flags", [["-n", "1"], ["-n", "1", "--json"]])

@@ -212,7 +212,7 @@ class Launcher:
     def check(self, order):
         return ""
 
-    async def gate(self, name, workload, passed):
+    async def gate(self, name, passed):
         self._host.act()
         if self._host.fails("fork"):
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,8 @@ from corelot.host.linux.processes import Watch
 from corelot.host.variables import own_variables
 from corelot.model.workload import Launch, Workload
 
+BINARY = Path("/bin/true").read_bytes()
+
 
 @pytest.mark.parametrize("opened", [True, False])
 def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
@@ -20,7 +23,7 @@ def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
 
     async def start():
         looking_after = asyncio.create_task(launcher.run())
-        with closing(await launcher.gate("w.0", workload, ())) as gate:
+        with closing(await launcher.gate("w.0", ())) as gate:
             process = gate.watch.process
             order = launcher.order(workload, {}, own_variables("w.0", "", "", process))
             assert not opened or await gate.open(order) == ""
@@ -45,8 +48,15 @@ def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
         (b"#!/bin/sh\n", 0o644, "Permission denied"),
         (b"#!/bin/sh\r\n", 0o755, r"its interpreter '/bin/sh\r': No such file or directory"),
         (b"#!/usr/bin/env absent\n", 0o755, "its interpreter 'absent': No such file or directory"),
+        (b"#!/usr/bin/env -S no -u\n", 0o755, "its interpreter 'no': No such file or directory"),
         (b"echo no first line\n", 0o755, "Exec format error"),
+        (b"\xef\xbb\xbf#!/bin/sh\n", 0o755, "Exec format error"),
+        (BINARY, 0o755, ""),
+        (BINARY[:18] + b"\x02\x02" + BINARY[20:], 0o755, "Exec format error"),
+        (BINARY[:70], 0o755, "Exec format error"),
+        (BINARY.replace(b"/ld-", b"/no-", 1), 0o755, "its interpreter '/"),
     ],
+    ids=lambda value: repr(value)[:30],
 )
 def test_a_check_finds_what_exec_would_refuse_and_runs_nothing(tmp_path, text, mode, cause):
     (tmp_path / "script").write_bytes(text + b": >ran\n")
@@ -54,7 +64,8 @@ def test_a_check_finds_what_exec_would_refuse_and_runs_nothing(tmp_path, text, m
     launcher = Launcher(Folders(*[tmp_path] * 4))
     workload = Workload(name="w", launch=Launch(command=("./script",), cwd=str(tmp_path)))
     order = launcher.order(workload, {}, own_variables("w.0", "", "", ProcessId(1, 1)))
-    assert launcher.check(order) == (cause and f"cannot run './script': {cause}")
+    problem = launcher.check(order)
+    assert problem.startswith(f"cannot run './script': {cause}") if cause else not problem
     assert not (tmp_path / "ran").exists()
 
 

@@ -3,13 +3,16 @@
 import os
 import shutil
 import signal
+import socket
+from contextlib import closing
 
 import pytest
 
 from corelot.agent import client
 from corelot.agent.client import HungAgentError
 from corelot.agent.home import Home
-from tests.support.live import eventually, is_alive, parent_of
+from corelot.agent.locks import Locks
+from tests.support.live import eventually, is_alive, parent_of, shell
 
 DB = {"name": "db", "qos": "dedicated", "cpu": "1"}
 
@@ -35,8 +38,14 @@ def test_a_running_agent_makes_anew_whatever_is_deleted(affinity):
         delete(folder, pattern)
         assert not affinity.client.start_agent()
         assert running_db(affinity) == before
-    shutil.rmtree(runtime)
-    assert "is running" in affinity("agent", status=1).stderr
+    os.kill(before[0], signal.SIGSTOP)  # Or it might be quicker than the second agent.
+    for folder in (runtime, affinity.home):
+        shutil.rmtree(folder)
+    with closing(Locks(Home(affinity.home))) as second:
+        is_taken = second.take()
+    os.kill(before[0], signal.SIGCONT)
+    assert not is_taken
+    assert f"as process {before[0]}" in affinity("agent", status=1).stderr
     eventually((runtime / "spare.db").exists)
     affinity.send({"name": "job", "type": "task", "command": ["echo", "works"]})
     affinity.until("job.0", state="succeeded")
@@ -74,19 +83,31 @@ def test_a_deleted_home_of_which_nothing_runs_is_a_fresh_start(affinity):
     assert (affinity.status()["placed"], affinity.status()["unplaced"]) == ({}, {})
 
 
-@pytest.mark.parametrize("command", ["apply", "down"])
-def test_with_every_copy_of_the_state_lost_work_is_known_by_its_cgroup(cgroups, command):
-    before = cgroups.send(DB, {"name": "batch", "qos": "reclaimed"})["placed"]
-    db, batch = (each["pid"] for each in before.values())
-    cgroups.kill_agent()
-    delete(cgroups.home, "*.db*")
-    delete(Home(cgroups.home).runtime, "*.db*")
-    if command == "apply":
-        status = cgroups.apply(DB, agent=cgroups.settings)
-        assert (status["placed"]["db.0"]["pid"], is_alive(batch)) == (db, True)
-        assert status["agent"]["problems"][0].startswith(f"batch.0: process {batch} runs")
-    assert sorted(cgroups.json("down")["stopped"]) == ["batch.0", "db.0"]
+def test_with_every_copy_of_the_state_lost_what_runs_is_still_known(either):
+    redirected = {"name": "batch", "qos": "reclaimed", "command": shell("exec sleep 600 >own 2>&1")}
+    db, batch = (each["pid"] for each in either.send(DB, redirected)["placed"].values())
+    either.kill_agent()
+    delete(either.home, "*.db*")
+    delete(Home(either.home).runtime, "*.db*")
+    task = {"name": "job", "type": "task", "command": ["true"]}
+    either("up", either.write(task, agent=either.settings))
+    status = either.send(DB)
+    assert (status["placed"]["db.0"]["pid"], is_alive(batch)) == (db, True)
+    assert status["agent"]["problems"][0].startswith(f"batch.0: process {batch} runs")
+    assert sorted(either.json("down")["stopped"]) == ["batch.0", "db.0"]
     assert (is_alive(db), is_alive(batch)) == (False, False)
+
+
+def test_a_stored_port_that_is_taken_keeps_no_agent_from_starting(affinity):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        address = spare.getsockname()
+    affinity.send(DB, agent={"metrics": str(address[1])})
+    affinity.kill_agent()
+    with socket.create_server(address):
+        affinity.client.start_agent()
+        assert "cannot listen" in affinity.send({"name": "web"})["agent"]["problems"][0]
+    eventually(lambda: not affinity.status()["agent"]["problems"])
+    socket.create_connection(address).close()
 
 
 def test_a_copy_is_refused_until_the_work_of_the_first_is_down(affinity):

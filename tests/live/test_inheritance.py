@@ -10,9 +10,12 @@ from tests.support.live import eventually, proc, shell
 
 REPORT = (
     "echo nice=$(nice) io=$(ionice) umask=$(umask) cpu=$(ulimit -t) size=$(ulimit -f)"
+    " files=$(ulimit -Hn) $(grep -h NoNewPrivs /proc/self/status) $(cat /proc/self/personality)"
     " oom=$(cat /proc/self/oom_score_adj) token=$TOKEN; exec sleep 600"
 )
-RESTRICT = "umask 0; ulimit -t 500; ulimit -S -f 100000; echo 500 >/proc/self/oom_score_adj"
+RESTRICT = (
+    "umask 0; ulimit -n 200; ulimit -t 500; ulimit -S -f 100000; echo 500 >/proc/self/oom_score_adj"
+)
 
 
 @pytest.mark.parametrize("user", ["affinity", "nobody"])
@@ -20,14 +23,19 @@ def test_a_service_gets_nothing_of_the_command_that_started_the_agent(request, u
     corelot = request.getfixturevalue(user)
     corelot.kill_agent()
     first = corelot.argv("apply", corelot.write({"name": "first"}))
-    restricted = [*shell(f'{RESTRICT}; exec nice -n 19 ionice -c 3 "$@"'), "-", *first]
+    restricted = [
+        *shell(f'{RESTRICT}; exec nice -n 19 ionice -c 3 setpriv --nnp setarch -R "$@"'),
+        "-",
+        *first,
+    ]
     env = {**corelot.env, "TOKEN": "hunter2"}
     subprocess.run(restricted, env=env, check=True, capture_output=True)
     assert "hunter2" not in proc(corelot.status()["agent"]["pid"], "environ")
 
     status = corelot.apply({"name": "db", "command": shell(REPORT)})
-    usual = "nice=0 io=none: prio 0 umask=0022 cpu=unlimited size=unlimited oom=0 token=\n"
-    assert eventually(lambda: corelot.log("db.0")).replace("prio 4", "prio 0") == usual
+    usual = subprocess.check_output(shell(f"umask 22; {REPORT.partition(';')[0]}"), text=True)
+    assert "token=\n" in usual
+    assert eventually(lambda: corelot.log("db.0")) == usual
     assert status["placed"]["first.0"]["restarts"] == 0
 
 

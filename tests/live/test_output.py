@@ -1,6 +1,7 @@
 """No line of a workload's output is lost, whatever becomes of the agent or the shim."""
 
 import os
+import shutil
 import signal
 import sys
 
@@ -29,7 +30,8 @@ def test_no_line_is_lost_to_a_rotation(affinity):
 
 def test_opening_standard_error_by_name_erases_nothing_for_any_user(affinity):
     need(os.geteuid() == 0, "needs root to change user")
-    affinity.send(task(shell("echo 1; echo 2 >/dev/stderr; echo 3 >/dev/stdout"), user="nobody"))
+    script = shell("echo 1; echo 2 >/dev/stderr; echo 3 >/dev/stdout")
+    affinity.send(task(["setpriv", "--reuid=65534", *script]))
     affinity.until("job.0", state="succeeded")
     assert affinity.log("job.0") == "1\n2\n3\n"
 
@@ -46,7 +48,7 @@ def test_a_flood_stays_within_its_limit_with_no_agent(affinity):
 
 def test_output_outlasts_a_deleted_log_and_a_killed_shim(either):
     pid = either.send({"name": "web", "command": shell(ON_CUE)})["placed"]["web.0"]["pid"]
-    (either.home / "logs/web.0.log").unlink()
+    shutil.rmtree(either.home / "logs")
     (either.folder / "a").touch()
     eventually(lambda: either.log("web.0"), "a\n".__eq__)
 
@@ -61,5 +63,6 @@ def test_output_outlasts_a_deleted_log_and_a_killed_shim(either):
 
     shim = parent_of(either.send({"name": "new"})["placed"]["new.0"]["pid"])
     assert is_alive(pid)
+    os.kill(shim, signal.SIGSTOP)
     either.down()
     assert not is_alive(shim)

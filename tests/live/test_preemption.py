@@ -34,3 +34,15 @@ def test_run_and_a_resize_wait_for_their_victims_too(affinity, tmp_path):
     db = affinity.apply({"name": "db", "memory": "2Gi"})["placed"]["db.0"]
     assert (db["pid"], "pending" in db) == (pid, False)
     assert "other.0" in affinity.status()["unplaced"]
+
+
+def test_a_typo_evicts_nothing(affinity, tmp_path):
+    start_batch(affinity, tmp_path, {"memory": "4Gi"}, memory="3Gi")
+    affinity("run", "--memory", "2Gi", "--", "absent", status=127)
+    affinity.kill_agent()
+    typo = {"name": "db", "memory": "2Gi", "command": ["absent"]}
+    assert (
+        "cannot run" in affinity("apply", affinity.write(typo, agent={"slots": 1}), status=2).stderr
+    )
+    assert affinity.send({"name": "web"})["unplaced"] == {}
+    assert not (tmp_path / "saved").exists()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from corelot.agent.home import Home
 from tests.support.live import eventually, is_alive, shell
 
 SERVER = """
@@ -67,21 +68,27 @@ def test_a_shutdown_stops_each_by_its_own_signal_and_the_next_agent_starts_them(
     either.until("job.0", state="running")
 
 
-def test_paused_work_runs_again_with_no_agent_once_a_cpu_is_free(either):
+@pytest.mark.parametrize(
+    ("method", "kind", "end"),
+    [("cgroups", "task", "succeeded"), ("affinity", "service", "backoff")],
+)
+def test_paused_work_runs_again_with_no_agent_once_a_cpu_is_free(request, method, kind, end):
+    either = request.getfixturevalue(method)
     either.send({"name": "batch", "qos": "reclaimed", "command": TICKING})
-    either.send(
-        {"name": "job", "type": "task", "qos": "dedicated", "cpu": "2", "command": UNTIL_GO}
-    )
+    either.send({"name": "job", "type": kind, "qos": "dedicated", "cpu": "2", "command": UNTIL_GO})
     either.until("batch.0", state="paused")
     either.kill_agent()
     eventually(lambda: "ends pauses" in (either.home / "agent.log").read_text())
+    os.kill(
+        Home(either.home).read_pid_file().process.pid, signal.SIGKILL
+    )  # As a failing agent does.
     assert either.instance("batch.0")["state"] == "paused"
     ticks = len(either.log("batch.0"))
     (either.folder / "go").touch()
     eventually(lambda: len(either.log("batch.0")) > ticks + 2)
     status = either.status()
     assert status["agent"]["pid"] is None
-    assert [each["state"] for each in status["placed"].values()] == ["running", "succeeded"]
+    assert [each["state"] for each in status["placed"].values()] == ["running", end]
 
 
 def test_a_paused_command_dies_when_it_is_killed(either):

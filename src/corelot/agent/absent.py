@@ -33,7 +33,9 @@ def has_processes(home: Home) -> bool:
 def stored_status(home: Home) -> Json:
     found = survey(home)
     state = _state_of(home, found.stored)
-    document = status_document(state, {"pid": None, "warnings": [], "problems": _problems(found)})
+    document = status_document(
+        state, {"pid": None, "warnings": [], "problems": _problems(home, found)}
+    )
     for name, entry in document["placed"].items() if state.os is System.LINUX else ():
         if (instance := state.instances[name]).process and entry["state"] in ("running", "paused"):
             # The kernel may differ from what a new agent would decide.
@@ -67,6 +69,13 @@ def _state_of(home: Home, stored: Stored) -> State:
     return state
 
 
-def _problems(found: Survey) -> list[str]:
-    damage = [f"{found.damage}; the next agent recovers what it can"] if found.damage else []
-    return [found.copy] if found.copy else damage
+def _problems(home: Home, found: Survey) -> list[str]:
+    if found.copy:
+        return [found.copy]
+    problems = [f"{found.damage}; the next agent recovers what it can"] if found.damage else []
+    if not found.stored.cgroups and system.has_cgroups(home.name):
+        problems.append(
+            "the state is lost, and work may still run in its cgroups; "
+            "`apply` adopts that, and `down` stops it"
+        )
+    return problems

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -55,7 +55,9 @@ class Api:
         async with self._applying:
             state = self._service.core.state
             settings = manifest.settings(state.settings, state.ledger.capacity.topology)
-            async with self._monitoring.moving_to(settings.metrics):
+            # A port that the agent is still waiting for must hold up no other change.
+            moves = settings.metrics != state.settings.metrics
+            async with self._monitoring.moving_to(settings.metrics) if moves else nullcontext():
                 changes = self._service.apply(manifest.workloads, settings, _environment(request))
         await self._service.settled(changes)
         return web.json_response({**self._service.status(), "changes": changes})
@@ -74,7 +76,7 @@ class Api:
 
     async def _down(self, request: web.Request) -> web.Response:
         found = values.fields(await _body(request), {"only_if_empty": values.boolean})
-        if found.get("only_if_empty") and self._service.core.state.instances:
+        if found.get("only_if_empty") and self._service.core.has_work:
             return web.json_response({"stopped": [], "down": False})
         stopped = await self._service.stop_all()
         left = {"warnings": warnings} if (warnings := self._leave()) else {}

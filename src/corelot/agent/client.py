@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from corelot.agent.home import Home
@@ -24,7 +24,7 @@ ENVIRONMENT_HEADER = "Corelot-Environment"
 # A request may take as long as a workload does to stop, so silence is checked by asking again.
 _SILENCE_SECONDS, _CHECK_SECONDS, _LONGEST_SILENCE = 3, 4, 120
 _HUNG_SECONDS = _SILENCE_SECONDS + _CHECK_SECONDS
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS, _REPAIR_SECONDS = 0.05, 2
 
 
 class NoAgentError(CorelotError):
@@ -79,7 +79,9 @@ class Client:
             return False
         self.home.prepare()
         # Of many commands that find no agent, one starts it and the others wait here.
-        lock = self.home.lock("start", wait=True)
+        lock = None
+        with suppress(OSError):  # The disk has no inode left. The agents' own locks will do.
+            lock = self.home.lock("start", wait=True)
         try:
             return not self.is_running() and self._spawn(settings or {})
         finally:
@@ -96,7 +98,10 @@ class Client:
 
     def _spawn(self, settings: Json) -> bool:
         command = [sys.executable, "-P", "-m", "corelot.agent", str(self.home.path)]
-        log = access.open_private(self.home.agent_log, os.O_WRONLY | os.O_APPEND)
+        try:
+            log = access.open_private(self.home.agent_log, os.O_WRONLY | os.O_APPEND)
+        except OSError:  # The disk has no inode left, and `down` has to work all the same.
+            log = os.open(os.devnull, os.O_WRONLY)
         try:
             # It answers on standard output once it serves.
             given = json.dumps(settings).encode()
@@ -114,12 +119,12 @@ class Client:
 
     def _connect(self, seconds: int = _HUNG_SECONDS) -> Connection:
         """An agent whose socket was deleted makes a new one within a second."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < seconds:
             try:
                 return access.connect(self.home.socket, seconds)
             except (FileNotFoundError, ConnectionRefusedError):
-                if not ((holder := self.home.read_pid_file()) and holder.serves):
+                if not self._is_socket_due(waited):
                     raise NoAgentError(f"no agent is running in {self.home.path}") from None
                 time.sleep(_RETRY_SECONDS)
             except TimeoutError:
@@ -130,6 +135,19 @@ class Client:
                 raise CorelotError(f"cannot reach the agent in {self.home.path}: {cause}") from None
         raise self._hung(seconds)
 
+    def _is_socket_due(self, waited: float) -> bool:
+        if pid_file := self.home.read_pid_file():
+            return pid_file.serves
+        # With no pid file it is starting or ending, or has lost that file too.
+        holder = access.holder_of_name(self.home.name)
+        if holder is None or holder.pid == os.getpid():
+            return False
+        return waited < _REPAIR_SECONDS or access.is_stopped(holder)
+
+    def _agent(self) -> ProcessId | None:
+        pid_file = self.home.read_pid_file()
+        return pid_file.process if pid_file else access.holder_of_name(self.home.name)
+
     def _watchdog(self, longest: int) -> Callable[[], None]:
         """Return what reports an agent that answers nobody, and in the end gives up on it."""
         silent = 0
@@ -137,8 +155,8 @@ class Client:
         def on_silence() -> None:
             nonlocal silent
             silent = 0 if self._answers() else silent + _HUNG_SECONDS
-            holder = self.home.read_pid_file()
-            if silent > longest or (silent and holder and access.is_stopped(holder.process)):
+            holder = self._agent()
+            if silent > longest or (silent and holder and access.is_stopped(holder)):
                 raise self._hung(silent)
             if silent == _HUNG_SECONDS:  # It may only be waiting for systemd, or for a disk.
                 _warn(f"{self._silence(silent)}; waiting up to {longest} s")
@@ -159,14 +177,14 @@ class Client:
         return True
 
     def _silence(self, seconds: int) -> str:
-        holder = self.home.read_pid_file()
-        who = f"process {holder.process.pid}" if holder else f"in {self.home.path}"
+        holder = self._agent()
+        who = f"process {holder.pid}" if holder else f"in {self.home.path}"
         return f"the agent, {who}, has not answered for {seconds} s"
 
     def _hung(self, seconds: int) -> HungAgentError:
-        holder = self.home.read_pid_file()
-        if holder and access.is_stopped(holder.process):
-            remedy = f"it is stopped, so run `kill -CONT {holder.process.pid}`"
+        holder = self._agent()
+        if holder and access.is_stopped(holder):
+            remedy = f"it is stopped, so run `kill -CONT {holder.pid}`"
         else:
             remedy = "if that lasts, kill it: workloads run on, and the next agent adopts them"
         return HungAgentError(f"{self._silence(seconds)}; {remedy}")

@@ -132,6 +132,11 @@ class Core(BaseCore):
         super().commit(new)
         self._neighbours.post(self.state)
 
+    @property
+    def has_work(self) -> bool:
+        """What a lost state left running counts too."""
+        return bool(self.state.instances or self.enforcer.unknown())
+
     @contextmanager
     def admitting(self) -> Iterator[None]:
         """Decide inside this: no other agent takes CPUs meanwhile."""

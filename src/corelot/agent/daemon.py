@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Collection, Coroutine, Sequence
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,10 +22,10 @@ from corelot.agent.following import check_units
 from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
 from corelot.agent.local_cluster import LocalCluster
-from corelot.agent.locks import Locks
+from corelot.agent.locks import AlreadyRunningError, Locks
 from corelot.agent.monitoring import Monitoring
 from corelot.agent.powering import Powering
-from corelot.agent.preflight import check_restarts
+from corelot.agent.preflight import check_commands
 from corelot.agent.reconcile import Reconciler
 from corelot.agent.recovery import recover
 from corelot.agent.service import FILES, Service, check_supported
@@ -45,6 +45,7 @@ from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
 
+_METRICS = "metrics"
 _Loop = Callable[[], Coroutine[None, None, None]]
 
 
@@ -71,13 +72,15 @@ def serve(
             asyncio.run(_Daemon(home, locks, store, options).run(manifest, ready))
 
 
-def resume(home: Home) -> None:
-    """Stand in for an agent until no work is paused. Start nothing, and serve nobody."""
+def resume(home: Home) -> bool:
+    """Stand in for an agent until no work is paused, unless the home is taken. Start nothing."""
     with closing(Locks(home)) as locks:
-        if locks.take():
-            home.write_pid_file(PidFile(system.identify(os.getpid()), serves=False))
-            with locks.store() as store:
-                asyncio.run(_Daemon(home, locks, store, Options()).resume())
+        if not locks.take():
+            return False
+        home.write_pid_file(PidFile(system.identify(os.getpid()), serves=False))
+        with locks.store() as store:
+            asyncio.run(_Daemon(home, locks, store, Options()).resume())
+    return True
 
 
 class _Daemon:
@@ -104,8 +107,8 @@ class _Daemon:
                 core, cluster.runner, reconciler, advising, powering, self._surroundings, supervisor
             )
             monitoring = Monitoring(service)
-            await monitoring.listen(core.state.settings.metrics)
             stack.push_async_callback(monitoring.listen, None)
+            await self._serve_metrics(core, monitoring, reconciler)
             await core.take_over()
             self._surroundings.start(core)
             if not core.state.settings.observe:
@@ -128,7 +131,11 @@ class _Daemon:
             self._finished.set()
 
         async with AsyncExitStack() as stack:
+            # An agent that starts kills this process, and may then fail itself.
+            self._launcher.on_agent_exit(self._command("resume"))
+            stack.callback(self._launcher.on_agent_exit, ())
             core, _ = self._assemble(read_manifest({}), stack)
+            core.state = replace(core.state, unattended=True)
             supervisor = Supervisor(core, self._home, self._launcher, self._environment)
             supervisor.may_start = False
             await core.take_over()
@@ -138,20 +145,42 @@ class _Daemon:
             log.info("no agent is running, so process %d ends pauses as CPUs get free", os.getpid())
             await self._work(until_none_is_paused, supervisor.run, Reconciler(core, self._home).run)
 
+    async def _serve_metrics(self, core: Core, monitoring: Monitoring, rounds: Reconciler) -> None:
+        """A stored port may be taken by now, and `down` must work all the same."""
+
+        async def try_again() -> None:
+            if _METRICS in core.problems:
+                with suppress(InputError):
+                    await monitoring.listen(core.state.settings.metrics)
+                    core.note(_METRICS, None)
+
+        try:
+            await monitoring.listen(core.state.settings.metrics)
+        except InputError as error:
+            if core.state.settings.metrics != self._store.load().header.settings.metrics:
+                raise
+            core.note(_METRICS, str(error))
+            rounds.before_each.append(try_again)
+
     async def _listen(
         self, core: Core, api: Api, reconciler: Reconciler, stack: AsyncExitStack
     ) -> None:
         listen_again = await listen(self._home, api.routes(), stack)
-        pid_file = PidFile(system.identify(os.getpid()), True, bool(self._options.limitations))
+        limited = bool(self._options.starters) and system.is_limited()
+        pid_file = PidFile(system.identify(os.getpid()), serves=True, limited=limited)
         repair = HomeRepair(core, self._home, self._locks, pid_file, listen_again)
         # Before the socket goes, or commands would wait for it to come back.
         stack.callback(self._home.pid_file.unlink, missing_ok=True)
 
         async def keep_home() -> None:
-            if core.state.instances or self._home.path.exists():
+            if not core.has_work and not self._home.path.exists():
+                self._finished.set()  # Whoever deleted it is done with us.
+                return
+            try:
                 await repair.check()
-            else:  # Whoever deleted it is done with us.
-                self._finished.set()
+            except AlreadyRunningError:
+                log.error("another agent has taken the home, so this one ends")
+                os._exit(1)  # Whatever it tidied up would be the other's.
 
         reconciler.before_each.append(keep_home)
 
@@ -222,9 +251,9 @@ class _Daemon:
             host_tsc=tsc_needed_by(workloads),
             os=system.KIND,
         )
-        state, changes = decisions.apply(recovered(settings), manifest.workloads)
+        state, changes = decisions.apply(before := recovered(settings), manifest.workloads)
         state = with_applier(state, changes, path_and_locale(os.environ))
-        check_restarts(state, changes, self._launcher, self._environment)
+        check_commands(before, state, changes, self._launcher, self._environment)
         if settings != kept or manifest.workloads:
             power_decisions.check_change(recovered(kept), state)
         board, units = self._surroundings.board, self._surroundings.units
@@ -249,10 +278,12 @@ class _Daemon:
         processes = filter(None, (each.own_process for each in stored.instances.values()))
         enforcer = system.open_enforcer(
             name,
-            stored=stored.cgroups,
+            # A copy from an earlier boot names those of the home that it was copied from.
+            stored=root if (root := stored.cgroups) and (this_boot or root.name == name) else None,
             setting=settings.cgroup_root,
             ours={os.getpid(), *self._options.starters},
             adopting=this_boot and any(map(system.is_alive, processes)),
+            rebooted=stored.header.boot not in ("", boot),
             remember=self._store.save_cgroups,
             on_shutdown=self._command("shutdown"),
         )
@@ -296,11 +327,13 @@ class _Daemon:
 
         Power settings are of use without workloads, so the next agent finds those.
         """
-        if self._enforcer and not (stored := self._store.load()).instances:
+        if not self._enforcer or self._enforcer.unknown():
+            return
+        if not (stored := self._store.load()).instances:
             settings = stored.header.settings
             try:
                 self._leave(keeping=settings if settings.sets_power else None)
-            except OSError as error:
+            except (OSError, CorelotError) as error:
                 log.warning("cannot remove its cgroups: %s", explain(error))
 
 

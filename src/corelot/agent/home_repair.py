@@ -33,12 +33,15 @@ class HomeRepair:
         self._logs_there = os.fstat(2).st_ino == self._sound[home.agent_log]
 
     async def check(self) -> None:
+        """Raise `AlreadyRunningError` if another agent has taken the home meanwhile."""
         if (found := self._inodes()) == self._sound:
             return
         problem = None
         try:
             await self._repair({path for path in found if found[path] != self._sound[path]})
             self._sound = self._inodes()
+        except AlreadyRunningError:
+            raise
         except (OSError, CorelotError) as error:
             problem = f"cannot restore it: {explain(error)}"
         self._core.note("the home", problem)

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -25,19 +25,28 @@ class AlreadyRunningError(CorelotError):
     """Another agent has the home."""
 
     def __init__(self, home: Home) -> None:
-        super().__init__(f"an agent is running in {home.path} already")
+        holder = access.holder_of_name(home.name)
+        which = f", as process {holder.pid}" if holder and holder.pid != os.getpid() else ""
+        super().__init__(f"an agent is running in {home.path} already{which}")
 
 
 class Locks:
-    """One in the runtime folder and one in the home. Either keeps a second agent out."""
+    """One by name, one in the runtime folder and one in the home. Each keeps a second agent out.
+
+    A name cannot be deleted, and only the files reach into other network namespaces.
+    """
 
     def __init__(self, home: Home) -> None:
         self._home = home
         self._descriptors: dict[Path, int] = {}
+        self._free_name: Callable[[], None] | None = None
         self.paths = home.runtime / _LOCK, home.path / _LOCK
 
     def take(self) -> bool:
         """Also take them anew where their files have been deleted."""
+        self._free_name = self._free_name or access.take_name(self._home.name)
+        if not self._free_name:
+            return False
         self._home.prepare()
         try:
             self._home.prepare_runtime()
@@ -86,6 +95,8 @@ class Locks:
             self._remove_runtime_folder()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
+        if self._free_name:
+            self._free_name()
 
     def _take(self, path: Path) -> bool:
         # It may be deleted between opening and locking, so look again afterwards.

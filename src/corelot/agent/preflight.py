@@ -1,35 +1,56 @@
-"""Before a running instance is stopped for a change, check that its new command can start."""
+"""Before anything that runs is stopped for a change, check that the new command can start."""
 
 from collections.abc import Mapping
 
 from corelot.agent.decisions import Change
 from corelot.agent.environment import Environment
+from corelot.agent.instance import EVICTIONS, Instance
 from corelot.agent.state import State
+from corelot.host.enforcer import NOBODY
 from corelot.host.launching import Launcher
 from corelot.host.system import system
 from corelot.host.variables import own_variables
 from corelot.model.errors import InputError
+from corelot.model.workload import Qos
 
 
-def check_restarts(
-    state: State, changes: Mapping[str, Change], launcher: Launcher, environment: Environment
+def check_commands(
+    before: State,
+    after: State,
+    changes: Mapping[str, Change],
+    launcher: Launcher,
+    environment: Environment,
 ) -> None:
-    """`state` has the changes. Work that is new may wait for its program, and loses nothing."""
+    """New work that stops nothing is not checked: it may wait for its program."""
+    evicts = any(
+        each.ending in EVICTIONS and not before.instances[name].ending
+        for name, each in after.instances.items()
+    )
     checked = set()
     for name, change in changes.items():
-        if change is not Change.RESTARTED:
+        instance = after.instances.get(name)
+        if not instance or not _stops_work(instance, change, evicts=evicts):
             continue
-        instance = state.instances[name]
-        workload, process = instance.wanted, instance.own_process
-        if workload.name in checked or workload.launch.unit:
+        workload = instance.wanted
+        # Replicas differ only in what a variable expands to.
+        if (key := name if "$(" in workload.launch.command[0] else workload.name) in checked:
             continue
-        if process and system.is_alive(process):
-            checked.add(workload.name)
-            own = own_variables(name, "", "", process)
-            try:
-                order = launcher.order(workload, environment.inherited(instance.inherited), own)
-                problem = launcher.check(order)
-            except InputError as error:
-                problem = str(error)
-            if problem:
-                raise InputError(f"{workload.name}: {problem}. Nothing was changed, and it runs on")
+        checked.add(key)
+        inherited, own = (
+            environment.inherited(instance.inherited),
+            own_variables(name, "", "", NOBODY),
+        )
+        try:
+            problem = launcher.check(launcher.order(workload, inherited, own))
+        except InputError as error:
+            problem = str(error)
+        if problem:
+            raise InputError(f"{workload.name}: {problem}. Nothing was changed or stopped")
+
+
+def _stops_work(instance: Instance, change: Change, *, evicts: bool) -> bool:
+    if change is Change.UNCHANGED or change is Change.REMOVED or instance.wanted.launch.unit:
+        return False
+    if (process := instance.own_process) and system.is_alive(process):
+        return change is Change.RESTARTED
+    return evicts and instance.wanted.request.qos is not Qos.RECLAIMED

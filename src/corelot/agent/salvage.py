@@ -64,7 +64,10 @@ def open_store(home: Home) -> Store:
     warnings = [_put_aside(home, found)] if found.damage else []
     for warning in warnings:
         log.warning("%s", warning)
-    if found.spare:
+    if found.spare == home.spare:  # That takes no room on the disk.
+        for file in files_of(home.spare):
+            file.replace(f"{home.state}{file.name.removeprefix(home.spare.name)}")
+    elif found.spare:
         with (
             closing(Database(found.spare, read_only=True)) as spare,
             closing(Database(home.state)) as state,
@@ -84,7 +87,7 @@ def open_store(home: Home) -> Store:
 
 
 def _why_not_ours(home: Home, stored: Stored) -> str:
-    if not stored.home or stored.is_clear or stored.header.boot != system.boot_id():
+    if not stored.home or stored.is_clear:
         return ""
     first = Home(Path(stored.home))
     with suppress(OSError):

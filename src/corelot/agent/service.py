@@ -15,7 +15,7 @@ from corelot.agent.following import check_units
 from corelot.agent.instance import Ending, Phase
 from corelot.agent.power_status import warnings_for
 from corelot.agent.powering import Powering
-from corelot.agent.preflight import check_restarts
+from corelot.agent.preflight import check_commands
 from corelot.agent.reconcile import Reconciler
 from corelot.agent.reporter import Reporter
 from corelot.agent.runner import Runner
@@ -63,7 +63,7 @@ class Service(Reporter):
 
     def problems(self) -> list[str]:
         unknown = (
-            f"{name}: process {process.pid} runs in its cgroup, and the state does not know it; "
+            f"{name}: process {process.pid} runs, and the state does not know it; "
             "apply its file to adopt it, or stop it"
             for name, process in self.core.enforcer.unknown().items()
         )
@@ -97,7 +97,8 @@ class Service(Reporter):
         state, changes = decisions.apply(state, workloads)
         state = with_applier(state, changes, env)
         power_decisions.check_change(self.core.state, state)
-        check_restarts(state, changes, self._supervisor.launcher, self._supervisor.environment)
+        launcher, environment = self._supervisor.launcher, self._supervisor.environment
+        check_commands(self.core.state, state, changes, launcher, environment)
         self.core.commit(state)
         self.core.note(FILES, None)
         return dict(changes)
@@ -176,6 +177,7 @@ class Service(Reporter):
         ending = {n: replace(e, ending=e.ending or Ending.SHUTDOWN) for n, e in running.items()}
         self.core.commit(replace(state, instances={**state.instances, **ending}))
         self._going_down, self._supervisor.may_start = True, False
+        await self._stop_unknown(self.core.enforcer.unknown())
         await self.core.until(lambda now: not any(e.own_process for e in now.instances.values()))
         return list(running)
 

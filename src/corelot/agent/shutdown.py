@@ -12,7 +12,7 @@ from corelot.model.errors import CorelotError
 
 def shut_down(home: Home) -> None:
     client = Client(home)
-    if client.is_running() or has_processes(home):
+    if client.is_running() or has_processes(home) or system.has_cgroups(home.name):
         client.start_agent()
         agent = system.identify(client.status()["agent"]["pid"])
         client.request("POST", "/v1/shutdown")

@@ -53,6 +53,8 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     """The services and updates that have their room once some processes have ended. Not stored."""
     deferred: frozenset[str] = frozenset()
     """What stays out of the auction until then, if it is queued. Not stored."""
+    unattended: bool = False
+    """No agent runs that would start anything, so reclaimed work may use the CPUs kept for that."""
 
     def with_instance(self, instance: Instance) -> "State":
         return replace(self, instances={**self.instances, instance.name: instance})
@@ -148,6 +150,8 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             # CPU dedicated it stays on those that it had last.
             if instance.ending and not cpus:
                 cpus = self.ledger.open or self.ledger.capacity.reserved
+            borrows = self.unattended and not cpus and request.qos is Qos.RECLAIMED
+            cpus = self._vacant() if borrows else cpus
             wanted[name] = Confinement(
                 process=instance.process,
                 cpus=cpus,
@@ -156,7 +160,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 millicores=request.millicores,
                 exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
-                paused=not placed.cpus and not instance.ending,
+                paused=not (placed.cpus or instance.ending or (borrows and cpus)),
                 # A quota throttles even a process that has its CPUs to itself.
                 limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
                 unit=instance.unit,
@@ -174,6 +178,11 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         others = emulator_cpus(self.ledger, self.pools, self.ledger.grants[name]) or whole.cpus
         threads = ThreadPins(self.vcpu_pins(name), others)
         return replace(whole, cpus=whole.cpus | self.ledger.open | others, threads=threads)
+
+    def _vacant(self) -> CpuSet:
+        grants = self.ledger.grants.items()
+        vacant = CpuSet.union(g.cpus for name, g in grants if not self.instances[name].process)
+        return vacant - self.ledger.capacity.topology.isolated
 
     def _curbed(self, name: str) -> Placement:
         placed = self._place(name, self.pools)

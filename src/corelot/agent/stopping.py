@@ -11,6 +11,7 @@ from corelot.host.system import system
 from corelot.model.errors import explain
 from corelot.model.workload import WorkloadType
 
+_KILLED = 137
 _FIRST_POLL, _LONGEST_POLL = 0.005, 0.25
 _LAST_OUTPUT_SECONDS = 0.1  # For the rest of a pipeline, which ends when its input does.
 
@@ -47,9 +48,10 @@ async def signal_and_wait(
     )
     in_time = True
     while readers:
-        due = {pid for pid, ws in readers.items() if ws.isdisjoint(readers)} or set(readers)
+        # After one timeout all are due, or a long pipeline would take one for each process.
+        due = {p for p, ws in readers.items() if in_time and ws.isdisjoint(readers)} or set(readers)
         writers = {writer for pid in due for writer in readers.pop(pid)} - due - readers.keys()
-        if not await _within(timeout, until_gone(writers)):
+        if in_time and not await _within(timeout, until_gone(writers)):
             in_time = False
             watch.ask_to_stop("KILL", living(writers))
         await _within(_LAST_OUTPUT_SECONDS, until_gone(due))
@@ -84,8 +86,10 @@ def exit_cause(
     if instance.ending and timed_out:
         end = "lost its power" if workload.type is WorkloadType.VM else "was killed"
         return f"did not stop within its stop_timeout of {workload.stop_timeout:g} s, and {end}"
-    if oom_kills and status != 0:
-        return "ran out of memory, and was killed by the OOM killer"
+    if oom_kills and status and not instance.ending:
+        if status == _KILLED:
+            return "ran out of memory, and was killed by the OOM killer"
+        return f"exited with status {status}, after the OOM killer had killed one of its processes"
     if left_behind and status == 0:
         return (
             "went into the background, so what it left behind was stopped; "

@@ -39,7 +39,7 @@ _MOST_GATES = 4  # Each is a starting interpreter, on the few CPUs that the agen
 _RETRY_SECONDS = 1.0
 _FLUSH_SECONDS = 5.0  # For QEMU to write its disks out, once the guest has had its time.
 _MOST_KILLED = 10_000
-_ADOPTED = "adopted from its cgroup, since the state was lost; it runs the command that it had then"
+_ADOPTED = "adopted after the state was lost; it runs the command that it had then"
 
 
 class Supervisor:
@@ -146,7 +146,7 @@ class _Minder:
         return self._is_startable
 
     def _adopt_unknown(self) -> bool:
-        """Take what runs in its cgroup for it, since the state may have been lost."""
+        """Take what runs under its name for it, since the state may have been lost."""
         core, name = self._core, self._name
         if process := core.enforcer.unknown().get(name):
             adopted = replace(self._instance.started(process).running(), message=_ADOPTED)
@@ -162,7 +162,7 @@ class _Minder:
         try:
             rate = vms.rate_for(self._core.state, self._name) if self._guest else None
             async with self._supervisor.gates:
-                gate = await self._new_gate(workload)
+                gate = await self._new_gate()
         except (OSError, CorelotError) as error:
             if self._placed and not self._instance.process:
                 self._core.commit(decisions.ended(self._core.state, self._name, _failure(error)))
@@ -186,10 +186,10 @@ class _Minder:
                 return True
         return False
 
-    async def _new_gate(self, workload: Workload) -> Gate:
+    async def _new_gate(self) -> Gate:
         with ExitStack() as stack:
             passed = stack.enter_context(self._guest.inheritance()) if self._guest else ()
-            return await self._supervisor.launcher.gate(self._name, workload, passed)
+            return await self._supervisor.launcher.gate(self._name, passed)
 
     async def _dismiss(self, gate: Gate) -> None:
         """Or it would leave a note, and nobody would come for that."""

@@ -17,6 +17,8 @@ from corelot.formats.inputs import Inputs
 from corelot.host.system import system
 from corelot.model.errors import InputError
 
+_FIXED_AT_START = "observe", "cgroup_root"
+
 Name = Annotated[str, Parameter(name="NAME", help="A workload, or one instance such as web.1.")]
 
 
@@ -77,9 +79,8 @@ def submit(client: Client, inputs: Inputs) -> tuple[Json, bool]:
     """Apply the files. Also tell whether that took starting an agent."""
     manifest = inputs.manifest()
     replaces = _end_limited_agent(client)
-    started = (
-        client.start_agent(None if replaces else {**manifest, "workloads": []}) and not replaces
-    )
+    started = not client.is_running() and client.start_agent(_to_start_with(client, manifest))
+    started = started and not replaces
     try:
         reply = client.request("POST", "/v1/apply", manifest)
     except InputError:
@@ -115,6 +116,14 @@ def went_well(status: Json, name: str) -> bool:
     entry = status["placed"].get(name, {})
     failing = entry.get("message", "").startswith("cannot ") or "pending" in entry
     return name not in status["unplaced"] and not failing
+
+
+def _to_start_with(client: Client, manifest: Json) -> Json:
+    """Work that runs must not feel settings that may yet be refused with the rest."""
+    if (stored := left_behind(client.home)) is None or not stored.instances:
+        return {**manifest, "workloads": []}
+    settings = manifest.get("agent", {})
+    return {"agent": {key: settings[key] for key in _FIXED_AT_START if key in settings}}
 
 
 def _end_limited_agent(client: Client) -> bool:

@@ -22,6 +22,7 @@ from corelot.model.workload import Workload
 Text = str | None
 Pairs = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
 
+_NOT_FOUND = 127
 _FLAGS = {"limits": "limit", "rlimits": "rlimit", "resources": "resource"}
 
 
@@ -155,6 +156,10 @@ def run(
     # The agent has no use for these, so they never reach it or its state.
     private = {"env": _mapping("env", env), "cwd": cwd, "user": user}
     workload = _read({**request, **private, "rlimits": _mapping("rlimit", rlimit)})
+    workload = replace(workload, launch=replace(workload.launch, command=command))
+    if access.is_missing(workload):  # Or a typo could evict reclaimed work.
+        complain(f"cannot run {command[0]!r}: there is no such program")
+        return _NOT_FOUND
     client = Client(Home.from_environment())
     client.start_agent()
     placed = client.request("POST", "/v1/run", request)
@@ -163,8 +168,7 @@ def run(
     if json:
         print_json(placed)
     sys.stdout.flush()
-    launch = replace(workload.launch, command=command)
-    status, problem = access.become(replace(workload, launch=launch), placed)
+    status, problem = access.become(workload, placed)
     if problem:
         complain(problem)
     return status

@@ -45,6 +45,14 @@ class Access(Protocol):
     def lock(self, descriptor: int, *, wait: bool) -> bool:
         """Lock a file until it is closed, or return False if it is held."""
 
+    def take_name(self, name: str) -> Callable[[], None] | None:
+        """Take a lock that no deleted file undoes. Return what frees it, or None if it is held."""
+
+    def holder_of_name(self, name: str) -> ProcessId | None: ...
+
+    def is_missing(self, workload: Workload) -> bool:
+        """Tell whether its program is plainly not there."""
+
     def connect(self, address: Path, seconds: int) -> Connection:
         """Raise `PermissionError` if another user listens there, and `TimeoutError` if too late."""
 

@@ -101,7 +101,7 @@ class Launcher(Protocol):
     async def run(self) -> None:
         """Look after whatever stands in for the agent when that has gone."""
 
-    async def gate(self, name: str, workload: Workload, passed: Iterable[int]) -> Gate:
+    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
         """The command writes to the instance's log, and inherits the descriptors in `passed`."""
 
     def order(

@@ -95,6 +95,7 @@ class OperatingSystem(Protocol):
         setting: str | None,
         ours: Collection[int],
         adopting: bool,
+        rebooted: bool,
         remember: Callable[[CgroupRoot | None], None],
         on_shutdown: Sequence[str],
     ) -> Enforcer:
@@ -108,8 +109,11 @@ class OperatingSystem(Protocol):
         Return what this process may not get rid of.
         """
 
+    def is_limited(self) -> bool:
+        """Tell whether this process has limits that it cannot lift, and that others may lack."""
+
     def is_more_limited(self, pid: int) -> bool:
-        """Tell whether a process has lower limits or priority than this one, and none higher."""
+        """Tell whether a process may do less than this one in some way, and more in none."""
 
     def on_ending_signal(self, callback: Callable[[], None]) -> None:
         """Have the running loop call it."""

@@ -6,7 +6,7 @@ import socket
 import stat
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from corelot.host.enforcer import ProcessId
@@ -65,6 +65,41 @@ def lock(descriptor: int, *, wait: bool) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def take_name(name: str) -> Callable[[], None] | None:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_abstract(name))
+        listener.listen(socket.SOMAXCONN)  # Only so that the kernel tells others who we are.
+    except OSError:
+        listener.close()
+        # Any user can take any such name, and that must keep out no agent.
+        return None if holder_of_name(name) else listener.close
+    return listener.close
+
+
+def holder_of_name(name: str) -> ProcessId | None:
+    with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+        probe.setblocking(False)
+        probe.connect(_abstract(name))
+        pid, is_ours = peer_of(probe)
+        if is_ours and procfs.is_alive(holder := procfs.identify(pid)):
+            return holder
+    return None
+
+
+def _abstract(name: str) -> str:
+    return f"\0{name}-{os.geteuid()}"
+
+
+def is_missing(workload: Workload) -> bool:
+    launch = workload.launch
+    program = launch.command[0]
+    folders = [""] if "/" in program else os.get_exec_path({**os.environ, **launch.env})
+    paths = (os.path.join(launch.cwd or "", folder, program) for folder in folders)
+    has_folder = not launch.cwd or os.path.isdir(launch.cwd)
+    return has_folder and "$(" not in program and not any(map(os.path.exists, paths))
 
 
 @contextmanager

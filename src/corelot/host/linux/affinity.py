@@ -109,7 +109,6 @@ class AffinityEnforcer:
         return [member.pid for member in self._trees.find(name)]
 
     def unknown(self) -> dict[str, ProcessId]:
-        """Only a cgroup would tell."""
         return {}
 
     def oom_kills(self, name: str) -> int:

@@ -14,7 +14,11 @@ import signal
 import sys
 import warnings  # noqa: F401 - execvpe imports it late, when another user may be unable to.
 
-READY, CHECK = b"r", "check"
+TYPE_CHECKING = False  # Importing typing would slow every start.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+READY = b"r"
 CANNOT_RUN, NOT_FOUND = 126, 127
 
 Account = tuple[int, int, list[int]]
@@ -51,12 +55,11 @@ def become(
     memory: Memory | None = None,
     program: str = "",
     umask: int | None = None,
-    dry_run: bool = False,
+    execute: "Callable[[str, list[str], dict[str, str]], object]" = os.execvpe,
 ) -> None:
     """Replace this process with the command, or raise `StartError`.
 
-    That names the `program` as it was written, which shows no variable's value. A `dry_run`
-    returns if the command could probably be run.
+    That names the `program` as it was written, which shows no variable's value.
     """
     doing = "start"
     if umask is not None:
@@ -84,37 +87,10 @@ def become(
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
-        _check_program(command[0], env) if dry_run else os.execvpe(command[0], command, env)
+        execute(command[0], command, env)
     except (OSError, ValueError) as error:
         status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
         raise StartError(f"run {program or command[0]!r}", error, status) from None
-
-
-def _check_program(program: str, env: dict[str, str]) -> None:
-    """Raise what exec would for a program, or the interpreter of a script, that cannot be run."""
-    folders = [""] if "/" in program else os.get_exec_path(env)
-    found = [path for folder in folders if os.path.exists(path := os.path.join(folder, program))]
-    runnable = [path for path in found if os.path.isfile(path) and os.access(path, os.X_OK)]
-    if not runnable:
-        number = errno.EACCES if found else errno.ENOENT
-        raise OSError(number, os.strerror(number))
-    if not os.access(runnable[0], os.R_OK):
-        return
-    with open(runnable[0], "rb") as file:
-        line = file.readline(256)
-    if line.startswith(b"#!"):
-        # A carriage return is part of the name, for the kernel too.
-        words = os.fsdecode(line[2:]).strip(" \t\n").replace("\t", " ").split(" ")
-        by_env = words[0].endswith("/env") and len(words) == 2 and "=" not in words[1]
-        interpreter = words[by_env]
-        try:
-            _check_program(interpreter, env)
-        except OSError as error:
-            raise OSError(
-                error.errno, f"its interpreter {interpreter!r}: {error.strerror}"
-            ) from None
-    elif line.isascii() and not line.startswith(b"\x7fELF") and b"\0" not in line:
-        raise OSError(errno.ENOEXEC, os.strerror(errno.ENOEXEC))
 
 
 def _place_memory(policy: str, nodes: list[int], named: bool) -> None:
@@ -130,26 +106,28 @@ def _place_memory(policy: str, nodes: list[int], named: bool) -> None:
 
 
 def _set_mempolicy(mode: int, nodes: list[int]) -> int:
+    """Return the error number, or 0."""
     mask = [0] * (max(nodes) // _WORD_BITS + 1)
     for node in nodes:
         mask[node // _WORD_BITS] |= 1 << node % _WORD_BITS
     # The kernel reads one bit fewer than it is told.
-    return system_call(SET_MEMPOLICY, mode, mask, len(mask) * _WORD_BITS + 1)
+    return -system_call(SET_MEMPOLICY, mode, mask, len(mask) * _WORD_BITS + 1)
 
 
 def system_call(numbers: Numbers, *arguments: int | list[int]) -> int:
-    """Return the error number, or 0. A list stands for an array of words."""
+    """Return its result, or the negative error number. A list stands for an array of words."""
     machine = os.uname().machine
     found = [each[_WORD_BITS == 64] for names, each in numbers.items() if machine.startswith(names)]
     try:
         import ctypes  # Slow to load, and most commands have no policy.
     except ImportError:
-        return errno.ENOTSUP
+        return -errno.ENOTSUP
     if not found:
-        return errno.ENOTSUP
+        return -errno.ENOTSUP
     word = ctypes.c_ulong
     words = [word(a) if isinstance(a, int) else (word * len(a))(*a) for a in (found[0], *arguments)]
-    return ctypes.get_errno() if ctypes.CDLL(None, use_errno=True).syscall(*words) else 0
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*words)
+    return result if result >= 0 else -ctypes.get_errno()
 
 
 def _wait_for_command(channel: int) -> dict[str, object] | None:
@@ -183,16 +161,5 @@ def _main(channel: int, notes: str) -> int:
     return CANNOT_RUN
 
 
-def _check() -> None:
-    """The order comes on standard input, and what is wrong with it goes to standard output."""
-    try:
-        become(**marshal.load(sys.stdin.buffer), dry_run=True)
-    except StartError as error:
-        os.write(1, os.fsencode(str(error)))
-
-
 if __name__ == "__main__":
-    if sys.argv[1] == CHECK:
-        _check()
-    else:
-        sys.exit(_main(int(sys.argv[1]), sys.argv[2]))
+    sys.exit(_main(int(sys.argv[1]), sys.argv[2]))

@@ -1,10 +1,12 @@
-"""What a process inherits besides its environment: limits, umask, priorities and OOM score."""
+"""What a process inherits besides its environment: limits, umask, groups and priorities."""
 
+import ctypes
 import os
+import pwd
 import resource
 from contextlib import suppress
 
-from corelot.host.linux import gate, pseudofs
+from corelot.host.linux import gate, procfs, pseudofs
 
 _NO_LIMIT = resource.RLIM_INFINITY
 _UMASK = 0o022
@@ -25,7 +27,9 @@ _IOPRIO_SET: gate.Numbers = {
     ("ppc",): (273, 273),
     ("s390",): (282, 282),
 }
+_IOPRIO_GET = {names: (old + 1, new + 1) for names, (old, new) in _IOPRIO_SET.items()}
 _IOPRIO_WHO_PROCESS = 1
+_NAMESPACES = "mnt", "net", "ipc", "uts", "user"
 
 
 def reset() -> list[str]:
@@ -35,10 +39,12 @@ def reset() -> list[str]:
     usual = _UNDER_SYSTEMD if os.path.isdir("/run/systemd/system") else {}
     for kind, (soft, hard) in defaults.items():
         _set_limit(0, kind, usual.get(kind, soft), hard)
-    with suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    _set_priorities(0, nice=0, oom_score=0)
-    gate.system_call(_IOPRIO_SET, _IOPRIO_WHO_PROCESS, 0, 0)
+    with suppress(OSError, KeyError):
+        user = pwd.getpwuid(os.geteuid())
+        os.initgroups(user.pw_name, user.pw_gid)
+        os.setgid(user.pw_gid)
+    ctypes.CDLL(None).personality(0)
+    _set_priorities(0, os.SCHED_OTHER, nice=0, io=0, oom_score=0)
     gate.system_call(gate.SET_MEMPOLICY, 0, 0, 0)
     kept = [
         f"a limit on {what}"
@@ -48,8 +54,16 @@ def reset() -> list[str]:
     return kept + ["a low priority"] * (_niceness(0) > 0)
 
 
+def is_limited() -> bool:
+    """Tell whether this process may do less than init in any way."""
+    try:
+        return any(a < b for a, b in zip(_allowance(os.getpid()), _allowance(1), strict=True))
+    except (OSError, ValueError):  # /proc hides it.
+        return True
+
+
 def is_more_limited(pid: int) -> bool:
-    """Tell whether a process has a lower hard limit or priority than this one, and no higher."""
+    """Tell whether a process may do less than this one in some way, and more in none."""
     ours, theirs = _allowance(os.getpid()), _allowance(pid)
     return ours != theirs and all(a >= b for a, b in zip(ours, theirs, strict=False))
 
@@ -59,11 +73,28 @@ def pass_on_to(pid: int) -> None:
     for kind, limits in _limits_of(os.getpid()).items():
         _set_limit(pid, kind, *limits)
     oom_score = int(pseudofs.read_or_empty("/proc/self/oom_score_adj") or 0)
-    _set_priorities(pid, nice=os.getpriority(os.PRIO_PROCESS, 0), oom_score=oom_score)
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    io = max(gate.system_call(_IOPRIO_GET, _IOPRIO_WHO_PROCESS, 0), 0)
+    _set_priorities(pid, os.sched_getscheduler(0), nice=nice, io=io, oom_score=oom_score)
 
 
 def _allowance(pid: int) -> list[float]:
-    return [-max(_niceness(pid), 0), *(_size(hard) for _, hard in _limits_of(pid).values())]
+    """Return numbers of which more is better, for all that a process cannot get back."""
+    restrictions = (procfs.status_field(pid, key) for key in ("NoNewPrivs:", "Seccomp:"))
+    return [
+        -max(_niceness(pid), 0),
+        int(procfs.status_field(pid, "CapBnd:") or "0", 16).bit_count(),
+        *(-int(value or 0) for value in restrictions),
+        *(_shares_with_init(pid, namespace) for namespace in _NAMESPACES),
+        *(_size(hard) for _, hard in _limits_of(pid).values()),
+    ]
+
+
+def _shares_with_init(pid: int, namespace: str) -> bool:
+    try:
+        return os.path.samefile(f"/proc/{pid}/ns/{namespace}", f"/proc/1/ns/{namespace}")
+    except OSError:  # Only root may look.
+        return True
 
 
 def _niceness(pid: int) -> int:
@@ -88,7 +119,10 @@ def _set_limit(pid: int, kind: int, soft: int, hard: int) -> None:
                 return
 
 
-def _set_priorities(pid: int, *, nice: int, oom_score: int) -> None:
+def _set_priorities(pid: int, policy: int, *, nice: int, io: int, oom_score: int) -> None:
+    gate.system_call(_IOPRIO_SET, _IOPRIO_WHO_PROCESS, pid, io)
+    with suppress(OSError):
+        os.sched_setscheduler(pid, policy, os.sched_param(0))
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, nice)
     with suppress(OSError):

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from corelot.host.launching import Folders, Notes
-from corelot.host.linux import environment, gate
-from corelot.host.linux.processes import GATE, Gate
+from corelot.host.linux import environment
+from corelot.host.linux.processes import Gate, bare_python
 from corelot.host.linux.shim_client import ShimClient
 from corelot.model.errors import CorelotError
 from corelot.model.workload import Workload
 
-_CHECK_SECONDS = 20
+_DRY_RUN, _CHECK_SECONDS = "corelot.host.linux.dry_run", 20
 
 
 class Launcher:
@@ -32,11 +32,9 @@ class Launcher:
     async def run(self) -> None:
         await self._shim.run()
 
-    async def gate(self, name: str, workload: Workload, passed: Iterable[int]) -> Gate:
-        user = workload.launch.user
-        owner = environment.find_user(user).pw_uid if user else os.geteuid()
+    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
         return await Gate.create(
-            lambda command, descriptors: self._shim.spawn(command, name, owner, descriptors),
+            lambda command, descriptors: self._shim.spawn(command, name, descriptors),
             self.notes,
             passed,
         )
@@ -53,11 +51,12 @@ class Launcher:
         given = marshal.dumps(cast(dict[str, Any], order))
         try:
             done = subprocess.run(
-                [*GATE, gate.CHECK], input=given, stdout=subprocess.PIPE, timeout=_CHECK_SECONDS
+                bare_python(_DRY_RUN), input=given, stdout=subprocess.PIPE, timeout=_CHECK_SECONDS
             )
         except subprocess.TimeoutExpired:
             raise CorelotError(f"the file system of {order['program']!r} does not answer") from None
-        return done.stdout.decode(errors="replace")
+        failure = f"the check of {order['program']!r} ended with status {done.returncode}"
+        return done.stdout.decode(errors="replace") or failure * bool(done.returncode)
 
     async def flush(self, name: str) -> None:
         await self._shim.flush(name)

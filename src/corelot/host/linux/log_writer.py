@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 _MOST_UNWRITTEN = 128 << 10
-_CHUNK = 1 << 20
+_CHUNK, _KEEP_SIZE = 1 << 20, 1  # The flag FALLOC_FL_KEEP_SIZE.
 _DROPPED_PART = 8  # An eighth at a time, so that a full disk does not mean a copy for each line.
 
 
@@ -35,7 +35,12 @@ class LogWriter:
             self.unwritten = _last_lines(self.unwritten, _MOST_UNWRITTEN)
 
     def _open(self) -> int:
-        return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        try:
+            return os.open(self._path, flags, 0o600)
+        except FileNotFoundError:
+            os.mkdir(os.path.dirname(self._path), 0o700)
+            return os.open(self._path, flags, 0o600)
 
     def _write_some(self, log: int) -> None:
         size, data = os.fstat(log).st_size, self.unwritten
@@ -69,6 +74,14 @@ class LogWriter:
             end += os.pwrite(log, chunk, end)
         os.ftruncate(log, end + os.pwrite(log, data, end))
         self.unwritten = b""
+        _keep_blocks(log, size)
+
+
+def _keep_blocks(log: int, size: int) -> None:
+    with suppress(ImportError, AttributeError):
+        import ctypes  # Only a full disk is worth its memory.
+
+        ctypes.CDLL(None).fallocate64(log, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def _last_lines(data: bytes, most: int) -> bytes:

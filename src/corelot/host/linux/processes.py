@@ -10,6 +10,7 @@ import struct
 import sys
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any, cast
 
 from corelot.host.enforcer import ProcessId
@@ -18,7 +19,7 @@ from corelot.host.linux import gate, procfs
 from corelot.host.linux.environment import Order
 from corelot.model.errors import CorelotError
 
-GATE = sys.executable, "-I", "-S", gate.__file__
+_GATE = sys.executable, "-I", "-S", gate.__file__
 
 Spawn = Callable[[Sequence[str], Sequence[int]], Awaitable[ProcessId]]
 """Starts a command that inherits some descriptors."""
@@ -26,6 +27,12 @@ Spawn = Callable[[Sequence[str], Sequence[int]], Awaitable[ProcessId]]
 _POLL_SECONDS = 0.2  # Without pidfds: before Linux 5.3.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask, ids that we do not need, the wait status.
+
+
+def bare_python(module: str) -> list[str]:
+    """Return the command that runs a module's `main` with no site packages, which starts fast."""
+    code = f"import sys; sys.path.append(sys.argv.pop(1)); import {module} as m; m.main()"
+    return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[3])]
 
 
 class Watch:
@@ -120,7 +127,7 @@ class Gate:
         with ExitStack() as undo:
             undo.enter_context(ours).setblocking(False)
             with theirs:
-                command = [*GATE, str(theirs.fileno()), str(notes.gates)]
+                command = [*_GATE, str(theirs.fileno()), str(notes.gates)]
                 process = await spawn(command, [theirs.fileno(), *passed])
             created = undo.enter_context(closing(cls(process, ours)))
             notes.discard(created.watch.process)  # It would be of an earlier owner of the pid.

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from corelot.host.enforcer import Enforcer
+from corelot.host.enforcer import Confinement, Enforcer, ProcessId
 from corelot.host.linux import (
     bystanders,
     cgroup_choice,
@@ -14,6 +14,8 @@ from corelot.host.linux import (
     cgroup_root,
     cgroup_search,
     logins,
+    lost_processes,
+    procfs,
     scopes,
     shutdown_unit,
     systemd,
@@ -33,15 +35,16 @@ def open_enforcer(
     setting: str | None,
     ours: Collection[int],
     adopting: bool = False,
+    rebooted: bool = False,
     remember: Callable[[CgroupRoot | None], None],
     on_shutdown: Sequence[str] = (),
 ) -> Enforcer:
     """Reuse the root that exists; otherwise choose one, store it, then create it.
 
-    `adopting` says that processes of the last agent still run. Under systemd, `on_shutdown` runs
-    before anything that the workloads need is stopped.
+    `adopting` says that processes of the last agent still run, and `rebooted` that none can. Under
+    systemd, `on_shutdown` runs before anything that the workloads need is stopped.
     """
-    opening = _Opening(name, setting, remember, on_shutdown)
+    opening = _Opening(name, setting, remember, on_shutdown, rebooted)
     with bystanders.spared():
         try:
             root, idle = _existing(name, stored, setting)
@@ -76,10 +79,20 @@ cancel_shutdown = shutdown_unit.remove
 
 
 class _WithoutCgroups(AffinityEnforcer):
-    def __init__(self, why: str, name: str, on_shutdown: Sequence[str]) -> None:
+    def __init__(
+        self, why: str, name: str, on_shutdown: Sequence[str], lost: dict[str, ProcessId]
+    ) -> None:
         super().__init__(why)
-        self._name = name
+        self._name, self._lost = name, lost
         self.shortcomings += stop_at_shutdown(name, on_shutdown)
+
+    def adopt(self, name: str, wanted: Confinement) -> None:
+        self._lost.pop(name, None)
+        super().adopt(name, wanted)
+
+    def unknown(self) -> dict[str, ProcessId]:
+        self._lost = {name: each for name, each in self._lost.items() if procfs.is_alive(each)}
+        return dict(self._lost)
 
     def close(self) -> None:
         super().close()
@@ -93,8 +106,9 @@ class _Opening:
         setting: str | None,
         remember: Callable[[CgroupRoot | None], None],
         on_shutdown: Sequence[str],
+        rebooted: bool,
     ) -> None:
-        self._name, self._setting = name, setting
+        self._name, self._setting, self._rebooted = name, setting, rebooted
         self._remember, self._on_shutdown = remember, on_shutdown
         self._origins = {key: hierarchy.own for key, hierarchy in find_hierarchies().items()}
         self._root: CgroupRoot | None = None
@@ -134,7 +148,8 @@ class _Opening:
     def without_cgroups(self, why: str) -> Enforcer:
         self._remember(None)
         logins.leave_session(self._name)
-        return _WithoutCgroups(why, self._name, self._on_shutdown)
+        lost = {} if self._rebooted else lost_processes.find(self._name)
+        return _WithoutCgroups(why, self._name, self._on_shutdown, lost)
 
     def _in_new_scope(self) -> CgroupRoot:
         self._install_shutdown(None)  # While the agent is still in the unit that started it.

@@ -24,9 +24,10 @@ SOCKET, PIPES = "shim.sock", "pipes"
 SPAWN, FLUSH, ON_AGENT_EXIT = "spawn", "flush", "on_agent_exit"
 MOST_BYTES, MOST_DESCRIPTORS, BACKLOG = 1 << 16, 8, 1024
 
-# Reading in rounds makes a talkative workload cheap, and holds a flood to 50 MiB a second.
-_ROUND_SECONDS, _PIPE_BYTES, _BUSY_BYTES = 0.02, 1 << 20, 32 << 10
-_RETRY_SECONDS, _NEXT_AGENT_SECONDS = 1.0, 1.0
+# Reading in rounds makes a talkative workload cheap, and holds floods to about 5% of a CPU.
+_LEAST_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_SECOND_OF_WORK = 0.02, 0.5, 19
+_PIPE_BYTES, _BUSY_BYTES = 1 << 20, 32 << 10
+_RETRY_SECONDS, _NEXT_AGENT_SECONDS, _LAST_RETRY_SECONDS = 1.0, 1.0, 600.0
 _MOST_UNWRITTEN_LOGS = 64
 
 
@@ -42,14 +43,13 @@ class _Output:
             with suppress(OSError):
                 self._copy(self._open(name))
 
-    def create(self, name: str, owner: int) -> int:
+    def create(self, name: str) -> int:
         """Return the workload's end."""
         path = f"{self._folder}/{name}"
         with suppress(FileNotFoundError):
             os.unlink(path)
-        os.mkfifo(path, 0o600)
-        if owner != os.geteuid():  # Or it could not open /dev/stdout.
-            os.chown(path, owner, -1)
+        os.mkfifo(path)
+        os.chmod(path, 0o622)  # So that any user can open /dev/stdout. The folder keeps others out.
         # It is a reader too, so it gets no SIGPIPE if the shim is killed. It waits for the next.
         end = os.open(path, os.O_RDWR)
         pipe = self._open(name)
@@ -149,6 +149,8 @@ class _Children:
     def _write(self) -> None:
         for name, status in list(self.unwritten.items()):
             with suppress(OSError):
+                os.mkdir(self._folder)  # It may have been deleted.
+            with suppress(OSError):
                 with open(f"{self._folder}/{name}", "wb") as file:
                     file.write(b"%d\n" % status)
                 del self.unwritten[name]
@@ -170,8 +172,18 @@ class _Shim:
 
     def run(self) -> None:
         self._step()  # The agent that started it has connected already.
-        while self._connections or self._children.started or self._output.names or self._is_due():
-            self._step()
+        needed_at = time.monotonic()
+        while True:
+            if self._connections or self._children.started or self._output.names or self._is_due():
+                self._step()
+                needed_at = time.monotonic()
+            elif self._has_unwritten() and time.monotonic() < needed_at + _LAST_RETRY_SECONDS:
+                self._step()
+            else:
+                return
+
+    def _has_unwritten(self) -> bool:
+        return bool(self._output.unwritten or self._children.unwritten)
 
     def _is_due(self) -> bool:
         return bool(self._on_agent_exit) and self._agent is None
@@ -187,8 +199,10 @@ class _Shim:
             elif descriptor in self._connections:
                 self._serve(self._connections[descriptor])
             else:
+                began = time.process_time()
                 self._output.copy_all()
-                self._next_round = time.monotonic() + _ROUND_SECONDS
+                pause = (time.process_time() - began) * _PAUSE_PER_SECOND_OF_WORK
+                self._next_round = time.monotonic() + min(max(pause, _LEAST_PAUSE), _LONGEST_PAUSE)
         now = time.monotonic()
         if now >= self._next_retry:
             self._next_retry = now + _RETRY_SECONDS
@@ -207,7 +221,7 @@ class _Shim:
             poll.register(descriptor, select.POLLIN)
         deadlines = (
             (rests, self._next_round),
-            (self._output.unwritten or self._children.unwritten, self._next_retry),
+            (self._has_unwritten(), self._next_retry),
             (self._is_due(), self._agent_is_gone_at),
         )
         waits = [max(when - now, 0) * 1000 for applies, when in deadlines if applies]
@@ -233,8 +247,8 @@ class _Shim:
             self._agent, [self._on_agent_exit] = connection, arguments
             return
         if kind == SPAWN:
-            command, name, owner, numbers = arguments
-            reply = self._spawn(command, name, owner, dict(zip(numbers, descriptors, strict=False)))
+            command, name, numbers = arguments
+            reply = self._spawn(command, name, dict(zip(numbers, descriptors, strict=False)))
         elif kind == FLUSH:
             self._children.reap()
             self._output.flush(*arguments)
@@ -242,13 +256,13 @@ class _Shim:
             connection.send(marshal.dumps(reply))
 
     def _spawn(
-        self, command: list[str], name: str, owner: int, passed: dict[int, int]
+        self, command: list[str], name: str, passed: dict[int, int]
     ) -> tuple[int, int] | str:
         """Return the pid and start time, or else why there are none."""
         try:
             for descriptor in passed.values():
                 os.set_inheritable(descriptor, False)
-            output = self._output.create(name, owner)
+            output = self._output.create(name)
             try:
                 return self._children.spawn(command, {1: output, 2: output, **passed})
             finally:

@@ -4,22 +4,21 @@ import asyncio
 import logging
 import marshal
 import os
+import signal
 import socket
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from corelot.host.enforcer import ProcessId
 from corelot.host.launching import MAX_LOG_BYTES, Folders
 from corelot.host.linux import access, inheritance, procfs, shim
+from corelot.host.linux.processes import bare_python
 from corelot.model.errors import CorelotError, explain
 
 log = logging.getLogger(__name__)
 
-_MAIN = f"import sys; sys.path.append(sys.argv.pop(1)); import {shim.__name__} as s; s.main()"
 _LISTENER = 3
 _MARSHAL_VERSION = 4  # The shim may run on an older Python.
 _ANSWER_SECONDS, _EXIT_SECONDS, _RETRY_SECONDS = 60.0, 2.0, 0.2
@@ -46,11 +45,9 @@ class ShimClient:
             await asyncio.sleep(_RETRY_SECONDS)
             self._reap()
 
-    async def spawn(
-        self, command: Sequence[str], name: str, owner: int, passed: Sequence[int]
-    ) -> ProcessId:
+    async def spawn(self, command: Sequence[str], name: str, passed: Sequence[int]) -> ProcessId:
         """The process writes to the log `name`, and has `passed` under the same numbers."""
-        request = shim.SPAWN, list(command), name, owner, list(passed)
+        request = shim.SPAWN, list(command), name, list(passed)
         if isinstance(reply := await self._ask(request, passed), str):
             raise CorelotError(reply)
         return ProcessId(*reply)
@@ -76,13 +73,22 @@ class ShimClient:
                 os.sched_setaffinity(self._process.pid, cpus)
 
     def close(self) -> None:
-        """Wait for it to end, which it does at once if no workload is left."""
+        """Wait for it to end, which it does at once unless it has output that the disk refuses."""
         process, deadline = self._process, time.monotonic() + _EXIT_SECONDS
         self.on_agent_exit(())
+        self._signal(signal.SIGCONT)
         self._detach()
-        while process and procfs.is_alive(process) and time.monotonic() < deadline:
+        while process and procfs.is_alive(process):
+            if (late := time.monotonic() - deadline) > _EXIT_SECONDS:
+                raise CorelotError(f"the shim, process {process.pid}, does not end")
+            if late > 0:
+                procfs.send_signal(process.pid, signal.SIGKILL)
             time.sleep(0.002)
         self._reap()
+
+    def _signal(self, number: int) -> None:
+        if self._process:
+            procfs.send_signal(self._process.pid, number)
 
     def _is_needed(self) -> bool:
         return bool(self._on_agent_exit) or any(self._folders.runtime.glob(f"{shim.PIPES}/*"))
@@ -114,12 +120,11 @@ class ShimClient:
         return False
 
     def _start(self) -> None:
-        runtime, packages = self._folders.runtime, Path(__file__).parents[3]
-        for folder in (runtime / shim.PIPES, self._folders.exits):
+        folders = self._folders
+        for folder in (folders.runtime / shim.PIPES, folders.exits):
             folder.mkdir(0o700, exist_ok=True)
-        folders = packages, runtime, self._folders.exits, self._folders.logs
-        arguments = *folders, MAX_LOG_BYTES, _LISTENER
-        command = [sys.executable, "-I", "-S", "-c", _MAIN, *map(str, arguments)]
+        arguments = folders.runtime, folders.exits, folders.logs, MAX_LOG_BYTES, _LISTENER
+        command = [*bare_python(shim.__name__), *map(str, arguments)]
         appending = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             self._address.unlink(missing_ok=True)
@@ -194,6 +199,7 @@ class ShimClient:
     async def _ask(self, request: tuple[object, ...], descriptors: Sequence[int] = ()) -> Any:
         with self._connect_or_start() as connection:
             socket.send_fds(connection, [_encoded(request)], descriptors)
+            self._signal(signal.SIGCONT)  # Someone may have stopped it.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS):
                     loop = asyncio.get_running_loop()

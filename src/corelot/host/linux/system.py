@@ -53,6 +53,7 @@ threads_meter = meters.threads_meter
 launcher = Launcher
 open_enforcer = setup.open_enforcer
 has_cgroups = setup.has_cgroups
+is_limited = inheritance.is_limited
 is_more_limited = inheritance.is_more_limited
 rivals = _rivals.running
 

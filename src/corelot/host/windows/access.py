@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -99,6 +99,22 @@ def lock(descriptor: int, *, wait: bool) -> bool:
             raise
         return False
     return True
+
+
+def take_name(name: str) -> Callable[[], None]:
+    """The lock in the home will do."""
+    return lambda: None
+
+
+def holder_of_name(name: str) -> None:
+    pass
+
+
+def is_missing(workload: Workload) -> bool:
+    own = own_variables("", "", "", ProcessId(0, 0))
+    order = orders.prepare(workload, os.environ, own)
+    has_folder = not order["cwd"] or os.path.isdir(order["cwd"])
+    return has_folder and "$(" not in workload.launch.command[0] and bool(spawning.check(order))
 
 
 def start_detached(command: Sequence[str], given: bytes, log: int, env: Mapping[str, str]) -> bytes:

@@ -53,7 +53,7 @@ class Launcher:
     async def run(self) -> None:
         """Keepers need no looking after."""
 
-    async def gate(self, name: str, workload: Workload, passed: Iterable[int]) -> Gate:
+    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
         """Only a VM is passed anything, and there are none here."""
         access.make_private_folder(self.notes.exits)
         arguments = Path(__file__).parents[3], self.notes.gates, self.notes.exits

@@ -73,8 +73,12 @@ def has_cgroups(name: str) -> bool:
     return False
 
 
-def is_more_limited(pid: int) -> bool:
+def is_limited() -> bool:
     """An agent is created with normal priority, outside the job of whoever starts it."""
+    return False
+
+
+def is_more_limited(pid: int) -> bool:
     return False
 
 
