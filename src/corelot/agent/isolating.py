@@ -100,6 +100,11 @@ class Isolating:
             )
         return [f"{_SUBJECT}: {problem}" for problem in problems]
 
+    def finish(self) -> None:
+        if self._isolation.records or (self._isolation.cpusets and self._core.enforcer.root):
+            with suppress(OSError, CorelotError):  # The next agent finds what is left stored.
+                self._isolation.add_offline_cpus()
+
     def _update(self, *, sweep: bool = False) -> None:
         try:
             wanted = self._wanted()

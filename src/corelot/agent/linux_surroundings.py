@@ -1,7 +1,7 @@
 """A Linux server around the agent: systemd's units, other processes, and other agents."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from corelot.agent.core import Core
@@ -26,17 +26,20 @@ from corelot.model.errors import CorelotError
 _ISOLATOR = "/run/corelot-isolate_host"
 
 
-class _WithRoom(WithUnits):
-    """Has the fence give way before a unit grows."""
+class _Fenced(WithUnits):
+    """Calls on the fence before a unit grows, and after the agent's cgroups have gone."""
 
-    def __init__(self, processes: Enforcer, units: Units, make_room: Callable[[], None]) -> None:
-        super().__init__(processes, units)
-        self._make_room = make_room
+    isolating: Isolating | None = None
 
     def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
-        if any(each.unit for each in wanted.values()):
-            self._make_room()
+        if self.isolating and any(each.unit for each in wanted.values()):
+            self.isolating.make_room()
         return super().converge(wanted)
+
+    def close(self) -> None:
+        super().close()
+        if self.isolating:
+            self.isolating.finish()
 
 
 class LinuxSurroundings(Surroundings):
@@ -56,7 +59,7 @@ class LinuxSurroundings(Surroundings):
         self._isolating: Isolating | None = None
 
     def around(self, enforcer: Enforcer) -> Enforcer:
-        return _WithRoom(enforcer, self.units, self._make_room)
+        return _Fenced(enforcer, self.units)
 
     def observer(self) -> Enforcer:
         return self.around(Observer())
@@ -64,6 +67,8 @@ class LinuxSurroundings(Surroundings):
     def start(self, core: Core) -> None:
         self._core, self._sightings = core, Sightings(core)
         self._isolating = Isolating(core, self._isolation, self.units, self._isolator, self._name)
+        if isinstance(core.enforcer, _Fenced):
+            core.enforcer.isolating = self._isolating
         self._isolating.start()
 
     def ready(self) -> None:
@@ -90,10 +95,6 @@ class LinuxSurroundings(Surroundings):
         if not self._isolation.records:  # The last agent may have died before it stored any.
             self._isolator.drop()
         return warnings
-
-    def _make_room(self) -> None:
-        if self._isolating:
-            self._isolating.make_room()
 
     def _remember_masks(self, records: Records) -> None:
         if not records:

@@ -25,7 +25,7 @@ Records = dict[str, Record]
 THREADS, INTERRUPTS, CPUSETS, IRQBALANCE = "threads", "interrupts", "cpusets", "irqbalance"
 DEFAULT_VARIABLE = "CORELOT_ISOLATE_HOST"
 _MOST_PASSES = 4  # A thread that is born during a pass inherits its parent's old CPUs.
-_MASKS_TAKE_OFFLINE_CPUS_SINCE = (6, 3)
+_MASKS_TAKE_OFFLINE_CPUS = procfs.kernel_release() >= (6, 3)
 
 Ours = Callable[[], Collection[int]]
 
@@ -109,6 +109,13 @@ class Isolation:
         self._seen, self._immovable = seen, self._immovable & seen
         self._written = {key: cpus for key, cpus in self._written.items() if key in seen}
 
+    def add_offline_cpus(self) -> None:
+        """Call this once corelot's cgroups are gone: outside a cpuset, no CPU returns by itself."""
+        if _MASKS_TAKE_OFFLINE_CPUS and cpu_lists.offline() and _may_return():
+            self._written = {}
+            self._clear(THREADS, EMPTY, set, is_last=True)
+            self._keep(THREADS, Record())
+
     def fence_new_cgroups(self) -> None:
         self._attempt(CPUSETS, self._change_cpusets)
 
@@ -160,6 +167,7 @@ class Isolation:
         *,
         resets: Collection[CpuSet] = (),
         settled: Collection[str] = (),
+        is_last: bool = False,
     ) -> Collection[str]:
         """Return all the strays of this kind. Moving one that was `settled` counts as a repair."""
         strays, tried, offline = self._strays[kind], set(self._immovable), cpu_lists.offline()
@@ -173,7 +181,7 @@ class Isolation:
                 refuge=lambda key: strays.within(key, refuge) or refuge,
                 offline=offline,
                 resets=resets,
-                presumed=self._presumer(kind, avoid, offline),
+                presumed=self._presumer(kind, offline if avoid or is_last else EMPTY),
             )
             waiting = {
                 key
@@ -181,8 +189,9 @@ class Isolation:
                 if actual[key] == move.cpus - offline and self._written.get(key) == move.cpus
             }
             due = moves.keys() - tried - waiting
-            is_waiting = bool(waiting) and _forgets_offline_cpus()
-            self.awaited |= offline if is_waiting and not avoid else EMPTY
+            is_waiting = bool(waiting) and _may_return()
+            if is_waiting and not avoid and not _MASKS_TAKE_OFFLINE_CPUS:
+                self.awaited = offline
             failed = moves.keys() & self._obstacles.keys()
             self._keep(kind, record if avoid or due or is_waiting or failed else Record())
             if not due:
@@ -201,9 +210,7 @@ class Isolation:
                 with suppress(OSError):
                     os.sched_setaffinity(thread, procfs.ANY_CPU)
 
-    def _presumer(
-        self, kind: str, avoid: CpuSet, offline: CpuSet
-    ) -> Callable[[str, CpuSet], CpuSet]:
+    def _presumer(self, kind: str, offline: CpuSet) -> Callable[[str, CpuSet], CpuSet]:
         """A thread can lack CPUs that it would have had, had they not been offline or fenced."""
         if kind != THREADS:
             return lambda _, mask: mask
@@ -211,12 +218,12 @@ class Isolation:
         is_fenced = bool(self._seen and self._record(CPUSETS))
 
         def presumed(key: str, mask: CpuSet) -> CpuSet:
-            if avoid and online - isolated <= mask:
+            if offline and online - isolated <= mask:
                 return mask | offline - isolated
             if is_fenced and key not in self._seen:
                 folder = cpu_lists.cgroup_of(int(key))
                 fenced = cpu_lists.of_cgroup(folder)
-                if mask - offline in (fenced, fenced - isolated):
+                if mask & online in (fenced, fenced - isolated):
                     whole = self.own_cpus(folder) or cpu_lists.of_cgroup(CGROUPS) | offline
                     return mask | (whole if mask & isolated else whole - isolated)
             return mask
@@ -251,7 +258,6 @@ class Isolation:
             self.records = records
 
 
-def _forgets_offline_cpus() -> bool:
+def _may_return() -> bool:
     """CPUs that were turned off at boot are not expected back."""
-    is_old = procfs.kernel_release() < _MASKS_TAKE_OFFLINE_CPUS_SINCE
-    return is_old and "nosmt" not in pseudofs.read_or_empty("/proc/cmdline")
+    return "nosmt" not in pseudofs.read_or_empty("/proc/cmdline")
