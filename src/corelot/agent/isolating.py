@@ -34,6 +34,7 @@ class Isolating:
         self._manager = Manager(of_user=False)
         self._paths: dict[tuple[str, ProcessId | None], str] = {}
         self._failure, self._in_use = "", asyncio.Event()
+        self._is_lifted = False
         self._events: CgroupEvents | None = None
         if isolation.can_use_cpusets():
             host.cpusets = HostCpusets(units, self._manager, name)
@@ -45,6 +46,16 @@ class Isolating:
         self._update(sweep=True)
 
     async def run(self) -> None:
+        """The fence outlives the agent only for dedicated work that does."""
+        try:
+            await self._keep_up()
+        finally:
+            state = self._core.state
+            holders = (state.instances[n] for n, g in state.ledger.grants.items() if g.cpus)
+            self._is_lifted = not any(each.process or each.unit for each in holders)
+            self._update()
+
+    async def _keep_up(self) -> None:
         await self._in_use.wait()
         due = 0.0
         while True:
@@ -125,7 +136,7 @@ class Isolating:
     def _wanted(self) -> Fence:
         state = self._core.state
         dedicated = state.dedicated
-        if not dedicated or isolation.why_off(state.settings):
+        if not dedicated or self._is_lifted or isolation.why_off(state.settings):
             return Fence()
         self._in_use.set()
         if self._rival():
