@@ -19,6 +19,7 @@ def _own_neighbours():
     with tempfile.TemporaryDirectory(prefix="corelot-claims-") as folder:
         os.chmod(folder, 0o1777)
         os.environ["CORELOT_CLAIMS"] = folder
+        os.environ["CORELOT_ISOLATE_HOST"] = "false"  # Only a guest is ever fenced.
         yield
 
 

@@ -58,7 +58,7 @@ def test_isolated_work_gets_those_cpus_and_nobody_else_does(corelot, machine):
 
 def test_near_follows_a_card_through_a_change_of_its_name(corelot, machine):
     assert cpus_of(corelot.launch("plain", qos="dedicated", cpu=2, numa="bind")) <= NODES[0]
-    pid = corelot.launch("near", qos="dedicated", cpu=2, near="eth1")
+    pid = corelot.launch("near", qos="dedicated", cpu=2, near="eth1", memory="16Mi")
     assert cpus_of(pid) <= NODES[1]
     assert status_field(pid, "Mems_allowed_list") == "1"
     assert set(eventually(lambda: pages_by_node(pid, " stack "))) == {1}

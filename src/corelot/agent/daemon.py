@@ -274,7 +274,7 @@ class _Daemon:
         if settings.observe:
             if this_boot and stored.grants and not stored.header.settings.observe:
                 raise InputError("agent.observe: settings are in force; run `corelot down` first")
-            return self._surroundings.observer()
+            return self._surroundings.observer(name, self._command("shutdown"))
         processes = filter(None, (each.own_process for each in stored.instances.values()))
         enforcer = system.open_enforcer(
             name,

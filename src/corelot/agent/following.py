@@ -48,7 +48,7 @@ async def follow_unit(core: Core, units: Services, name: str) -> None:
     core.note(subject, None)
 
 
-async def restore_leftovers(core: Core, units: Services) -> None:
+async def look_after_units(core: Core, units: Services) -> None:
     """Do for all units what no change of state asks for."""
     async with asyncio.TaskGroup() as loops:
         loops.create_task(_tend(core, units))

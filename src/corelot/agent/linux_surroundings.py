@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from corelot.agent.core import Core
-from corelot.agent.following import restore_leftovers
+from corelot.agent.following import look_after_units
 from corelot.agent.isolating import Isolating
 from corelot.agent.sightings import Sightings
 from corelot.agent.store import ISOLATION, UNITS, Store
@@ -61,8 +61,8 @@ class LinuxSurroundings(Surroundings):
     def around(self, enforcer: Enforcer) -> Enforcer:
         return _Fenced(enforcer, self.units)
 
-    def observer(self) -> Enforcer:
-        return self.around(Observer())
+    def observer(self, name: str, on_shutdown: list[str]) -> Enforcer:
+        return self.around(Observer(name, on_shutdown))
 
     def start(self, core: Core) -> None:
         self._core, self._sightings = core, Sightings(core)
@@ -78,7 +78,7 @@ class LinuxSurroundings(Surroundings):
         if self._isolating:
             async with asyncio.TaskGroup() as loops:
                 loops.create_task(self._isolating.run())
-                loops.create_task(restore_leftovers(self._core, self.units))
+                loops.create_task(look_after_units(self._core, self.units))
 
     def add_to(self, placed: Json) -> None:
         self._sightings.add_to(placed)

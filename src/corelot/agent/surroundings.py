@@ -27,7 +27,7 @@ class Surroundings:
     def around(self, enforcer: Enforcer) -> Enforcer:
         return enforcer
 
-    def observer(self) -> Enforcer:
+    def observer(self, name: str, on_shutdown: list[str]) -> Enforcer:
         """Return an enforcer that changes nothing."""
         raise InputError("agent.observe: only Linux can do this; remove the key")
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from corelot.allocate.advice import FALLBACK, ISOLATION
+from corelot.allocate.fencing import host_cpus
 from corelot.allocate.ledger import Grant, Ledger
 from corelot.allocate.pools import Pools, shared_pools
 from corelot.allocate.refit import is_short
@@ -99,5 +100,9 @@ def housekeeping_cpus(ledger: Ledger, pools: Pools) -> CpuSet:
     capacity = ledger.capacity
     unpooled = ledger.open - CpuSet.union(shared_pools(pools).values())  # It delays no service.
     return (
-        capacity.reserved or unpooled or ledger.open or capacity.eligible or capacity.topology.cpus
+        capacity.reserved
+        or unpooled
+        or ledger.open
+        or host_cpus(ledger, capacity.eligible, capacity.eligible)
+        or capacity.topology.cpus
     )

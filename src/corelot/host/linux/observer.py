@@ -1,21 +1,28 @@
 """An enforcer that follows processes, and changes nothing about them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from corelot.host.enforcer import AGENT, Confinement, Outcome
+from corelot.host.linux import setup
 from corelot.host.linux.affinity import AffinityEnforcer
 
 
 class Observer(AffinityEnforcer):
     method = "observe"
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, on_shutdown: Sequence[str]) -> None:
         super().__init__("it observes")
         self.shortcomings = []
+        self._name, self._on_shutdown, self._has_commands = name, on_shutdown, False
+
+    def adopt(self, name: str, wanted: Confinement) -> None:
+        self._stop_at_shutdown()
+        super().adopt(name, wanted)
 
     async def enter(self, name: str, wanted: Confinement) -> list[str]:
         if name == AGENT:
             return []
+        self._stop_at_shutdown()
         self._trees.track(name, wanted.process, has_descendants=False)
         self._given[name] = wanted.cpus
         return [f"the agent only observes, so this is not confined to CPUs {wanted.cpus}"]
@@ -23,3 +30,12 @@ class Observer(AffinityEnforcer):
     def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
         self._trees.refresh()
         return Outcome()
+
+    def close(self) -> None:
+        setup.cancel_shutdown(self._name)
+
+    def _stop_at_shutdown(self) -> None:
+        """One that only watches units has nothing to stop, and makes no unit for that."""
+        if not self._has_commands:
+            self._has_commands = True
+            self.shortcomings += setup.stop_at_shutdown(self._name, self._on_shutdown)

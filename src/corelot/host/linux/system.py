@@ -16,6 +16,7 @@ from corelot.host.linux import (
     access,
     affinity,
     cgroups,
+    cpu_lists,
     inheritance,
     meters,
     procfs,
@@ -28,6 +29,7 @@ from corelot.host.linux.cgroup_root import CgroupRoot
 from corelot.host.linux.launcher import Launcher
 from corelot.host.linux.machine import LiveMachine
 from corelot.host.linux.processes import Watch
+from corelot.model.cpuset import CpuSet, NodeSet
 from corelot.model.errors import CorelotError
 from corelot.model.needs import System
 from corelot.model.node import AgentSettings
@@ -39,7 +41,6 @@ ENDING_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _BACKLOG = 128
 
 read_live = sysfs.read_live
-permitted = affinity.permitted
 live_machine = LiveMachine
 boot_id = procfs.boot_id
 unused_seconds = room.unused_seconds
@@ -56,6 +57,12 @@ has_cgroups = setup.has_cgroups
 is_limited = inheritance.is_limited
 is_more_limited = inheritance.is_more_limited
 rivals = _rivals.running
+
+
+def permitted() -> tuple[CpuSet, NodeSet]:
+    """The fence keeps a shell off the dedicated CPUs, and no agent."""
+    cpus, nodes = affinity.permitted()
+    return cpus | cpu_lists.fenced(), nodes
 
 
 def save_live(destination: Path, tsc: Tsc | None) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from corelot.host.linux import procfs, pseudofs, unit_files
+from corelot.host.linux import cpu_lists, procfs, pseudofs, unit_files
 from corelot.host.linux.threads import KERNEL_KEEPS_PINS
 from corelot.host.linux.unit import HIERARCHY, effective_cpus
 from corelot.model.cpuset import EMPTY, CpuSet
@@ -103,10 +103,10 @@ def configured(files: Iterable[str]) -> CpuSet:
 
 
 def _mask_of_process_1() -> CpuSet:
-    """It is empty unless it is narrower than its cpuset."""
+    """It is empty unless it is narrower than its cpuset, or the fence has narrowed both."""
     with suppress(OSError):
         mask = CpuSet.of(os.sched_getaffinity(1))
-        if mask != effective_cpus(f"{HIERARCHY}/init.scope"):
+        if mask != effective_cpus(f"{HIERARCHY}/init.scope") or cpu_lists.fenced():
             return mask
     return EMPTY
 
