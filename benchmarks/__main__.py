@@ -6,7 +6,17 @@ import sys
 
 from benchmarks.figures import Figure
 
-NAMES = ("allocation", "agent", "auction", "inputs", "packing", "sizing", "isolation", "scheduler")
+NAMES = (
+    "allocation",
+    "agent",
+    "reclaimed",
+    "auction",
+    "inputs",
+    "packing",
+    "sizing",
+    "isolation",
+    "scheduler",
+)
 CHURN = "churn"
 
 

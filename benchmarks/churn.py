@@ -1,6 +1,7 @@
 """Whether an agent leaks while work comes and goes under ever new names.
 
-Each agent is measured at rest, with nothing placed: after a third of the time, and at the end.
+Each agent is measured with its shim, at rest, with nothing placed: after a third of the time, and
+at the end.
 """
 
 import itertools
@@ -93,13 +94,14 @@ class Churn:
 
     def holdings(self) -> Holdings:
         home, pid, root = self.client.home, self.agent["pid"], self.agent["cgroup_root"]
-        threads = list(Path(f"/proc/{pid}/task").iterdir())
+        [shim, *others] = _children(pid)
+        threads = [*Path(f"/proc/{pid}/task").iterdir(), *Path(f"/proc/{shim}/task").iterdir()]
         files = (each for each in home.path.rglob("*") if each.is_file())
         return Holdings(
-            megabytes=resident_megabytes(pid),
-            descriptors=len(os.listdir(f"/proc/{pid}/fd")),
+            megabytes=resident_megabytes(pid) + resident_megabytes(shim),
+            descriptors=sum(len(os.listdir(f"/proc/{each}/fd")) for each in (pid, shim)),
             threads=len(threads),
-            children=sum(len((each / "children").read_text().split()) for each in threads),
+            children=len(others) + len(_children(shim)),
             cgroups=_cgroups(Path(root)) if root else 0,
             cpus=len(self._pooled - _pooled(self.client.status())),
             logs=len(os.listdir(home.logs)),
@@ -114,6 +116,11 @@ class Churn:
         self.client.request("POST", "/v1/stop", {"names": names})
         for name in names:
             del self._workloads[name]
+
+
+def _children(pid: int) -> list[int]:
+    listed = (each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children"))
+    return [int(child) for text in listed for child in text.split()]
 
 
 def _pooled(status: Json) -> CpuSet:
