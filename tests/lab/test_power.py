@@ -88,13 +88,14 @@ def test_profiles_are_set_follow_the_cpus_and_survive_a_crash(load_driver, fresh
     until_limits({FULL: "0-1", FAST: "2-3", ECO: "4-11"})
     assert read(2, "scaling_governor") == "performance"
     scraped = metrics(fresh)
-    assert scraped['corelot_cpu_frequency_hertz{cpu="2"}'] == 3e9
+    assert scraped['corelot_cpu_frequency_min_hertz{cpu="2"}'] == 2.5e9
     time.sleep(2.5)
     assert writes(fresh) == scraped["corelot_power_writes_total"]
 
     fresh.kill_agent()
     fresh.restart_agent()
     assert writes(fresh) == 0
+    assert metrics(fresh)['corelot_cpu_frequency_hertz{cpu="2"}'] == 3e9  # A new agent reads anew.
     write(5, "scaling_max_freq", 3_000_000)
     eventually(lambda: writes(fresh) == 1)
     os.kill(fresh.instance("db.0")["pid"], signal.SIGKILL)
@@ -121,7 +122,7 @@ def test_a_profile_moves_with_its_pool(load_driver, fresh):
     eventually(lambda: (fresh.cpus("web.0"), fresh.cpus("batch.0"), limits()), matches)
     fresh.stop("batch")
     until_limits({FULL: "0-1", ECO: "2-11"})
-    configure(fresh)
+    configure(fresh, power=None)
     until_limits({FULL: ALL})
 
 
@@ -156,7 +157,7 @@ def test_unplugged_cpus_are_restored_when_they_return(load_driver, fresh, machin
     until_limits({FAST: held, FULL: ALL - held})
 
     machine.unplug(CpuSet.parse("3"))
-    assert "cpufreq/policy3 cannot be restored" in fresh("down").stderr
+    assert "cpufreq/policy3 cannot be restored" in fresh("down", status=1).stderr
     machine.plug_in(CpuSet.parse("3"))
     assert limits(CpuSet.parse("3")) == {FAST: "3"}
     fresh.start_agent()

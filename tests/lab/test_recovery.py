@@ -130,7 +130,7 @@ def test_with_no_state_what_runs_is_known_by_its_cgroup(machine, guest):
     second, again = open_enforcer()
     assert (again.folders, again.idle) == (root.folders, root.idle)
     assert second.unknown() == {"web.0": web.process, "batch.0": batch.process}
-    assert (cgroups.is_paused(again, "batch.0"), second.is_paused("web.0")) == (True, False)
+    assert [cgroups.is_paused(again, name) for name in ("batch.0", "web.0")] == [True, False]
     with pytest.raises(OSError, match=r"processes of batch\.0, web\.0 still run"):
         second.close()
 

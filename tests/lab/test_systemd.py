@@ -156,6 +156,8 @@ def test_the_shutdown_command_runs_as_given_unless_it_is_cancelled(machine, tmp_
 @pytest.mark.parametrize("settings", [{"observe": True}, {"cgroup_root": "none"}])
 def test_an_agent_without_scopes_has_a_shutdown_unit_until_down(machine, fresh, settings):
     fresh.start_agent(**settings)
+    assert len(units_of_corelot(machine)) == ("observe" not in settings)
+    fresh.launch("web")
     [unit] = units_of_corelot(machine)
     assert ("-shutdown-" in unit, "cpuset" in read(CGROUPS / "cgroup.subtree_control")) == (
         True,

@@ -222,7 +222,8 @@ class Units:
 
     def _reload(self) -> None:
         if self._holds.restored:
-            unit_files.reload_unless_edited(self._manager)
+            with bystanders.spared():  # systemd may turn a controller off only now.
+                unit_files.reload_unless_edited(self._manager)
             self._holds.forget_restored()
 
     def _each(
