@@ -6,9 +6,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
-from benchmarks.agent import corelot, cpu_seconds
+from benchmarks.agent import corelot
 from benchmarks.figures import Figure
 
 BUSY = ["sh", "-c", "while :; do :; done"]
@@ -34,32 +35,43 @@ def reclaimed(count: int) -> Iterator[None]:
         corelot("down")
 
 
-def used_by_busy(count: int) -> float:
+def share_of_busy(count: int) -> float:
+    """Return the part of the time that they were runnable in which they ran, in percent.
+
+    Unlike the wall clock, that leaves out what a hypervisor takes.
+    """
     with busy(count) as pids:
         time.sleep(0.3)
-        began, before = time.monotonic(), sum(map(cpu_seconds, pids))
+        before = ran_and_waited(pids)
         time.sleep(SECONDS)
-        return (sum(map(cpu_seconds, pids)) - before) / (time.monotonic() - began)
+        ran, waited = (
+            after - then for after, then in zip(ran_and_waited(pids), before, strict=True)
+        )
+    return 100 * ran / (ran + waited)
+
+
+def ran_and_waited(pids: list[int]) -> tuple[int, int]:
+    rows = [Path(f"/proc/{pid}/schedstat").read_text().split() for pid in pids]
+    return sum(int(row[0]) for row in rows), sum(int(row[1]) for row in rows)
 
 
 def measure() -> list[Figure]:
     cpus = len(os.sched_getaffinity(0))
-    arms = {"unmanaged": (busy, None), "reclaimed": (reclaimed, 95)}
+    arms = {
+        "baseline: busy processes alone": (nullcontext, None),
+        "baseline: beside unmanaged batch work": (busy, None),
+        "busy processes beside reclaimed work": (reclaimed, 95),
+    }
     shares: dict[str, list[float]] = {name: [] for name in arms}
     with tempfile.TemporaryDirectory(prefix="corelot-bench-") as home:
         os.environ["CORELOT_HOME"] = home
         for _ in range(ROUNDS):
-            alone = used_by_busy(cpus)
             for name, (neighbours, _) in arms.items():
                 with neighbours(cpus * JOBS_PER_CPU):
-                    shares[name].append(100 * used_by_busy(cpus) / alone)
+                    shares[name].append(share_of_busy(cpus))
     return [
         Figure(
-            f"CPU time of other processes beside {name} batch work, of theirs alone",
-            statistics.median(shares[name]),
-            "%",
-            at_least=target,
-            spread=(min(shares[name]), max(shares[name])),
+            name, statistics.median(got), "%", at_least=arms[name][1], spread=(min(got), max(got))
         )
-        for name, (_, target) in arms.items()
+        for name, got in shares.items()
     ]

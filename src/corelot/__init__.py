@@ -3,13 +3,12 @@
 The names in `__all__` are public, and docs/python.md describes them. The subpackages are private.
 """
 
-from typing import TYPE_CHECKING
-
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.version import __version__
 
 __all__ = ["CorelotError", "InputError", "__version__", "cpu_ids", "plan", "topology"]
 
+TYPE_CHECKING = False  # The shim imports this module, and typing would add to its memory.
 if TYPE_CHECKING:
     from corelot.library.public import cpu_ids, plan, topology
 else:

@@ -73,7 +73,8 @@ class Locks:
             yield store
         finally:
             with suppress(StoreError):
-                is_clear = store.load().is_clear
+                stored = store.load()  # That of a Kubernetes agent was refused, and needs none.
+                is_clear = stored.is_clear or any(each.pod for each in stored.instances.values())
             store.close()
             if is_clear:
                 self._remove_runtime_folder()
