@@ -136,7 +136,9 @@ class HostCpusets:
                         pseudofs.write(file, "\n")
 
     def _hold(self, held: dict[str, CpuSet]) -> None:
-        self._units.hold(_OWNER, {path[1:]: {CPUS: cpus.mask} for path, cpus in held.items()})
+        # Any change to a slice can make systemd turn off a controller that it no longer needs.
+        with bystanders.spared():
+            self._units.hold(_OWNER, {path[1:]: {CPUS: cpus.mask} for path, cpus in held.items()})
 
     def _remove_if_inactive(self, path: str) -> None:
         """To set a property of a slice that is not active, systemd makes it a cgroup for good."""

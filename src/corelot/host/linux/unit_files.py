@@ -29,6 +29,8 @@ def reload_unless_edited(manager: Manager) -> None:
         paths = [*read_on_reload(folders), *configuration_files(of_user=manager.of_user)]
         if not changed_since(paths, _last_load(manager)):
             manager.call("Reload")
+    with suppress(CorelotError):  # It answers once it has also brought the cgroups up to date.
+        manager.get(manager.path, "Manager", "Version")
 
 
 def configuration_files(*, of_user: bool) -> list[str]:

@@ -211,7 +211,8 @@ class Units:
         self._holds.restore_priorities(unit, unit.cgroup)
         cpus = (held | self._of_owners(name)).get(CPUS)
         if cpus is None:
-            self._hand_to_owners(unit, held)
+            with bystanders.spared():
+                self._hand_to_owners(unit, held)
         else:
             pins = pins_kept(unit.members, unit.cpus, CpuSet(cpus or all_of(CPUS)))
             with pins, bystanders.spared(unit.members):
