@@ -1,6 +1,8 @@
 """Where pages land."""
 
+import subprocess
 import sys
+from pathlib import Path
 
 from corelot.host.linux.room import numa_memory
 from corelot.model.quantity import MIB
@@ -96,7 +98,17 @@ def test_a_short_node_evicts_only_the_batch_that_has_memory_there(corelot, machi
     near, far = (corelot.launch(f"on{node}", numa_nodes=str(node), **jobs) for node in (1, 0))
     eventually(lambda: pages_by_node(near, " anon=").get(1, 0) >= 16 * MIB // 4096)
     machine.fill_node(1)
-    print(numa_memory())
-    evicted = eventually(lambda: corelot.status()["unplaced"].get("on1.0"))
+    filler = Path("/dev/shm/filler")
+    machine.callback(filler.unlink, missing_ok=True)
+
+    def fill_and_look():
+        """Huge pages leave scraps, and the kernel frees cache. A writer on the node takes both."""
+        if numa_memory()[1][0] > MIB and not (
+            filler.exists() and filler.stat().st_size > 200 * MIB
+        ):
+            subprocess.run(f"taskset -c 6 head -c 4M /dev/zero >>{filler}", shell=True, check=True)
+        return corelot.status()["unplaced"].get("on1.0")
+
+    evicted = eventually(fill_and_look)
     assert "memory is short on NUMA node 1" in evicted["message"]
     assert [corelot.instance(name)["pid"] for name in ("db.0", "on0.0")] == [db, far]
