@@ -307,9 +307,7 @@ class _Daemon:
         powering, self._powering = self._powering, None
         warnings = [*(powering.restore() if powering else ()), *self._surroundings.restore()]
         if self._enforcer:
-            enforcer, self._enforcer = self._enforcer, None
-            self._launcher.close()
-            enforcer.close()
+            self._close_enforcer()
             self._store.clear(keeping=keeping)
         return warnings
 
@@ -317,6 +315,10 @@ class _Daemon:
         """Keep the state, but end the scopes now: later, nobody could spare the bystanders."""
         self._end_loops()
         self._finished.set()
+        self._close_enforcer()
+
+    def _close_enforcer(self) -> None:
+        """The shim goes first, since it lives in the agent's cgroup."""
         if self._enforcer:
             enforcer, self._enforcer = self._enforcer, None
             self._launcher.close()

@@ -89,6 +89,10 @@ def apply(folder: str, setting: Setting) -> bool:
     return True
 
 
+def is_populated(cgroup: str) -> bool:
+    return "populated 1" in pseudofs.read_or_empty(f"{cgroup}/cgroup.events")
+
+
 def members(folders: Iterable[str]) -> list[int]:
     """Return the processes in these cgroups and beneath them."""
     found: set[int] = set()

@@ -8,8 +8,9 @@ from functools import partial
 from corelot.advise.throttling import Throttle, adjust
 from corelot.host.enforcer import NOBODY, Confinement, ProcessId
 from corelot.host.linux import bystanders, cgroup_files, procfs, pseudofs, unit_memory
+from corelot.host.linux.cgroup_files import is_populated
 from corelot.host.linux.threads import pins_kept
-from corelot.host.linux.unit import Unit, effective_cpus, is_populated
+from corelot.host.linux.unit import Unit, effective_cpus
 from corelot.host.linux.unit_affinity import InheritedAffinity, SystemdAffinity
 from corelot.host.linux.unit_holds import UnitHolds
 from corelot.host.linux.unit_priorities import ATTRIBUTES, POLICY

@@ -6,7 +6,7 @@ import pwd
 import resource
 from contextlib import suppress
 
-from corelot.host.linux import gate, procfs, pseudofs
+from corelot.host.linux import gate, procfs, pseudofs, systemd
 
 _NO_LIMIT = resource.RLIM_INFINITY
 _UMASK = 0o022
@@ -36,7 +36,7 @@ def reset() -> list[str]:
     """Give this process what one gets that init starts. Return what it may not get rid of."""
     os.umask(_UMASK)
     defaults = dict.fromkeys(_UNLIMITED_BY_DEFAULT, (_NO_LIMIT, _NO_LIMIT)) | _limits_of(1)
-    usual = _UNDER_SYSTEMD if os.path.isdir("/run/systemd/system") else {}
+    usual = _UNDER_SYSTEMD if systemd.is_running() else {}
     for kind, (soft, hard) in defaults.items():
         _set_limit(0, kind, usual.get(kind, soft), hard)
     with suppress(OSError, KeyError):

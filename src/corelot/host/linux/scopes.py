@@ -16,7 +16,6 @@ from corelot.host.linux import (
     cgroup_controllers,
     cgroup_files,
     cgroup_root,
-    pseudofs,
     shutdown_unit,
     systemd,
 )
@@ -54,16 +53,12 @@ def hold_idle(root: CgroupRoot, remember: Callable[[CgroupRoot], None]) -> Cgrou
     if not scope or cgroup_files.members([f"{root.idle}/{HOLDER}"]):
         return root
     with _holder() as pid:
-        if not is_populated(scope):
+        if not cgroup_files.is_populated(scope):
             remember(root := replace(root, idle=_idle_in_scope(root, pid)))
             _start_idle(root, pid)
         os.makedirs(f"{root.idle}/{HOLDER}", 0o755, exist_ok=True)
         cgroup_root.move(f"{root.idle}/{HOLDER}", pid)
     return root
-
-
-def is_populated(cgroup: str) -> bool:
-    return "populated 1" in pseudofs.read_or_empty(f"{cgroup}/cgroup.events")
 
 
 def is_in_slice(root: CgroupRoot) -> bool:
@@ -78,7 +73,9 @@ def is_in_slice(root: CgroupRoot) -> bool:
 def await_end(root: CgroupRoot) -> None:
     """Wait until systemd has removed the empty scopes, and taken their controllers back."""
     if root.unified and (scopes := list(filter(None, map(root.scope_around, root.tops)))):
-        systemd.wait_until(lambda: all(is_populated(s) or not os.path.isdir(s) for s in scopes))
+        systemd.wait_until(
+            lambda: all(cgroup_files.is_populated(s) or not os.path.isdir(s) for s in scopes)
+        )
         systemd.drain_queue()
 
 

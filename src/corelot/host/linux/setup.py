@@ -182,7 +182,7 @@ def _existing(
         return None, ""
     # systemd removes the root's scope with its last process. The idle group has a holder.
     scope = root and root.unified and root.scope_around(root.cpuset)
-    if root and not (scope and not scopes.is_populated(scope)):
+    if root and not (scope and not cgroup_files.is_populated(scope)):
         return root, ""
     if root and os.path.isdir(root.former):  # The agent was killed before it had moved anything.
         return CgroupRoot(folders={UNIFIED: root.former}, idle=idle), ""

@@ -7,24 +7,21 @@ from typing import Any
 
 from corelot.host.linux import cgroup_files, pseudofs, unit_properties
 from corelot.host.linux.bus import Manager, runtime_folder
+from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.systemd import INFINITY
 from corelot.host.linux.unit_properties import Properties
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError, InputError
 
-_TOP, HIERARCHY = "-.slice", "/sys/fs/cgroup"  # systemd mounts it nowhere else.
+_TOP = "-.slice"
 # systemd fails a start at which these name nothing inside the cpuset.
 _OWN_PINS = {"CPUAffinity": "cpus", "NUMAMask": "numa_nodes"}
 _DEFAULT_WEIGHT, _DEFAULT_SHARES = 100, 1024
 
 
-def is_populated(cgroup: str) -> bool:
-    return "populated 1" in pseudofs.read_or_empty(f"{cgroup}/cgroup.events")
-
-
 def effective_cpus(cgroup: str) -> CpuSet:
     """One without the cpuset controller has those of the nearest cgroup above that has it."""
-    while cgroup.startswith(HIERARCHY):
+    while cgroup.startswith(CGROUPS):
         if listed := pseudofs.read_or_empty(f"{cgroup}/cpuset.cpus.effective"):
             return CpuSet.parse(listed)
         cgroup = os.path.dirname(cgroup)
@@ -49,7 +46,7 @@ class Unit:
     def cgroup(self) -> str:
         """Its folder, or nothing while it does not run."""
         path = self._own("ControlGroup")
-        return f"{HIERARCHY}{path}" if path else ""
+        return f"{CGROUPS}{path}" if path else ""
 
     @property
     def main_pid(self) -> int:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from corelot.host.linux import cpu_lists, procfs, pseudofs, unit_files
+from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.threads import KERNEL_KEEPS_PINS
-from corelot.host.linux.unit import HIERARCHY, effective_cpus
+from corelot.host.linux.unit import effective_cpus
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
 
@@ -106,7 +107,7 @@ def _mask_of_process_1() -> CpuSet:
     """It is empty unless it is narrower than its cpuset, or the fence has narrowed both."""
     with suppress(OSError):
         mask = CpuSet.of(os.sched_getaffinity(1))
-        if mask != effective_cpus(f"{HIERARCHY}/init.scope") or cpu_lists.fenced():
+        if mask != effective_cpus(f"{CGROUPS}/init.scope") or cpu_lists.fenced():
             return mask
     return EMPTY
 

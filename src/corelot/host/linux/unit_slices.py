@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from corelot.advise.throttling import Load, Reading
 from corelot.host.linux import pseudofs, room
-from corelot.host.linux.unit import HIERARCHY, effective_cpus, is_populated
+from corelot.host.linux.cgroup_files import is_populated
+from corelot.host.linux.cpu_lists import CGROUPS
+from corelot.host.linux.unit import effective_cpus
 from corelot.host.linux.waits import ThreadWaits
 from corelot.model.cpuset import CpuSet
 
@@ -41,7 +43,7 @@ class _Totals(NamedTuple):
 class Competitors:
     """Reads how the cgroups fare that a unit's idle weight does not make it yield to."""
 
-    def __init__(self, hierarchy: str = HIERARCHY) -> None:
+    def __init__(self, hierarchy: str = CGROUPS) -> None:
         self._hierarchy = hierarchy
         self._time, self._used = 0.0, 0.0
         self._unused: dict[int, float] = {}

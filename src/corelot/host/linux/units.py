@@ -9,11 +9,12 @@ from functools import cached_property
 from corelot.host.enforcer import Confinement, Meter, Outcome, ProcessId
 from corelot.host.linux import bystanders, pseudofs, systemd, unit_files, unit_slices
 from corelot.host.linux.bus import Manager
+from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.followed_unit import FollowedUnit
 from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.meters import cgroup_meter, resting_meter
 from corelot.host.linux.threads import pins_kept
-from corelot.host.linux.unit import HIERARCHY, Unit
+from corelot.host.linux.unit import Unit
 from corelot.host.linux.unit_affinity import SystemdAffinity
 from corelot.host.linux.unit_holds import UnitHolds, all_of, is_marked
 from corelot.host.linux.unit_properties import CPUS, WEIGHT, Properties, idle_weight, is_pause
@@ -183,7 +184,7 @@ class Units:
         idle = self._highest.get(followed.folder, "")
         if unit_slices.unit_of(idle) in self._unsettled:  # The slice could not be made idle.
             idle = followed.folder
-        if idle and os.path.dirname(idle) != HIERARCHY:
+        if idle and os.path.dirname(idle) != CGROUPS:
             followed.update_quota(idle, self._highest.keys())
         else:
             followed.lift_quota()
