@@ -1,5 +1,6 @@
 """State that a release stored opens whole. The files here only grow; a new schema gets new ones."""
 
+import gzip
 import json
 import sqlite3
 from contextlib import closing
@@ -56,6 +57,28 @@ def test_the_work_of_schema_1_is_adopted(tmp_path):
     state = recover(stored, stored.header.settings, even(), node="n", boot=stored.header.boot)
     db = status_document(state, {})["placed"]["db.0"]
     assert (db["cpus"], db["pid"], db["state"]) == ("1,9", 100, "running")
+
+
+def test_a_file_that_the_first_release_wrote_opens_whole(tmp_path):
+    """That release's agent ran these workloads on two CPUs, and was then told to end."""
+    path = tmp_path / "state.db"
+    path.write_bytes(gzip.decompress((HERE / "state_c809895.db.gz").read_bytes()))
+    with closing(Store(path)) as store:
+        stored = store.load()
+    settings, machine = stored.header.settings, even(nodes=1, cores=2, threads=1)
+    state = recover(stored, settings, machine, node="n", boot=stored.header.boot)
+    status = status_document(state, {})
+    assert {name: (each["cpus"], each["pid"]) for name, each in status["placed"].items()} == {
+        "db.0": ("0", 13175),
+        "web.0": ("1", 13176),
+        "web.1": ("1", 13178),
+        "batch.0": ("1", 13179),
+        "failed.0": ("", None),
+    }
+    assert status["placed"]["failed.0"]["exit_status"] == 3
+    assert stored.instances["waiting.0"].workload.priority == -1
+    assert stored.instances["db.0"].workload.launch.env == {"MODE": "primary"}
+    assert (settings.offer.reserved_memory, settings.traits.labels) == (2**30, {"rack": "a"})
 
 
 def test_no_stored_field_changes_its_type_or_default():

@@ -1,4 +1,4 @@
-"""Every type that the agent stores, as lines of text."""
+"""Every JSON path that the agent stores, as lines of text. No name of a class is part of it."""
 
 import msgspec
 import msgspec.inspect as types
@@ -24,22 +24,35 @@ STORED = {
 
 def stored_shape():
     """Defaults are part of it: a field that has its default is not written."""
-    lines = {}
-    for key, kind in STORED.items():
-        lines[f"{key}: {_spelt(types.type_info(kind), lines)}"] = None
-    return list(lines)
+    return [line for key, kind in STORED.items() for line in _lines(key, types.type_info(kind))]
 
 
-def _spelt(kind, lines):
-    name = kind.cls.__name__ if hasattr(kind, "cls") else type(kind).__name__.removesuffix("Type")
-    if isinstance(kind, types.EnumType):
-        lines |= dict.fromkeys(f"{name} may be {member.value!r}" for member in kind.cls)
-    for position, field in enumerate(getattr(kind, "fields", ())):
-        key = position if isinstance(kind, types.NamedTupleType) else field.encode_name
-        lines[f"{name}.{key}: {_spelt(field.type, lines)}{_default(field)}"] = None
-    inner = [getattr(kind, a) for a in ("key_type", "value_type", "item_type") if hasattr(kind, a)]
-    inner += getattr(kind, "types", ()) or getattr(kind, "item_types", ())
-    return name + (f"[{', '.join(_spelt(each, lines) for each in inner)}]" if inner else "")
+def _lines(path, kind, default=""):
+    choices = kind.types if isinstance(kind, types.UnionType) else [kind]
+    yield f"{path}: {' | '.join(map(_json_type, choices))}{default}"
+    for each in choices:
+        if isinstance(each, types.EnumType):
+            yield from (f"{path} may be {member.value!r}" for member in each.cls)
+        for position, field in enumerate(getattr(each, "fields", ())):
+            is_array = isinstance(each, types.NamedTupleType)
+            step = f"[{position}]" if is_array else f".{field.encode_name}"
+            yield from _lines(path + step, field.type, _default(field))
+        for position, item in enumerate(getattr(each, "item_types", ())):
+            yield from _lines(f"{path}[{position}]", item)
+        if hasattr(each, "item_type"):
+            yield from _lines(f"{path}[*]", each.item_type)
+        if hasattr(each, "value_type"):
+            yield from _lines(f"{path}.<{_json_type(each.key_type)}>", each.value_type)
+
+
+def _json_type(kind):
+    if isinstance(kind, types.CustomType):
+        return "cpulist"
+    if isinstance(kind, types.StructType | types.DictType):
+        return "object"
+    if isinstance(kind, types.NamedTupleType | types.TupleType | types.CollectionType):
+        return "array"
+    return type(kind).__name__.removesuffix("Type").lower()
 
 
 def _default(field):
