@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 NEEDS_QUIET := tests/lab/test_lending.py
 # These start agent after agent, to kill them or to take their homes away.
-FAILURES := $(patsubst %,tests/live/test_%.py,crashes disk home inheritance output stopping unruly)
+FAILURES := $(patsubst %,tests/live/test_%.py,crashes disk home inheritance output stopping stress)
 
 .PHONY: run test test-lab lab-with-systemd lab-in-guests lab-here test-cluster test-install lint bench clean bytecode
 

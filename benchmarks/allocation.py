@@ -6,14 +6,14 @@ from itertools import combinations
 
 from benchmarks.figures import Figure, median_seconds
 from corelot.allocate.admission import admit
-from corelot.allocate.capacity import Capacity
-from corelot.allocate.covering import covers, total
-from corelot.allocate.exclusive import aligned
-from corelot.allocate.ledger import Grant, Ledger
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.dedicated_cpus import aligned
+from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.numa_search import covers, total
 from corelot.allocate.placement import place_all
-from corelot.allocate.pools import lay_out
-from corelot.formats.topology.machine import read_machine
-from corelot.formats.workloads import read_workload
+from corelot.allocate.pools.layout import lay_out
+from corelot.formats.config.workloads import read_workload
+from corelot.formats.topology.load import read_machine
 from corelot.model.cpuset import CpuSet
 from corelot.model.node import Offer
 from corelot.model.quantity import GIB

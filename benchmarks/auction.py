@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figures import Figure
-from corelot.formats.inputs import read_inputs
-from corelot.formats.question import read_question
+from corelot.formats.config.inputs import read_inputs
+from corelot.formats.config.plan_input import read_question
 from tests.support.full_scan import full_scan
 
 NODES, INSTANCES, SCANNED = 5000, 50_000, 40

@@ -20,8 +20,8 @@ from benchmarks.agent import CORELOT, cpu_seconds, resident_megabytes
 from benchmarks.figures import Figure
 from corelot.agent.client import Client, Json
 from corelot.agent.home import Home
-from corelot.agent.logs import MOST_OLD_LOGS, PRUNE_SECONDS
-from corelot.cli.control import take_down
+from corelot.agent.process.logs import MOST_OLD_LOGS, PRUNE_SECONDS
+from corelot.cli.commands.apply import take_down
 from corelot.model.cpuset import CpuSet
 
 STEP_SECONDS, MOST_WORKLOADS = 0.4, 12

@@ -14,8 +14,8 @@ import yaml
 
 from benchmarks.auction import nodes, workloads
 from benchmarks.figures import Figure
-from corelot.formats.topology.snapshot import save_archive
-from corelot.formats.topology.sysfs_files import CPUS, NODES
+from corelot.formats.topology.sysfs.files import CPUS, NODES
+from corelot.formats.topology.sysfs.snapshot import save_archive
 from tests.support.oversized import CAPPED, CASES
 
 COMMAND = "import sys; from corelot.cli.main import execute; assert not execute(sys.argv[1:])"

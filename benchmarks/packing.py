@@ -7,13 +7,13 @@ from pathlib import Path
 
 from benchmarks.figures import DATA, Figure
 from corelot.auction.batch import hold_auction
-from corelot.auction.seating import seat
-from corelot.auction.terms import Bidder, Item, items_of
+from corelot.auction.existing import seat
+from corelot.auction.types import Bidder, Item, items_of
 from corelot.formats.topology.shape import read_shape
-from corelot.model.auction import Rules, Strategy
 from corelot.model.cpuset import CpuSet
 from corelot.model.node import Node, Offer
 from corelot.model.quantity import GIB, MIB, MILLI, whole_cpus
+from corelot.model.settings import Rules, Strategy
 from corelot.model.workload import NumaPolicy, Qos, Request, Workload
 
 TRACE = "traces/openb_pod_list_default.csv"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.figures import DATA, Figure
 from corelot.advise.advisor import Advisor
-from corelot.advise.situation import Part, Situation
+from corelot.advise.pool_load import Part, Situation
 from corelot.advise.usage import Sample, Usage
-from corelot.allocate.capacity import Capacity
-from corelot.allocate.ledger import Grant, Ledger
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.node_state import Grant, Ledger
 from corelot.formats.topology.shape import read_shape
 from corelot.model.cpuset import EMPTY
 from corelot.model.node import Offer

@@ -6,8 +6,8 @@ from glob import glob
 import pytest
 
 from corelot.cli.main import _app
-from corelot.formats.settings import LENDING_KEYS, OFFER_KEYS, TRAIT_KEYS
-from corelot.formats.workloads import KEYS
+from corelot.formats.config.settings import LENDING_KEYS, OFFER_KEYS, TRAIT_KEYS
+from corelot.formats.config.workloads import KEYS
 from corelot.model.refusal import Reason
 from tests.support.needs import REPOSITORY
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.agent import corelot
-from corelot.host.linux import cgroup_files
-from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
+from corelot.host.linux.cgroup import files as cgroup_files
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.model.cpuset import CpuSet
 
 FIRST, SECOND, *OTHERS = sorted(os.sched_getaffinity(0))

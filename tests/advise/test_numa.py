@@ -2,8 +2,8 @@
 
 from corelot.advise.advisor import spelt_out
 from corelot.advise.usage import Usage
-from corelot.agent import lending
-from corelot.allocate.advice import Advice, Block
+from corelot.agent.state import reclaim
+from corelot.allocate.pools.advice import Advice, Block
 from tests.support.clusters import workload
 from tests.support.machines import dedicated, even, request
 from tests.support.simulation import Simulation
@@ -26,7 +26,7 @@ def test_bound_batch_gets_some_of_a_block_that_may_lie_anywhere():
         MACHINE, batch, workload("web", request(cpu=2, numa="bind")), reserved="8"
     ).state
     blocks = Block(size=2, node=1, pools=("share",)), Block(size=4, pools=("reclaim",))
-    state = lending.advised(state, Advice(blocks=blocks, members={"web.0": "share"}))
+    state = reclaim.advised(state, Advice(blocks=blocks, members={"web.0": "share"}))
     assert state.placement("batch.0").cpus
     assert len(state.pools["reclaim"]) == 4
 
@@ -35,6 +35,6 @@ def test_no_block_for_any_node_needs_the_cpus_of_a_node_with_bound_work():
     web = workload("web", request(cpu=1))
     simulation = Simulation(MACHINE, workload("db", dedicated(2, numa="bind")), web)
     simulation.run(3, web=Usage(8, wait=0))
-    advice = spelt_out(simulation.verdict.advice, lending.situation_of(simulation.state))
+    advice = spelt_out(simulation.verdict.advice, reclaim.situation_of(simulation.state))
     by_key = {key: sum(b.size for b in advice.blocks if b.node == key) for key in (None, 0, 1)}
     assert by_key == {None: 8, 0: 8, 1: 0}

@@ -1,13 +1,12 @@
 """Whatever is measured on whatever machine, the advisor's advice is sound."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from corelot.advise.advisor import spelt_out
 from corelot.advise.usage import Usage
-from corelot.agent import lending
+from corelot.agent.state import reclaim
 from corelot.allocate.admission import admit
-from corelot.allocate.ledger import Grant
+from corelot.allocate.node_state import Grant
 from corelot.model.cpuset import CpuSet
 from tests.support.clusters import workload
 from tests.support.machines import requests, topologies
@@ -30,8 +29,8 @@ def test_exclusive_cpus_stay_exclusive_and_services_keep_cpus(topology, work, ov
         check(state)
         # What we would tell another plugin, we would take from another advisor.
         check(
-            lending.advised(
-                state, spelt_out(simulation.verdict.advice, lending.situation_of(state))
+            reclaim.advised(
+                state, spelt_out(simulation.verdict.advice, reclaim.situation_of(state))
             )
         )
 
@@ -46,4 +45,4 @@ def check(state):
             assert placed.cpus
             assert placed.cpus.isdisjoint(held)
             assert not placed.degraded
-    assert lending.laid_out(state).pools == state.pools
+    assert reclaim.laid_out(state).pools == state.pools

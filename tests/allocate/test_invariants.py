@@ -3,16 +3,15 @@
 import copy
 from itertools import combinations
 
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec.structs import replace
 
 from corelot.allocate.admission import admit, resize
-from corelot.allocate.ledger import Grant, Ledger
+from corelot.allocate.hotplug import heal, refit
+from corelot.allocate.node_state import Grant, Ledger
 from corelot.allocate.placement import place
-from corelot.allocate.pools import lay_out
-from corelot.allocate.refit import heal, refit
+from corelot.allocate.pools.layout import lay_out
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.workload import Qos, Site
 from tests.support.machines import ledger_of, requests, topologies, without

@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from corelot.allocate.vcpus import pin_vcpus, split_cores
 from corelot.formats.topology.shape import read_shape

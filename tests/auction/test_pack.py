@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from msgspec.structs import replace
 
 from benchmarks import packing
-from corelot.allocate.ledger import Grant
+from corelot.allocate.node_state import Grant
 from corelot.auction.batch import hold_auction
-from corelot.auction.constraints import fit, mismatch
-from corelot.auction.terms import Item, Running, items_of
-from corelot.model.auction import Rules, Strategy
-from corelot.model.needs import Needs
+from corelot.auction.filters import fit, mismatch
+from corelot.auction.types import Item, Running, items_of
+from corelot.model.node_constraints import Needs
 from corelot.model.quantity import GIB, MIB
+from corelot.model.settings import Rules, Strategy
 from tests.support.clusters import auctions, bidders_of, node, workload
 from tests.support.machines import dedicated, even, request
 from tests.support.needs import shared

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from corelot.allocate.admission import admit
 from corelot.auction.batch import hold_auction
 from corelot.auction.explain import replay_turn
-from corelot.auction.terms import Running, Verdict, items_of
-from corelot.model.auction import Rules
-from corelot.model.needs import Needs, Toleration
+from corelot.auction.types import Running, Verdict, items_of
+from corelot.model.node_constraints import Needs, Toleration
 from corelot.model.quantity import GIB
+from corelot.model.settings import Rules
 from tests.support.clusters import auctions, bidders_of, node, workload
 from tests.support.full_scan import full_scan
 from tests.support.machines import dedicated, even, request

@@ -1,16 +1,15 @@
 """Rates, drains and where VMs could move."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from msgspec.structs import replace
 
-from corelot.auction.constraints import fit, mismatch
-from corelot.auction.terms import Running, items_of
-from corelot.auction.whatif import answer, pose
-from corelot.formats.plan_report import plan_document
-from corelot.formats.workloads import read_workload
-from corelot.model.auction import Rules, Strategy
+from corelot.auction.filters import fit, mismatch
+from corelot.auction.types import Running, items_of
+from corelot.auction.whatif.plan import answer, pose
+from corelot.formats.config.workloads import read_workload
+from corelot.formats.report.plan import plan_document
 from corelot.model.refusal import Refusal
+from corelot.model.settings import Rules, Strategy
 from corelot.model.tsc import Tsc
 from tests.support.clusters import node
 

@@ -45,7 +45,7 @@ def test_no_text_of_a_kubernetes_object_reaches_the_terminal_as_it_is(cli, tmp_p
 
 def test_no_text_forges_a_line_of_a_daemons_log():
     code = (
-        "import logging, sys; from corelot.agent.journal import log_to_standard_error as start;"
+        "import logging, sys; from corelot.daemon.logging import log_to_standard_error as start;"
         "start(); logging.info('evicted %s', sys.argv[1])"
     )
     done = subprocess.run([sys.executable, "-c", code, f"{ESCAPE}\nforged"], capture_output=True)

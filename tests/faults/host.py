@@ -11,7 +11,7 @@ from unittest.mock import AsyncMock
 
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import AGENT, Outcome, ProcessId
-from corelot.host.launching import Notes
+from corelot.host.launcher import Notes
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB
@@ -49,7 +49,7 @@ class Process:
 
 
 class Host:
-    """It has the functions of `corelot.host.system` that an agent calls."""
+    """It has the functions of `corelot.host.platform` that an agent calls."""
 
     def __init__(self, chance, witness):
         self.chance, self.witness = chance, witness

@@ -16,21 +16,22 @@ from unittest.mock import AsyncMock, Mock, patch
 
 from msgspec.structs import replace
 
-from corelot.agent import daemon, linux_surroundings
-from corelot.agent.database import StoreError
+from corelot.agent import daemon
 from corelot.agent.home import Home
-from corelot.agent.salvage import open_store
-from corelot.agent.store import read_stored
-from corelot.agent.surroundings import Surroundings
-from corelot.allocate.advice import Advice, BadAdviceError, Block
-from corelot.formats.manifest import read_manifest
-from corelot.formats.workloads import read_workload
-from corelot.host.system import system
+from corelot.agent.loops import linux_features
+from corelot.agent.loops.features import Surroundings
+from corelot.agent.store.database import StoreError
+from corelot.agent.store.repair import open_store
+from corelot.agent.store.state_store import read_stored
+from corelot.allocate.pools.advice import Advice, BadAdviceError, Block
+from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.workloads import read_workload
+from corelot.host.platform import system
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB
 from tests.faults.host import MACHINE, SYSTEM, Crash, Host
-from tests.faults.witness import Witness
+from tests.faults.invariants import Witness
 from tests.support.clock import SkippingLoop
 
 NAMES = [f"w{number}" for number in range(8)]
@@ -84,7 +85,7 @@ def simulate(folder, seed, steps):
             (sqlite3, "connect", partial(sqlite3.connect, factory=host.connection_class())),
             (daemon, "Api", simulation.meet),
             (daemon._Daemon, "_listen", AsyncMock()),
-            (linux_surroundings, "LinuxSurroundings", lambda *_, **__: Surroundings()),
+            (linux_features, "LinuxSurroundings", lambda *_, **__: Surroundings()),
             (logging.getLogger("corelot"), "propagate", False),
             (logging, "lastResort", logging.NullHandler()),
         ):

@@ -6,11 +6,11 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from corelot.agent import recovery
-from corelot.agent.core import BaseCore
-from corelot.agent.database import StoreError
-from corelot.agent.instance import Instance
-from corelot.agent.store import Store
+from corelot.agent.controller import BaseCore
+from corelot.agent.state import recovery
+from corelot.agent.state.instance import Instance
+from corelot.agent.store.database import StoreError
+from corelot.agent.store.state_store import Store
 from corelot.host.enforcer import Outcome
 from tests.faults.simulation import ODDS, simulate
 

@@ -6,7 +6,7 @@ import os
 import sys
 
 from corelot.agent.daemon import serve
-from corelot.formats.manifest import read_manifest
+from corelot.formats.config.apply_request import read_manifest
 from corelot.model.errors import CorelotError
 
 

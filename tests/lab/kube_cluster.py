@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from corelot.formats.kubernetes.listing import Kind, path_of
+from corelot.formats.kubernetes.index import Kind, path_of
 from tests.lab.control_plane import ControlPlane, RefusedError
 from tests.support.live import eventually
 

@@ -100,7 +100,8 @@ class NodeAgent(ExitStack):
 if __name__ == "__main__":
     from pathlib import Path
 
-    from corelot.cli import kube_node, main
+    from corelot.cli import main
+    from corelot.cli.commands import kube_agent
     from corelot.host.linux import pseudofs
 
     def write_whole(path, value):
@@ -109,5 +110,5 @@ if __name__ == "__main__":
         os.truncate(path, len(str(value)))
 
     write, pseudofs.write = pseudofs.write, write_whole
-    kube_node.Options = partial(kube_node.Options, root=Path(sys.argv[1]))
+    kube_agent.Options = partial(kube_agent.Options, root=Path(sys.argv[1]))
     main.main(sys.argv[2:])

@@ -8,7 +8,7 @@ import pytest
 
 from corelot.host.enforcer import Confinement
 from corelot.host.linux import procfs
-from corelot.host.linux.affinity import AffinityEnforcer
+from corelot.host.linux.affinity.enforcer import AffinityEnforcer
 from corelot.model.cpuset import CpuSet, NodeSet
 from tests.lab.kernel_view import cpus_of, proc
 from tests.lab.machine import in_guests

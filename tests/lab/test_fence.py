@@ -5,8 +5,8 @@ import socket
 import subprocess
 from pathlib import Path
 
-from corelot.formats.topology.sysfs import read_live
-from corelot.host.linux.diagnosis import diagnose
+from corelot.formats.topology.sysfs.topology import read_live
+from corelot.host.linux.doctor import diagnose
 from corelot.model.cpuset import CpuSet
 from tests.lab.driver import fresh_home
 from tests.lab.kernel_view import cpus_of, read

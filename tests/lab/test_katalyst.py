@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from corelot.agent.advising import STALE_SECONDS
 from corelot.agent.katalyst.messages import FeatureGate
+from corelot.agent.loops.advice import STALE_SECONDS
 from tests.live.conftest import two_cpus  # noqa: F401
 from tests.support.katalyst import ScriptedAdvisor, checkpoint_at, pod, pool, response
 from tests.support.live import corelot_as, cpus_of, eventually

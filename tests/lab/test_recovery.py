@@ -9,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.host.enforcer import Confinement
-from corelot.host.linux import cgroups, procfs, setup
+from corelot.host.linux import choose_enforcer, procfs
+from corelot.host.linux.cgroup import enforcer as cgroup_enforcer
 from corelot.model.cpuset import CpuSet
 from corelot.model.workload import Limits
 from tests.lab.driver import FAMILY
@@ -92,7 +93,7 @@ NAME = "corelot-0123456789"
 def open_enforcer(stored=None):
     """Return it with the root that it stored. It does not move this process."""
     roots = [stored]
-    enforcer = setup.open_enforcer(
+    enforcer = choose_enforcer.open_enforcer(
         NAME, stored=stored, setting=None, ours={os.getpid()}, remember=roots.append
     )
     return enforcer, roots[-1]
@@ -126,11 +127,14 @@ def test_with_no_state_what_runs_is_known_by_its_cgroup(machine, guest):
     first.converge({"batch.0": paused})
     eventually(lambda: is_frozen(job.pid))
 
-    assert setup.has_cgroups(NAME)
+    assert choose_enforcer.has_cgroups(NAME)
     second, again = open_enforcer()
     assert (again.folders, again.idle) == (root.folders, root.idle)
     assert second.unknown() == {"web.0": web.process, "batch.0": batch.process}
-    assert [cgroups.is_paused(again, name) for name in ("batch.0", "web.0")] == [True, False]
+    assert [cgroup_enforcer.is_paused(again, name) for name in ("batch.0", "web.0")] == [
+        True,
+        False,
+    ]
     with pytest.raises(OSError, match=r"processes of batch\.0, web\.0 still run"):
         second.close()
 
@@ -146,7 +150,7 @@ def test_with_no_state_what_runs_is_known_by_its_cgroup(machine, guest):
         eventually(lambda name=name: not second.members(name))
         second.release(name)
     second.close()
-    assert (cgroup_tree(), setup.has_cgroups(NAME)) == (found, False)
+    assert (cgroup_tree(), choose_enforcer.has_cgroups(NAME)) == (found, False)
 
 
 def test_reclaimed_work_inside_a_stored_root_moves_to_the_idle_group(machine):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from corelot.host.linux import setup
+from corelot.host.linux import choose_enforcer
 from tests.lab.kernel_view import cgroup_of, cgroup_tree, cpus_of, read, setting_of
 from tests.lab.machine import CGROUPS, NODES, UID, USER, in_guests
 from tests.support.live import eventually, is_alive
@@ -133,7 +133,7 @@ def test_the_shutdown_command_runs_as_given_unless_it_is_cancelled(machine, tmp_
     monkeypatch.setenv("CORELOT_ODD", odd)
 
     def install():
-        assert setup.stop_at_shutdown(name, command) == []
+        assert choose_enforcer.stop_at_shutdown(name, command) == []
         [unit] = eventually(lambda: units_of_corelot(machine), lambda units: len(units) == 1)
         eventually(lambda: machine.systemctl("show", "--value", "-p", "SubState", unit) == "exited")
         return unit
@@ -144,7 +144,7 @@ def test_the_shutdown_command_runs_as_given_unless_it_is_cancelled(machine, tmp_
     assert install() == unit
     monkeypatch.setenv("CORELOT_MORE", "1")
     assert install() != unit
-    setup.cancel_shutdown(name)
+    choose_enforcer.cancel_shutdown(name)
     assert (units_of_corelot(machine), said.exists()) == ([], False)
 
     unit = install()

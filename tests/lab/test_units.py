@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from corelot.host.linux.units import is_paused
+from corelot.host.linux.units.registry import is_paused
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
 from tests.lab.kernel_view import child_of, cpus_of, read, setting_of

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from corelot.formats.topology.sysfs import read_live
+from corelot.formats.topology.sysfs.topology import read_live
 from corelot.model.cpuset import CpuSet
 from tests.lab.wine import PYTHON, WINDOWLESS_PYTHON, on_drive, own_wine
 from tests.support.live import eventually, is_alive
@@ -91,7 +91,7 @@ def until_pinned(wine, name, cpus):
 
 
 def test_every_command_imports(wine):
-    also = "import corelot.agent.metrics, corelot.auction.score, corelot.cli.main as cli"
+    also = "import corelot.agent.api.metrics, corelot.auction.spread.score, corelot.cli.main as cli"
     listed = wine.python("-c", f"{also}; cli.main(['--help'])")[0].split()
     assert {"topology", "plan", "run", "agent", "doctor", "kube"} <= {*listed}
 

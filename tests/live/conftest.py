@@ -13,8 +13,8 @@ from tests.support.needs import need
 @pytest.fixture(scope="session")
 def two_cpus():
     need(sys.platform == "linux", "needs Linux")
-    from corelot.formats.topology.sysfs import read_live
-    from corelot.host.linux.affinity import permitted
+    from corelot.formats.topology.sysfs.topology import read_live
+    from corelot.host.linux.affinity.enforcer import permitted
 
     machine = read_live().restricted_to(*permitted())
     cores = [core for core in machine.cores if core.isdisjoint(machine.isolated)]

@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from corelot.agent.absent import left_behind
 from corelot.agent.home import Home
+from corelot.agent.offline_status import left_behind
 from tests.support.live import eventually
 from tests.support.needs import need
 

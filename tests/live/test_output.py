@@ -5,7 +5,7 @@ import shutil
 import signal
 import sys
 
-from corelot.host.launching import MAX_LOG_BYTES
+from corelot.host.launcher import MAX_LOG_BYTES
 from tests.support.live import cpus_of, eventually, is_alive, parent_of, shell
 from tests.support.needs import need
 

@@ -3,8 +3,8 @@ import signal
 import sys
 from pathlib import Path
 
-from corelot.agent.absent import left_behind
 from corelot.agent.home import Home
+from corelot.agent.offline_status import left_behind
 from tests.support.live import corelot_as, cpus_of, eventually, is_alive, proc, status_field
 
 DB = {"name": "db", "qos": "dedicated", "cpu": 1}

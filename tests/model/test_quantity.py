@@ -3,8 +3,7 @@ from fractions import Fraction
 from math import ceil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from corelot.model.errors import InputError
 from corelot.model.quantity import format_bytes, format_millicores, parse_bytes, parse_millicores

@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from corelot.model.cpuset import CpuSet
 from tests.support.machines import cpus, even, topologies

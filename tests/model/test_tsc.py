@@ -1,10 +1,9 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from corelot.formats.vms import read_rate
+from corelot.formats.config.vm_keys import read_rate
 from corelot.model.errors import InputError
 from corelot.model.tsc import Tsc, best_rate, diff_labels, format_rate
 from tests.support.needs import shared

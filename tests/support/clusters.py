@@ -3,12 +3,12 @@
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from corelot.auction.seating import seat
-from corelot.auction.terms import Item, Running, items_of
-from corelot.model.auction import Rules
-from corelot.model.needs import Needs, Operator, Requirement, System, Taint, Toleration
+from corelot.auction.existing import seat
+from corelot.auction.types import Item, Running, items_of
 from corelot.model.node import Node, Offer, Traits
+from corelot.model.node_constraints import Needs, Operator, Requirement, System, Taint, Toleration
 from corelot.model.quantity import GIB
+from corelot.model.settings import Rules
 from corelot.model.workload import Workload, WorkloadType
 from tests.support.machines import cpus, even, requests, topologies
 

@@ -8,7 +8,7 @@ It prints their pids on one line, and then each pid with its exit status as it e
 import os
 import sys
 
-import corelot.cli.run  # noqa: F401
+import corelot.cli.commands.run  # noqa: F401
 from corelot.cli.main import execute
 
 count, *arguments = sys.argv[1:]

@@ -5,7 +5,7 @@ It shares only the order and a node's own admission with the real one, which has
 
 from collections import Counter
 
-from corelot.auction.constraints import fit, mismatch
+from corelot.auction.filters import fit, mismatch
 from corelot.auction.order import lots
 from corelot.model.refusal import Refusal
 

@@ -2,12 +2,12 @@
 
 from msgspec import json
 
-from corelot.agent.recovery import recover
-from corelot.agent.store import Stored
-from corelot.kube.api import decode
-from corelot.kube.node.pods import read_bound_pod
-from corelot.kube.node.tenancy import housed
-from corelot.kube.node.tuning import Container, Tuning, held_by, wanted_tunings
+from corelot.agent.state.recovery import recover
+from corelot.agent.store.state_store import Stored
+from corelot.kube.agent.container_resources import Container, Tuning, held_by, wanted_tunings
+from corelot.kube.agent.pods import read_bound_pod
+from corelot.kube.agent.transitions import housed
+from corelot.kube.client.api import decode
 from corelot.model.node import AgentSettings, Offer
 from tests.support.machines import cpus, even
 from tests.support.pods import bound

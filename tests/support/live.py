@@ -86,7 +86,7 @@ class Corelot:
             self.apply(agent=settings)
 
     def down(self):
-        from corelot.cli.control import take_down
+        from corelot.cli.commands.apply import take_down
 
         if (client := self.client) and client.is_running():
             take_down(client)

@@ -3,8 +3,8 @@
 from hypothesis import strategies as st
 
 from corelot.allocate.admission import admit
-from corelot.allocate.capacity import Capacity
-from corelot.allocate.ledger import Grant, Ledger
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.node_state import Grant, Ledger
 from corelot.model.cpuset import CpuSet
 from corelot.model.devices import Device, DeviceKind
 from corelot.model.node import Offer

@@ -7,11 +7,11 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
-from corelot.kube.node.nri import messages as nri
-from corelot.kube.node.nri.ttrpc import CALLED, REQUEST, RESPONSE, SERVED, framed, messages
-from corelot.kube.node.nri.wording import resources_of, tuning_of
-from corelot.kube.node.pods import read_bound_pod
-from corelot.kube.node.tuning import Tuning
+from corelot.kube.agent.container_resources import Tuning
+from corelot.kube.agent.nri import messages as nri
+from corelot.kube.agent.nri.convert import resources_of, tuning_of
+from corelot.kube.agent.nri.ttrpc import CALLED, REQUEST, RESPONSE, SERVED, framed, messages
+from corelot.kube.agent.pods import read_bound_pod
 from corelot.model.cpuset import CpuSet
 
 _LISTED_AT_ONCE = 2

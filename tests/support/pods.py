@@ -1,6 +1,6 @@
 """Pods as a user writes them, and as our scheduler binds them."""
 
-from corelot.formats.kubernetes.pact import PROMISE, write_promise
+from corelot.formats.kubernetes.contract import PROMISE, write_promise
 
 IMAGE = "localhost/busybox:1"
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from corelot.allocate.pools import lay_out
+from corelot.allocate.pools.layout import lay_out
 from corelot.allocate.power.plan import plan_power
-from corelot.formats.power import read_bindings, read_profile
-from corelot.formats.power_report import power_entry
+from corelot.formats.config.power import read_bindings, read_profile
+from corelot.formats.report.power import power_entry
 from corelot.model.clocks import Clocks, Scaling
 from corelot.model.power_objects import PowerObjects
 from tests.support.machines import cpus, even, ledger_of

@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from corelot.advise.usage import Sample, Usage
-from corelot.agent import decisions
-from corelot.agent.instance import Exit, Phase
-from corelot.agent.recovery import recover
-from corelot.agent.status import status_document
-from corelot.agent.steward import Steward
-from corelot.agent.store import Stored
+from corelot.agent.api.status_document import status_document
+from corelot.agent.state import transitions
+from corelot.agent.state.advice_step import Steward
+from corelot.agent.state.instance import Exit, Phase
+from corelot.agent.state.recovery import recover
+from corelot.agent.store.state_store import Stored
 from corelot.host.enforcer import ProcessId
 from corelot.model.node import AgentSettings, Lending, Offer
 from tests.support.machines import cpus
@@ -24,17 +24,17 @@ class Simulation:
         self.apply(*workloads)
 
     def apply(self, *workloads):
-        self.state, _ = decisions.apply(self.state, workloads)
+        self.state, _ = transitions.apply(self.state, workloads)
         self.supervise()
 
     def supervise(self):
         """End what is being stopped, and start what is queued."""
         for name, each in self.state.instances.items():
             if each.ending:
-                self.state = decisions.ended(self.state, name, Exit(143))
+                self.state = transitions.ended(self.state, name, Exit(143))
         for each in self.state.instances.values():
             if each.phase is Phase.QUEUED and not each.held:
-                self.state, refused = decisions.award(self.state, [each.item])
+                self.state, refused = transitions.award(self.state, [each.item])
                 assert not refused
                 ramping = self.state.ramps_up(each.workload)
                 started = each.started(ProcessId(next(self.pids), 1), ramping=ramping)

@@ -3,13 +3,13 @@
 import msgspec
 import msgspec.inspect as types
 
-from corelot.agent.instance import Instance
-from corelot.agent.store import Header, StoredPower
-from corelot.allocate.ledger import Grant
-from corelot.formats.stored import encode
-from corelot.host.linux.cgroup_root import CgroupRoot
-from corelot.host.linux.isolation import Records
-from corelot.host.linux.unit_holds import Originals
+from corelot.agent.state.instance import Instance
+from corelot.agent.store.state_store import Header, StoredPower
+from corelot.allocate.node_state import Grant
+from corelot.formats.text.struct_codec import encode
+from corelot.host.linux.cgroup.root import CgroupRoot
+from corelot.host.linux.fence.host_fence import Records
+from corelot.host.linux.units.overrides import Originals
 
 STORED = {
     "header": Header,

@@ -3,15 +3,16 @@
 import inspect
 
 import corelot
-from corelot.agent.api import Api
-from corelot.agent.katalyst import vocabulary
-from corelot.agent.monitoring import Monitoring
+from corelot.agent.api.monitoring import Monitoring
+from corelot.agent.api.server import Api
+from corelot.agent.katalyst import constants
 from corelot.cli import main
-from corelot.formats.kubernetes import annotations, pact
-from corelot.formats.schema import file_schema
-from corelot.host.variables import OWN_VARIABLES
-from corelot.kube.node.options import RELEASE
-from corelot.kube.node.pods import OPT_OUT
+from corelot.formats.config.schema import file_schema
+from corelot.formats.kubernetes import contract
+from corelot.formats.kubernetes.pods import annotations
+from corelot.host.environment import OWN_VARIABLES
+from corelot.kube.agent.options import RELEASE
+from corelot.kube.agent.pods import OPT_OUT
 from corelot.model.refusal import Reason
 from tests.support.needs import REPOSITORY
 
@@ -47,8 +48,14 @@ def routes():
 
 def annotation_names():
     yield from (n for n, k in annotations._OUR_KEYS.items() if k not in annotations._NOT_ON_PODS)
-    yield from (pact.PROMISE, pact.AGENT, pact.THREADS_PER_CORE, pact.HEADROOM, OPT_OUT)
-    yield vocabulary.PID
+    yield from (
+        contract.PROMISE,
+        contract.AGENT,
+        contract.THREADS_PER_CORE,
+        contract.HEADROOM,
+        OPT_OUT,
+    )
+    yield constants.PID
 
 
 def file_keys(form, path=""):

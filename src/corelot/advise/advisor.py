@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from corelot.advise.complete_advice import spelt_out
+from corelot.advise.fair_share import ration
 from corelot.advise.forecast import Forecast
-from corelot.advise.isolation import Isolator, pool_of
-from corelot.advise.rationing import ration
-from corelot.advise.situation import Part, Situation, loads
-from corelot.advise.sizing import Change, Gauge, Load
-from corelot.advise.spelling import spelt_out
+from corelot.advise.noisy_neighbour import Isolator, pool_of
+from corelot.advise.pool_load import Part, Situation, loads
+from corelot.advise.pool_sizing import Change, Gauge, Load
 from corelot.advise.usage import Sample
-from corelot.allocate.advice import Advice, Block
+from corelot.allocate.pools.advice import Advice, Block
 from corelot.model.quantity import MILLI
 from corelot.model.workload import SHARE, Qos
 

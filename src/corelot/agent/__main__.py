@@ -13,8 +13,8 @@ from corelot.agent.client import Client, Json
 from corelot.agent.daemon import Options, serve
 from corelot.agent.home import Home
 from corelot.agent.locks import AlreadyRunningError
-from corelot.formats.manifest import read_manifest
-from corelot.host.system import system
+from corelot.formats.config.apply_request import read_manifest
+from corelot.host.platform import system
 from corelot.model.errors import CorelotError, InputError
 
 

@@ -12,9 +12,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from corelot.agent.home import Home
-from corelot.host.access import Connection, access
+from corelot.host.cli_platform import Connection, access
 from corelot.host.enforcer import ProcessId
-from corelot.host.variables import for_corelot, path_and_locale
+from corelot.host.environment import for_corelot, path_and_locale
 from corelot.model.errors import CorelotError, InputError, harmless
 
 Json = dict[str, Any]

@@ -13,34 +13,34 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from corelot.agent import decisions, lending, power_decisions
-from corelot.agent.advising import Advising
-from corelot.agent.api import Api, listen
-from corelot.agent.core import Core
-from corelot.agent.environment import Environment, with_applier
-from corelot.agent.following import check_units
+from corelot.agent.api.commands import FILES, Service, check_supported
+from corelot.agent.api.monitoring import Monitoring
+from corelot.agent.api.server import Api, listen
+from corelot.agent.controller import Core
 from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
 from corelot.agent.local_cluster import LocalCluster
 from corelot.agent.locks import AlreadyRunningError, Locks
-from corelot.agent.monitoring import Monitoring
-from corelot.agent.powering import Powering
-from corelot.agent.preflight import check_commands
-from corelot.agent.reconcile import Reconciler
-from corelot.agent.recovery import recover
-from corelot.agent.service import FILES, Service, check_supported
-from corelot.agent.store import Store, Stored
-from corelot.agent.supervisor import Supervisor
-from corelot.agent.surroundings import Surroundings
-from corelot.formats.manifest import Manifest, read_manifest
-from corelot.formats.report import Json
+from corelot.agent.loops.advice import Advising
+from corelot.agent.loops.features import Surroundings
+from corelot.agent.loops.power import Powering
+from corelot.agent.loops.reconcile import Reconciler
+from corelot.agent.loops.units import check_units
+from corelot.agent.process.environment import Environment, with_applier
+from corelot.agent.process.preflight import check_commands
+from corelot.agent.process.supervisor import Supervisor
+from corelot.agent.state import power as power_transitions, reclaim, transitions
+from corelot.agent.state.recovery import recover
+from corelot.agent.store.state_store import Store, Stored
+from corelot.formats.config.apply_request import Manifest, read_manifest
+from corelot.formats.report.entries import Json
 from corelot.host.enforcer import Enforcer
-from corelot.host.system import system, tsc_needed_by
-from corelot.host.variables import path_and_locale
+from corelot.host.environment import path_and_locale
+from corelot.host.platform import system, tsc_needed_by
 from corelot.model.errors import CorelotError, InputError, explain
 from corelot.model.extras import needing
-from corelot.model.needs import System
 from corelot.model.node import AgentSettings
+from corelot.model.node_constraints import System
 from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class _Daemon:
             loops = supervisor.run, cluster.runner.run, reconciler.run, advising.run
             await self._work(*loops, powering.run, powering.meter, self._surroundings.run, *outside)
             if self._enforcer:  # Advice ends with the agent, and so do its short pauses.
-                core.commit(lending.uncurbed(core.state))
+                core.commit(reclaim.uncurbed(core.state))
                 if not _has_paused(core):
                     self._launcher.on_agent_exit(())
 
@@ -251,11 +251,11 @@ class _Daemon:
             host_tsc=tsc_needed_by(workloads),
             os=system.KIND,
         )
-        state, changes = decisions.apply(before := recovered(settings), manifest.workloads)
+        state, changes = transitions.apply(before := recovered(settings), manifest.workloads)
         state = with_applier(state, changes, path_and_locale(os.environ))
         check_commands(before, state, changes, self._launcher, self._environment)
         if settings != kept or manifest.workloads:
-            power_decisions.check_change(recovered(kept), state)
+            power_transitions.check_change(recovered(kept), state)
         board, units = self._surroundings.board, self._surroundings.units
         check_units(units, stored.instances, manifest.workloads, self._enforcer.root)
         core = Core(state, self._store, self._enforcer, machine, board=board, units=units)
@@ -266,7 +266,7 @@ class _Daemon:
         name = self._home.name
         this_boot = stored.header.boot == boot
         if system.KIND is System.LINUX:
-            from corelot.agent.linux_surroundings import LinuxSurroundings
+            from corelot.agent.loops.linux_features import LinuxSurroundings
 
             self._surroundings = LinuxSurroundings(
                 name, str(self._home.path), self._store, boot, observe=settings.observe

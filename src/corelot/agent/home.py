@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from corelot.host.access import access
+from corelot.host.cli_platform import access
 from corelot.host.enforcer import ProcessId
-from corelot.host.launching import Folders
+from corelot.host.launcher import Folders
 from corelot.model.errors import CorelotError
 
 

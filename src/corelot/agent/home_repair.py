@@ -5,10 +5,10 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from corelot.agent.core import BaseCore
+from corelot.agent.controller import BaseCore
 from corelot.agent.home import Home, PidFile
 from corelot.agent.locks import AlreadyRunningError, Locks
-from corelot.host.access import access
+from corelot.host.cli_platform import access
 from corelot.model.errors import CorelotError, explain
 
 log = logging.getLogger(__name__)

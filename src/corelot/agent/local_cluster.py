@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from corelot.agent import decisions
-from corelot.agent.cluster import Commit
-from corelot.agent.core import Core
-from corelot.agent.database import StoreError
-from corelot.agent.instance import Instance
-from corelot.agent.runner import Report, Runner
-from corelot.agent.state import State
-from corelot.auction.terms import Bidder
+from corelot.agent.controller import Core
+from corelot.agent.state import transitions
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import Instance
+from corelot.agent.store.database import StoreError
+from corelot.auction.types import Bidder
+from corelot.daemon.cluster import Commit
+from corelot.daemon.queue import Report, Runner
 from corelot.model.refusal import Refusal
 
 
@@ -29,7 +29,7 @@ class LocalCluster:
 
     async def commit(self, commit: Commit) -> Mapping[str, Refusal]:
         with self._core.admitting():
-            state, refused = decisions.award(self._core.state, [item for item, _ in commit.work])
+            state, refused = transitions.award(self._core.state, [item for item, _ in commit.work])
             self._core.commit(state)
         return refused
 
@@ -48,7 +48,7 @@ class LocalCluster:
     def _take_report(self, report: Report) -> None:
         if report.refused:
             with suppress(StoreError):
-                self._core.commit(decisions.refused(self._core.state, report.refused))
+                self._core.commit(transitions.refused(self._core.state, report.refused))
 
 
 def _queued(state: State) -> dict[str, Instance]:

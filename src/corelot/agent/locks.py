@@ -8,13 +8,13 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from corelot.agent.client import Client
-from corelot.agent.database import StoreError
 from corelot.agent.home import Home
-from corelot.agent.journal import log_to_standard_error
-from corelot.agent.salvage import open_store
-from corelot.agent.store import Store
-from corelot.host.access import access
-from corelot.host.system import system
+from corelot.agent.store.database import StoreError
+from corelot.agent.store.repair import open_store
+from corelot.agent.store.state_store import Store
+from corelot.daemon.logging import log_to_standard_error
+from corelot.host.cli_platform import access
+from corelot.host.platform import system
 from corelot.model.errors import CorelotError
 
 _LOCK = "agent.lock"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Protocol
 
-from corelot.agent import decisions
-from corelot.agent.state import State
+from corelot.agent.state import transitions
+from corelot.agent.state.agent_state import State
 from corelot.host.enforcer import Claim, ProcessId
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import explain
@@ -39,7 +39,7 @@ class Neighbours:
         self._theirs = EMPTY
         if self._board and not state.settings.ignore_neighbours:
             self._theirs = self._board.others()
-        return decisions.beside(state, self._theirs - keeping)
+        return transitions.beside(state, self._theirs - keeping)
 
     def post(self, state: State, *, check: bool = False) -> None:
         """`check` also mends what was posted before."""

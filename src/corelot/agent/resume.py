@@ -4,10 +4,10 @@ import sys
 import time
 from pathlib import Path
 
-from corelot.agent.absent import has_processes
 from corelot.agent.client import Client
 from corelot.agent.daemon import resume
 from corelot.agent.home import Home
+from corelot.agent.offline_status import has_processes
 from corelot.model.errors import CorelotError
 
 _RETRY_SECONDS = 0.5

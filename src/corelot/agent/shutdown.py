@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-from corelot.agent.absent import has_processes
 from corelot.agent.client import Client
 from corelot.agent.home import Home
-from corelot.host.system import system
+from corelot.agent.offline_status import has_processes
+from corelot.host.platform import system
 from corelot.model.errors import CorelotError
 
 

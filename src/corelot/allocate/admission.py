@@ -6,12 +6,19 @@ pools lie. So whoever has the same ledger gets the same answer.
 
 from msgspec.structs import replace
 
-from corelot.allocate import binding, sites
-from corelot.allocate.exclusive import NO_TIERS, Tiers, choose_cpus, narrowed, takeable, tiers_of
-from corelot.allocate.ledger import Grant, Ledger, may_spill
-from corelot.allocate.power.honouring import check_profile
-from corelot.allocate.power.spacing import choose_apart, undisturbed
-from corelot.allocate.shortages import explain_shared, too_few_cpus, too_little, withheld_cpus
+from corelot.allocate import explicit_placement, numa_fit
+from corelot.allocate.dedicated_cpus import (
+    NO_TIERS,
+    Tiers,
+    choose_cpus,
+    narrowed,
+    takeable,
+    tiers_of,
+)
+from corelot.allocate.node_state import Grant, Ledger, may_spill
+from corelot.allocate.power.admission import check_profile
+from corelot.allocate.power.clock_domains import choose_apart, undisturbed
+from corelot.allocate.refusal_text import explain_shared, too_few_cpus, too_little, withheld_cpus
 from corelot.allocate.wording import describe, join
 from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
 from corelot.model.quantity import MILLI
@@ -50,10 +57,10 @@ def regrant(ledger: Ledger, old: Grant, request: Request) -> Grant | Refusal:
 def _grant_at(
     ledger: Ledger, request: Request, site: Site, cpus: CpuSet, nodes: NodeSet
 ) -> Grant | Refusal:
-    exact = sites.nodes_for(ledger.capacity, request, nodes)
+    exact = explicit_placement.nodes_for(ledger.capacity, request, nodes)
     if isinstance(exact, Refusal):
         return exact
-    if site.cpus and (refusal := sites.check_cpus(ledger, request, site)):
+    if site.cpus and (refusal := explicit_placement.check_cpus(ledger, request, site)):
         return refusal
     seen, asked = ledger, request
     if site.isolated:
@@ -87,9 +94,9 @@ def _place(
     ledger: Ledger, request: Request, cpus: CpuSet, nodes: NodeSet, tiers: Tiers, *, exact: bool
 ) -> Grant | Refusal:
     if exact:
-        if refusal := binding.check_nodes(ledger, request, nodes):
+        if refusal := numa_fit.check_nodes(ledger, request, nodes):
             return refusal
-        chosen, amounts = nodes, binding.split_amounts(ledger, request, nodes)
+        chosen, amounts = nodes, numa_fit.split_amounts(ledger, request, nodes)
     elif request.numa is NumaPolicy.ANY:
         if request.qos is not Qos.DEDICATED:
             return Grant(request=request)
@@ -97,7 +104,7 @@ def _place(
     elif isinstance(found := _choose_nodes(ledger, request, nodes, tiers), Refusal):
         return found
     else:
-        chosen, amounts = found, binding.split_amounts(ledger, request, found)
+        chosen, amounts = found, numa_fit.split_amounts(ledger, request, found)
     if request.qos is Qos.DEDICATED:
         exclusive = _exclusive_cpus(ledger, request, chosen, cpus, tiers)
         if isinstance(exclusive, Refusal):
@@ -105,7 +112,7 @@ def _place(
         due = ledger.capacity.millicores_by_node(exclusive)
     else:
         exclusive, shared = EMPTY, request.qos is Qos.SHARED
-        due = binding.split_millicores(ledger, request, chosen) if shared else {}
+        due = numa_fit.split_millicores(ledger, request, chosen) if shared else {}
     return Grant(
         request=request,
         cpus=exclusive,
@@ -123,10 +130,10 @@ def _choose_nodes(
     if (request.power or ledger.profiled.mask) and request.qos is Qos.DEDICATED and not held:
         for cpus in undisturbed(ledger, request):
             unmixed = replace(ledger, open=ledger.open & cpus)
-            found = binding.choose_nodes(unmixed, request, tiers=tiers)
+            found = numa_fit.choose_nodes(unmixed, request, tiers=tiers)
             if not isinstance(found, Refusal):
                 return found
-    return binding.choose_nodes(ledger, request, held=held, tiers=tiers)
+    return numa_fit.choose_nodes(ledger, request, held=held, tiers=tiers)
 
 
 def _check_machine(ledger: Ledger, request: Request) -> Refusal | None:

@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from corelot.allocate.advice import FALLBACK, ISOLATION
-from corelot.allocate.fencing import host_cpus
-from corelot.allocate.ledger import Grant, Ledger
-from corelot.allocate.pools import Pools, shared_pools
-from corelot.allocate.refit import is_short
-from corelot.allocate.sites import doubt_about
+from corelot.allocate.explicit_placement import doubt_about
+from corelot.allocate.fence.cpuset_plan import host_cpus
+from corelot.allocate.hotplug import is_short
+from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.pools.advice import FALLBACK, ISOLATION
+from corelot.allocate.pools.layout import Pools, shared_pools
 from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, MemoryPolicy, Qos
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from corelot.allocate.admission import admit
-from corelot.allocate.ledger import Grant, Ledger
+from corelot.allocate.node_state import Grant, Ledger
 from corelot.model.workload import Request, Workload
 
 Admission = Callable[[Ledger], Ledger | None]

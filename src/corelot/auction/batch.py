@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from corelot.auction.market import OneNode, neighbourhood_for, sell
 from corelot.auction.order import Lots, lots
-from corelot.auction.terms import Bidder, Item, Result
-from corelot.model.auction import Rules, Strategy
+from corelot.auction.strategy import OneNode, neighbourhood_for, sell
+from corelot.auction.types import Bidder, Item, Result
 from corelot.model.refusal import Reason, Refusal
+from corelot.model.settings import Rules, Strategy
 
 Auctioneer = Callable[[Lots, Sequence[Bidder], Rules], Result]
 
@@ -26,7 +26,7 @@ def strategy_for(nodes: int, rules: Rules) -> Auctioneer:
         from corelot.auction.pack.strategy import pack
 
         return pack
-    from corelot.auction.spread import spread
+    from corelot.auction.spread.strategy import spread
 
     return spread
 

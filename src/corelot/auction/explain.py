@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from corelot.auction.constraints import fit, mismatch
-from corelot.auction.market import banned, neighbourhood_for
-from corelot.auction.score import DIVISOR, RIVAL_WEIGHT, Shares, ranks, shares_with
-from corelot.auction.terms import Bidder, Item, Result
-from corelot.model.auction import Rules
+from corelot.auction.filters import fit, mismatch
+from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, Shares, ranks, shares_with
+from corelot.auction.strategy import banned, neighbourhood_for
+from corelot.auction.types import Bidder, Item, Result
 from corelot.model.refusal import Reason, Refusal
+from corelot.model.settings import Rules
 from corelot.model.workload import WorkloadType
 
 

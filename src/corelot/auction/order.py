@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 
-from corelot.auction.terms import Item
+from corelot.auction.types import Item
 from corelot.model.workload import Qos, Workload, WorkloadType
 
 Lots = list[list[Item]]

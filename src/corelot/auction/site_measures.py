@@ -1,8 +1,8 @@
 """What `Room` measures of a node for work with a site. Admission may give less, and never more."""
 
-from corelot.allocate.ledger import Ledger
-from corelot.allocate.power.honouring import millicores_for
-from corelot.allocate.sites import check_cpus, named_nodes, nodes_for
+from corelot.allocate.explicit_placement import check_cpus, named_nodes, nodes_for
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.power.admission import millicores_for
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from corelot.agent.logs import older
+from corelot.agent.process.logs import older
 
 _CHUNK = 1 << 16
 

@@ -18,10 +18,10 @@ _COMMANDS = {
     "plan": ("plan", "[FILE...]"),
     "up": ("up", "FILE..."),
     "run": ("run", "-- COMMAND..."),
-    "apply": ("control", "FILE..."),
-    "stop": ("control", "NAME..."),
+    "apply": ("apply", "FILE..."),
+    "stop": ("apply", "NAME..."),
     "logs": ("logs", "NAME"),
-    "down": ("control", ""),
+    "down": ("apply", ""),
     "status": ("status", ""),
     "top": ("status", ""),
     "power": ("power", "[FILE...]"),
@@ -32,9 +32,9 @@ _COMMANDS = {
 }
 _KUBE_COMMANDS = {
     "scheduler": ("kube", ""),
-    "agent": ("kube_node", "[FILE...]"),
+    "agent": ("kube_agent", "[FILE...]"),
     "manifests": ("kube", ""),
-    "release": ("kube_node", ""),
+    "release": ("kube_agent", ""),
 }
 _KUBE = "kube"
 _HELP = """Run services and batch jobs side by side, each on the right CPUs.
@@ -99,7 +99,7 @@ def _add(
     # Importing them all, as the list in the help must, would double the time that `run` takes.
     for position, name in enumerate([each for each in asked if each in commands] or commands):
         module, operands = commands[name]
-        command = getattr(importlib.import_module(f"corelot.cli.{module}"), name)
+        command = getattr(importlib.import_module(f"corelot.cli.commands.{module}"), name)
         app.command(
             command, usage=f"Usage: {prefix} {name} [OPTIONS] {operands}", sort_key=position
         )

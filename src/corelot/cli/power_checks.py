@@ -3,16 +3,16 @@
 import socket
 
 from corelot.agent.home import Home
-from corelot.agent.instance import FINISHED
-from corelot.agent.salvage import survey
-from corelot.allocate.capacity import Capacity
-from corelot.allocate.power.honouring import impossibility
+from corelot.agent.state.instance import FINISHED
+from corelot.agent.store.repair import survey
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.power.admission import impossibility
 from corelot.cli.output import complain
-from corelot.formats.inputs import Inputs
-from corelot.formats.kubernetes.listing import POWER_API, POWER_KINDS, list_objects
+from corelot.formats.config.inputs import Inputs
+from corelot.formats.config.power_inputs import PowerInputs
+from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, list_objects
 from corelot.formats.kubernetes.notes import Notes
-from corelot.formats.kubernetes.power import read_power_objects
-from corelot.formats.power_inputs import PowerInputs
+from corelot.formats.kubernetes.power_objects import read_power_objects
 from corelot.model.errors import InputError
 from corelot.model.node import Node
 from corelot.model.topology import Topology

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from functools import partial
 
 from corelot.auction.batch import strategy_for
-from corelot.auction.whatif import Plan, Question, answer
-from corelot.formats.documents import Document
-from corelot.formats.inputs import Inputs
-from corelot.formats.question import read_question
-from corelot.library.here import this_node
+from corelot.auction.whatif.plan import Plan, Question, answer
+from corelot.formats.config.inputs import Inputs
+from corelot.formats.config.plan_input import read_question
+from corelot.formats.text.documents import Document
+from corelot.library.local_machine import this_node
 from corelot.model.refusal import some_of
 
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from corelot.formats.documents import Document, parse_documents
-from corelot.formats.inputs import read_inputs
-from corelot.formats.plan_report import explanation, instance_called, plan_document
-from corelot.formats.topology.document import topology_document
-from corelot.formats.topology.machine import read_machine
-from corelot.host.system import system
-from corelot.library.here import host_tsc
+from corelot.formats.config.inputs import read_inputs
+from corelot.formats.report.plan import explanation, instance_called, plan_document
+from corelot.formats.report.topology import topology_document
+from corelot.formats.text.documents import Document, parse_documents
+from corelot.formats.topology.load import read_machine
+from corelot.host.platform import system
+from corelot.library.local_machine import host_tsc
 from corelot.library.planning import question_from, timed_answer
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError

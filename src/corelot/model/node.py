@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from corelot.model.auction import Rules
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.needs import System, Taint
+from corelot.model.node_constraints import System, Taint
 from corelot.model.power import Bindings
 from corelot.model.power_objects import PowerObjects
+from corelot.model.settings import Rules
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
 

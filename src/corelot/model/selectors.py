@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
-from corelot.model.needs import Operator, Requirement
+from corelot.model.node_constraints import Operator, Requirement
 
 T = TypeVar("T")
 Labels: TypeAlias = Mapping[str, str]

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
-from corelot.model.needs import Needs
+from corelot.model.node_constraints import Needs
 from corelot.model.quantity import MILLI, format_bytes
 
 SHARE, RESERVE, RECLAIM, DEDICATED = "share", "reserve", "reclaim", "dedicated"

@@ -13,16 +13,15 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from corelot.agent import decisions, lending
-from corelot.agent.katalyst import calls, holdings
-from corelot.agent.katalyst import messages as m
-from corelot.agent.katalyst.advisor import AdvisorService
-from corelot.agent.katalyst.calls import CallError, Peer
+from corelot.agent.katalyst import checkpoint as holdings, messages as m, rpc
+from corelot.agent.katalyst.advisor_service import AdvisorService
 from corelot.agent.katalyst.codec import decode
 from corelot.agent.katalyst.counsel import Counsel
 from corelot.agent.katalyst.listener import Listener
 from corelot.agent.katalyst.plugin import Plugin
+from corelot.agent.katalyst.rpc import CallError, Peer
 from corelot.agent.katalyst.timing import Timing
+from corelot.agent.state import reclaim, transitions
 from corelot.model.errors import CorelotError
 from tests.support.agents import running
 from tests.support.clusters import workload
@@ -47,14 +46,14 @@ class Agent:
         self.start("web", request(cpu=3))
 
     def start(self, name, wanted):
-        state, _ = decisions.apply(self.state, [workload(name, wanted)])
-        self._commit(decisions.award(state, [state.instances[f"{name}.0"].item])[0])
+        state, _ = transitions.apply(self.state, [workload(name, wanted)])
+        self._commit(transitions.award(state, [state.instances[f"{name}.0"].item])[0])
 
     def stop(self, name):
-        self._commit(decisions.stop(self.state, [name])[0])
+        self._commit(transitions.stop(self.state, [name])[0])
 
     def offer(self, advice):
-        self._commit(lending.advised(self.state, advice))
+        self._commit(reclaim.advised(self.state, advice))
         self.applied += 1
 
     def note(self, _, problem):
@@ -249,16 +248,14 @@ async def test_the_advisor_forgets_what_the_checkpoint_lacks_but_not_what_came_m
             advice = decode(m.AdviceResponse, await anext(stream))
         return sizes(advice, "share")[-1]
 
-    theirs = Listener(
-        path.with_name("cpu_plugin.sock"), [calls.GET_CHECKPOINT.served_by(checkpoint)]
-    )
+    theirs = Listener(path.with_name("cpu_plugin.sock"), [rpc.GET_CHECKPOINT.served_by(checkpoint)])
     await theirs.listen()
     async with advisor(path, period=0), Peer(path, NEVER) as peer:
-        stream = peer.watch(calls.LIST_AND_WATCH, NEVER)
+        stream = peer.watch(rpc.LIST_AND_WATCH, NEVER)
         checkpoints.put_nowait(holdings.checkpoint(running()))
         await anext(stream)
         await until(lambda: len(asked) == 2)
-        await peer.call(calls.ADD_CONTAINER, described)
+        await peer.call(rpc.ADD_CONTAINER, described)
         checkpoints.put_nowait(holdings.checkpoint(running()))
         await anext(stream)
         assert await share_after(state) == 3
@@ -266,7 +263,7 @@ async def test_the_advisor_forgets_what_the_checkpoint_lacks_but_not_what_came_m
         await anext(stream)
         assert await share_after(state) == 1
         with pytest.raises(CallError, match="another plugin has the stream"):
-            await anext(peer.watch(calls.LIST_AND_WATCH, NEVER))
+            await anext(peer.watch(rpc.LIST_AND_WATCH, NEVER))
     await theirs.close()
 
 
@@ -277,10 +274,10 @@ async def test_the_advisor_refuses_what_it_cannot_serve_and_goes_on(path):
 
     async with advisor(path), Peer(path, NEVER) as peer:
         with pytest.raises(CallError, match="mandatory feature gate 'new'"):
-            await peer.call(calls.GET_ADVICE, wanting(True))
+            await peer.call(rpc.GET_ADVICE, wanting(True))
         with pytest.raises(CallError, match="needs a pod UID"):
-            await peer.call(calls.ADD_CONTAINER, m.ContainerMetadata())
-        advice = decode(m.AdviceResponse, await peer.call(calls.GET_ADVICE, wanting(False)))
+            await peer.call(rpc.ADD_CONTAINER, m.ContainerMetadata())
+        advice = decode(m.AdviceResponse, await peer.call(rpc.GET_ADVICE, wanting(False)))
         assert (advice.supported_gates, sizes(advice, "reclaim")) == ({}, {-1: 16})
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from corelot.agent.katalyst import pod_meters
-from corelot.agent.katalyst.survey import Pod
-from corelot.host.linux import meters
-from corelot.host.linux.hierarchies import UNIFIED, Hierarchy
+from corelot.agent.katalyst.advisor_state import Pod
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, Hierarchy
+from corelot.host.linux.usage import meters
 
 POD = Pod(("app",), None)
 

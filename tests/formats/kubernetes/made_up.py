@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from corelot.auction.seating import seat
-from corelot.formats.documents import parse_documents
-from corelot.formats.kubernetes.objects import read_objects
+from corelot.auction.existing import seat
+from corelot.formats.kubernetes.cluster import read_objects
+from corelot.formats.text.documents import parse_documents
 from corelot.model.errors import InputError
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

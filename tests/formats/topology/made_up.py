@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from corelot.formats.topology.machine import read_machine
+from corelot.formats.topology.load import read_machine
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
 

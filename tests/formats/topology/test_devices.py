@@ -1,7 +1,7 @@
 import pytest
 
-from corelot.formats.topology.machine import read_machine
-from corelot.formats.topology.snapshot import save_snapshot
+from corelot.formats.topology.load import read_machine
+from corelot.formats.topology.sysfs.snapshot import save_snapshot
 from corelot.host.linux.machine import LiveMachine
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from corelot.formats.topology.machine import read_machine
-from corelot.formats.topology.snapshot import save_snapshot
-from corelot.formats.topology.sysfs import read_live
+from corelot.formats.topology.load import read_machine
+from corelot.formats.topology.sysfs.snapshot import save_snapshot
+from corelot.formats.topology.sysfs.topology import read_live
 from corelot.model.cpuset import CpuSet
 from tests.formats.topology.made_up import assert_consistent, read
 from tests.support.needs import need
@@ -49,7 +49,7 @@ def test_a_snapshot_reads_back_equal(live, tmp_path):
 
 def test_importing_the_readers_loads_neither_tar_nor_xml():
     program = (
-        "import sys, corelot.formats.topology.machine, corelot.formats.topology.snapshot\n"
+        "import sys, corelot.formats.topology.load, corelot.formats.topology.sysfs.snapshot\n"
         "print({'tarfile', 'xml', 'gzip'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -7,9 +7,9 @@ from functools import cache
 
 import pytest
 
-from corelot.formats.topology.document import topology_document
-from corelot.formats.topology.machine import read_machine
-from corelot.formats.topology.snapshot import save_snapshot
+from corelot.formats.report.topology import topology_document
+from corelot.formats.topology.load import read_machine
+from corelot.formats.topology.sysfs.snapshot import save_snapshot
 from tests.formats.topology.made_up import NODE, assert_consistent, lists
 from tests.support.needs import need, shared
 

@@ -1,10 +1,9 @@
 import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from corelot.formats.topology.machine import read_machine
+from corelot.formats.topology.load import read_machine
 from corelot.model.errors import InputError
 from tests.formats.topology.made_up import assert_consistent, lists
 

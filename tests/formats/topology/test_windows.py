@@ -1,11 +1,10 @@
 from contextlib import suppress
 
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 
 from corelot.formats.topology import windows_groups
-from corelot.formats.topology.machine import read_machine
+from corelot.formats.topology.load import read_machine
 from corelot.formats.topology.windows import Capture, read_windows
 from corelot.formats.topology.windows_snapshot import save_capture
 from corelot.model.cpuset import MAX_ID, CpuSet

@@ -4,8 +4,9 @@ import sys
 import pytest
 
 from corelot.host.enforcer import Confinement
-from corelot.host.variables import own_variables
-from corelot.host.windows import orders, security, spawning, system, win32
+from corelot.host.environment import own_variables
+from corelot.host.windows import platform, security, win32
+from corelot.host.windows.job import exec_spec, spawn
 from corelot.model.cpuset import CpuSet
 from corelot.model.workload import Launch, Request, Workload
 from tests.support.kernel32 import Kernel32
@@ -23,7 +24,7 @@ class Windows(Kernel32):
         """Kill the last one, if there was one."""
         self.end(self.caller)
         self.caller = self.new_process()
-        self.enforcer = system.open_enforcer("corelot")
+        self.enforcer = platform.open_enforcer("corelot")
         for name, wanted in self.wanted.items():
             self.enforcer.adopt(name, wanted)
         return self.enforcer
@@ -39,7 +40,7 @@ class Windows(Kernel32):
         own = own_variables(name, cpus, "0", keeper.identity, policy)
         agent, self.caller = self.caller, keeper
         security.show_to_all_our_logons()
-        command = self._get(spawning.spawn(orders.prepare(workload, {"PATH": "p"}, own)), object)
+        command = self._get(spawn.spawn(exec_spec.prepare(workload, {"PATH": "p"}, own)), object)
         self.caller, command.keeper = agent, keeper
         return command
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import AGENT, Confinement, Outcome
-from corelot.host.variables import tree_mark
-from corelot.host.windows import system
-from corelot.host.windows.jobs import Job
+from corelot.host.environment import tree_mark
+from corelot.host.windows import platform
+from corelot.host.windows.job.job_object import Job
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB, MIB
@@ -173,7 +173,7 @@ def test_a_command_without_elevation_runs_under_an_elevated_agent_and_sees_it(wi
     command = windows.run("a", "64")
     assert command.job.masks == {1: 1}
     windows.caller = command.keeper
-    assert system.identify(agent.pid) == agent.identity
+    assert platform.identify(agent.pid) == agent.identity
 
 
 def test_an_agent_without_elevation_adopts_what_an_elevated_one_left(windows):

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from corelot.agent.home import Home
-from corelot.formats.settings import read_settings
-from corelot.formats.topology.machine import read_machine
-from corelot.formats.values import FieldError
-from corelot.formats.workloads import read_workload
-from corelot.host.windows import access, pipes, security, system
+from corelot.formats.config.settings import read_settings
+from corelot.formats.config.workloads import read_workload
+from corelot.formats.text.fields import FieldError
+from corelot.formats.topology.load import read_machine
+from corelot.host.windows import cli_platform, pipe_client, platform, security
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
 from corelot.model.quantity import GIB
@@ -19,12 +19,12 @@ from tests.support.windows_machines import LAYOUTS, laid_out
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_snapshot_reads_back_as_the_live_machine(windows, tmp_path):
-    system.save_live(tmp_path / "m.tar.gz", None)
-    live = system.read_live()
+    platform.save_live(tmp_path / "m.tar.gz", None)
+    live = platform.read_live()
     assert read_machine(str(tmp_path / "m.tar.gz")) == live
     assert {node.id: node.cpus for node in live.numa} == windows.layout.nodes
     assert live.total_memory == 64 * GIB
-    assert system.unused_seconds() == {cpu: cpu for cpu in windows.layout.cpus}
+    assert platform.unused_seconds() == {cpu: cpu for cpu in windows.layout.cpus}
 
 
 @pytest.mark.parametrize("layout", ["2 x 35"])
@@ -32,7 +32,7 @@ def test_the_topology_is_read_again_only_when_the_machine_is_resized(windows):
     def look():
         return machine.topology(*machine.permitted())
 
-    machine = system.live_machine()
+    machine = platform.live_machine()
     first = look()
     windows.free[0] -= GIB
     windows.calls.clear()
@@ -47,12 +47,14 @@ def test_the_topology_is_read_again_only_when_the_machine_is_resized(windows):
 def test_a_job_around_the_agent_bounds_its_cpus(windows):
     windows.around = FakeJob(windows, None)
     windows.around.masks = {1: 0b1100}
-    assert str(system.permitted()[0]) == "66-67"
+    assert str(platform.permitted()[0]) == "66-67"
 
 
 def test_doctor_names_what_is_missing(windows):
     def findings():
-        return {each.name: each for each in system.diagnose(system.read_live(), AgentSettings())}
+        return {
+            each.name: each for each in platform.diagnose(platform.read_live(), AgentSettings())
+        }
 
     assert all(each.ok for each in findings().values())
     assert "node 1 has 20Gi free" in findings()["NUMA memory"].found
@@ -82,9 +84,9 @@ def test_doctor_names_what_is_missing(windows):
 )
 def test_a_key_that_needs_linux_is_refused_unless_the_workload_is_for_linux(keys):
     with pytest.raises(FieldError) as refusal:
-        access.check_foreign(read_workload({"name": "a", **keys}))
+        cli_platform.check_foreign(read_workload({"name": "a", **keys}))
     assert refusal.value.path == (next(iter(keys)),)
-    access.check_foreign(read_workload({"name": "a", "os": "linux", **keys}))
+    cli_platform.check_foreign(read_workload({"name": "a", "os": "linux", **keys}))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +100,7 @@ def test_a_key_that_needs_linux_is_refused_unless_the_workload_is_for_linux(keys
 )
 def test_a_setting_that_needs_linux_is_refused(keys):
     with pytest.raises(FieldError, match="Linux") as refusal:
-        system.check_settings(read_settings(keys))
+        platform.check_settings(read_settings(keys))
     assert refusal.value.path == tuple(keys)
 
 
@@ -125,14 +127,16 @@ def test_a_home_that_is_redirected_as_it_is_made_has_one_pipe(tmp_path):
     of_command = Home(tmp_path / "home")
     (tmp_path / "elsewhere").mkdir()
     of_command.path.symlink_to(tmp_path / "elsewhere")
-    assert pipes.pipe_name(of_command.socket) == pipes.pipe_name(Home(of_command.path).socket)
+    assert pipe_client.pipe_name(of_command.socket) == pipe_client.pipe_name(
+        Home(of_command.path).socket
+    )
 
 
 def test_a_caller_that_the_agent_may_not_see_is_told_what_to_do(windows):
     client = windows.new_process()
     pipe = SimpleNamespace(fileno=lambda: windows.pipe_to(client))
     transport = SimpleNamespace(get_extra_info={"pipe": pipe}.get)
-    assert system.caller(transport) == (client.pid, True)
+    assert platform.caller(transport) == (client.pid, True)
     client.elevated = True
     with pytest.raises(CorelotError, match="run it without elevation"):
-        system.caller(transport)
+        platform.caller(transport)

@@ -1,7 +1,7 @@
 """The protocol's messages to bytes and back."""
 
 from corelot.agent.katalyst.messages import Message
-from corelot.agent.protobuf import Codec, GarbledError
+from corelot.daemon.protobuf import Codec, GarbledError
 
 __all__ = ["GarbledError", "decode", "encode"]
 

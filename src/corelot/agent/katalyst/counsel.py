@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from corelot.advise.advisor import Advisor, Verdict
-from corelot.advise.situation import Part
+from corelot.advise.pool_load import Part
+from corelot.agent.katalyst.advisor_state import Survey, cpus_named, survey
+from corelot.agent.katalyst.constants import owner_name, shown
+from corelot.agent.katalyst.encode_advice import write_advice
 from corelot.agent.katalyst.messages import AdviceRequest, AdviceResponse
 from corelot.agent.katalyst.pod_meters import PodMeters
-from corelot.agent.katalyst.survey import Survey, cpus_named, survey
-from corelot.agent.katalyst.vocabulary import owner_name, shown
-from corelot.agent.katalyst.writing import write_advice
-from corelot.agent.sampler import Sampler
+from corelot.agent.loops.sampler import Sampler
 from corelot.model.cpuset import CpuSet
 from corelot.model.topology import Topology
 

@@ -11,11 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
-from corelot.agent.advising import Advising
-from corelot.agent.core import Core
-from corelot.agent.katalyst import calls, holdings
-from corelot.agent.katalyst.calls import Context, Peer, UnimplementedError
+from corelot.agent.controller import Core
+from corelot.agent.katalyst import checkpoint, rpc
 from corelot.agent.katalyst.codec import decode
+from corelot.agent.katalyst.decode_advice import read_advice
 from corelot.agent.katalyst.listener import Listener, plugin_socket
 from corelot.agent.katalyst.messages import (
     AdviceResponse,
@@ -24,10 +23,11 @@ from corelot.agent.katalyst.messages import (
     Empty,
     RemovePodRequest,
 )
-from corelot.agent.katalyst.reading import read_advice
+from corelot.agent.katalyst.rpc import Context, Peer, UnimplementedError
 from corelot.agent.katalyst.timing import USUAL, Timing
-from corelot.allocate.advice import StaleAdviceError
-from corelot.allocate.ledger import Ledger
+from corelot.agent.loops.advice import Advising
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.pools.advice import StaleAdviceError
 from corelot.model.errors import CorelotError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Plugin:
         self, core: Core, advising: Advising, advisor: Path, timing: Timing = USUAL
     ) -> None:
         self._core, self._advising, self._advisor, self._timing = core, advising, advisor, timing
-        routes = [calls.GET_CHECKPOINT.served_by(self._checkpoint)]
+        routes = [rpc.GET_CHECKPOINT.served_by(self._checkpoint)]
         self._listener = Listener(plugin_socket(advisor), routes)
         self._stale_in_a_row = 0
         self._in_force = False
@@ -69,11 +69,11 @@ class Plugin:
             await asyncio.sleep(pause)
 
     async def _checkpoint(self, _: Empty, __: Context) -> Checkpoint:
-        return holdings.checkpoint(self._core.state)
+        return checkpoint.checkpoint(self._core.state)
 
     async def _converse(self) -> None:
         self._stale_in_a_row = 0
-        async with Peer(self._advisor, self._timing.deadline, [calls.SUPPORTS_GET_ADVICE]) as peer:
+        async with Peer(self._advisor, self._timing.deadline, [rpc.SUPPORTS_GET_ADVICE]) as peer:
             with suppress(UnimplementedError):
                 await self._keep_asking(peer)
             await self._push_and_watch(peer)
@@ -81,13 +81,13 @@ class Plugin:
     async def _keep_asking(self, peer: Peer) -> NoReturn:
         while True:
             state = self._core.state
-            reply = await peer.call(calls.GET_ADVICE, holdings.advice_request(state))
+            reply = await peer.call(rpc.GET_ADVICE, checkpoint.advice_request(state))
             self._take(reply, asked=state.ledger)
             # An advisor that is stale again, though nothing has changed, is not worth hurrying.
             if self._stale_in_a_row != 1:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timing.period):
-                        await self._change_from(holdings.containers(state))
+                        await self._change_from(checkpoint.containers(state))
 
     async def _push_and_watch(self, peer: Peer) -> None:
         await self._listener.listen()  # The advisor dials back, and may have swept the folder.
@@ -95,7 +95,7 @@ class Plugin:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._keep_pushing(peer, pushed))
-                async for message in peer.watch(calls.LIST_AND_WATCH, self._timing.silence):
+                async for message in peer.watch(rpc.LIST_AND_WATCH, self._timing.silence):
                     self._take(message)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -107,18 +107,18 @@ class Plugin:
 
     async def _push(self, peer: Peer, pushed: Containers) -> Containers:
         """Send what differs from `pushed`, and return what the advisor then knows."""
-        wanted = holdings.containers(self._core.state)
+        wanted = checkpoint.containers(self._core.state)
         for name, old in pushed.items():
             # An advisor need not expect a pod to change its class.
             if name not in wanted or wanted[name].qos_level != old.qos_level:
-                await peer.call(calls.REMOVE_POD, RemovePodRequest(name))
+                await peer.call(rpc.REMOVE_POD, RemovePodRequest(name))
         for name, new in wanted.items():
             if new != pushed.get(name):
-                await peer.call(calls.ADD_CONTAINER, new)
+                await peer.call(rpc.ADD_CONTAINER, new)
         return wanted
 
     async def _change_from(self, known: Containers) -> None:
-        while holdings.containers(self._core.state) == known:
+        while checkpoint.containers(self._core.state) == known:
             await self._core.next_change()
             await asyncio.sleep(self._timing.gathering)
 

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from corelot.agent.katalyst.survey import Pod
+from corelot.agent.katalyst.advisor_state import Pod
 from corelot.host.enforcer import Meter
-from corelot.host.linux.hierarchies import find_hierarchies
-from corelot.host.linux.meters import meter_of_cgroup, meter_of_pid
+from corelot.host.linux.cgroup.hierarchies import find_hierarchies
+from corelot.host.linux.usage.meters import meter_of_cgroup, meter_of_pid
 
 _UID = re.compile(r"[\w-]{1,128}", re.ASCII)
 

@@ -5,11 +5,11 @@ from itertools import combinations
 
 from msgspec import Struct
 
-from corelot.allocate.ledger import Ledger
-from corelot.allocate.power.claims import Claim, claims_on, settle_policies
-from corelot.allocate.power.honouring import offered
-from corelot.allocate.power.resolving import Clock
-from corelot.allocate.power.rules import Fault, rules_of
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.power.admission import offered
+from corelot.allocate.power.node_config import Fault, rules_of
+from corelot.allocate.power.precedence import Claim, claims_on, settle_policies
+from corelot.allocate.power.resolve_profile import Clock
 from corelot.allocate.power.uncore import DieLimits
 from corelot.model.clocks import POWERSAVE, Scaling
 from corelot.model.cpuset import EMPTY, CpuSet

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from corelot.allocate.power.resolving import out_of_range
+from corelot.allocate.power.resolve_profile import out_of_range
 from corelot.model.clocks import Die, mhz
 from corelot.model.power import Speed, UncoreLimits
 from corelot.model.topology import Topology

@@ -5,15 +5,15 @@ from operator import mul
 
 import numpy as np
 
-from corelot.allocate.ledger import Grant
-from corelot.auction.constraints import fit
-from corelot.auction.fleet import Fleet
-from corelot.auction.neighbourhood import Ban
-from corelot.auction.pack.sizes import Scale
-from corelot.auction.room import Floats
-from corelot.auction.score import ranks
-from corelot.auction.terms import Bidder, Item
-from corelot.model.needs import Needs
+from corelot.allocate.node_state import Grant
+from corelot.auction.filters import fit
+from corelot.auction.pack.vectors import Scale
+from corelot.auction.pod_filters import Ban
+from corelot.auction.prefilter import Floats
+from corelot.auction.snapshot import Fleet
+from corelot.auction.spread.score import ranks
+from corelot.auction.types import Bidder, Item
+from corelot.model.node_constraints import Needs
 from corelot.model.refusal import Refusal
 from corelot.model.workload import NumaPolicy, Qos, Request
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from corelot.auction.terms import Bidder, Item, Result
+from corelot.auction.types import Bidder, Item, Result
 
 
 def deal(result: Result, items: Mapping[str, Item], bidders: Sequence[Bidder]) -> Result:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from corelot.auction.room import Floats
+from corelot.auction.prefilter import Floats
 
 Counts = NDArray[np.int64]
 

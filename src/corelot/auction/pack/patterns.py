@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corelot.auction.matching import Mask
+from corelot.auction.filter_masks import Mask
 from corelot.auction.pack.knapsack import Counts, best_loads
-from corelot.auction.room import Floats
+from corelot.auction.prefilter import Floats
 
 _QUICK_WIDTH = 6
 

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corelot.auction.pack.best_fit import BestFit
-from corelot.auction.pack.catalogue import catalogue
-from corelot.auction.pack.cutting import MOST_KINDS, MOST_SHAPES, cuts
+from corelot.auction.pack.column_generation import MOST_KINDS, MOST_SHAPES, cuts
+from corelot.auction.pack.item_classes import catalogue
 from corelot.auction.pack.patterns import Pattern, Space, first_choice, takes
 from corelot.auction.pack.rounding import near_equals
-from corelot.auction.terms import Item
+from corelot.auction.types import Item
 
 Positions = NDArray[np.intp]
 

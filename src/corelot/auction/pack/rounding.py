@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from corelot.auction.room import Floats
+from corelot.auction.prefilter import Floats
 
 _STEPS = (1e-12, 0.001, 0.002, 0.005, 0.01, 0.02, 0.04)  # Coarser ones waste what a plan wins.
 

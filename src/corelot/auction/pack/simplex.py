@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from corelot.auction.room import Floats
+from corelot.auction.prefilter import Floats
 
 TOLERANCE = 1e-7
 _PIVOTS_PER_ROW = 10  # Ends a stall. The solution at hand is feasible all the same.

@@ -6,18 +6,18 @@ from itertools import chain, groupby
 
 from msgspec.structs import replace
 
-from corelot.auction.market import already_starting, neighbourhood_for, sell
 from corelot.auction.order import Lots
 from corelot.auction.pack.best_fit import BestFit
-from corelot.auction.pack.catalogue import divide
 from corelot.auction.pack.dealing import deal
+from corelot.auction.pack.item_classes import divide
+from corelot.auction.pack.local_search import trade
 from corelot.auction.pack.planner import Planner
-from corelot.auction.pack.sizes import Scale
-from corelot.auction.pack.trading import trade
-from corelot.auction.spread import spread
-from corelot.auction.terms import Bidder, Item, Result
-from corelot.model.auction import Rules
-from corelot.model.relations import Persona
+from corelot.auction.pack.vectors import Scale
+from corelot.auction.spread.strategy import spread
+from corelot.auction.strategy import already_starting, neighbourhood_for, sell
+from corelot.auction.types import Bidder, Item, Result
+from corelot.model.pod_constraints import Persona
+from corelot.model.settings import Rules
 from corelot.model.workload import Qos
 
 _SMALLEST_STAGE = 1 / 16  # Of the batch. Planning a stage costs a pass over all nodes.

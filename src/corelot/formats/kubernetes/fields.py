@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from corelot.formats import values
-from corelot.formats.values import FieldError, Reader, Value
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.errors import InputError, suggest
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ def optional(value: Value, path: str, read: Reader[T], default: D) -> T | D:
     try:
         for key in keys:
             # The call is only for its complaint, and this runs a dozen times for every pod.
-            table = value if isinstance(value, dict) else values.mapping(value)
+            table = value if isinstance(value, dict) else fields.mapping(value)
             if (value := table.get(key)) is None:
                 return default
             depth += 1
@@ -34,15 +34,15 @@ def optional(value: Value, path: str, read: Reader[T], default: D) -> T | D:
 
 
 def required(value: Value, key: str, read: Reader[T], example: str) -> T:
-    found = values.required(values.mapping(value), key, example)
-    return values.under(key, read, found)
+    found = fields.required(fields.mapping(value), key, example)
+    return fields.under(key, read, found)
 
 
 def one_of(*known: str) -> Reader[str]:
     """Return a reader of words that, unlike ours, must have their capitals right."""
 
     def read_word(value: Value) -> str:
-        if (written := values.text(value)) not in known:
+        if (written := fields.text(value)) not in known:
             raise InputError(f"{written[:40]!r} is not known here; {suggest(written, known)}")
         return written
 

@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from corelot.auction.rates import at_rate
-from corelot.auction.terms import Item, Running
-from corelot.formats import values
-from corelot.formats.kubernetes.amounts import CPU
-from corelot.formats.kubernetes.domains import read_domain
+from corelot.auction.tsc_rates import at_rate
+from corelot.auction.types import Item, Running
+from corelot.formats.config.vm_keys import read_rate
+from corelot.formats.config.workloads import read_labels
 from corelot.formats.kubernetes.fields import one_of, optional, required
-from corelot.formats.kubernetes.listing import Key, Kind, Object, is_terminating
+from corelot.formats.kubernetes.index import Key, Kind, Object, is_terminating
+from corelot.formats.kubernetes.kubevirt_spec import read_domain
 from corelot.formats.kubernetes.notes import Notes
-from corelot.formats.kubernetes.pods import Pod
-from corelot.formats.kubernetes.requests import Demand
-from corelot.formats.kubernetes.surroundings import Surroundings
-from corelot.formats.kubernetes.ties import read_ties
+from corelot.formats.kubernetes.pods.pod import Pod
+from corelot.formats.kubernetes.pods.pod_constraints import read_ties
+from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.resource_list import CPU
 from corelot.formats.kubernetes.tsc_labels import labelled_rates
-from corelot.formats.values import Value
-from corelot.formats.vms import read_rate
-from corelot.formats.workloads import read_labels
-from corelot.model.needs import Operator, Requirement
+from corelot.formats.kubernetes.volumes import Surroundings
+from corelot.formats.text import fields
+from corelot.formats.text.fields import Value
 from corelot.model.node import Node
-from corelot.model.relations import Persona
+from corelot.model.node_constraints import Operator, Requirement
+from corelot.model.pod_constraints import Persona
 from corelot.model.workload import Qos, Workload, WorkloadType
 
 _SCHEDULABLE, _PINS_CPUS = "kubevirt.io/schedulable", "cpumanager"
@@ -107,13 +107,13 @@ def cluster_rate(objects: Sequence[Object]) -> int | None:
 
 
 def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm:
-    node = optional(value, "status.nodeName", values.text, "")
+    node = optional(value, "status.nodeName", fields.text, "")
     # During a migration it has a second pod, which takes room as any pod does.
     launcher = next((pod for pod in launchers if node in ("", pod.template.node)), None)
     workload = read_domain(value, launcher.template.demand if launcher else None)
     if rate := recorded_rate(value):
         workload = at_rate(workload, rate)
-    if any(optional(value, "status.conditions", values.list_of(_bars_migration), ())):
+    if any(optional(value, "status.conditions", fields.list_of(_bars_migration), ())):
         workload = replace(workload, guest=replace(workload.guest, migratable=False))
     if launcher:
         # Its selector has the CPU model; the rate is ours to judge.
@@ -125,7 +125,7 @@ def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm
         source,
         _item(source.key.title, workload),
         node or (launcher.template.node if launcher else ""),
-        starting=optional(value, "status.phase", values.text, "Running") != "Running",
+        starting=optional(value, "status.phase", fields.text, "Running") != "Running",
         ending=optional(value, "metadata", is_terminating, False),
         launcher=launcher,
     )
@@ -134,21 +134,21 @@ def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm
 def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
     """One that says neither `running` nor `runStrategy` was written to be planned."""
     strategy = optional(value, "spec.runStrategy", _STRATEGIES, "Always")
-    stopped = optional(value, "status.printableStatus", values.text, "") == "Stopped"
+    stopped = optional(value, "status.printableStatus", fields.text, "") == "Stopped"
     is_over = {
         "Halted": True,
         "Manual": True,
         "Once": stopped or last_phase in _ENDED,
         "RerunOnFailure": stopped or last_phase == "Succeeded",
     }
-    wanted = optional(value, "spec.running", values.boolean, not is_over.get(strategy))
+    wanted = optional(value, "spec.running", fields.boolean, not is_over.get(strategy))
     if not wanted or optional(value, "metadata", is_terminating, False):
         return None
 
     def read_template(spec: Value) -> Workload:
         read = partial(read_domain, launcher=None)
         workload = required(spec, "template", read, "{spec: {domain: ...}}")
-        if optional(spec, "instancetype", values.mapping, None) is None:
+        if optional(spec, "instancetype", fields.mapping, None) is None:
             return workload
         needs = replace(workload.needs, unsupported=(*workload.needs.unsupported, "instancetype"))
         return replace(workload, needs=needs)
@@ -163,8 +163,8 @@ def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
 def _persona(key: Key, value: Value) -> Persona:
     def read(instance: Value) -> Persona:
         labels: dict[str, str] = optional(instance, "metadata.labels", read_labels, {})
-        ties = values.under(
-            "spec", partial(read_ties, key.namespace, labels), values.mapping(instance)["spec"]
+        ties = fields.under(
+            "spec", partial(read_ties, key.namespace, labels), fields.mapping(instance)["spec"]
         )
         return Persona(namespace=key.namespace, labels=tuple(sorted(labels.items())), ties=ties)
 
@@ -201,7 +201,7 @@ def _requiring(item: Item, labels: Sequence[str], enabled: set[str]) -> Item:
 
 
 def _phase(value: Value) -> str:
-    return optional(value, "status.phase", values.text, "")
+    return optional(value, "status.phase", fields.text, "")
 
 
 def configured_rate(kubevirt: Value) -> int | None:
@@ -218,11 +218,11 @@ def _has_claims(value: Value) -> bool:
     volumes: Sequence[Mapping[str, Value]] = [
         volume
         for path in ("spec.volumes", "spec.template.spec.volumes")
-        for volume in optional(value, path, values.list_of(values.mapping), ())
+        for volume in optional(value, path, fields.list_of(fields.mapping), ())
     ]
     return any(claim in volume for volume in volumes for claim in _CLAIMS)
 
 
 def _bars_migration(condition: Value) -> bool:
-    status = optional(condition, "status", values.text, "").lower()
-    return status == "false" and optional(condition, "type", values.text, "") == "LiveMigratable"
+    status = optional(condition, "status", fields.text, "").lower()
+    return status == "false" and optional(condition, "type", fields.text, "") == "LiveMigratable"

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from corelot.allocate.ledger import Ledger
-from corelot.allocate.power.honouring import offered
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.power.admission import offered
 from corelot.allocate.power.plan import PowerPlan
-from corelot.allocate.power.resolving import Clock, resolve
-from corelot.formats.kubernetes.listing import POWER_API, Kind
-from corelot.formats.kubernetes.power import NAMESPACE
-from corelot.formats.power_report import Json, overall
+from corelot.allocate.power.resolve_profile import Clock, resolve
+from corelot.formats.kubernetes.index import POWER_API, Kind
+from corelot.formats.kubernetes.power_objects import NAMESPACE
+from corelot.formats.report.power import Json, overall
 from corelot.model.cpuset import CpuSet
 from corelot.model.workload import DEDICATED, RESERVE, SHARE
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corelot.formats import power, values
+from corelot.formats.config import power
+from corelot.formats.config.workloads import read_label_pairs
 from corelot.formats.kubernetes.fields import one_of, optional, required
-from corelot.formats.kubernetes.listing import POWER_API, Kind
-from corelot.formats.values import FieldError, Reader, Value
-from corelot.formats.workloads import read_label_pairs
+from corelot.formats.kubernetes.index import POWER_API, Kind
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.clocks import POWERSAVE
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
@@ -27,27 +28,27 @@ from corelot.model.power_objects import (
 def read_power_object(value: Value) -> PowerObject:
     required(value, "apiVersion", one_of(POWER_API), POWER_API)
     read = READERS[required(value, "kind", one_of(*READERS), Kind.POWER_PROFILE)]
-    metadata = required(value, "metadata", values.mapping, "{name: eco}")
-    name = values.under("metadata", lambda v: required(v, "name", values.word, "eco"), metadata)
+    metadata = required(value, "metadata", fields.mapping, "{name: eco}")
+    name = fields.under("metadata", lambda v: required(v, "name", fields.word, "eco"), metadata)
     found = required(value, "spec", partial(read, name), "{...}")
     if isinstance(found, PowerWorkload):
         return replace(
-            found, created=optional(value, "metadata.creationTimestamp", values.text, "")
+            found, created=optional(value, "metadata.creationTimestamp", fields.text, "")
         )
     return found
 
 
 def _profile(_: str, spec: Value) -> PowerProfile:
     keys: dict[str, Reader[Any]] = {
-        "name": values.name,
+        "name": fields.name,
         "min": partial(_speed, "mhz"),
         "max": partial(_speed, "mhz"),
         "epp": _or_empty(power.read_preference),
         "governor": _or_empty(power.read_governor),
-        "shared": values.boolean,
+        "shared": fields.boolean,
     }
-    found = values.fields(spec, keys)
-    values.required(found, "name", "eco")
+    found = fields.fields(spec, keys)
+    fields.required(found, "name", "eco")
     profile = PowerProfile(**{**found, "governor": found.get("governor") or POWERSAVE})
     if profile.epp and not profile.min and not profile.max:
         implied = by_preference(profile.name, profile.epp)
@@ -58,25 +59,25 @@ def _profile(_: str, spec: Value) -> PowerProfile:
 def _config(name: str, spec: Value) -> PowerConfig:
     keys: dict[str, Reader[Any]] = {
         "powerNodeSelector": read_label_pairs,
-        "powerProfiles": values.list_of(one_of(*BUILT_IN)),
+        "powerProfiles": fields.list_of(one_of(*BUILT_IN)),
         "customDevices": _unused,
         "powerImage": _unused,
     }
-    found = values.fields(spec, keys)
+    found = fields.fields(spec, keys)
     selector, built_in = found.get("powerNodeSelector", ()), found.get("powerProfiles", ())
     return PowerConfig(name=name, selector=selector, built_in=built_in)
 
 
 def _workload(name: str, spec: Value) -> PowerWorkload:
     keys: dict[str, Reader[Any]] = {
-        "name": values.word,
-        "powerProfile": _or_empty(values.name),
-        "allCores": values.boolean,
+        "name": fields.word,
+        "powerProfile": _or_empty(fields.name),
+        "allCores": fields.boolean,
         "powerNodeSelector": read_label_pairs,
         "reservedCPUs": _reserved,
         "workloadNodes": _own_cpus,
     }
-    found = values.fields(spec, keys)
+    found = fields.fields(spec, keys)
     node, cpus = found.get("workloadNodes", ("", EMPTY))
     if not found.get("allCores") and not node:
         raise FieldError("it is for no CPUs; add `allCores: true`, or name a node in workloadNodes")
@@ -94,16 +95,16 @@ def _reserved(value: Value) -> tuple[tuple[CpuSet, str], ...]:
 
     def read_entry(entry: Value) -> tuple[CpuSet, str]:
         if not isinstance(entry, dict):
-            return values.cpu_list(entry), ""
+            return fields.cpu_list(entry), ""
         keys: dict[str, Reader[Any]] = {
-            "cores": values.cpu_list,
-            "powerProfile": _or_empty(values.name),
+            "cores": fields.cpu_list,
+            "powerProfile": _or_empty(fields.name),
         }
-        found = values.fields(entry, keys)
-        return values.required(found, "cores", "[0, 1]"), found.get("powerProfile", "")
+        found = fields.fields(entry, keys)
+        return fields.required(found, "cores", "[0, 1]"), found.get("powerProfile", "")
 
     by_profile: dict[str, CpuSet] = {}
-    for position, (cpus, profile) in enumerate(values.list_of(read_entry)(value)):
+    for position, (cpus, profile) in enumerate(fields.list_of(read_entry)(value)):
         if twice := cpus & CpuSet.union(c for other, c in by_profile.items() if other != profile):
             raise FieldError(f"CPU {twice} has another profile already; keep one", position)
         by_profile[profile] = by_profile.get(profile, EMPTY) | cpus
@@ -112,11 +113,11 @@ def _reserved(value: Value) -> tuple[tuple[CpuSet, str], ...]:
 
 def _own_cpus(value: Value) -> tuple[str, CpuSet]:
     keys: dict[str, Reader[Any]] = {
-        "name": values.text,
-        "cpuIds": values.cpu_list,
+        "name": fields.text,
+        "cpuIds": fields.cpu_list,
         "containers": _unused,
     }
-    found = values.fields(value, keys)
+    found = fields.fields(value, keys)
     # One with containers is the operator's own record of pods, and those ask for themselves.
     cpus = EMPTY if found.get("containers") else found.get("cpuIds", EMPTY)
     return found.get("name", ""), cpus
@@ -128,10 +129,10 @@ def _cstates(name: str, spec: Value) -> CStates:
 
     keys: dict[str, Reader[Any]] = {
         "sharedPoolCStates": read_idle,
-        "exclusivePoolCStates": values.map_of(values.name, read_idle),
-        "individualCoreCStates": values.map_of(_cpu, read_idle),
+        "exclusivePoolCStates": fields.map_of(fields.name, read_idle),
+        "individualCoreCStates": fields.map_of(_cpu, read_idle),
     }
-    found = values.fields(spec, keys)
+    found = fields.fields(spec, keys)
     return CStates(
         name=name,
         shared=found.get("sharedPoolCStates", Idle()),
@@ -144,18 +145,18 @@ def _uncore(name: str, spec: Value) -> Uncore:
     khz = partial(_speed, "khz")
 
     def read_die(value: Value) -> UncoreLimits:
-        keys: dict[str, Reader[Any]] = {"package": values.count, "die": values.count}
-        found = values.fields(value, {**keys, "min": khz, "max": khz})
-        values.required(found, "package", "0")
+        keys: dict[str, Reader[Any]] = {"package": fields.count, "die": fields.count}
+        found = fields.fields(value, {**keys, "min": khz, "max": khz})
+        fields.required(found, "package", "0")
         power.check_order(found.get("min"), found.get("max"), "max")
         return UncoreLimits(**found)
 
     keys: dict[str, Reader[Any]] = {
         "sysMin": khz,
         "sysMax": khz,
-        "dieSelector": lambda value: power.check_distinct(values.list_of(read_die)(value)),
+        "dieSelector": lambda value: power.check_distinct(fields.list_of(read_die)(value)),
     }
-    found = values.fields(spec, keys)
+    found = fields.fields(spec, keys)
     low, high = found.get("sysMin"), found.get("sysMax")
     power.check_order(low, high, "sysMax")
     system = [UncoreLimits(min=low, max=high)] if low or high else []
@@ -163,11 +164,11 @@ def _uncore(name: str, spec: Value) -> Uncore:
 
 
 def _speed(unit: str, value: Value) -> Speed | None:
-    return power.speed_in(number, unit) if (number := values.count(value)) else None
+    return power.speed_in(number, unit) if (number := fields.count(value)) else None
 
 
 def _cpu(value: Value) -> int:
-    if len(cpus := values.cpu_list(value)) != 1:
+    if len(cpus := fields.cpu_list(value)) != 1:
         raise InputError('name one CPU in each key, as in "5"')
     return cpus.first
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from corelot.formats.topology import groups
 from corelot.formats.topology.core_types import find_core_types
 from corelot.formats.topology.hwloc_devices import read_devices
-from corelot.formats.topology.values import errors_at, parse_id, parse_mask, parse_number
+from corelot.formats.topology.normalise import errors_at, parse_id, parse_mask, parse_number
 from corelot.formats.topology.xml_elements import Element, parse_elements
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from corelot.formats.topology.values import errors_at, namespace_names, parse_pci_class
+from corelot.formats.topology.normalise import errors_at, namespace_names, parse_pci_class
 from corelot.formats.topology.xml_elements import Element
 from corelot.model.devices import Device, DeviceKind, pci_address
 from corelot.model.errors import InputError

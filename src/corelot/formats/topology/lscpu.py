@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from corelot.formats.topology import groups
 from corelot.formats.topology.core_types import find_core_types
-from corelot.formats.topology.values import errors_at, parse_id, parse_number
+from corelot.formats.topology.normalise import errors_at, parse_id, parse_number
 from corelot.model.clocks import KHZ_PER_MHZ, Clocks, Scaling
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError

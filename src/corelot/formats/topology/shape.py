@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from corelot.formats.topology.values import errors_at
+from corelot.formats.topology.normalise import errors_at
 from corelot.formats.topology.windows_groups import GROUP_SIZE
 from corelot.model.cpuset import MAX_ID, CpuSet
 from corelot.model.errors import InputError, suggest

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from corelot.formats.topology.snapshot import save_archive
-from corelot.formats.topology.trees import MAX_FILE_BYTES, FileTree
-from corelot.formats.topology.values import errors_at
+from corelot.formats.topology.normalise import errors_at
+from corelot.formats.topology.sysfs.file_tree import MAX_FILE_BYTES, FileTree
+from corelot.formats.topology.sysfs.snapshot import save_archive
 from corelot.formats.topology.windows import Capture, read_windows
 from corelot.model.errors import InputError
 from corelot.model.topology import Topology

@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 from corelot.host.linux import procfs, pseudofs
-from corelot.host.linux.hierarchies import UNIFIED, find_hierarchies
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.model.cpuset import EMPTY, CpuSet
 
 CGROUPS = "/sys/fs/cgroup"  # systemd mounts version 2 nowhere else.

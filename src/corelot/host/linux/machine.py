@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from corelot.formats.topology.sysfs import read_sysfs
-from corelot.formats.topology.sysfs_devices import read_devices
-from corelot.formats.topology.sysfs_files import SysfsFiles
-from corelot.formats.topology.trees import FolderTree
+from corelot.formats.topology.sysfs.devices import read_devices
+from corelot.formats.topology.sysfs.file_tree import FolderTree
+from corelot.formats.topology.sysfs.files import SysfsFiles
+from corelot.formats.topology.sysfs.topology import read_sysfs
 from corelot.host.linux import pseudofs
 from corelot.model.cpuset import CpuSet, NodeSet
 from corelot.model.topology import Topology

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from corelot.host.enforcer import AGENT, Confinement, Outcome
-from corelot.host.linux import setup
-from corelot.host.linux.affinity import AffinityEnforcer
+from corelot.host.linux import choose_enforcer
+from corelot.host.linux.affinity.enforcer import AffinityEnforcer
 
 
 class Observer(AffinityEnforcer):
@@ -32,10 +32,10 @@ class Observer(AffinityEnforcer):
         return Outcome()
 
     def close(self) -> None:
-        setup.cancel_shutdown(self._name)
+        choose_enforcer.cancel_shutdown(self._name)
 
     def _stop_at_shutdown(self) -> None:
         """One that only watches units has nothing to stop, and makes no unit for that."""
         if not self._has_commands:
             self._has_commands = True
-            self.shortcomings += setup.stop_at_shutdown(self._name, self._on_shutdown)
+            self.shortcomings += choose_enforcer.stop_at_shutdown(self._name, self._on_shutdown)

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack
 from functools import cache
 
-from corelot.host.findings import Discovery
+from corelot.host.checks import Discovery
 from corelot.model.errors import CorelotError, explain
 from corelot.model.tsc import KHZ, Tsc
 
@@ -63,7 +63,9 @@ def _from_kvm() -> Tsc:
 
 
 def _from_libvirt() -> Tsc:
-    from corelot.formats.topology.capabilities import Capabilities  # It loads the XML parser.
+    from corelot.formats.topology.libvirt_capabilities import (
+        Capabilities,  # It loads the XML parser.
+    )
 
     try:
         reply = subprocess.run(

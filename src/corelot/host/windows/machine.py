@@ -8,7 +8,7 @@ from contextlib import suppress
 from corelot.formats.topology.windows import Capture, read_windows
 from corelot.formats.topology.windows_groups import GROUP_SIZE
 from corelot.host.windows import win32
-from corelot.host.windows.jobs import Job
+from corelot.host.windows.job.job_object import Job
 from corelot.host.windows.win32 import Win32Error
 from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
 from corelot.model.topology import Topology

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from corelot.host.windows import processes, security, win32
-from corelot.host.windows.pipes import CHUNK, OVERLAPPED, pipe_name
+from corelot.host.windows.pipe_client import CHUNK, OVERLAPPED, pipe_name
 from corelot.host.windows.win32 import Win32Error
 from corelot.model.errors import CorelotError
 

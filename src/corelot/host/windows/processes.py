@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from corelot.host.enforcer import ProcessId
-from corelot.host.variables import tree_mark
+from corelot.host.environment import tree_mark
 from corelot.host.windows import win32
-from corelot.host.windows.jobs import KILLED, object_name
-from corelot.host.windows.keeper import CONSOLE_EVENTS
+from corelot.host.windows.job.job_object import KILLED, object_name
+from corelot.host.windows.job.shim import CONSOLE_EVENTS
 from corelot.host.windows.win32 import Win32Error
 
 TERMINATE, DUPLICATE, SET, SUSPEND, QUERY = 0x1, 0x40, 0x200, 0x800, 0x1000

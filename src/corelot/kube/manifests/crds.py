@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from corelot.formats.kubernetes.listing import Kind, path_of
+from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.model.errors import InputError, suggest
 
 Json = dict[str, object]

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from corelot.agent.cluster import Commit
-from corelot.allocate.promises import promise_of, redeem
-from corelot.auction.constraints import mismatch
-from corelot.auction.terms import Bidder
-from corelot.formats.kubernetes.pact import PROMISE, write_promise
-from corelot.kube.api import CONFLICT, NOT_FOUND, Api, ApiError
-from corelot.kube.events import Event, Events, PodRef
+from corelot.allocate.numa_assignment import promise_of, redeem
+from corelot.auction.filters import mismatch
+from corelot.auction.types import Bidder
+from corelot.daemon.cluster import Commit
+from corelot.formats.kubernetes.contract import PROMISE, write_promise
+from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError
+from corelot.kube.client.events import Event, Events, PodRef
 from corelot.kube.scheduler.cache import Cache, Seat
 from corelot.model.refusal import Reason, Refusal
 

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from corelot.allocate.promises import Promise
-from corelot.auction.constraints import headroom, mismatch
-from corelot.auction.seating import seat
-from corelot.auction.terms import Bidder, Item, Running
-from corelot.formats.kubernetes.amounts import CPU, STORAGE, read_amounts
-from corelot.formats.kubernetes.annotations import OURS
-from corelot.formats.kubernetes.listing import Key
-from corelot.formats.kubernetes.nodes import read_node
+from corelot.allocate.numa_assignment import Promise
+from corelot.auction.existing import seat
+from corelot.auction.filters import headroom, mismatch
+from corelot.auction.types import Bidder, Item, Running
+from corelot.formats.kubernetes.contract import unbacked
+from corelot.formats.kubernetes.index import Key
+from corelot.formats.kubernetes.nodes.node import read_node
+from corelot.formats.kubernetes.nodes.nrt import Zones, read_zones
 from corelot.formats.kubernetes.notes import Notes
-from corelot.formats.kubernetes.pact import unbacked
-from corelot.formats.kubernetes.surroundings import Surroundings
-from corelot.formats.kubernetes.zones import Zones, read_zones
-from corelot.kube.api import Object
-from corelot.kube.scheduler.tenants import (
+from corelot.formats.kubernetes.pods.annotations import OURS
+from corelot.formats.kubernetes.resource_list import CPU, STORAGE, read_amounts
+from corelot.formats.kubernetes.volumes import Surroundings
+from corelot.kube.client.api import Object
+from corelot.kube.scheduler.pod_info import (
     KUBELET_CPU,
     Tenant,
     is_dedicated_unasked,

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from aiohttp import web
 
-from corelot.agent.listening import Address, listen_at
-from corelot.kube.api import Api, connect
-from corelot.kube.lease import Lease
+from corelot.daemon.http import Address, listen_at
+from corelot.kube.client.api import Api, connect
+from corelot.kube.client.lease import Lease
 from corelot.kube.manifests.scheduler import NAME
-from corelot.kube.scheduler.term import Options, Term
+from corelot.kube.scheduler.scheduler import Options, Term
 from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from corelot.kube.scheduler.term import Term
+from corelot.kube.scheduler.scheduler import Term
 
 
 def exposition(term: Term | None) -> bytes:

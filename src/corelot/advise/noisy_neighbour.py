@@ -1,0 +1,70 @@
+"""Which shared instances take far more than they asked for, at their neighbours' cost."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from corelot.advise.usage import Sample, Usage, total
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.pools.advice import ISOLATION
+from corelot.model.quantity import MILLI
+from corelot.model.workload import Qos, Request
+
+CALM_SECONDS = 30.0
+_STRIKES = 3
+_TIMES_REQUEST, _PLUS_CPUS = 1.5, 0.5
+
+
+@dataclass
+class Offence:
+    why: str
+    last_seen: float
+
+
+@dataclass
+class Isolator:
+    offences: dict[str, Offence] = field(default_factory=dict)
+    _strikes: dict[str, int] = field(default_factory=dict)
+
+    def observe(self, ledger: Ledger, sample: Sample) -> None:
+        requests = {n: g.request for n, g in ledger.grants.items() if g.request.qos is Qos.SHARED}
+        greedy = [n for n, each in requests.items() if _is_greedy(each, sample.instances.get(n))]
+        modest: defaultdict[str, list[str]] = defaultdict(list)
+        for name, request in requests.items():
+            if name not in greedy and name not in self.offences:
+                modest[request.pool].append(name)
+        for name, offence in list(self.offences.items()):
+            if name in greedy:
+                offence.last_seen = sample.time
+            has_neighbours = name in requests and modest[requests[name].pool]
+            if not has_neighbours or sample.time - offence.last_seen >= CALM_SECONDS:
+                del self.offences[name]
+        strikes, self._strikes = self._strikes, {}
+        for name in greedy:
+            neighbours = [n for n in modest[requests[name].pool] if _can_meet(ledger, name, n)]
+            felt = total(sample.instances[n] for n in neighbours if n in sample.instances)
+            if felt.delayed and name not in self.offences:
+                self._strikes[name] = strikes.get(name, 0) + 1
+                if self._strikes[name] >= _STRIKES:
+                    why = _accusation(name, requests[name], sample.instances[name], felt)
+                    self.offences[name] = Offence(why, sample.time)
+
+
+def _is_greedy(request: Request, usage: Usage | None) -> bool:
+    allowed = _TIMES_REQUEST * request.millicores / MILLI + _PLUS_CPUS
+    return usage is not None and usage.demand > allowed
+
+
+def _accusation(name: str, request: Request, usage: Usage, neighbours: Usage) -> str:
+    return (
+        f"{name} requests {request.millicores / MILLI:.3g} and wanted {usage.demand:.2f}, "
+        f"while the others in {request.pool} waited for {neighbours.wait:.2f}"
+    )
+
+
+def pool_of(instance: str) -> str:
+    return f"{ISOLATION}-{instance}"
+
+
+def _can_meet(ledger: Ledger, one: str, other: str) -> bool:
+    first, second = ledger.grants[one].nodes, ledger.grants[other].nodes
+    return not (first and second and first.isdisjoint(second))

@@ -1,0 +1,1 @@
+"""The socket API, status and metrics."""

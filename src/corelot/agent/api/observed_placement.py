@@ -1,0 +1,46 @@
+"""Where workloads really run, for `status`. Nothing is read while nobody asks."""
+
+import time
+from typing import NamedTuple
+
+from corelot.agent.controller import Core
+from corelot.formats.report.entries import Json
+from corelot.host.enforcer import Confinement
+from corelot.host.linux.usage.numa_locality import allowed_cpus, remote_share
+
+_LEAST_LIFE_SECONDS = 1.0
+_LIFE_PER_SECOND_OF_WORK = 200  # `top` must not keep the page tables of a large process locked.
+
+
+class _Sighting(NamedTuple):
+    wanted: Confinement
+    expires: float
+    keys: Json
+
+
+class Sightings:
+    """Keeps each reading for a while, in proportion to what it cost."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._last: dict[str, _Sighting] = {}
+
+    def add_to(self, placed: Json) -> None:
+        self._last = {name: self._of(name) for name in placed if name in self._core.wanted}
+        for name, sighting in self._last.items():
+            placed[name] |= sighting.keys
+
+    def _of(self, name: str) -> _Sighting:
+        wanted, last, now = self._core.wanted[name], self._last.get(name), time.monotonic()
+        if last and last.keys and last.wanted == wanted and now < last.expires:
+            return last
+        keys: Json = {}
+        began = time.process_time()
+        if pids := self._core.enforcer.members(name):
+            remote = remote_share(pids, self._core.state.ledger.capacity.topology)
+            keys = {
+                "actual_cpus": str(allowed_cpus(pids)),
+                "remote_memory": remote and round(remote, 3),
+            }
+        life = (time.process_time() - began) * _LIFE_PER_SECOND_OF_WORK
+        return _Sighting(wanted, now + max(life, _LEAST_LIFE_SECONDS), keys)

@@ -1,0 +1,119 @@
+"""The agent's state as `status --json` shows it."""
+
+from msgspec.structs import replace
+
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import FINISHED, Instance, Phase
+from corelot.agent.state.vms import sibling_warning
+from corelot.allocate.placement import Placement
+from corelot.formats.report.entries import (
+    Json,
+    node_entry,
+    placed_entry,
+    refusal_entry,
+    tsc_entry,
+    vm_entry,
+)
+from corelot.model.cpuset import EMPTY
+from corelot.model.refusal import Reason, Refusal
+from corelot.model.tsc import diff_labels
+from corelot.model.workload import WorkloadType
+
+_NOT_YET_TRIED = {"reason": "queued", "message": "waits for the next auction"}
+_AWAITS_ROOM = {"reason": "queued", "message": "waits for other work to stop and leave it room"}
+
+
+def status_document(state: State, agent: Json) -> Json:
+    placed, unplaced = {}, {}
+    for name, instance in state.instances.items():
+        refusal = state.refusals.get(name)
+        if instance.phase is Phase.QUEUED:
+            why = _AWAITS_ROOM if name in state.awaiting else _why_queued(instance, refusal)
+            unplaced[name] = {**why, **_evictions(instance)}
+            continue
+        placed[name] = _instance_entry(state, instance)
+        if refusal:
+            placed[name]["pending"] = refusal_entry(refusal)
+        elif name in state.awaiting:
+            placed[name]["pending"] = _AWAITS_ROOM
+    return {
+        "placed": placed,
+        "unplaced": unplaced,
+        "nodes": {state.node: {**node_entry(state.pools, state.power), **_rates(state)}},
+        "stats": {"auction_seconds": 0.0},
+        "agent": agent,
+    }
+
+
+def shown_state(instance: Instance, placement: Placement | None) -> str:
+    if placement and instance.phase in (Phase.STARTING, Phase.RUNNING):
+        if not placement.cpus:
+            return "paused"
+        if placement.degraded and instance.phase is Phase.RUNNING:
+            return "degraded"
+    return instance.phase.value
+
+
+def _rates(state: State) -> Json:
+    if not (host := state.traits.tsc):
+        return {}
+    in_use = [each.tsc_hz for each in state.instances.values() if each.process]
+    rates = diff_labels(host, filter(None, [*in_use, state.settings.rules.tsc_hz]), ()).add
+    return {
+        "tsc": tsc_entry(host),
+        "tsc_rates": sorted(rates),
+        "tsc_configured": host is state.settings.traits.tsc,
+    }
+
+
+def _why_queued(instance: Instance, refusal: Refusal | None) -> Json:
+    if instance.held:
+        message = f"evicted, because {instance.evicted_for}; it returns when there is room"
+        notes = filter(None, (message, _last_exit(instance)))
+        return {"reason": Reason.EVICTED.value, "message": "; ".join(notes)}
+    return refusal_entry(refusal) if refusal else _NOT_YET_TRIED
+
+
+def _last_exit(instance: Instance) -> str:
+    return instance.last_exit and f"its last run {instance.last_exit}"
+
+
+def _evictions(instance: Instance) -> Json:
+    if not instance.evictions:
+        return {}
+    return {"evictions": instance.evictions, "evicted_for": instance.evicted_for}
+
+
+def _instance_entry(state: State, instance: Instance) -> Json:
+    workload, placement = instance.workload, state.placement(instance.name)
+    last = instance.ran_on or Placement(EMPTY, EMPTY, "", degraded=False)
+    where = placement or replace(last, cpus=EMPTY)
+    entry = {
+        **placed_entry(state.node, where, workload.request, state.os),
+        "type": workload.type.value,
+        "state": shown_state(instance, placement),
+        "pid": (instance.process.pid or None) if instance.process and not instance.pod else None,
+        "restarts": instance.restarts,
+        "exit_status": instance.exit_status,
+        "message": instance.message or _last_exit(instance),
+        **_evictions(instance),
+    }
+    if workload.type is WorkloadType.VM:
+        entry |= vm_entry(workload, instance.tsc_hz or workload.needs.tsc_hz)
+    if instance.vcpus:
+        pins = state.vcpu_pins(instance.name).items()
+        entry["vcpus"] = [{"thread": thread, "cpus": str(cpus)} for thread, cpus in pins]
+        entry["message"] = entry["message"] or sibling_warning(state, instance.name)
+    if instance.unit:
+        entry["unit"] = instance.unit
+    if state.settings.observe and instance.process:  # It is neither paused nor short of CPUs.
+        entry["state"] = instance.phase.value
+    if instance.ramping:
+        entry["ramping"] = True
+    if entry["state"] == "paused" and state.curbs.pause:
+        entry["paused_for"] = state.curbs.pause
+    if instance.ending:
+        entry["stopping"] = True
+    if instance.phase in FINISHED:
+        entry["last_cpus"] = str(last.cpus)
+    return entry

@@ -1,0 +1,176 @@
+"""The one place where the agent's state changes: decide, record, apply."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from corelot.agent.neighbours import Board, Neighbours
+from corelot.agent.state import transitions
+from corelot.agent.state.agent_state import State
+from corelot.agent.store.state_store import Store
+from corelot.host.conflicts import Quarrels, complaint
+from corelot.host.enforcer import AGENT, BaseEnforcer, Confinement, Enforcer, Outcome, Services
+from corelot.host.platform import Machine, system
+from corelot.model.cpuset import CpuSet
+from corelot.model.errors import explain
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[State, State], None]
+_STORE = "the state file"
+
+
+class BaseCore:
+    def __init__(
+        self, state: State, store: Store, enforcer: BaseEnforcer, machine: Machine
+    ) -> None:
+        self.state, self.enforcer = state, enforcer
+        self.store, self._machine = store, machine
+        self._process = system.identify(os.getpid())
+        self._changed = asyncio.Event()
+        self.listeners: list[Listener] = []
+        self.wanted: dict[str, Confinement] = {}
+        self.problems: dict[str, str] = {}
+        """What is wrong now, by what it is wrong with."""
+        self.repairs = 0
+        self._quarrels = Quarrels()
+
+    def commit(self, new: State) -> None:
+        """If the new state cannot be stored, this raises and nothing has changed."""
+        try:
+            self.store.save(new)
+        finally:
+            self.note(_STORE, self.store.problem)
+        old, self.state = self.state, new
+        before, self.wanted = self.wanted, self._confinements()
+        for name in before.keys() - self.wanted.keys():
+            self.note(name, None)
+            self._quarrels.forget(name)
+        # A new process is confined by whoever started it, once the others have made way.
+        self.converge(n for n, each in self.wanted.items() if before.get(n, each) != each)
+        for listener in self.listeners:
+            listener(old, new)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, holds: Callable[[State], bool]) -> None:
+        while not holds(self.state):
+            await self.next_change()
+
+    async def next_change(self) -> None:
+        await self._changed.wait()
+
+    def follow_machine(self) -> None:
+        topology = self._machine.topology(*self.enforcer.usable())
+        if topology is not self.state.ledger.capacity.topology:
+            log.info("the machine changed; its usable CPUs are %s", topology.cpus)
+            self.commit(transitions.refitted(self.state, topology, self.state.settings))
+
+    def mend_store(self) -> None:
+        self.store.mend()
+        self.note(_STORE, self.store.problem)
+
+    def repair(self, names: Iterable[str]) -> None:
+        outcome = self.converge(set(names) - self._quarrels.yielded())
+        for name in outcome.changed:
+            log.info("%s: repaired its settings", name)
+            self.repairs += 1
+        for name in outcome.changed - outcome.routine:
+            self._quarrels.repaired(name)
+            if name in self._quarrels.yielded():
+                self.note(name, complaint("its settings", system.rivals()))
+
+    def note(self, subject: str, problem: str | None) -> None:
+        """Record a problem, or that it is over. Each is logged once."""
+        if problem is None:
+            self.problems.pop(subject, None)
+        elif self.problems.get(subject) != problem:
+            self.problems[subject] = problem
+            log.warning("%s: %s", subject, problem)
+
+    def converge(self, names: Iterable[str]) -> Outcome:
+        wanted = {name: self.wanted[name] for name in names if name in self.wanted}
+        if not wanted:
+            return Outcome()
+        try:
+            outcome = self.enforcer.converge(wanted)
+        except OSError as error:
+            outcome = Outcome(problems=dict.fromkeys(wanted, explain(error)))
+        for name in wanted.keys() - self._quarrels.yielded():
+            self.note(name, outcome.problems.get(name))
+        return outcome
+
+    def _confinements(self) -> dict[str, Confinement]:
+        return {**self.state.confinements(), AGENT: self.state.own_confinement(self._process)}
+
+
+class Core(BaseCore):
+    """That of an agent with processes of its own."""
+
+    enforcer: Enforcer
+
+    def __init__(
+        self,
+        state: State,
+        store: Store,
+        enforcer: Enforcer,
+        machine: Machine,
+        *,
+        board: Board | None = None,
+        units: Services | None = None,
+    ) -> None:
+        super().__init__(state, store, enforcer, machine)
+        self.units, self._neighbours = units, Neighbours(board, self._process)
+
+    def commit(self, new: State) -> None:
+        if not new.dedicated <= (held := self.state.dedicated):
+            with self._neighbours.locked():
+                new = self._neighbours.heed(new, keeping=held)
+                self._neighbours.post(new)
+        super().commit(new)
+        self._neighbours.post(self.state)
+
+    @property
+    def has_work(self) -> bool:
+        """What a lost state left running counts too."""
+        return bool(self.state.instances or self.enforcer.unknown())
+
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Decide inside this: no other agent takes CPUs meanwhile."""
+        with self._neighbours.locked():
+            self._follow_neighbours()
+            yield
+
+    def follow_machine(self) -> None:
+        super().follow_machine()
+        self._follow_neighbours()
+
+    async def take_over(self) -> None:
+        """Adopt the processes of the last agent, and finish whatever it left half applied."""
+        processes = {name: each.process for name, each in self.state.instances.items()}
+        in_use = CpuSet.union(
+            self.state.ledger.kept_for(grant)
+            for name, grant in self.state.ledger.grants.items()
+            if (process := processes[name]) and system.is_alive(process)
+        )
+        with self._neighbours.locked():
+            self.state = self._neighbours.heed(self.state, keeping=in_use)
+            self._neighbours.post(self.state)
+        self.store.save(self.state)
+        self.wanted = self._confinements()
+        for name, confinement in self.wanted.items():
+            if name != AGENT:
+                self.enforcer.adopt(name, confinement)
+        await self.enforcer.enter(AGENT, self.wanted[AGENT])
+        self.converge(self.wanted)
+
+    def _follow_neighbours(self) -> None:
+        if (
+            new := self._neighbours.heed(self.state, keeping=self.state.dedicated)
+        ) is not self.state:
+            self.commit(new)
+        self._neighbours.post(self.state, check=True)
+        self.note("other agents", self._neighbours.problem(self.state))

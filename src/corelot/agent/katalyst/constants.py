@@ -1,0 +1,43 @@
+"""Katalyst's words for classes, pools and annotations."""
+
+import re
+from collections.abc import Container
+
+from corelot.allocate.node_state import Grant
+from corelot.allocate.pools.advice import FALLBACK, ISOLATION
+from corelot.model.workload import Qos
+
+QOS_LEVELS = {qos: f"{qos.value}_cores" for qos in Qos}
+INTERRUPT = "interrupt"
+HEADROOM = "cpu_numa_headroom"
+
+# Annotations, with Katalyst's enhancements flattened as its plugin sends them.
+QOS_LEVEL = "katalyst.kubewharf.io/qos_level"
+NUMA_BINDING, NUMA_EXCLUSIVE, NUMA_HINT = "numa_binding", "numa_exclusive", "numa_hint"
+CPUSET_POOL = "cpuset_pool"
+LEND, PID = "corelot/lend", "corelot/pid"
+TRUE = "true"
+
+_BOUND_POOL = re.compile(r"(.+)-NUMA([0-9]{1,3})")
+
+
+def bound_node(grant: Grant) -> int | None:
+    """Return the node of NUMA-bound shared work. Katalyst has no way to bind that to several."""
+    return grant.nodes.first if grant.request.qos is Qos.SHARED and len(grant.nodes) == 1 else None
+
+
+def owner_name(pool: str, node: int | None) -> str:
+    """Katalyst has a pool of its own for the members of a pool that are bound to a node."""
+    plain = node is None or pool == FALLBACK or pool.startswith(ISOLATION)
+    return pool if plain else f"{pool}-NUMA{node}"
+
+
+def split_pool(name: str, literal: Container[str] = ()) -> tuple[str, int | None]:
+    """Return the pool and node that a name stands for. A user's name is `literal`, however odd."""
+    found = None if name in literal else _BOUND_POOL.fullmatch(name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
+def shown(name: str) -> str:
+    """Quote a name that the other side chose, for a message."""
+    return repr(name[:80])

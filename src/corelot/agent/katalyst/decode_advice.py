@@ -1,0 +1,166 @@
+"""Outside advice as our own value. The rules of the wire are here, the machine's in `vetting`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from corelot.agent.katalyst.checkpoint import CONTAINER
+from corelot.agent.katalyst.constants import INTERRUPT, bound_node, shown, split_pool
+from corelot.agent.katalyst.messages import (
+    ANY_NODE,
+    NO_OWNER,
+    POOL_ENTRY,
+    AdviceResponse,
+    CalculationInfo,
+    WireBlock,
+)
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.pools.advice import Advice, BadAdviceError, Block, StaleAdviceError
+from corelot.model.refusal import counted
+from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, Qos
+
+_LARGEST_SIZE = 2**63 - 1
+_LONGEST_NAME = 400  # An isolation pool's holds the name of a pod, and a UUID.
+_ONLY_OWNER = {Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE}
+
+
+def read_advice(response: AdviceResponse, ledger: Ledger, asked: Ledger | None = None) -> Advice:
+    """Raise `BadAdviceError` if it breaks a rule. `asked` is what a GetAdvice call described."""
+    for name, gate in response.supported_gates.items():
+        if gate.mandatory:
+            raise BadAdviceError(f"it needs the feature gate {shown(name)}, which corelot lacks")
+    if asked and _bound_members(asked) != _bound_members(ledger):
+        raise StaleAdviceError("NUMA-bound shared work has come or gone since it was asked for")
+    reading = _Reading(ledger)
+    for key, group in response.entries.items():
+        for part, info in group.entries.items():
+            reading.add_blocks(info)
+            if part == POOL_ENTRY:
+                reading.add_pool(key, info)
+            else:
+                reading.add_container(key, part, info)
+    return reading.advice()
+
+
+def _bound_members(ledger: Ledger) -> dict[str, int]:
+    nodes = {name: bound_node(grant) for name, grant in ledger.grants.items()}
+    return {name: node for name, node in nodes.items() if node is not None}
+
+
+def _blocks(info: CalculationInfo) -> Iterator[tuple[int, WireBlock]]:
+    return ((node, block) for node, each in info.by_node.items() for block in each.blocks)
+
+
+def _check_name(kind: str, name: str) -> None:
+    """Names end up in the state, the log and the terminal."""
+    if not name or not name.isprintable() or len(name) > _LONGEST_NAME:
+        raise BadAdviceError(f"{shown(name)} cannot be {kind}: it is empty, too long or not text")
+
+
+@dataclass
+class _Shared:
+    """What the entries that name one block id say of it."""
+
+    node: int
+    size: int
+    pools: set[str] = field(default_factory=set)
+    holders: set[str] = field(default_factory=set)
+
+
+class _Reading:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._requested = {grant.request.pool for grant in ledger.grants.values()}
+        self._by_id: dict[str, _Shared] = {}
+        self._blockless: list[Block] = []
+        self._members: dict[str, str] = {}
+        self._has_reserve = False
+
+    def add_blocks(self, info: CalculationInfo) -> None:
+        for node, block in _blocks(info):
+            _check_name("the id of a block", block.id)
+            if block.size > _LARGEST_SIZE:
+                raise BadAdviceError(f"block {block.id} has the size {block.size}, beyond an int64")
+            first = self._by_id.setdefault(block.id, _Shared(node, block.size))
+            if first.node != node:
+                raise BadAdviceError(f"block {block.id} is under NUMA keys {first.node} and {node}")
+            if first.size != block.size:
+                raise BadAdviceError(f"block {block.id} has sizes {first.size} and {block.size}")
+
+    def add_pool(self, name: str, info: CalculationInfo) -> None:
+        _check_name("the name of a pool", name)
+        if info.owner != name:
+            raise BadAdviceError(f"the entry of the pool {name} has the owner {shown(info.owner)}")
+        if name == INTERRUPT and name not in self._requested:
+            raise BadAdviceError(f"it has the pool {INTERRUPT}, and this machine has none")
+        if name == RESERVE:
+            self._check_reserve(info)
+        pool, home = split_pool(name, self._requested)
+        if home is not None and pool in (RESERVE, RECLAIM):
+            raise BadAdviceError(f"there can be no pool {name}: only shared pools are NUMA-bound")
+        blocks = list(_blocks(info))
+        for node, block in blocks:
+            if home not in (None, node):
+                raise BadAdviceError(f"the pool {name} has block {block.id} under NUMA key {node}")
+            self._by_id[block.id].pools.add(pool)
+        if not blocks:
+            self._blockless.append(Block(size=0, pools=(pool,)))
+
+    def add_container(self, uid: str, container: str, info: CalculationInfo) -> None:
+        grant = self._ledger.grants.get(uid) if container == CONTAINER else None
+        if grant is None:
+            if info.owner == DEDICATED:
+                unknown = shown(f"{uid}/{container}")
+                raise StaleAdviceError(f"it has dedicated CPUs for {unknown}, which is not here")
+            return  # It has gone, and holds nothing.
+        qos, node = grant.request.qos, bound_node(grant)
+        if (info.owner == DEDICATED) != (qos is Qos.DEDICATED):
+            raise StaleAdviceError(f"{uid} is {qos} work, and has the owner {shown(info.owner)}")
+        if qos is Qos.DEDICATED:
+            for _, block in _blocks(info):
+                self._by_id[block.id].holders.add(uid)
+        elif info.owner == NO_OWNER:
+            if node is not None:
+                raise BadAdviceError(f"{uid} is bound to NUMA node {node}, and has no owner pool")
+        elif self._ledger.shares(grant.request):
+            self._add_member(uid, info.owner, node)
+        elif info.owner != _ONLY_OWNER[qos]:
+            raise BadAdviceError(f"{uid} is {qos} work, and cannot be in {shown(info.owner)}")
+
+    def advice(self) -> Advice:
+        if self._ledger.capacity.reserved and not self._has_reserve:
+            raise BadAdviceError(f"it lacks the pool {RESERVE}")
+        if unknown := sorted(_bound_members(self._ledger).keys() - self._members.keys()):
+            raise StaleAdviceError(f"it does not know the NUMA-bound instance {unknown[0]}")
+        blocks = [
+            Block(
+                size=each.size,
+                node=None if each.node == ANY_NODE else each.node,
+                pools=tuple(sorted(each.pools)),
+                holders=tuple(sorted(each.holders)),
+                id=name,
+            )
+            for name, each in self._by_id.items()
+            # One that `reserve` shares with another owner stays, for `vet` to refuse by name.
+            if each.holders or each.pools != {RESERVE}
+        ]
+        # Ids are new in each round, and must not decide who gets which CPU.
+        blocks.sort(
+            key=lambda b: (b.holders, b.pools, ANY_NODE if b.node is None else b.node, b.size)
+        )
+        return Advice(blocks=(*blocks, *self._blockless), members=self._members)
+
+    def _add_member(self, name: str, owner: str, node: int | None) -> None:
+        _check_name("the name of a pool", owner)
+        self._members[name], home = split_pool(owner, self._requested)
+        if home not in (None, node):
+            raise BadAdviceError(f"{name} is in {owner}, and is not bound to that node")
+
+    def _check_reserve(self, info: CalculationInfo) -> None:
+        self._has_reserve, size = True, len(self._ledger.capacity.reserved)
+        if not size:
+            raise BadAdviceError(f"it has the pool {RESERVE}, and no CPU is reserved")
+        if list(info.by_node) != [ANY_NODE] or len(blocks := info.by_node[ANY_NODE].blocks) != 1:
+            raise BadAdviceError(f"the pool {RESERVE} must be one block, under NUMA key {ANY_NODE}")
+        if blocks[0].size != size:
+            given = counted(blocks[0].size, "CPU")
+            raise BadAdviceError(f"it gives the pool {RESERVE} {given}, and that has {size}")

@@ -1,0 +1,1 @@
+"""What the agent runs in the background."""

@@ -1,0 +1,104 @@
+"""The last sample, and why each pool last changed, for `status` and `top`."""
+
+import logging
+import time
+
+from corelot.advise.advisor import Verdict
+from corelot.advise.usage import Sample, Usage, total
+from corelot.agent.state import reclaim
+from corelot.agent.state.agent_state import State
+from corelot.allocate.pools.reclaim import Curbs
+from corelot.auction.filters import headroom
+from corelot.formats.report.entries import Json
+from corelot.model.cpuset import EMPTY
+from corelot.model.quantity import MILLI
+from corelot.model.workload import RECLAIM, RESERVE, Qos
+
+log = logging.getLogger(__name__)
+
+
+class AdviceRecord:
+    def __init__(self, *, from_outside: bool) -> None:
+        self.sample = Sample(time=0.0)
+        self._source = "awaited" if from_outside else "built-in"
+        self._changes: dict[str, tuple[float, str]] = {}
+
+    def follow(self, old: State, new: State) -> None:
+        """Note the cause that any change may have. One that advice made gets a better one."""
+        same_machine = old.ledger.capacity is new.ledger.capacity
+        why = "work came or went" if same_machine else "the machine or its settings changed"
+        self._changes = {pool: each for pool, each in self._changes.items() if pool in new.pools}
+        self._note_resized(old, new, why)
+        for name, each in new.instances.items() if new.instances is not old.instances else ():
+            if each.evictions > old.instances.get(name, each).evictions:
+                log.warning("%s: evicted, because %s", name, each.evicted_for)
+
+    def took_outside_advice(self, old: State, new: State) -> None:
+        self._source = "outside"
+        self._note_resized(old, new, "the outside advisor said so")
+
+    def took_sample(self, old: State, new: State, sample: Sample, verdict: Verdict | None) -> None:
+        """Without a verdict, outside advice is in force or awaited."""
+        self.sample, self._source = sample, "built-in" if verdict else self._source
+        self._note_resized(old, new, "other pools changed")
+        for part, size in verdict.sizes.items() if verdict else ():
+            if size.change.time == sample.time:
+                step = "" if size.change.before in (0, size.cpus) else f"from {size.change.before} "
+                where = "" if part.node is None else f" on NUMA node {part.node}"
+                self._note(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
+        self._note_curbs(old.curbs, new.curbs)
+
+    def _note_curbs(self, was: Curbs, now: Curbs) -> None:
+        for host in was.withdrawn.keys() - now.withdrawn.keys():
+            self._note(RECLAIM, f"{host} lends again")
+        for host in now.withdrawn.keys() - was.withdrawn.keys():
+            self._note(RECLAIM, why := f"{host} stopped lending: {now.withdrawn[host]}")
+            log.info("%s", why)
+        if now.pause != was.pause:
+            self._note(RECLAIM, f"paused: {now.pause}" if now.pause else "a pause has ended")
+
+    def add_to(self, document: Json, state: State) -> None:
+        usages = self.sample.instances
+        for name in usages.keys() & document["placed"].keys() & state.ledger.grants.keys():
+            document["placed"][name]["usage"] = _usage_entry(usages[name])
+        by_pool = {
+            p: total(u.values()) for p, u in reclaim.usage_by_pool(state, self.sample).items()
+        }
+        batch = (n for n, g in state.ledger.grants.items() if g.request.qos is Qos.RECLAIMED)
+        by_pool[RECLAIM] = total(usages[name] for name in batch if name in usages)
+        pools = {
+            pool: self._pool_entry(state, pool, by_pool.get(pool, Usage()))
+            for pool in state.pools
+            if pool != RESERVE
+        }
+        document["nodes"][state.node]["advice"] = {
+            "source": self._source,
+            "headroom": headroom(state.ledger) / MILLI,
+            "unmanaged": round(self.sample.unmanaged, 3),
+            "withdrawn": dict(state.curbs.withdrawn),
+            "pools": pools,
+        }
+
+    def _pool_entry(self, state: State, pool: str, usage: Usage) -> Json:
+        advised = sum(block.size for block in state.advice.blocks if pool in block.pools)
+        when, why = self._changes.get(pool, (None, ""))
+        return {
+            "size": len(state.pools[pool]),
+            "advised": advised or None,
+            "usage": _usage_entry(usage),
+            "why": why,
+            "seconds_ago": when and round(time.monotonic() - when, 1),
+        }
+
+    def _note_resized(self, old: State, new: State, why: str) -> None:
+        for pool, cpus in new.pools.items():
+            if (before := len(old.pools.get(pool, EMPTY))) != len(cpus):
+                self._note(pool, f"from {before} to {len(cpus)}: {why}")
+
+    def _note(self, pool: str, why: str) -> None:
+        self._changes[pool] = time.monotonic(), why
+
+
+def _usage_entry(usage: Usage) -> Json:
+    times = {key: round(getattr(usage, key), 3) for key in ("cpu", "wait", "throttled")}
+    return {**times, "memory": usage.memory}

@@ -1,0 +1,83 @@
+"""Read the meters, and the machine around them."""
+
+import time
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+from corelot.advise.memory_shortage import relied_on, short_nodes
+from corelot.advise.usage import Sample, Usage
+from corelot.allocate.node_state import Ledger
+from corelot.host.enforcer import Meter
+from corelot.host.platform import system
+from corelot.model.workload import Qos
+
+
+@runtime_checkable
+class _NumaMeter(Protocol):
+    def memory_by_node(self, now: float) -> Mapping[int, int]: ...
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._time = 0.0
+        self._unused: dict[int, float] = {}
+        self._meters: list[Meter] = []
+        self._unmanaged = 0.0
+
+    def sample(
+        self,
+        meters: Mapping[str, Meter],
+        ledger: Ledger,
+        memory: tuple[int, int] | None = None,
+        vcpus: Mapping[str, Meter] = {},
+        *,
+        has_batch: bool = False,
+    ) -> Sample:
+        """`vcpus` has a second meter for each pinned VM. Queued work counts for `has_batch`."""
+        now, unused = time.monotonic(), system.unused_seconds()
+        usages = {name: usage for name, meter in meters.items() if (usage := meter.read(now))}
+        cpus = [cpu for cpu in ledger.capacity.eligible if cpu in unused and cpu in self._unused]
+        busy = len(cpus) - sum(unused[c] - self._unused[c] for c in cpus) / (now - self._time)
+        self._time, self._unused = now, unused
+        managed = sum(
+            usages[name].cpu
+            for name, grant in ledger.grants.items()
+            if name in usages
+            and (grant.request.qos is not Qos.SYSTEM or ledger.shares(grant.request))
+        )
+        # When one came or went, what it used meanwhile would be blamed on others.
+        if len(usages) == len(meters) and self._meters == list(meters.values()):
+            self._unmanaged = max(busy - managed, 0.0)
+        self._meters = list(meters.values())
+        emulators = {}
+        for name, meter in vcpus.items():
+            if (guest := meter.read(now)) and (whole := usages.get(name)):
+                emulators[name] = Usage(
+                    max(whole.cpu - guest.cpu, 0), max(whole.wait - guest.wait, 0)
+                )
+                usages[name] = Usage(guest.cpu, guest.wait, memory=whole.memory)
+        rooms = system.numa_memory() if has_batch and relied_on(ledger) else {}
+        by_node = {
+            name: meter.memory_by_node(now)
+            for name, meter in (meters.items() if short_nodes(ledger, rooms) else ())
+            if ledger.grants[name].request.qos is Qos.RECLAIMED and isinstance(meter, _NumaMeter)
+        }
+        return Sample(
+            time=now,
+            instances=usages,
+            emulators=emulators,
+            unmanaged=self._unmanaged,
+            memory=_nearer(memory, ledger, usages),
+            numa_memory=rooms,
+            by_node=by_node,
+        )
+
+
+def _nearer(
+    room: tuple[int, int] | None, ledger: Ledger, usages: Mapping[str, Usage]
+) -> tuple[int, int] | None:
+    """Keep to the `memory` that the settings offer, if less is left of that than of the real."""
+    if not (offered := ledger.capacity.offer.memory):
+        return room
+    left = max(offered - sum(usage.memory for usage in usages.values()), 0)
+    return room if room and room[0] * offered < left * room[1] else (left, offered)

@@ -1,0 +1,323 @@
+"""Start, watch and stop the processes that the state calls for: one coroutine per instance."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from corelot.agent.controller import Core
+from corelot.agent.home import Home
+from corelot.agent.loops.units import follow_unit
+from corelot.agent.process.environment import Environment
+from corelot.agent.process.stop import (
+    count_left_behind,
+    exit_cause,
+    kill_and_release,
+    signal_and_wait,
+    until_empty,
+)
+from corelot.agent.process.vm import Guest
+from corelot.agent.state import transitions, vms
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import Ending, Exit, Instance, Phase
+from corelot.agent.store.database import StoreError
+from corelot.host.enforcer import Confinement, ProcessId
+from corelot.host.environment import own_variables
+from corelot.host.launcher import Gate, Launcher, Watch
+from corelot.host.platform import system
+from corelot.model.cpuset import EMPTY
+from corelot.model.errors import CorelotError, explain
+from corelot.model.workload import Workload, WorkloadType
+
+log = logging.getLogger(__name__)
+
+_MOST_GATES = 4  # Each is a starting interpreter, on the few CPUs that the agent has.
+_RETRY_SECONDS = 1.0
+_FLUSH_SECONDS = 5.0  # For QEMU to write its disks out, once the guest has had its time.
+_MOST_KILLED = 10_000
+_ADOPTED = "adopted after the state was lost; it runs the command that it had then"
+
+
+class Supervisor:
+    """Has a `_Minder` for each instance that is placed."""
+
+    def __init__(
+        self, core: Core, home: Home, launcher: Launcher, environment: Environment
+    ) -> None:
+        self.core, self.home, self.launcher, self.environment = core, home, launcher, environment
+        self.gates, self.notes = asyncio.Semaphore(_MOST_GATES), launcher.notes
+        self.may_start = True
+        self.killed: dict[str, str] = {}
+        """The last instances that did not stop in time, until someone asks."""
+        self._minders: dict[str, _Minder] = {}
+
+    async def run(self) -> None:
+        """Cancelling this lets go of the processes, and leaves them running."""
+        self.notes.keep_only(each.process for each in self.core.state.instances.values())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.launcher.run())
+            while True:
+                for name in [n for n in self.core.state.ledger.grants if n not in self._minders]:
+                    self._minders[name] = _Minder(self, name)
+                    tasks.create_task(self._mind(name))
+                for minder in self._minders.values():
+                    minder.check()
+                await self.core.next_change()
+
+    async def stop_unknown(self, name: str, process: ProcessId) -> None:
+        """Stop what a lost state left in its cgroup, in the default way."""
+        self.core.enforcer.adopt(name, Confinement(process=process, cpus=EMPTY, nodes=EMPTY))
+        usual = Workload(name=name)
+        with closing(system.watch(process)) as watch:
+            await signal_and_wait(self.core, name, watch, usual.stop_signal, usual.stop_timeout)
+        await kill_and_release(self.core, name)
+        self.core.note(name, None)
+
+    async def _mind(self, name: str) -> None:
+        try:
+            await self._minders[name].run()
+        finally:
+            del self._minders[name]
+
+
+class _Minder:
+    """Looks after one instance for as long as it has a grant."""
+
+    def __init__(self, supervisor: Supervisor, name: str) -> None:
+        self._supervisor, self._core, self._name = supervisor, supervisor.core, name
+        self._guest: Guest | None = None
+        self._waiting: tuple[Callable[[], bool], asyncio.Event] | None = None
+
+    async def run(self) -> None:
+        while self._placed:
+            if self._instance.unit and (units := self._core.units):
+                await follow_unit(self._core, units, self._name)
+            elif process := self._instance.process:
+                self._meet_guest()
+                with closing(system.watch(process)) as watch:
+                    await self._adopt(watch)
+            elif await self._may_start():
+                with suppress(StoreError):
+                    if not self._adopt_unknown():
+                        await self._start()
+                await self._wait_for_disk()
+
+    def check(self) -> None:
+        if self._waiting and self._waiting[0]():
+            self._waiting[1].set()
+
+    @property
+    def _placed(self) -> bool:
+        return self._name in self._core.state.ledger.grants
+
+    @property
+    def _instance(self) -> Instance:
+        return self._core.state.instances[self._name]
+
+    @property
+    def _has_cpus(self) -> bool:
+        placement = self._core.state.placement(self._name)
+        return bool(placement and placement.cpus)
+
+    @property
+    def _is_startable(self) -> bool:
+        is_due = self._has_cpus and not self._instance.process and not self._instance.unit
+        return is_due and self._supervisor.may_start
+
+    def _meet_guest(self) -> None:
+        is_vm = self._instance.workload.type is WorkloadType.VM
+        self._guest = Guest(self._core, self._supervisor.home, self._name) if is_vm else None
+
+    async def _may_start(self) -> bool:
+        waiting = self._instance
+        if waiting.phase is Phase.BACKOFF:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(waiting.backoff_seconds):
+                    await self._until(lambda: not self._placed or self._instance is not waiting)
+
+        def is_due() -> bool:
+            return (self._has_cpus and self._supervisor.may_start) or self._instance.attached
+
+        await self._until(lambda: not self._placed or is_due())
+        return self._is_startable
+
+    def _adopt_unknown(self) -> bool:
+        """Take what runs under its name for it, since the state may have been lost."""
+        core, name = self._core, self._name
+        if process := core.enforcer.unknown().get(name):
+            adopted = replace(self._instance.started(process).running(), message=_ADOPTED)
+            core.commit(core.state.with_instance(adopted))
+            core.enforcer.adopt(name, core.wanted[name])
+            core.converge([name])
+            log.warning("%s: %s", name, _ADOPTED)
+        return bool(process)
+
+    async def _start(self) -> None:
+        workload = self._instance.workload
+        self._meet_guest()
+        try:
+            rate = vms.rate_for(self._core.state, self._name) if self._guest else None
+            async with self._supervisor.gates:
+                gate = await self._new_gate()
+        except (OSError, CorelotError) as error:
+            if self._placed and not self._instance.process:
+                self._core.commit(transitions.ended(self._core.state, self._name, _failure(error)))
+            return
+        with closing(gate):
+            if not self._record_start(workload, gate.watch.process, rate):
+                await self._dismiss(gate)
+                return
+            problem = await self._open(gate)
+            if not problem:
+                log.info("%s: started as process %d", self._name, gate.watch.process.pid)
+                problem = await self._bring_up(gate.watch)
+            await self._see_out(gate.watch, problem)
+
+    def _record_start(self, workload: Workload, process: ProcessId, rate: int | None) -> bool:
+        """Tell whether the process is to go on. Much may have changed while its gate started."""
+        if self._is_startable and self._instance.workload == workload:
+            started = self._instance.started(process, ramping=self._core.state.ramps_up(workload))
+            with suppress(StoreError):
+                self._core.commit(self._core.state.with_instance(replace(started, tsc_hz=rate)))
+                return True
+        return False
+
+    async def _new_gate(self) -> Gate:
+        with ExitStack() as stack:
+            passed = stack.enter_context(self._guest.inheritance()) if self._guest else ()
+            return await self._supervisor.launcher.gate(self._name, passed)
+
+    async def _dismiss(self, gate: Gate) -> None:
+        """Or it would leave a note, and nobody would come for that."""
+        gate.watch.kill()
+        await gate.watch.ended()
+        await self._supervisor.launcher.flush(self._name)
+        self._supervisor.notes.discard(gate.watch.process)
+
+    async def _open(self, gate: Gate) -> str:
+        """Confine the process, then let it run its command. Return why it could not."""
+        state, wanted = self._core.state, self._core.wanted[self._name]
+        cpus, placed = (
+            state.ledger.grants[self._name].cpus or wanted.cpus,
+            state.placement(self._name),
+        )
+        nodes, policy = placed.nodes if placed else EMPTY, state.memory_policy(self._name)
+        own = own_variables(self._name, str(cpus), str(nodes), wanted.process, policy)
+        workload = self._instance.workload
+        if self._guest:
+            workload = replace(workload, launch=self._guest.launch())
+        try:
+            inherited = self._supervisor.environment.inherited(self._instance.inherited)
+            order = self._supervisor.launcher.order(workload, inherited, own)
+            for warning in await self._core.enforcer.enter(self._name, wanted):
+                log.warning("%s: %s", self._name, warning)
+            return await gate.open(order)
+        except (OSError, CorelotError) as error:
+            gate.watch.kill()
+            return _failure(error).problem
+
+    async def _adopt(self, watch: Watch) -> None:
+        unfinished = watch.alive and self._instance.phase is Phase.STARTING
+        await self._see_out(watch, await self._bring_up(watch) if unfinished else "")
+
+    async def _bring_up(self, watch: Watch) -> str:
+        """Record that it runs, which a VM does once it is pinned. Return why it could not."""
+        problem = ""
+
+        async def boot(guest: Guest) -> None:
+            nonlocal problem
+            problem = await guest.boot(watch)
+
+        if self._guest:
+            await _first(boot(self._guest), self._until(lambda: bool(self._instance.ending)))
+        if not problem:
+            await self._record_running()
+        return problem
+
+    async def _see_out(self, watch: Watch, problem: str = "") -> None:
+        """Wait for the process to end or to be unwanted, clear its tree away, and record that."""
+        began = time.monotonic()
+        waits = [self._work_is_over(watch), self._until(lambda: bool(self._instance.ending))]
+        await _first(*waits, *([self._guest.follow_migrations()] if self._guest else []))
+        seconds, name, notes = time.monotonic() - began, self._name, self._supervisor.notes
+        left_behind = 0 if self._instance.ending else await count_left_behind(self._core, name)
+        is_due = (self._instance.ending or left_behind) and not self._core.wanted[name].paused
+        timed_out = bool(is_due) and not await self._ask_to_stop(watch)
+        oom_kills = self._core.enforcer.oom_kills(name)
+        watch.kill()
+        await kill_and_release(self._core, name)
+        await watch.ended()
+        await self._supervisor.launcher.flush(name)
+        if (status := watch.exit_status()) is None:
+            status = notes.exit_status(watch.process)
+        cause = (
+            "" if problem else exit_cause(self._instance, status, left_behind, timed_out, oom_kills)
+        )
+        last_words = self._guest.last_words() if self._guest else ""
+        how = Exit(status, seconds, not notes.never_ran(watch.process), problem, last_words, cause)
+        log.info(
+            "%s: %s", name, problem or (cause and f"it {cause}") or f"ended with status {status}"
+        )
+        if timed_out and self._instance.ending in (Ending.REMOVE, Ending.SHUTDOWN):
+            last = list(self._supervisor.killed.items())[-_MOST_KILLED:]
+            self._supervisor.killed = {**dict(last), name: f"it {cause}"}
+        await self._record(lambda state: transitions.ended(state, self._name, how))
+        self._supervisor.notes.discard(watch.process)
+        if self._guest:
+            self._guest.forget()
+
+    async def _work_is_over(self, watch: Watch) -> None:
+        await watch.ended()
+        if self._instance.attached:  # As under taskset, what the command leaves running stays.
+            await until_empty(self._core, self._name)
+
+    async def _ask_to_stop(self, watch: Watch) -> bool:
+        """Tell whether it stopped in time."""
+        workload, in_time = self._instance.workload, True
+        timeout = _FLUSH_SECONDS if self._guest else workload.stop_timeout
+        if self._guest and self._instance.ending:
+            in_time = await self._guest.power_down(workload.stop_timeout)
+        stopped = await signal_and_wait(
+            self._core, self._name, watch, workload.stop_signal, timeout
+        )
+        return in_time and stopped
+
+    async def _record_running(self) -> None:
+        await self._record(lambda state: state.with_instance(self._instance.running()))
+
+    async def _record(self, change: Callable[[State], State]) -> None:
+        """Store a fact, however long the disk takes to accept it."""
+        while True:
+            try:
+                return self._core.commit(change(self._core.state))
+            except StoreError:
+                await self._wait_for_disk()
+
+    async def _wait_for_disk(self) -> None:
+        while self._core.store.problem:
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._waiting = holds, (event := asyncio.Event())
+            try:
+                await event.wait()
+            finally:
+                self._waiting = None
+
+
+def _failure(error: OSError | CorelotError) -> Exit:
+    return Exit(None, problem=f"cannot start: {explain(error)}")
+
+
+async def _first(*waits: Coroutine[Any, Any, None]) -> None:
+    """Wait for one of them, and for the others to have been cancelled."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(wait) for wait in waits]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()

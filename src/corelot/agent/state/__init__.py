@@ -1,0 +1,1 @@
+"""The agent's state and its transitions. No I/O."""

@@ -1,0 +1,72 @@
+"""From one sample to the agent's next state. It remembers, but reads no clock and no file."""
+
+from collections.abc import Callable
+
+from corelot.advise.advisor import Advisor, Verdict
+from corelot.advise.eviction import Guard
+from corelot.advise.usage import Sample
+from corelot.agent.state import reclaim
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import Instance
+from corelot.allocate.explicit_placement import nodes_for
+from corelot.allocate.pools.advice import BadAdviceError
+from corelot.host.enforcer import ProcessId
+from corelot.model.cpuset import EMPTY, NodeSet
+
+_LEAST_HEADROOM = 100  # In millicores. With less, evicted work would come back only to starve.
+
+
+class Steward:
+    def __init__(self) -> None:
+        self._advisor, self._guard = Advisor(), Guard()
+        self._ramps, self._holds = _Timers(), _Timers()
+        self.refusal: str | None = None
+        """Why the last step's advice was not taken."""
+
+    def step(self, state: State, sample: Sample, *, advise: bool = True) -> tuple[State, Verdict]:
+        """Return the very same state if nothing is to change.
+
+        Under an outside advisor ours still runs, for the headroom and to be ready to take over.
+        """
+        relief = self._guard.observe(reclaim.scene_of(state, sample), sample)
+        verdict = self._advisor.advise(reclaim.situation_of(state), sample, relief.curbs.withdrawn)
+        self.refusal = None
+        try:
+            state = reclaim.advised(state, verdict.advice) if advise else state
+        except BadAdviceError as error:  # The guard has to act all the same.
+            self.refusal = f"its advice was refused: {error}"
+        state = reclaim.with_headroom(reclaim.relieved(state, relief), verdict.headroom)
+        ramp_up = state.settings.lending.ramp_up
+        ramping = [state.instances[name] for name in state.ramping]
+        state = reclaim.ramped_up(state, self._ramps.due(sample.time, ramping, lambda _: ramp_up))
+        held = [each for each in state.instances.values() if each.held]
+        due = self._holds.due(sample.time, held, lambda each: each.hold_seconds)
+        if verdict.headroom >= _LEAST_HEADROOM and not relief.memory_is_short:
+            short = relief.short_nodes
+            state = reclaim.released(state, [n for n in due if not _needs(state, n, short)])
+        return state, verdict
+
+
+def _needs(state: State, name: str, nodes: NodeSet) -> bool:
+    """Tell whether an instance could only return to one of these NUMA nodes."""
+    capacity, request = state.ledger.capacity, state.instances[name].workload.request
+    own = nodes_for(capacity, request, EMPTY) if nodes and request.site else EMPTY
+    return isinstance(own, NodeSet) and not own.isdisjoint(nodes)
+
+
+class _Timers:
+    """Each starts when its instance is first seen, so a new agent counts anew."""
+
+    def __init__(self) -> None:
+        self._since: dict[tuple[str, ProcessId | None], float] = {}
+
+    def due(
+        self, now: float, instances: list[Instance], seconds: Callable[[Instance], float]
+    ) -> list[str]:
+        keys = [(each.name, each.process) for each in instances]
+        self._since = {key: self._since.get(key, now) for key in keys}
+        return [
+            each.name
+            for each, key in zip(instances, keys, strict=True)
+            if now - self._since[key] >= seconds(each)
+        ]

@@ -1,0 +1,211 @@
+"""Everything that an agent has decided, as one value."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corelot.agent.state.instance import Instance, Phase
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.placement import Placement, emulator_cpus, housekeeping_cpus, place
+from corelot.allocate.pools.advice import NO_ADVICE, Advice
+from corelot.allocate.pools.layout import Pools
+from corelot.allocate.pools.reclaim import Curbs
+from corelot.allocate.power.object_index import Directory
+from corelot.allocate.power.plan import PowerPlan, plan_power
+from corelot.allocate.vcpus import pin_vcpus
+from corelot.auction.types import Bidder
+from corelot.host.enforcer import Confinement, ProcessId, ThreadPins
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.node import AgentSettings, Node, Traits
+from corelot.model.node_constraints import System
+from corelot.model.quantity import MILLI
+from corelot.model.refusal import Refusal
+from corelot.model.topology import Topology
+from corelot.model.tsc import Tsc
+from corelot.model.workload import RECLAIM, MemoryPolicy, Qos, Workload, WorkloadType
+
+
+class State(Struct, frozen=True, kw_only=True, eq=False):
+    node: str
+    boot: str
+    os: System = System.LINUX
+    settings: AgentSettings
+    default_reserved: CpuSet
+    """Fixed while work is placed. Hotplug could else move it onto someone's exclusive CPUs."""
+    instances: Mapping[str, Instance]
+    ledger: Ledger
+    pools: Pools
+    advice: Advice = NO_ADVICE
+    curbs: Curbs = Curbs()
+    """Not stored: a new agent measures for itself."""
+    lendable: CpuSet = EMPTY
+    """What `reclaim` would have without the curbs."""
+    host_tsc: Tsc | None = None
+    """What was discovered, once a VM made that worth asking. Not stored."""
+    refusals: Mapping[str, Refusal] = {}
+    """Why instances are queued, or their updates wait. Not stored."""
+    expected: Mapping[str, Workload] = {}
+    """Each `corelot run` for which room is being made. Not stored."""
+    awaiting: frozenset[str] = frozenset()
+    """The services and updates that have their room once some processes have ended. Not stored."""
+    deferred: frozenset[str] = frozenset()
+    """What stays out of the auction until then, if it is queued. Not stored."""
+    unattended: bool = False
+    """No agent runs that would start anything, so reclaimed work may use the CPUs kept for that."""
+
+    def with_instance(self, instance: Instance) -> "State":
+        return replace(self, instances={**self.instances, instance.name: instance})
+
+    def placement(self, name: str) -> Placement | None:
+        return self._curbed(name) if name in self.ledger.grants else None
+
+    def memory_policy(self, name: str) -> str:
+        """Return what a new process is to set, as in `bind:1`, or nothing."""
+        placed = self._place(name, self.pools)
+        return (
+            f"{placed.policy}:{placed.policy_nodes}"
+            if placed.policy and not self.settings.observe
+            else ""
+        )
+
+    @property
+    def traits(self) -> Traits:
+        traits = replace(self.settings.traits, os=self.os)
+        return replace(traits, tsc=self.host_tsc) if self.host_tsc and not traits.tsc else traits
+
+    def vcpu_pins(self, name: str) -> dict[int, CpuSet]:
+        """Return the CPUs of a VM's vCPUs by thread id, in the guest's order."""
+        cores, cpus = self.instances[name].vcpus, self._place(name, self.pools).cpus
+        pins = pin_vcpus(cores, cpus, self.ledger.capacity.topology)
+        return {thread: pins[thread] for core in cores for thread in core}
+
+    @property
+    def dedicated(self) -> CpuSet:
+        return CpuSet.union(self.ledger.kept_for(g) for g in self.ledger.grants.values() if g.cpus)
+
+    @property
+    def units(self) -> dict[str, str]:
+        """Those of the instances that have a place."""
+        return {name: unit for name in self.ledger.grants if (unit := self.instances[name].unit)}
+
+    @property
+    def ramping(self) -> frozenset[str]:
+        return frozenset(name for name in self.ledger.grants if self.instances[name].ramping)
+
+    @property
+    def uncurbed_pools(self) -> Pools:
+        return {**self.pools, RECLAIM: self.lendable}
+
+    @property
+    def power(self) -> PowerPlan:
+        """Curbs come and go within seconds, and clocks do not follow them."""
+        return plan_power(self.ledger, self.uncurbed_pools)
+
+    def ramps_up(self, workload: Workload) -> bool:
+        return workload.request.qos is Qos.SHARED and self.settings.lending.ramp_up > 0
+
+    def named(self, name: str) -> list[str]:
+        """Return the instances of the workload with this name, or else the one instance."""
+        found = [key for key, each in self.instances.items() if each.workload.name == name]
+        return found or ([name] if name in self.instances else [])
+
+    def bidder(self) -> Bidder:
+        placed = [self.instances[name] for name in self.ledger.grants]
+        services = [each for each in placed if each.workload.type is not WorkloadType.TASK]
+        return Bidder(
+            self.node,
+            self.traits,
+            self.ledger,
+            instances=Counter(each.workload.name for each in services),
+            tasks=len(placed) - len(services),
+            starting=sum(map(self.is_starting, self.ledger.grants)),
+        )
+
+    def is_up_for_auction(self, name: str) -> bool:
+        instance = self.instances.get(name)
+        queued = instance is not None and instance.phase is Phase.QUEUED and not instance.held
+        return queued and name not in self.deferred
+
+    def is_starting(self, name: str) -> bool:
+        """One that has no CPU to start on may wait for long, and must hold up nobody."""
+        placement = self.instances[name].phase is Phase.STARTING and self.placement(name)
+        return bool(placement and placement.cpus)
+
+    def confinements(self) -> dict[str, Confinement]:
+        """Return what should hold for each instance that has a process."""
+        wanted = {}
+        for name, grant in self.ledger.grants.items():
+            instance, request = self.instances[name], grant.request
+            if instance.process is None:
+                continue
+            placed, limits = self._curbed(name), instance.workload.limits
+            # A cpuset of its own nodes would keep it from spilling.
+            spills = placed.policy is MemoryPolicy.PREFERRED
+            nodes = self.ledger.capacity.memory_nodes if spills else placed.nodes
+            cpus = placed.cpus or self._place(name, self.uncurbed_pools).cpus
+            # What is being stopped has to run, or it could not act on the signal. With every
+            # CPU dedicated it stays on those that it had last.
+            if instance.ending and not cpus:
+                cpus = self.ledger.open or self.ledger.capacity.reserved
+            borrows = self.unattended and not cpus and request.qos is Qos.RECLAIMED
+            cpus = self._vacant() if borrows else cpus
+            wanted[name] = Confinement(
+                process=instance.process,
+                cpus=cpus,
+                # Its grant may be its successor's already, and moving its pages would be wasted.
+                nodes=EMPTY if instance.ending else nodes,
+                millicores=request.millicores,
+                exclusive=request.qos is Qos.DEDICATED,
+                idle=instance.workload.request.qos is Qos.RECLAIMED,
+                paused=not (placed.cpus or instance.ending or (borrows and cpus)),
+                # A quota throttles even a process that has its CPUs to itself.
+                limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
+                unit=instance.unit,
+            )
+            if request.emulator:
+                wanted[name] = self._thread_by_thread(name, wanted[name])
+        return wanted
+
+    def own_confinement(self, agent: ProcessId) -> Confinement:
+        cpus, nodes = housekeeping_cpus(self.ledger, self.pools), self.ledger.capacity.memory_nodes
+        return Confinement(process=agent, cpus=cpus, nodes=nodes, millicores=MILLI)
+
+    def _thread_by_thread(self, name: str, whole: Confinement) -> Confinement:
+        """It is given all open CPUs, so that its cpuset need not follow each change of `share`."""
+        others = emulator_cpus(self.ledger, self.pools, self.ledger.grants[name]) or whole.cpus
+        threads = ThreadPins(self.vcpu_pins(name), others)
+        return replace(whole, cpus=whole.cpus | self.ledger.open | others, threads=threads)
+
+    def _vacant(self) -> CpuSet:
+        grants = self.ledger.grants.items()
+        vacant = CpuSet.union(g.cpus for name, g in grants if not self.instances[name].process)
+        return vacant - self.ledger.capacity.topology.isolated
+
+    def _curbed(self, name: str) -> Placement:
+        placed = self._place(name, self.pools)
+        paused = placed.pool == RECLAIM and name in self.curbs.paused
+        return replace(placed, cpus=EMPTY) if paused else placed
+
+    def _place(self, name: str, pools: Pools) -> Placement:
+        grant, moved_to = self.ledger.grants[name], self.advice.members.get(name, "")
+        ramping = self.instances[name].ramping and grant.request.qos is Qos.SHARED
+        return place(self.ledger, pools, grant, moved_to=moved_to, ramping=ramping)
+
+
+def capacity_of(
+    node: str,
+    topology: Topology,
+    settings: AgentSettings,
+    default_reserved: CpuSet,
+    elsewhere: CpuSet = EMPTY,
+) -> Capacity:
+    offer = settings.offer
+    if settings.power_objects:
+        here = Node(name=node, topology=topology, offer=offer, traits=settings.traits)
+        offer = Directory(settings.power_objects).offer_of(here)
+    if offer.reserved_cpus is None:
+        offer = replace(offer, reserved_cpus=default_reserved)
+    return Capacity.of(topology, replace(offer, elsewhere=elsewhere))

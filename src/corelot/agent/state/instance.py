@@ -1,0 +1,171 @@
+"""The life of one instance, as values. These are stored, so fields and members keep their names."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corelot.allocate.placement import Placement
+from corelot.auction.types import Item
+from corelot.host.enforcer import NOBODY, ProcessId
+from corelot.model.workload import Workload, WorkloadType
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 60.0
+_FIRST_HOLD, _LONGEST_HOLD = 10.0, 600.0
+_SETTLED_AFTER = 30.0  # A service that ran this many seconds starts its back-off anew.
+
+
+class Phase(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    BACKOFF = "backoff"
+    INACTIVE = "inactive"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    LOST = "lost"
+
+
+FINISHED = frozenset({Phase.SUCCEEDED, Phase.FAILED, Phase.LOST})
+
+
+class Ending(StrEnum):
+    """Why a process is being stopped."""
+
+    REMOVE = "remove"
+    UPDATE = "update"
+    SHUTDOWN = "shutdown"
+    """The host is shutting down, and it is to start again at boot."""
+    EVICT = "evict"
+    EVICT_AT_ONCE = "evict_at_once"
+    """Stored state may have it. It means the same as `EVICT`."""
+
+
+EVICTIONS = frozenset({Ending.EVICT, Ending.EVICT_AT_ONCE})
+
+
+class Exit(Struct, frozen=True):
+    status: int | None
+    seconds: float = 0.0
+    ran: bool = True
+    """False when it never left its gate."""
+    problem: str = ""
+    """Why its command could not be started."""
+    last_words: str = ""
+    cause: str = ""
+    """What its status alone does not tell, as in "was killed by the OOM killer"."""
+
+
+class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    workload: Workload
+    """What is in effect. Its one index is this instance's."""
+    update: Workload | None = None
+    """What was applied since, and waits for room or for the process to stop."""
+    phase: Phase = Phase.QUEUED
+    process: ProcessId | None = None
+    ending: Ending | None = None
+    attached: bool = False
+    """Its process is a `corelot run`, and it is forgotten when its tree has ended."""
+    restarts: int = 0
+    failures: int = 0
+    """Quick exits in a row."""
+    exit_status: int | None = None
+    message: str = ""
+    last_exit: str = ""
+    """The `cause` of its last exit, which would else be forgotten when it restarts."""
+    inherited: dict[str, str] = {}
+    """The PATH and the locale of the command that applied it."""
+    ran_on: Placement | None = None
+    ramping: bool = False
+    evictions: int = 0
+    evicted_for: str = ""
+    """The reason for the last one."""
+    held: bool = False
+    """It is queued after an eviction, and not to be placed yet."""
+    tsc_hz: int | None = None
+    """The rate that a VM was last started at."""
+    vcpus: tuple[tuple[int, ...], ...] = ()
+    """The thread ids of a pinned VM's vCPUs, guest core by guest core."""
+    migrated: bool = False
+    """Its guest has moved away, so to start it here again would make two of it."""
+    pod: str = ""
+    """The uid of the Kubernetes pod that it is. The kubelet starts and stops its processes."""
+    unmanaged: bool = False
+    """It is a pod that did not ask for corelot, and stays in `share` whatever it does."""
+
+    @property
+    def name(self) -> str:
+        workload = self.workload
+        return workload.name if self.pod else workload.instance_name(workload.indices[0])
+
+    @property
+    def unit(self) -> str:
+        return self.workload.launch.unit
+
+    @property
+    def own_process(self) -> ProcessId | None:
+        """Its process, unless the kubelet or systemd starts and stops that."""
+        return None if self.pod or self.unit else self.process
+
+    @property
+    def item(self) -> Item:
+        return Item(self.name, self.workload, self.workload.indices[0])
+
+    @property
+    def wanted(self) -> Workload:
+        return self.update or self.workload
+
+    @property
+    def backoff_seconds(self) -> float:
+        return min(_FIRST_BACKOFF * 2.0 ** min(self.failures - 1, 20), _LONGEST_BACKOFF)
+
+    @property
+    def hold_seconds(self) -> float:
+        return min(_FIRST_HOLD * 2.0 ** min(self.evictions - 1, 20), _LONGEST_HOLD)
+
+    def anew(self, workload: Workload) -> "Instance":
+        """Return it queued, with nothing of its runs but what the user is to see of them."""
+        return Instance(workload=workload, inherited=self.inherited, last_exit=self.last_exit)
+
+    def started(self, process: ProcessId, *, ramping: bool = False) -> "Instance":
+        restarts = self.restarts + (self.phase is Phase.BACKOFF)
+        return replace(
+            self, phase=Phase.STARTING, process=process, restarts=restarts, ramping=ramping
+        )
+
+    def running(self) -> "Instance":
+        return replace(self, phase=Phase.RUNNING, message="", migrated=False)
+
+    def resting(self, message: str) -> "Instance":
+        """Return it with a unit that does not run, and is confined for when it does."""
+        return replace(self, phase=Phase.INACTIVE, process=NOBODY, ramping=False, message=message)
+
+    def ended(self, how: Exit) -> "Instance | None":
+        """Return what becomes of it when its tree is gone, or None if it is to be forgotten."""
+        if self.attached or self.ending is Ending.REMOVE:
+            return None
+        idle = replace(
+            self, process=None, ending=None, ramping=False, vcpus=(), last_exit=how.cause
+        )
+        if self.ending in EVICTIONS:
+            return replace(idle, workload=self.wanted, update=None, phase=Phase.QUEUED, held=True)
+        has_left = self.ending is Ending.SHUTDOWN and self.migrated
+        if (self.ending and not has_left) or not how.ran:
+            return replace(idle, phase=Phase.STARTING)
+        if how.problem or how.cause:
+            message = how.problem or f"it {how.cause}"
+        elif how.status is None:
+            message = "it ended with nobody to see it, so its exit status is unknown"
+        else:
+            message = f"exited with status {how.status}"
+        if how.last_words and how.last_words.removeprefix("corelot: ") not in message:
+            message += f"; its log ends: {how.last_words}"
+        idle = replace(idle, exit_status=how.status, message=message)
+        if self.workload.type is WorkloadType.SERVICE:
+            failures = 1 if how.seconds >= _SETTLED_AFTER else self.failures + 1
+            return replace(idle, phase=Phase.BACKOFF, failures=failures)
+        if how.problem or how.status:
+            return replace(idle, phase=Phase.FAILED)
+        if how.status is None:
+            return replace(idle, phase=Phase.LOST)
+        return replace(idle, phase=Phase.SUCCEEDED, message=how.cause and message)

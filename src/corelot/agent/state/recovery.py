@@ -1,0 +1,84 @@
+"""From what an earlier agent stored to the state of this one. No I/O."""
+
+from msgspec.structs import replace
+
+from corelot.agent.state import transitions
+from corelot.agent.state.agent_state import State, capacity_of
+from corelot.agent.state.instance import Exit, Phase
+from corelot.agent.store.state_store import Stored
+from corelot.allocate.allocatable import default_reserved
+from corelot.allocate.hotplug import refit, refit_after_reboot
+from corelot.allocate.pools.advice import NO_ADVICE
+from corelot.auction.filters import headroom
+from corelot.model.cpuset import EMPTY
+from corelot.model.node import AgentSettings
+from corelot.model.node_constraints import System
+from corelot.model.topology import Topology
+from corelot.model.tsc import Tsc
+from corelot.model.workload import RECLAIM, Qos, WorkloadType
+
+
+def recover(
+    stored: Stored,
+    settings: AgentSettings,
+    topology: Topology,
+    *,
+    node: str,
+    boot: str,
+    host_tsc: Tsc | None = None,
+    os: System = System.LINUX,
+) -> State:
+    header = stored.header
+    rebooted = header.boot != boot
+    reserved = default_reserved(topology) if rebooted else header.default_reserved
+    capacity = capacity_of(node, topology, settings, reserved)
+    state = State(
+        node=node,
+        boot=boot,
+        os=os,
+        settings=settings,
+        default_reserved=reserved,
+        instances=stored.instances,
+        ledger=refit(capacity, stored.grants),
+        pools=header.pools,
+        advice=NO_ADVICE if rebooted else header.advice,
+        host_tsc=host_tsc,
+        lendable=header.pools.get(RECLAIM, EMPTY),
+    )
+    return _after_reboot(state, stored) if rebooted else transitions.settle(_cautious(state))
+
+
+def _cautious(state: State) -> State:
+    """Headroom is not stored, so work that waits for some goes on waiting for the first sample."""
+    ledger, queued = state.ledger, (i for i in state.instances.values() if i.phase is Phase.QUEUED)
+    if not any(each.workload.request.qos is Qos.RECLAIMED for each in queued):
+        return state
+    withheld = max(headroom(ledger) - ledger.reclaimed, 0)
+    return replace(state, ledger=replace(ledger, withheld=withheld))
+
+
+def _after_reboot(state: State, stored: Stored) -> State:
+    """Every process is gone, and its pid may be a stranger's."""
+    instances = dict(state.instances)
+    for name, instance in state.instances.items():
+        if instance.process:
+            # A VM starts again with its host, as a service does.
+            again = instance.workload.type is WorkloadType.VM and not instance.migrated
+            after = instance.ended(Exit(None, ran=not again))
+            if after is None:
+                del instances[name]
+            else:
+                instances[name] = replace(after, message="the machine was restarted")
+    placed = (Phase.STARTING, Phase.BACKOFF)
+    grants = {
+        n: g for n, g in stored.grants.items() if n in instances and instances[n].phase in placed
+    }
+    ledger = refit_after_reboot(state.ledger.capacity, grants)
+    for name, instance in instances.items():
+        if name in ledger.grants:
+            instances[name] = replace(instance, phase=Phase.STARTING, failures=0)
+        elif name in grants:
+            instances[name] = replace(instance.anew(instance.wanted), restarts=instance.restarts)
+        elif instance.update:
+            instances[name] = transitions.finished(instance, instance.update)
+    return transitions.settle(replace(state, instances=instances, ledger=ledger))

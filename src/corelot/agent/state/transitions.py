@@ -1,0 +1,343 @@
+"""From one state of the agent to the next. No I/O: the agent stores the result, then applies it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+
+from msgspec.structs import replace
+
+from corelot.agent.state import preemption, reclaim
+from corelot.agent.state.agent_state import State, capacity_of
+from corelot.agent.state.instance import FINISHED, Ending, Exit, Instance, Phase
+from corelot.allocate.admission import admit, resizable
+from corelot.allocate.allocatable import default_reserved
+from corelot.allocate.hotplug import heal, refit
+from corelot.allocate.node_state import Grant, Ledger, may_spill
+from corelot.allocate.placement import policy_of
+from corelot.auction.filters import fit, mismatch, regrant_for
+from corelot.auction.types import Item
+from corelot.formats.qemu_command import without_incoming
+from corelot.formats.text.limits import agent_instances
+from corelot.host.enforcer import ProcessId
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.errors import CorelotError, InputError, suggest
+from corelot.model.node import AgentSettings
+from corelot.model.refusal import Reason, Refusal, some_of
+from corelot.model.topology import Topology
+from corelot.model.workload import MemoryPolicy, Qos, Workload, WorkloadType
+
+_MOST_HOLDERS_NAMED = 8
+_KEPT_FOR_A_SERVICE = Refusal(Reason.EVICTED, lambda: "needs room that is kept for a service")
+
+
+class Change(StrEnum):
+    CREATED = "created"
+    UNCHANGED = "unchanged"
+    UPDATED = "updated"
+    RESTARTED = "restarted"
+    REMOVED = "removed"
+
+
+def apply(state: State, workloads: Sequence[Workload]) -> tuple[State, dict[str, Change]]:
+    """Queue new instances and update changed ones. Other workloads are left as they are."""
+    wanted = {workload.name: workload for workload in workloads}
+    others = sum(each.workload.name not in wanted for each in state.instances.values())
+    agent_instances().add(others + sum(len(workload.indices) for workload in workloads))
+    instances, changes = dict(state.instances), {}
+    for workload in workloads:
+        for index in workload.indices:
+            name, one = workload.instance_name(index), replace(workload, indices=(index,))
+            instances[name], changes[name] = _applied(instances.get(name), one)
+    surplus = [
+        n for n, each in instances.items() if each.workload.name in wanted and n not in changes
+    ]
+    refusals = {
+        n: r for n, r in state.refusals.items() if changes.get(n) in (None, Change.UNCHANGED)
+    }
+    state = _without(replace(state, instances=instances, refusals=refusals), surplus)
+    state = settle(state)
+    for name, change in changes.items():  # Only its new grant tells that it gains a NUMA node.
+        if change is Change.UPDATED and state.instances[name].ending:
+            changes[name] = Change.RESTARTED
+    return state, changes | dict.fromkeys(surplus, Change.REMOVED)
+
+
+def stop(state: State, names: Sequence[str]) -> tuple[State, list[str]]:
+    """Remove workloads or single instances, and return the instances."""
+    stopped: dict[str, None] = {}
+    for name in names:
+        if not (found := state.named(name)):
+            known = sorted({each.workload.name for each in state.instances.values()})
+            advice = suggest(name, known) if known else "the agent has no workloads"
+            raise InputError(f"nothing is called {name[:60]!r}; {advice}")
+        stopped |= dict.fromkeys(found)
+    return settle(_without(state, stopped)), list(stopped)
+
+
+def stop_all(state: State) -> State:
+    return settle(_without(state, state.instances))
+
+
+def expect(state: State, workload: Workload, process: ProcessId) -> State:
+    """Evict what is in the way of a process. Attach it once it is no longer `awaiting`."""
+    _check_attachable(state, workload, process)
+    name = workload.instance_name(0)
+    if name in state.expected:
+        raise CorelotError(f"another {workload.name} waits for room; use another --name")
+    if mismatch(state.node, state.traits, workload.needs) or workload.request.qos is Qos.RECLAIMED:
+        return state
+    after = settle(replace(state, expected={**state.expected, name: workload}))
+    return after if name in after.awaiting or after.ledger is not state.ledger else state
+
+
+def no_longer_expected(state: State, name: str) -> State:
+    return settle(_not_expecting(state, name)) if name in state.expected else state
+
+
+def attach(state: State, workload: Workload, process: ProcessId) -> State:
+    """Admit a process that exists already, now or not at all."""
+    _check_attachable(state, workload, process)
+    grant = mismatch(state.node, state.traits, workload.needs) or fit(
+        state.ledger, workload.request
+    )
+    if isinstance(grant, Refusal):
+        refusal = preemption.blaming_units(state, workload.request, grant)
+        short_of_cpus = grant.reason in (Reason.CPU, Reason.NUMA, Reason.HEADROOM)
+        raise CorelotError(f"no room: it {refusal.message}{_holders(state) * short_of_cpus}")
+    instance = Instance(workload=workload, attached=True)
+    instance = instance.started(process, ramping=state.ramps_up(workload)).running()
+    ledger = state.ledger.with_grant(instance.name, grant)
+    after = _not_expecting(replace(state.with_instance(instance), ledger=ledger), instance.name)
+    if preemption.displaces(state, after, instance.name):
+        raise CorelotError(f"no room: it {_KEPT_FOR_A_SERVICE.message}")
+    after = settle(after)
+    if not after.confinements()[instance.name].cpus:
+        cause = "every CPU is reserved, dedicated or a dedicated one's sibling"
+        raise CorelotError(f"no room: {cause}{_holders(state)}")
+    return after
+
+
+def award(state: State, items: Sequence[Item]) -> tuple[State, dict[str, Refusal]]:
+    """Admit what won an auction. If the state has changed so that some does not fit, admit none."""
+    instances, ledger = dict(state.instances), state.ledger
+    for item in items:
+        if state.is_up_for_auction(item.name) and item.name not in ledger.grants:
+            instance = instances[item.name]
+            workload = instance.workload
+            misfit = mismatch(state.node, state.traits, workload.needs)
+            grant = misfit or admit(ledger, workload.request)
+            if isinstance(grant, Refusal):
+                return state, dict.fromkeys((each.name for each in items), grant)
+            ledger = ledger.with_grant(item.name, grant)
+            instances[item.name] = replace(instance, phase=Phase.STARTING)
+    return settle(replace(state, instances=instances, ledger=ledger)), {}
+
+
+def refused(state: State, refusals: Mapping[str, Refusal]) -> State:
+    """Record why instances lost an auction."""
+    told = {
+        name: preemption.blaming_units(state, state.instances[name].workload.request, refusal)
+        for name, refusal in refusals.items()
+        if state.is_up_for_auction(name)
+    }
+    return replace(state, refusals={**state.refusals, **told})
+
+
+def ended(state: State, name: str, how: Exit) -> State:
+    """Record that an instance's whole tree is gone."""
+    before = state.instances[name]
+    after = before.ended(how)
+    if after is None:
+        return settle(_without(state.with_instance(replace(before, process=None)), [name]))
+    if after.phase in FINISHED:
+        after = finished(replace(after, ran_on=state.placement(name)), after.wanted)
+    elif after.phase is not Phase.QUEUED:
+        return settle(state.with_instance(after))
+    return settle(replace(state.with_instance(after), ledger=state.ledger.without(name)))
+
+
+def finished(task: Instance, workload: Workload) -> Instance:
+    """Apply a workload to a task that has ended. Only another process is a reason to run again."""
+    if _same_process(task.workload, workload):
+        return replace(task, workload=workload, update=None)
+    return task.anew(workload)
+
+
+def refitted(
+    state: State, topology: Topology, settings: AgentSettings, elsewhere: CpuSet | None = None
+) -> State:
+    """Follow a change of the machine, of the settings, or of what other agents have dedicated."""
+    if elsewhere is None:
+        elsewhere = EMPTY if settings.ignore_neighbours else state.ledger.capacity.offer.elsewhere
+    reserved = state.default_reserved if state.ledger.grants else default_reserved(topology)
+    capacity = capacity_of(state.node, topology, settings, reserved, elsewhere)
+    ledger = replace(refit(capacity, state.ledger.grants), withheld=state.ledger.withheld)
+    return settle(replace(state, settings=settings, default_reserved=reserved, ledger=ledger))
+
+
+def beside(state: State, theirs: CpuSet) -> State:
+    """Give up CPUs that other agents have dedicated, but none that shared work was promised."""
+    ledger, topology = state.ledger, state.ledger.capacity.topology
+    before, theirs = (
+        ledger.capacity.offer.elsewhere,
+        theirs & topology.cpus - ledger.capacity.reserved,
+    )
+    poolable = ledger.open | before - topology.isolated
+    spare = max(len(poolable) - ledger.demand.floor, 0)
+    unspared = sorted(theirs & poolable, key=lambda cpu: cpu not in before)[spare:]
+    after = theirs - CpuSet.of(unspared)
+    return state if after == before else refitted(state, topology, state.settings, after)
+
+
+def settle(state: State) -> State:
+    """Put free room to use, first for what is degraded and then for updates, and lay out pools.
+
+    Services that still have none evict reclaimed work.
+    """
+    state = replace(state, ledger=heal(_spilling(state)))
+    while True:
+        before = state.ledger
+        for name in [n for n, each in state.instances.items() if each.update and not each.ending]:
+            state = _try_update(state, state.instances[name])
+        if state.ledger is before:
+            state = preemption.make_room(state)
+        if state.ledger is before:  # One that shrank or went may have made room for another.
+            break
+    waiting = {
+        n for n, each in state.instances.items() if each.phase is Phase.QUEUED or each.update
+    }
+    refusals = {name: refusal for name, refusal in state.refusals.items() if name in waiting}
+    return reclaim.laid_out(replace(state, refusals=refusals))
+
+
+def _check_attachable(state: State, workload: Workload, process: ProcessId) -> None:
+    if workload.type is WorkloadType.VM:
+        raise InputError("type: corelot has to start a VM itself; use `corelot apply`")
+    if workload.launch.unit:
+        raise InputError("unit: systemd runs that; use `corelot apply`")
+    if state.named(workload.name):
+        raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
+    for name, each in state.instances.items():
+        if each.process == process:
+            raise CorelotError(f"this process is {name} already")
+
+
+def _not_expecting(state: State, name: str) -> State:
+    return replace(state, expected={n: each for n, each in state.expected.items() if n != name})
+
+
+def _holders(state: State) -> str:
+    """Those of `corelot run` come first: one lasts for as long as anything that it left behind."""
+    cpus = {name: grant.cpus for name, grant in state.ledger.grants.items() if grant.cpus}
+    names = sorted(cpus, key=lambda name: not state.instances[name].attached)
+    held = [f"{name} holds CPU {cpus[name]}" for name in names]
+    return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
+
+
+def _spilling(state: State) -> Ledger:
+    """Let work that was held to its NUMA nodes spill from them, once its process has ended."""
+    ledger = state.ledger
+    for name, grant in state.ledger.grants.items():
+        if not grant.spills and may_spill(grant.request, grant.nodes):
+            instance = state.instances[name]
+            if not instance.process or instance.phase is Phase.INACTIVE:
+                ledger = ledger.with_grant(name, replace(grant, spills=True))
+    return ledger
+
+
+def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change]:
+    if old is None:
+        return Instance(workload=workload), Change.CREATED
+    if old.attached:
+        raise InputError(f"{workload.name} was started by `corelot run`; stop it, or rename this")
+    if workload.type is WorkloadType.VM and old.phase is Phase.FAILED and not old.migrated:
+        return replace(old.anew(workload), tsc_hz=old.tsc_hz), Change.RESTARTED
+    if old.process and workload.miscount and workload != old.wanted:
+        raise InputError(
+            f"{workload.name} would be shut down and not start again: {workload.miscount}"
+        )
+    if workload == old.wanted and old.ending is not Ending.REMOVE:
+        return old, Change.UNCHANGED
+    if old.ending:
+        return replace(old, update=workload, ending=Ending.UPDATE), Change.RESTARTED
+    if old.phase is Phase.QUEUED:
+        return old.anew(workload), Change.UPDATED
+    if old.phase in FINISHED:
+        new, restart = finished(old, workload), not _same_process(old.workload, workload)
+    else:
+        new = replace(old, update=None if workload == old.workload else workload)
+        restart = _takes_restart(old, workload)
+    return new, Change.RESTARTED if restart else Change.UPDATED
+
+
+def _same_process(old: Workload, new: Workload) -> bool:
+    # A VM that has arrived need not keep the flag that it was received with.
+    arrived = old.type is WorkloadType.VM and new.launch.command == without_incoming(
+        old.launch.command
+    )
+    launch = replace(old.launch, command=new.launch.command) if arrived else old.launch
+    return (launch, old.type) == (new.launch, new.type)
+
+
+def _takes_restart(instance: Instance, new: Workload) -> bool:
+    old, rate = instance.workload, instance.tsc_hz
+    if instance.unit:  # It is moved as it runs.
+        return instance.unit != new.launch.unit
+    # Writing down the rate that it has changes nothing.
+    other_rate = new.needs.tsc_hz not in (None, rate) or (
+        new.lacks_rate and not old.lacks_rate and not rate
+    )
+    return other_rate or not _same_process(old, new) or not resizable(old.request, new.request)
+
+
+def _try_update(state: State, instance: Instance) -> State:
+    """A process is stopped for an update only once the update has its room."""
+    name, old, new = instance.name, instance.workload, instance.wanted
+    grant = _regrant(state, name, new)
+    if isinstance(grant, Refusal):
+        # A service goes on as it was, also through its restarts. An outdated task must not begin.
+        as_it_was = state.ledger.grants[name].request == old.request
+        if instance.process or (old.type is WorkloadType.SERVICE and as_it_was):
+            refusal = preemption.blaming_units(state, new.request, grant)
+            return replace(state, refusals={**state.refusals, name: refusal})
+        queued = state.with_instance(replace(instance.anew(new), restarts=instance.restarts))
+        return replace(queued, ledger=state.ledger.without(name))
+    # Only a process itself can extend its memory policy to another NUMA node.
+    other_nodes = grant.nodes != state.ledger.grants[name].nodes
+    if not instance.process:
+        instance = replace(
+            instance.anew(new),
+            phase=Phase.STARTING,
+            restarts=instance.restarts,
+            tsc_hz=instance.tsc_hz,
+        )
+    elif _takes_restart(instance, new) or (instance.own_process and other_nodes):
+        instance = replace(instance, ending=Ending.UPDATE)
+    else:
+        instance = replace(instance, workload=new, update=None)
+        if grant.spills and policy_of(state.ledger.grants[name]) is MemoryPolicy.BIND:
+            grant = replace(grant, spills=False)
+    refusals = {other: refusal for other, refusal in state.refusals.items() if other != name}
+    ledger = state.ledger.with_grant(name, grant)
+    return replace(state.with_instance(instance), ledger=ledger, refusals=refusals)
+
+
+def _regrant(state: State, name: str, new: Workload) -> Grant | Refusal:
+    ledger = state.ledger
+    grant = mismatch(state.node, state.traits, new.needs) or regrant_for(ledger, name, new.request)
+    if isinstance(grant, Grant) and new.request.qos is Qos.RECLAIMED:
+        after = replace(state, ledger=ledger.with_grant(name, grant))
+        if grant is not ledger.grants[name] and preemption.displaces(state, after, name):
+            return _KEPT_FOR_A_SERVICE
+    return grant
+
+
+def _without(state: State, names: Iterable[str]) -> State:
+    """Forget instances. One with a process stays, with its CPUs, until that has been stopped."""
+    instances, ledger = dict(state.instances), state.ledger
+    for name in names:
+        if instances[name].process:
+            instances[name] = replace(instances[name], ending=Ending.REMOVE, update=None)
+        else:
+            del instances[name]
+            ledger = ledger.without(name)
+    return replace(state, instances=instances, ledger=ledger)

@@ -1,0 +1,258 @@
+"""The agent's state as rows of a database, and of its spare copies."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import Instance
+from corelot.agent.store.backup import Spare
+from corelot.agent.store.database import DamagedError, Database, Statement, StoreError, files_of
+from corelot.allocate.node_state import Grant
+from corelot.allocate.pools.advice import NO_ADVICE, Advice
+from corelot.formats.text.struct_codec import decode, encode
+from corelot.host.linux.cgroup.root import CgroupRoot
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.errors import InputError
+from corelot.model.node import AgentSettings
+from corelot.model.quantity import MIB
+
+UNITS, ISOLATION = "units", "isolation"
+
+T = TypeVar("T")
+
+_MOST_RUNTIME_BYTES = 32 * MIB  # That folder is in memory, and the whole host needs its room.
+_USUAL_BYTES = 8 * MIB
+
+_DROP_INSTANCE = "DELETE FROM instances WHERE name = ?"
+# An update keeps the row id, which is the order of submission.
+_PUT_INSTANCE = """
+INSERT INTO instances VALUES (?, ?, ?)
+ON CONFLICT (name) DO UPDATE SET instance = excluded.instance, granted = excluded.granted
+"""
+
+
+class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    boot: str = ""
+    settings: AgentSettings = AgentSettings()
+    default_reserved: CpuSet = EMPTY
+    pools: dict[str, CpuSet] = {}
+    advice: Advice = NO_ADVICE
+
+
+def header_of(state: State) -> Header:
+    return Header(
+        boot=state.boot,
+        settings=state.settings,
+        default_reserved=state.default_reserved,
+        pools=dict(state.uncurbed_pools),
+        advice=state.advice,
+    )
+
+
+class StoredPower(Struct, frozen=True):
+    """The power settings as they were found, by folder and file."""
+
+    boot: str = ""
+    originals: dict[str, dict[str, str]] = {}
+
+
+class _Originals(Struct):
+    boot: str
+    originals: msgspec.Raw
+
+
+@dataclass
+class Stored:
+    header: Header = field(default_factory=Header)
+    cgroups: CgroupRoot | None = None
+    instances: dict[str, Instance] = field(default_factory=dict)
+    grants: dict[str, Grant] = field(default_factory=dict)
+    power: StoredPower = field(default_factory=StoredPower)
+    outside: dict[str, _Originals] = field(default_factory=dict)
+    """What units, or other processes and interrupts, have yet to be restored to."""
+    writes: int = 0
+    home: str = ""
+    """The one in which it was written, by which a copy is known."""
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether nothing is placed, and nothing is left to undo."""
+        return not (self.instances or self.cgroups or self.power.originals or self.outside)
+
+
+class Store:
+    """Each write is one transaction, and is on the disk when it returns."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        spare: Path | None = None,
+        runtime_spare: Path | None = None,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        self.warnings = warnings
+        self.problem: str | None = None
+        """Why the last write failed."""
+        self._database = Database(path)
+        bounds = (spare, None), (runtime_spare, _MOST_RUNTIME_BYTES)
+        self._spares = [Spare(each, most_bytes) for each, most_bytes in bounds if each]
+        try:
+            self._saved = _read(self._database)
+        except StoreError:
+            self._database.close()
+            raise
+        self._writes, self._has_room = self._saved.writes, False
+        self.mend()
+
+    def load(self) -> Stored:
+        self._saved = _read(self._database)
+        return self._saved
+
+    def save(self, state: State) -> None:
+        """Write what differs from the last state that was loaded or saved."""
+        old, header, grants = self._saved, header_of(state), dict(state.ledger.grants)
+        changed = [
+            (_PUT_INSTANCE, (name, encode(each), encode(grants[name]) if name in grants else None))
+            for name, each in state.instances.items()
+            if (each, grants.get(name)) != (old.instances.get(name), old.grants.get(name))
+        ]
+        gone = [(_DROP_INSTANCE, [name]) for name in old.instances if name not in state.instances]
+        if changed or gone or header != old.header:
+            self._write(_put("header", header), *changed, *gone)
+        self._saved = Stored(header, None, dict(state.instances), grants)
+
+    def save_cgroups(self, root: CgroupRoot | None) -> None:
+        self._write(_put("cgroups", root))
+
+    def save_home(self, home: Path) -> None:
+        self._write(_put("home", str(home)))
+
+    def save_power(self, power: StoredPower) -> None:
+        self._write(_put("power", power if power.originals else None))
+
+    def load_originals(self, key: str, boot: str, kind: type[T]) -> T | None:
+        """Those of an earlier boot are dropped, since that has restored them."""
+        found = _read(self._database).outside.get(key)
+        if found and found.boot == boot:
+            return _decode(self._database, bytes(found.originals), kind)
+        if found:
+            self.save_originals(key, boot, None)
+        return None
+
+    def save_originals(self, key: str, boot: str, originals: object) -> None:
+        found = _Originals(boot, msgspec.Raw(encode(originals))) if originals else None
+        self._write(_put(key, found))
+
+    def clear(self, *, keeping: AgentSettings | None = None) -> None:
+        """What was found outside our cgroups stays until it has been restored."""
+        header = Header(settings=keeping) if keeping else None
+        self._write(_put("header", header), _put("cgroups", None), ("DELETE FROM instances", ()))
+        self._saved = Stored()
+        with suppress(StoreError):
+            if self._database.size > _USUAL_BYTES:
+                self._has_room = False
+                for spare in self._spares:
+                    spare.drop()
+                self._database.shrink()
+
+    def forget_workloads(self) -> None:
+        """And the settings. All that is to be undone stays."""
+        self._write(_put("header", None), ("DELETE FROM instances", ()))
+        self._saved = Stored()
+
+    def mend(self) -> None:
+        """Make anew what was deleted, and try again what the disk has refused."""
+        with suppress(StoreError, OSError):
+            if not self._database.is_in_place():
+                self._replace_database()
+            if self.problem:
+                self._write()
+            if not self._has_room:
+                self._database.reserve_room()
+                self._has_room = True
+        for spare in self._spares:
+            spare.mend(self._database)
+
+    def close(self) -> None:
+        is_needed = False
+        with suppress(StoreError):
+            is_needed = self._database.is_in_place() and not _read(self._database).is_clear
+        for spare in self._spares:
+            spare.close()
+        self._database.close()
+        if is_needed:
+            self._database.keep_room()
+
+    def _replace_database(self) -> None:
+        """The files that were deleted are still open here, and have everything."""
+        path = self._database.path
+        draft = path.with_name(f"{path.name}.new")
+        for file in files_of(draft):
+            file.unlink()
+        with closing(Database(draft)) as database:
+            database.copy_from(self._database)
+        self._database.close()
+        for file in files_of(path):
+            file.unlink()
+        draft.replace(path)
+        self._database, self._has_room = Database(path), False
+
+    def _write(self, *statements: Statement) -> None:
+        counted = *statements, _put("writes", self._writes + 1)
+        try:
+            self._database.write(*counted)
+        except StoreError as error:
+            self.problem = str(error)
+            raise
+        self._writes, self.problem = self._writes + 1, None
+        for spare in self._spares:
+            spare.write(*counted)
+
+
+def read_stored(path: Path) -> Stored:
+    """Check a whole file, and leave it as it is. One that does not exist holds nothing."""
+    if not path.exists():
+        return Stored()
+    with closing(Database(path, read_only=True)) as database:
+        database.check()
+        return _read(database) if database.version else Stored()
+
+
+def _read(database: Database) -> Stored:
+    machine = dict(database.read("SELECT key, value FROM machine"))
+    outside = machine.keys() & {UNITS, ISOLATION}
+    stored = Stored(
+        header=_decode(database, machine.get("header", "{}"), Header),
+        power=_decode(database, machine.get("power", "{}"), StoredPower),
+        outside={key: _decode(database, machine[key], _Originals) for key in outside},
+        writes=_decode(database, machine.get("writes", "0"), int),
+        home=_decode(database, machine.get("home", '""'), str),
+    )
+    if "cgroups" in machine:
+        stored.cgroups = _decode(database, machine["cgroups"], CgroupRoot)
+    rows = database.read("SELECT name, instance, granted FROM instances ORDER BY rowid")
+    for name, instance, granted in rows:
+        stored.instances[name] = _decode(database, instance, Instance)
+        if granted:
+            stored.grants[name] = _decode(database, granted, Grant)
+    return stored
+
+
+def _decode(database: Database, text: str | bytes, kind: type[T]) -> T:
+    try:
+        return decode(text, kind)
+    except (msgspec.DecodeError, InputError, TypeError, UnicodeDecodeError) as error:
+        raise DamagedError(database.path, error) from None
+
+
+def _put(key: str, value: object) -> Statement:
+    if value is None:
+        return "DELETE FROM machine WHERE key = ?", [key]
+    return "REPLACE INTO machine VALUES (?, ?)", (key, encode(value))

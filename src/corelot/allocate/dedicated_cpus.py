@@ -1,0 +1,164 @@
+"""Choose the CPUs of dedicated work."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import product
+
+from corelot.allocate import cpu_selection
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.cpu_selection import Units
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.power.admission import allowed_cpus
+from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.workload import Request, Selection
+
+_SELECTORS: dict[Selection, Callable[[Units, CpuSet, int], CpuSet]] = {
+    Selection.PACKED: cpu_selection.packed,
+    Selection.CACHE: partial(cpu_selection.packed, by_cache=True),
+    Selection.SPREAD: cpu_selection.spread,
+}
+
+Tiers = Sequence[int]
+"""Ever wider masks of CPUs. Dedicated work uses one up before it takes from the next."""
+
+NO_TIERS: Tiers = ()
+_CPU_ZERO = 1
+
+
+def tiers_of(ledger: Ledger, own: CpuSet = EMPTY) -> Tiers:
+    """Rank the CPUs: free cores, then the core of CPU 0, then siblings of other dedicated work.
+
+    Siblings share execution units, and the kernel keeps timers and interrupts on CPU 0 that it
+    cannot move. `own` has those of the ledger's exclusive CPUs that are the workload's itself.
+    """
+    capacity = ledger.capacity
+    others = (ledger.held.mask & ~own.mask) | capacity.offer.elsewhere.mask
+    apart = ~capacity.topology.with_siblings(CpuSet(others)).mask if others else -1
+    return apart & ~capacity.units.core_zero, apart & ~_CPU_ZERO, apart, apart | ~_CPU_ZERO
+
+
+def narrowed(
+    capacity: Capacity, request: Request, tiers: Tiers, free: CpuSet, count: int, held: CpuSet
+) -> tuple[CpuSet, CpuSet]:
+    """Return the best of the free CPUs that suffice, and those of them to begin with.
+
+    Work that grows keeps all that it holds, and work that shrinks gives up its worst.
+    """
+    kept = held.mask & free.mask
+    shrinks = kept.bit_count() >= count
+    choice, sure = (kept, 0) if shrinks else (free.mask, kept)
+    for tier in tiers:
+        wider = sure | (choice & tier)
+        if wider.bit_count() >= count:
+            choice = wider
+            break
+        sure = wider
+    best = CpuSet(choice)
+    if request.whole_cores:
+        best = capacity.topology.with_siblings(best) & free
+    return best, CpuSet(sure or (choice if shrinks else 0))
+
+
+def takeable(
+    ledger: Ledger, request: Request, *, nodes: NodeSet = EMPTY, keeping: CpuSet = EMPTY
+) -> CpuSet:
+    """Return the open CPUs, of `nodes` if given, less enough on each for its bound shared work.
+
+    Shared work is left the last tier's CPUs, of those the slowest, and those in `keeping` only if
+    there are no others.
+    """
+    capacity, topology = ledger.capacity, ledger.capacity.topology
+    usable = ledger.open & capacity.cpus_on(nodes) if nodes else ledger.open
+    if request.power:
+        usable &= allowed_cpus(capacity, request.power)
+    if request.whole_cores:
+        usable = topology.whole_cores(usable)
+    if not ledger.demand.members:
+        return usable
+    return _less_floors(ledger, request, usable, nodes, keeping)
+
+
+def _less_floors(
+    ledger: Ledger, request: Request, usable: CpuSet, nodes: NodeSet, keeping: CpuSet
+) -> CpuSet:
+    capacity, topology = ledger.capacity, ledger.capacity.topology
+    order: list[int] = []
+    rest = usable.mask
+    for node in nodes or ledger.cells:
+        if not (demand := ledger.cells[node].demand).members:
+            continue
+        order = order or _worst_first(ledger, request, keeping)
+        on_node = ledger.open.mask & capacity.cells[node].cpus.mask
+        short = demand.floor - (on_node & ~rest).bit_count()
+        for part in order:
+            if short <= 0:
+                break
+            if free := on_node & rest & part:
+                if free.bit_count() > short:
+                    free = cpu_selection.least_useful(capacity.units, CpuSet(free), short).mask
+                if request.whole_cores:
+                    free = topology.with_siblings(CpuSet(free)).mask
+                rest, short = rest & ~free, short - free.bit_count()
+    return CpuSet(rest)
+
+
+def _worst_first(ledger: Ledger, request: Request, keeping: CpuSet) -> list[int]:
+    topology = ledger.capacity.topology
+    kept = topology.with_siblings(keeping) if request.whole_cores else keeping
+    outside = [*(~tier for tier in reversed(tiers_of(ledger, keeping))), -1]
+    kinds = [*(kind.mask for kind in reversed(topology.core_types)), -1]
+    return [*(part & kind & ~kept.mask for part in outside for kind in kinds), -1]
+
+
+def choose_cpus(
+    capacity: Capacity, request: Request, free: CpuSet, count: int, *, held: CpuSet = EMPTY
+) -> CpuSet:
+    """Return `count` of the free CPUs: those `held` already, then the nearest and fastest."""
+    topology = capacity.topology
+    way = capacity.units, request.selection, request.whole_cores
+    if held or topology.core_types:
+        chosen = EMPTY
+        rings = _rings(capacity, request, held) if held else ()
+        for ring, kind in product((*rings, free), (*topology.core_types, free)):
+            candidates = (free & ring & kind) - chosen
+            if wanted := min(count - len(chosen), len(candidates)):
+                chosen |= aligned(*way, candidates.mask, wanted)
+    else:
+        chosen = aligned(*way, free.mask, count)
+    return topology.with_siblings(chosen) & free if request.whole_cores else chosen
+
+
+def _rings(capacity: Capacity, request: Request, held: CpuSet) -> list[CpuSet]:
+    """Return ever wider surroundings of the CPUs that a workload holds."""
+    topology = capacity.topology
+    cores = topology.with_siblings(held)
+    caches = CpuSet.union(cache for cache in topology.llcs if cache & held)
+    nodes = capacity.cpus_on(topology.nodes_of(held))
+    if request.selection is Selection.SPREAD:
+        return [held, nodes - cores, nodes]
+    if request.selection is Selection.DISTRIBUTED:
+        return [held, cores, nodes]
+    return [held, cores, caches & nodes, nodes]
+
+
+@lru_cache(maxsize=4096)  # In a large auction, the nodes of one model pass through the same states.
+def aligned(units: Units, way: Selection, whole_cores: bool, free: int, count: int) -> CpuSet:
+    """Select, and if that straddles more NUMA nodes than it must, select again within fewer."""
+    if way is Selection.DISTRIBUTED:
+        group = units.topology.threads_per_core if whole_cores else 1
+        return cpu_selection.distributed(units, CpuSet(free), count, group=group)
+    select = _SELECTORS[way]
+    chosen = select(units, CpuSet(free), count)
+    nodes = [node & free for node in units.nodes if node & free]
+    spanned = sum(1 for node in nodes if node & chosen.mask)
+    if spanned == 1:
+        return chosen
+    nodes.sort(key=int.bit_count)
+    fewer: list[int] = []
+    missing = count
+    while missing > 0:
+        roomiest = max(nodes, key=int.bit_count)
+        fewer.append(next((node for node in nodes if node.bit_count() >= missing), roomiest))
+        nodes.remove(fewer[-1])
+        missing -= fewer[-1].bit_count()
+    return select(units, CpuSet(sum(fewer)), count) if len(fewer) < spanned else chosen

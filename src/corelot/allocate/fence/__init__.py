@@ -1,0 +1,1 @@
+"""Decide which CPUs the rest of the host loses to dedicated work. No I/O."""

@@ -1,0 +1,1 @@
+"""Turn the sizes of pools into cpusets. No I/O."""

@@ -1,0 +1,69 @@
+"""Whether a machine can give dedicated work the profile that it names."""
+
+from functools import lru_cache
+
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.node_state import Ledger
+from corelot.allocate.power.resolve_profile import Resolved, resolve
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.power import RESOURCE_PREFIX, PowerProfile
+from corelot.model.quantity import MILLI
+from corelot.model.refusal import Reason, Refusal, counted
+from corelot.model.workload import Request
+
+_UNDEFINED = "no profile has that name"
+_UNKNOWN_RANGE = "the machine's clock speeds are not known"
+
+
+@lru_cache(maxsize=16384)
+def offered(capacity: Capacity, name: str) -> Resolved:
+    """Resolve the profile that a workload names."""
+    topology = capacity.topology
+    profile = capacity.offer.power_objects.all_profiles().get(name)
+    found = resolve(profile, topology) if profile and not profile.shared else None
+    if found and (topology.controls.khz or not found.clocks) and found.able:
+        return found
+    # Where there is nothing to judge by, a node that advertises the profile is believed.
+    judged = found and (topology.controls.khz or (found.profile.optional and not found.able))
+    if RESOURCE_PREFIX + name in capacity.amounts and not judged:
+        clocks = found.clocks if found else ()
+        return Resolved(profile or PowerProfile(name=name), topology.cpus, clocks)
+    if found is None:
+        return Resolved(PowerProfile(name=name), EMPTY, obstacle=_UNDEFINED)
+    return Resolved(found.profile, EMPTY, obstacle=found.obstacle or _UNKNOWN_RANGE)
+
+
+def allowed_cpus(capacity: Capacity, name: str) -> CpuSet:
+    """Return the CPUs that work with this profile may be given."""
+    found = offered(capacity, name)
+    return capacity.eligible if found.profile.optional else capacity.eligible & found.able
+
+
+def impossibility(capacity: Capacity, name: str) -> str:
+    """Return why work with this profile could never run here, if that is the profile's fault."""
+    found = offered(capacity, name)
+    hopeless = found.impossible and not found.able and not found.profile.optional
+    return f"the profile {name} cannot be had: {found.obstacle}" if hopeless else ""
+
+
+def millicores_for(ledger: Ledger, name: str) -> float:
+    """Return how much the profile leaves its work to choose from. Infinity if it is no limit."""
+    allowed = allowed_cpus(ledger.capacity, name)
+    unlimited = allowed == ledger.capacity.eligible
+    return float("inf") if unlimited else len(allowed & ledger.open) * MILLI
+
+
+def check_profile(ledger: Ledger, request: Request) -> Refusal | None:
+    if (left := millicores_for(ledger, request.power)) >= request.millicores:
+        return None
+
+    def explain() -> str:
+        found = offered(ledger.capacity, request.power)
+        if not found.able:
+            return f"needs the power profile {request.power}; {found.obstacle}"
+        return (
+            f"needs {counted(request.millicores // MILLI, 'CPU')} with the power profile "
+            f"{request.power}; {int(left) // MILLI} of {found.able} are free, and {found.obstacle}"
+        )
+
+    return Refusal(Reason.POWER, explain)

@@ -1,0 +1,175 @@
+"""What a node's own key and its objects ask of it, whatever runs there.
+
+What is impossible is left out whole and named as a fault, so one bad object stops no other.
+"""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.power.resolve_profile import READ_ONLY, Resolved, resolve, unknown_idle_state
+from corelot.allocate.power.uncore import DieLimits, resolve_uncore
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.errors import suggest
+from corelot.model.power_objects import CStates, PowerWorkload, title
+from corelot.model.workload import RESERVE
+
+OWN_KEY = "power"
+
+_WAITS = "it waits for the profile {}, which is not defined"
+
+
+class Fault(NamedTuple):
+    subject: str
+    """An object's title, or a key such as `power.share`."""
+    cause: str
+    profile: str = ""
+    """The one that it binds, if that is what cannot be had."""
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.cause}"
+
+
+@dataclass
+class Rules:
+    pools: dict[str, Resolved] = field(default_factory=dict)
+    """From the node's own key."""
+    everywhere: Resolved | None = None
+    """From its shared PowerWorkload: for all CPUs that nothing else claims."""
+    reserved: list[tuple[CpuSet, Resolved | None]] = field(default_factory=list)
+    """The CPUs which that one leaves out."""
+    pinned: list[tuple[CpuSet, Resolved]] = field(default_factory=list)
+    cstates: CStates | None = None
+    uncore: DieLimits = ()
+    faults: list[Fault] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@lru_cache(maxsize=1024)
+def rules_of(capacity: Capacity) -> Rules:
+    reader = _Reader(capacity)
+    reader.read_own_key()
+    reader.read_shared_workloads()
+    reader.read_pinned_workloads()
+    reader.read_cstates()
+    reader.read_uncore()
+    return reader.rules
+
+
+class _Reader:
+    def __init__(self, capacity: Capacity) -> None:
+        self.rules = Rules()
+        self._capacity, self._topology = capacity, capacity.topology
+        self._own, self._objects = capacity.offer.power, capacity.offer.power_objects
+        self._profiles = self._objects.all_profiles()
+
+    def read_own_key(self) -> None:
+        for pool, name in self._own.by_pool.items():
+            subject = f"{OWN_KEY}.{pool}"
+            cpus = self._capacity.reserved if pool == RESERVE else self._capacity.eligible
+            if name not in self._profiles:
+                self._fault(
+                    subject, f"no profile is called {name!r}; {suggest(name, self._profiles)}"
+                )
+            elif found := self._bind(subject, name, cpus):
+                self.rules.pools[pool] = found
+
+    def read_shared_workloads(self) -> None:
+        # The oldest stays, as in Intel's Power Manager, but by what it says and not by arrival.
+        rivals = sorted(
+            (each for each in self._objects.workloads if each.selector is not None),
+            key=lambda each: (not each.created, each.created, each.name),
+        )
+        titles = [f"{OWN_KEY}.share"] * bool(self._own.share) + [title(each) for each in rivals]
+        if len(titles) > 1:
+            self.rules.warnings.append(
+                f"conflict: {' and '.join(titles)} each bind the shared CPUs; "
+                f"only {titles[0]} counts"
+            )
+        if rivals and not self._own.share:
+            self._read_shared(rivals[0])
+
+    def read_pinned_workloads(self) -> None:
+        taken = EMPTY
+        for workload in self._objects.workloads:
+            if workload.selector is not None or not workload.cpus:
+                continue
+            cpus = self._present(title(workload), workload.cpus)
+            if cpus & taken:
+                cause = f"another PowerWorkload has CPU {cpus & taken}, and keeps it"
+                self.rules.warnings.append(f"conflict: {title(workload)}: {cause}")
+            if found := self._bind(title(workload), workload.profile, cpus - taken):
+                self.rules.pinned.append((cpus - taken, found))
+                taken |= cpus
+
+    def read_cstates(self) -> None:
+        for cstates in self._objects.cstates:
+            subject = title(cstates)
+            entries = [
+                cstates.shared,
+                *(idle for _, idle in (*cstates.by_profile, *cstates.by_cpu)),
+            ]
+            names = [name for idle in entries for name, _ in idle.states]
+            self._present(subject, CpuSet.of(cpu for cpu, _ in cstates.by_cpu))
+            if cause := unknown_idle_state(self._topology.controls, names):
+                self._fault(subject, cause)
+            elif not self._topology.controls.writable:
+                self._warn(subject, READ_ONLY)
+            else:
+                self.rules.cstates = cstates
+                for name in sorted(dict(cstates.by_profile).keys() - self._profiles.keys()):
+                    self._warn(subject, _WAITS.format(name))
+                if cstates.shared and not (self.rules.everywhere or "share" in self.rules.pools):
+                    self._warn(subject, "sharedPoolCStates waits for a shared profile on the node")
+
+    def read_uncore(self) -> None:
+        sources = [(f"{OWN_KEY}.uncore", self._own.uncore)] * bool(self._own.uncore)
+        sources += [(title(each), each.limits) for each in self._objects.uncores]
+        if not sources:
+            return
+        subject, limits = sources[0]
+        for other, _ in sources[1:]:
+            self.rules.warnings.append(f"conflict: {subject} and {other}; only {subject} counts")
+        if self._topology.controls.dies == ():
+            self._warn(subject, "the machine has no uncore frequency driver, so nothing is set")
+        elif not self._topology.controls.writable:
+            self._warn(subject, READ_ONLY)
+        elif isinstance(found := resolve_uncore(limits, self._topology), str):
+            self._fault(subject, found)
+        else:
+            self.rules.uncore = found
+
+    def _read_shared(self, workload: PowerWorkload) -> None:
+        subject, faults = title(workload), len(self.rules.faults)
+        reserved = [(self._present(subject, cpus), name) for cpus, name in workload.reserved]
+        rest = self._topology.cpus - CpuSet.union(cpus for cpus, _ in reserved)
+        shared = self._bind(subject, workload.profile, rest)
+        own = [(cpus, self._bind(subject, name, cpus) if name else None) for cpus, name in reserved]
+        if shared and len(self.rules.faults) == faults:
+            self.rules.everywhere, self.rules.reserved = shared, own
+
+    def _bind(self, subject: str, name: str, cpus: CpuSet) -> Resolved | None:
+        if name not in self._profiles:  # Objects arrive in any order, so this is no fault.
+            self._warn(subject, _WAITS.format(name))
+            return None
+        found = resolve(self._profiles[name], self._topology)
+        if found.able and cpus <= found.able:
+            return found
+        cause = f"the profile {name} cannot be had: {found.obstacle}"
+        if found.impossible and not found.profile.optional:
+            self.rules.faults.append(Fault(subject, cause, name))
+        else:
+            self._warn(subject, cause)
+        return None
+
+    def _present(self, subject: str, cpus: CpuSet) -> CpuSet:
+        if absent := cpus - self._topology.cpus - self._topology.offline:
+            self._warn(subject, f"CPU {absent} is not among the machine's {self._topology.cpus}")
+        return cpus & self._topology.cpus
+
+    def _fault(self, subject: str, cause: str) -> None:
+        self.rules.faults.append(Fault(subject, cause))
+
+    def _warn(self, subject: str, cause: str) -> None:
+        self.rules.warnings.append(f"{subject}: {cause}")

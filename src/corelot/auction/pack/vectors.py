@@ -1,0 +1,77 @@
+"""Requests and free room as vectors, with a place for each resource that the batch asks for.
+
+The vectors guide the search and promise nothing: only a node's own admission does.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from corelot.allocate.node_state import Ledger
+from corelot.auction.filters import headroom
+from corelot.auction.prefilter import Floats
+from corelot.model.quantity import MILLI
+from corelot.model.workload import Qos, Request
+
+CPU, _HEADROOM = 0, 1
+
+
+class Scale:
+    """Measures one batch against one fleet."""
+
+    def __init__(self, requests: Iterable[Request], ledgers: Sequence[Ledger]) -> None:
+        counts = Counter(requests)
+        self._names = sorted({name for request in counts for name in request.amounts})
+        self._in_cells = {name for request in counts for name in request.numa_amounts}
+        self._reclaims = any(request.qos is Qos.RECLAIMED for request in counts)
+        self.cell_axes = [CPU] + [
+            axis for axis, name in enumerate(self._names, _HEADROOM + 1) if name in self._in_cells
+        ]
+        """The resources that each NUMA node counts for itself."""
+        sizes = np.array([self.size(request) for request in counts], dtype=np.float64)
+        demand = (sizes.T * list(counts.values())).sum(axis=1)
+        self._rooms = np.array([self.room(ledger) for ledger in ledgers], dtype=np.float64)
+        self._in_use = np.array([bool(ledger.grants) for ledger in ledgers])
+        supply = self._rooms.sum(axis=0)
+        # A unit counts as its share of the supply, times how much of the supply is wanted.
+        per_unit = np.divide(1, supply, out=np.zeros_like(demand), where=supply > 0)
+        weights = np.minimum(demand * per_unit, 1) * per_unit
+        mean_node = (weights * supply).sum() / len(ledgers)
+        self.weights: Floats = weights / (mean_node or 1)
+
+    def size(self, request: Request) -> list[int]:
+        pooled = request.qos in (Qos.DEDICATED, Qos.SHARED)
+        cpu = request.millicores if pooled and not (request.site and request.isolated) else 0
+        reclaimed = request.millicores if request.qos is Qos.RECLAIMED else 0
+        return [cpu, reclaimed, *[request.amounts.get(name, 0) for name in self._names]]
+
+    def room(self, ledger: Ledger) -> list[int]:
+        reclaimable = headroom(ledger) - ledger.reclaimed if self._reclaims else 0
+        amounts = [ledger.amounts.get(name, 0) for name in self._names]
+        return [max(left, 0) for left in (ledger.free_millicores, reclaimable, *amounts)]
+
+    def cell_rooms(self, ledger: Ledger) -> list[list[int]]:
+        """Return what each NUMA node that takes bound work has left, along `cell_axes`."""
+        capacity, rooms = ledger.capacity, []
+        for node, room in ledger.cells.items():
+            cpus = (capacity.cells[node].cpus.mask & ledger.open.mask).bit_count()
+            if cpus and not room.closed and node in capacity.memory_nodes:
+                memory = [
+                    room.amounts.get(name, 0) for name in self._names if name in self._in_cells
+                ]
+                rooms.append([cpus * MILLI - room.demand.millicores, *memory])
+        return rooms
+
+    def bulk(self, vectors: Floats | Sequence[Sequence[int]]) -> Floats:
+        """Return one number for each vector, on a scale where the mean node's room is 1."""
+        bulks: Floats = (np.asarray(vectors, dtype=np.float64) * self.weights).sum(axis=-1)
+        return bulks
+
+    def fewest_nodes(self, requests: Iterable[Request]) -> int:
+        """Return a lower bound from totals alone. It exceeds the fleet if they cannot all fit."""
+        sizes = np.array([self.size(request) for request in requests], dtype=np.float64)
+        lacking = sizes.sum(axis=0) - self._rooms[self._in_use].sum(axis=0)
+        gained = np.sort(self._rooms[~self._in_use], axis=0)[::-1].cumsum(axis=0)
+        opened = (gained < lacking).sum(axis=0) + (lacking > 0)
+        return int(self._in_use.sum() + opened.max())

@@ -1,0 +1,180 @@
+"""Which nodes the pods that are there leave open to a newcomer, by kube-scheduler's rules."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corelot.auction.filter_masks import Mask, Matcher
+from corelot.auction.types import Bidder, Item
+from corelot.model.node_constraints import Needs
+from corelot.model.pod_constraints import ANY_ADDRESS, HostPort, Kin, Persona, Spread, Term
+from corelot.model.refusal import Reason, counted
+from corelot.model.selectors import SelectorIndex, fixed_labels
+
+_Counts = NDArray[np.int64]
+_ByNode = Counter[int]
+
+
+class Ban(NamedTuple):
+    reason: Reason
+    allowed: Mask
+    explain: Callable[[int], str]
+    """Why a node is not among them."""
+
+
+class _Group(NamedTuple):
+    """The pods that are all of these kin."""
+
+    kin: tuple[Kin, ...]
+    lasting: bool = False
+    """Only those that are not terminating."""
+
+    def includes(self, pod: Persona) -> bool:
+        return not (self.lasting and pod.terminating) and all(k.includes(pod) for k in self.kin)
+
+
+class Neighbourhood:
+    def __init__(self, bidders: Sequence[Bidder]) -> None:
+        self._size, self._matcher = len(bidders), Matcher(bidders)
+        self._pods: dict[Persona, _ByNode] = {}
+        self._with_label: defaultdict[tuple[str, str], list[Persona]] = defaultdict(list)
+        self._ports: defaultdict[tuple[int, str], dict[str, _ByNode]] = defaultdict(dict)
+        self._claims: Counter[str] = Counter()
+        self._averse: dict[Term, _ByNode] = {}
+        self._aversions: SelectorIndex[Term] = SelectorIndex()
+        self._members: dict[_Group, _ByNode] = {}
+        self._groups: SelectorIndex[_Group] = SelectorIndex()
+        for node, bidder in enumerate(bidders):
+            for pod in bidder.pods:
+                self.count(pod, node, 1)
+
+    def count(self, pod: Persona | None, node: int, change: int) -> None:
+        if pod is None:
+            return
+        if pod not in self._pods:
+            self._pods[pod] = Counter()
+            for label in pod.labels:
+                self._with_label[label].append(pod)
+        self._pods[pod][node] += change
+        for group in self._groups.selecting(pod.label_map):
+            if group.includes(pod):
+                self._members[group][node] += change
+        for port in pod.ties.ports:
+            by_address = self._ports[port.number, port.protocol]
+            by_address.setdefault(port.address, Counter())[node] += change
+        for claim in pod.ties.sole_claims:
+            self._claims[claim] += change
+        for term in pod.ties.aversions:
+            if term.kin.selector is not None and term not in self._averse:
+                self._aversions.add(term.kin.selector, term)
+            self._averse.setdefault(term, Counter())[node] += change
+
+    def bans(self, item: Item) -> list[Ban]:
+        if (pod := item.pod) is None:
+            return []
+        ties = pod.ties
+        bans = [
+            *map(self._for_port, ties.ports),
+            *(self._for_claim(claim) for claim in ties.sole_claims if self._claims[claim]),
+            *(self._for_spread(each, pod, item.workload.needs) for each in ties.spreads),
+            *self._for_attractions(pod),
+            *(self._for_aversion(term) for term in ties.aversions),
+            *(
+                self._against(term)
+                for term in self._aversions.selecting(pod.label_map)
+                if term.kin.includes(pod)
+            ),
+        ]
+        return [ban for ban in bans if not ban.allowed.all()]
+
+    def _for_port(self, port: HostPort) -> Ban:
+        users = self._ports[port.number, port.protocol].items()
+        clashing = (
+            on for at, on in users if at == port.address or ANY_ADDRESS in (at, port.address)
+        )
+        message = f"needs host port {port.number}/{port.protocol}, which is taken"
+        return Ban(Reason.PORTS, self._per_node(clashing) == 0, _saying(message))
+
+    def _for_claim(self, claim: str) -> Ban:
+        message = f"needs the ReadWriteOncePod claim {claim}, which another pod has"
+        return Ban(Reason.VOLUMES, np.zeros(self._size, dtype=np.bool_), _saying(message))
+
+    def _for_spread(self, spread: Spread, pod: Persona, needs: Needs) -> Ban:
+        matcher, key, kin = self._matcher, spread.term.key, spread.term.kin
+        eligible = np.logical_and.reduce([self._has(each.term.key) for each in pod.ties.spreads])
+        if spread.heeds_affinity:
+            eligible = eligible & matcher.selected(needs)
+        if spread.heeds_taints:
+            eligible = eligible & matcher.tolerated(needs)
+        # An empty selector counts no pod, though it selects the newcomer.
+        lasting = self._census(_Group((kin,), lasting=True)) * bool(kin.selector)
+        counts = self._per_domain(key, lasting * eligible)
+        domains = len(np.unique(matcher.column(key).codes[eligible]))
+        fewest = int(counts[eligible].min()) if domains >= max(spread.min_domains, 1) else 0
+        allowed = self._has(key) & (counts + kin.includes(pod) - fewest <= spread.max_skew)
+
+        def explain(node: int) -> str:
+            if not self._has(key)[node]:
+                return f"is spread over {key}, and the machine has no such label"
+            return (
+                f"is spread over {key} with a skew of at most {spread.max_skew}; the machine's has "
+                f"{counted(int(counts[node]), 'such pod')}, and the emptiest counts as {fewest}"
+            )
+
+        return Ban(Reason.SPREAD, allowed, explain)
+
+    def _for_attractions(self, pod: Persona) -> Iterator[Ban]:
+        """Only a pod that meets all the terms counts for any of them."""
+        if not (terms := pod.ties.attractions):
+            return
+        friends = self._census(group := _Group(tuple(term.kin for term in terms)))
+        near = [self._per_domain(term.key, friends) > 0 for term in terms]
+        is_first = group.includes(pod) and not np.any(near)
+        for term, allowed in zip(terms, near, strict=True):
+            message = f"needs a pod with {term.kin} in the same {term.key}"
+            yield Ban(
+                Reason.AFFINITY, self._has(term.key) if is_first else allowed, _saying(message)
+            )
+
+    def _for_aversion(self, term: Term) -> Ban:
+        foes = self._census(_Group((term.kin,)))
+        message = f"avoids pods with {term.kin}, and there is one in the same {term.key}"
+        return Ban(Reason.AFFINITY, self._per_domain(term.key, foes) == 0, _saying(message))
+
+    def _against(self, term: Term) -> Ban:
+        allowed = self._per_domain(term.key, self._per_node([self._averse[term]])) == 0
+        message = f"a pod in the same {term.key} keeps away pods with {term.kin}"
+        return Ban(Reason.AFFINITY, allowed, _saying(message))
+
+    def _census(self, group: _Group) -> _Counts:
+        """A group is counted when it is first asked for, and then kept up to date."""
+        if group not in self._members:
+            members = self._members[group] = Counter[int]()
+            selector = group.kin[0].selector or ()
+            having = [self._with_label.get(each, []) for each in fixed_labels(selector).items()]
+            for pod in filter(group.includes, min(having, key=len) if having else self._pods):
+                members.update(self._pods[pod])
+            self._groups.add(selector, group)
+        return self._per_node([self._members[group]])
+
+    def _has(self, key: str) -> Mask:
+        return ~self._matcher.column(key).among([None])
+
+    def _per_node(self, tallies: Iterable[_ByNode]) -> _Counts:
+        counts = np.zeros(self._size, dtype=np.int64)
+        for tally in tallies:
+            counts[list(tally)] += np.fromiter(tally.values(), np.int64, len(tally))
+        return counts
+
+    def _per_domain(self, key: str, per_node: _Counts) -> _Counts:
+        """Give each node the sum over its domain. A node without the label is in none."""
+        codes = self._matcher.column(key).codes
+        sums: _Counts = np.bincount(codes, per_node).astype(np.int64)[codes] * self._has(key)
+        return sums
+
+
+def _saying(message: str) -> Callable[[int], str]:
+    return lambda _: message

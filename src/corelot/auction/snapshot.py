@@ -1,0 +1,118 @@
+"""Many nodes during one auction: what every strategy needs besides its own choice."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from corelot.allocate.node_state import Grant
+from corelot.auction.filter_masks import Matcher
+from corelot.auction.filters import fit, mismatch, unsupported
+from corelot.auction.pod_filters import Ban
+from corelot.auction.prefilter import Floats, Room
+from corelot.auction.strategy import banned
+from corelot.auction.types import Bidder, Item, Verdict
+from corelot.model.node_constraints import Needs
+from corelot.model.refusal import Reason, Refusal
+from corelot.model.workload import NumaPolicy, Qos, Request
+
+_TIE_BREAK = 1e-9  # A node whose GPUs are taken is nearer than one that has none.
+_LACKS = {
+    Reason.OS: "another system",
+    Reason.SELECTOR: "not selected",
+    Reason.TAINTS: "tainted",
+    Reason.AGENT: "without an agent",
+    Reason.VOLUMES: "without its volumes",
+    Reason.PORTS: "with its host port taken",
+    Reason.SPREAD: "against its spread",
+    Reason.AFFINITY: "against pod affinity",
+    Reason.TSC: "without its TSC rate",
+    Reason.NUMA: "no NUMA fit",
+    Reason.DEVICE: "without its device",
+    Reason.POWER: "without its power profile",
+}
+
+
+class Fleet:
+    def __init__(self, bidders: Sequence[Bidder]) -> None:
+        self.bidders = bidders
+        self.ledgers = [bidder.ledger for bidder in bidders]
+        self.changes: list[int] = []
+        """The position of a node, each time that its ledger changed."""
+        self.matcher = Matcher(bidders)
+        # Nodes only fill up, so a refusal holds until something is taken back.
+        self._hopeless: dict[tuple[Needs, Request], Refusal] = {}
+        self._turned_down: dict[Request, list[int]] = {}
+
+    @cached_property
+    def room(self) -> Room:
+        return Room(self.ledgers, self.changes)
+
+    def give(self, item: Item, node: int, grant: Grant) -> None:
+        self.ledgers[node] = self.ledgers[node].with_grant(item.name, grant)
+        self.changes.append(node)
+
+    def take_back(self, item: Item, node: int) -> None:
+        self.ledgers[node] = self.ledgers[node].without(item.name)
+        self.changes.append(node)
+        self._hopeless.clear()
+        self._turned_down.clear()
+
+    def rule_out(self, scores: Floats, node: int, request: Request, *, again: bool) -> None:
+        """A node has refused. The first time for an item, also strike all that plainly would."""
+        scores[node] = np.inf
+        if again:  # The arrays let it through, so only this note spares asking it next time.
+            self._turned_down.setdefault(request, []).append(node)
+        else:
+            np.putmask(scores, ~self.room.may_fit(request), np.inf)
+            scores[self._turned_down.get(request, [])] = np.inf
+
+    def known_refusal(self, needs: Needs, request: Request) -> Refusal | None:
+        """Return why no node takes the work, if that is clear without a search."""
+        if needs.unsupported:
+            return unsupported(needs)
+        return self._hopeless.get((needs, request)) if self._hopeless else None
+
+    def refuse(self, needs: Needs, request: Request, bans: Sequence[Ban] = ()) -> Refusal:
+        """Say why no node takes the work, which the caller has found to be so."""
+        refusal = self._verdict(needs, request, bans)
+        if not bans:
+            self._hopeless[needs, request] = refusal
+        return refusal
+
+    def _verdict(self, needs: Needs, request: Request, bans: Sequence[Ban]) -> Verdict:
+        counts: Counter[Reason] = Counter()
+        left = np.ones(len(self.ledgers), dtype=np.bool_)
+        # The nearest miss passes the most checks of its traits, and then has most of what is asked.
+        closeness = np.zeros(len(self.ledgers))
+        for reason, allowed in (*self.matcher.steps(needs), *(ban[:2] for ban in bans)):
+            counts[reason] += int(np.count_nonzero(left & ~allowed))
+            passing = left & allowed
+            left, closeness = passing, closeness + 2 * passing
+        least = np.ones(len(self.ledgers))
+        for reason, coverage in self.room.coverages(request):
+            counts[reason] += int(np.count_nonzero(left & (coverage < 1)))
+            left, least = left & (coverage >= 1), np.minimum(least, coverage)
+        # What the arrays cannot see is the shape of the free CPUs.
+        by_cpu = request.numa is NumaPolicy.ANY and request.qos is Qos.DEDICATED
+        counts[Reason.CPU if by_cpu else Reason.NUMA] += int(np.count_nonzero(left))
+        closeness += np.maximum(least, 0) + _TIE_BREAK * self.room.could_ever_fit(request)
+        node = int(closeness.argmax())
+        bidder = self.bidders[node]
+        nearest = (
+            mismatch(bidder.name, bidder.traits, needs)
+            or banned(bans, node)
+            or fit(self.ledgers[node], request)
+        )
+        assert isinstance(nearest, Refusal)
+        found = {reason: count for reason, count in counts.most_common() if count}
+
+        def explain() -> str:
+            tally = (f"{n:,} {_LACKS.get(why, f'short of {why}')}" for why, n in found.items())
+            return (
+                f"fits none of {sum(found.values()):,} nodes ({', '.join(tally)}); "
+                f"on the nearest miss, {bidder.name}: {nearest.message}"
+            )
+
+        return Verdict(nearest.reason, explain, found, bidder.name)

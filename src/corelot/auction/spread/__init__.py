@@ -1,0 +1,1 @@
+"""The `spread` strategy: replicas apart, and load even."""

@@ -1,0 +1,75 @@
+"""The score of `spread` for all nodes at once.
+
+It is linear in the request, so it is one small matrix product: each node's score before the
+request, and what each unit of CPU, memory and disk adds there.
+"""
+
+import numpy as np
+
+from corelot.auction.filters import headroom
+from corelot.auction.prefilter import Floats
+from corelot.auction.spread.fast_path import Tabs
+from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, per_unit, ranks, totals
+from corelot.model.settings import Rules
+from corelot.model.workload import Qos, Request
+
+_FIELDS = ("millicores", "memory", "disk")
+
+
+class Board:
+    """For one class of work. `tasks` is None for services. The caller updates both lists."""
+
+    def __init__(
+        self, tabs: Tabs, rules: Rules, qos: Qos, starting: list[int], tasks: list[int] | None
+    ) -> None:
+        fleet = tabs.settled()
+        self._tabs, self._changes, self._seen = tabs, fleet.changes, len(fleet.changes)
+        self._reclaimed, self._starting, self._tasks = qos is Qos.RECLAIMED, starting, tasks
+        self._starting_weight = rules.starting_weight
+        self._rank_terms = [rank * rules.first_fit_weight for rank in ranks(fleet.bidders)]
+        sizes = {each: totals(each) for each in {ledger.capacity for ledger in fleet.ledgers}}
+        scales = {each: (*s, *(per_unit(t) / DIVISOR for t in s)) for each, s in sizes.items()}
+        self._scales: list[tuple[float, ...]] = [scales[each.capacity] for each in fleet.ledgers]
+        per_unit_of = dict(zip(_FIELDS, np.array(self._scales, dtype=float).T[4:7], strict=True))
+        if qos is Qos.SYSTEM:
+            per_unit_of["millicores"] *= [not each.capacity.reserved for each in fleet.ledgers]
+        # What adds the same to every node changes no choice. Headroom may come to differ.
+        differs = {field: row for field, row in per_unit_of.items() if row.min() < row.max()}
+        if self._reclaimed:
+            differs = {"millicores": per_unit_of["millicores"], **differs}
+        self._fields = list(enumerate(differs, start=1))
+        self._matrix = np.array([np.zeros(len(fleet.ledgers)), *differs.values()])
+        self._base: Floats = self._matrix[0]
+        self._asked, self._scores = np.ones(len(self._matrix)), np.empty(len(fleet.ledgers))
+        for node in range(len(fleet.ledgers)):
+            self._update(node)
+
+    def scores(self, request: Request) -> Floats:
+        """Return the scores, less a constant. The caller may write on them until the next call."""
+        for node in self._changes[self._seen :]:
+            self._update(node)
+        self._seen = len(self._changes)
+        if not self._fields:
+            return self._base.copy()
+        for row, field in self._fields:
+            self._asked[row] = getattr(request, field)
+        self._asked.dot(self._matrix, self._scores)
+        return self._scores
+
+    def _update(self, node: int) -> None:
+        free_cpu, free_memory, free_disk, free_slots = self._tabs.left[node]
+        cpu, memory, disk, slots, per_cpu, per_memory, per_disk, per_slot = self._scales[node]
+        if self._reclaimed:
+            ledger = self._tabs.ledger(node)
+            per_cpu = self._matrix[1, node] = per_unit(headroom(ledger)) / DIVISOR
+            used: float = ledger.reclaimed
+        else:
+            used = cpu - free_cpu
+        self._base[node] = (
+            used * per_cpu
+            + (memory - free_memory) * per_memory
+            + (disk - free_disk) * per_disk
+            + (slots - free_slots + 1) * per_slot
+            + self._starting[node] * self._starting_weight
+            + (self._rank_terms[node] if self._tasks is None else self._tasks[node] * RIVAL_WEIGHT)
+        )

@@ -1,0 +1,1 @@
+"""What `plan` asks beyond placement: drains, utilisation and where VMs could move."""

@@ -1,0 +1,80 @@
+"""`corelot advisor`."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from corelot.cli.output import OK, PATH_OR_DASH, JsonFlag, print_json
+from corelot.formats.topology.load import read_machine
+from corelot.host.platform import system
+from corelot.model.cpuset import CpuSet
+from corelot.model.errors import InputError
+from corelot.model.extras import needing
+from corelot.model.node_constraints import System
+from corelot.model.topology import Topology
+
+_KATALYST_SOCKET = Path("/var/lib/katalyst/qrm_advisor/cpu_advisor.sock")
+
+
+def advisor(
+    socket: Path = _KATALYST_SOCKET,
+    *,
+    machine: Annotated[str | None, PATH_OR_DASH] = None,
+    cpus: str | None = None,
+    no_overlap: bool = False,
+    stream_only: bool = False,
+    json: JsonFlag = False,
+) -> int:
+    """Advise Katalyst's CPU plugin, or `corelot agent --advisor`, on pool sizes.
+
+    It runs in the foreground until TERM or Ctrl-C, and changes nothing itself.
+    With --json it prints its socket and process id once it serves.
+
+    For example:
+
+      corelot advisor
+      corelot advisor /run/advice/cpu_advisor.sock --no-overlap
+
+    Parameters
+    ----------
+    socket
+        Where to listen; the plugin's cpu_plugin.sock is beside it. Katalyst's path by default.
+    machine
+        Advise for this machine, as `corelot topology` takes it, instead of the one that we are on.
+    cpus
+        The CPUs that the plugin has, such as 0-31, if its cpuset is narrower than ours.
+    no_overlap
+        Keep reclaimed work off the CPUs of shared pools.
+    stream_only
+        Serve only ListAndWatch, and not GetAdvice, like Katalyst's advisor of May 2024.
+    """
+    if system.KIND is not System.LINUX:
+        raise InputError("Katalyst's protocol needs Unix sockets; run the advisor on Linux")
+    with needing("grpc"):
+        from corelot.agent.katalyst.advisor_service import AdvisorService, serve
+        from corelot.agent.katalyst.counsel import Counsel
+
+    def ready() -> None:
+        if json:
+            print_json({"socket": str(socket.absolute()), "pid": os.getpid()})
+            sys.stdout.flush()
+
+    counsel = Counsel(_machine(machine, cpus), overlap=not no_overlap)
+    serve(AdvisorService(socket.absolute(), counsel, get_advice=not stream_only), ready)
+    return OK
+
+
+def _machine(description: str | None, cpus: str | None) -> Callable[[CpuSet], Topology]:
+    try:
+        given = None if cpus is None else CpuSet.parse(cpus)
+    except InputError as error:
+        raise InputError(f"--cpus: {error}") from None
+    if description is not None:
+        whole = read_machine(description)
+        nodes = CpuSet.of(node.id for node in whole.numa)
+        return lambda named: whole.restricted_to((given or whole.cpus) | named, nodes)
+    live, (ours, nodes) = system.live_machine(), system.permitted()
+    # The advisor may itself be confined to one of the plugin's pools.
+    return lambda named: live.topology((given or ours) | named, nodes)

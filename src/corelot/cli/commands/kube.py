@@ -1,0 +1,158 @@
+"""`corelot kube scheduler` and `manifests`, and what the commands share that reach a cluster."""
+
+import asyncio
+import gc
+import re
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from corelot.cli.output import OK, JsonFlag, Kubeconfig, complain, print_json
+from corelot.daemon.logging import log_to_standard_error
+from corelot.formats.config.settings import read_address
+from corelot.formats.text import fields
+from corelot.model.errors import InputError
+from corelot.model.settings import Rules, Strategy
+from corelot.model.version import __version__
+
+_Repeated = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
+
+_NAMESPACE = "kube-system"
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # The cache is large, lasts, and has no cycles.
+_LABEL = re.compile(r"((?:[a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62})=([\w.-]{0,63})", re.ASCII)
+_DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+def scheduler(
+    *,
+    kubeconfig: Kubeconfig = None,
+    node_selector: _Repeated = None,
+    strategy: str = "spread",
+    tsc_labels: bool = False,
+    namespace: str = _NAMESPACE,
+    lease: str = "15s",
+    metrics: str | None = None,
+) -> int:
+    """Place the pods that have `schedulerName: corelot`, until TERM or Ctrl-C.
+
+    Several may run; one leads. It preempts nothing.
+
+    For example:
+
+      corelot kube scheduler --kubeconfig ~/.kube/config --node-selector pool=trial
+
+    Parameters
+    ----------
+    node_selector
+        KEY=VALUE: use only the nodes with this label. Repeatable.
+    strategy
+        spread (the default) or pack.
+    tsc_labels
+        Keep KubeVirt's labels for TSC rates. Not beside KubeVirt's own controller.
+    namespace
+        Where its Lease is; kube-system by default.
+    lease
+        How long the others wait for a silent leader; 15s by default.
+    metrics
+        Serve /metrics, /healthz and /livez on this port of loopback, or on HOST:PORT.
+    """
+    rules = Rules(strategy=fields.under("--strategy", fields.choice(Strategy), strategy))
+    if not 1 <= (seconds := fields.under("--lease", fields.seconds, lease)) <= 3600:
+        raise InputError("--lease: give between 1s and 1h")
+    address = fields.under("--metrics", read_address, metrics) if metrics else None
+    selector, namespace = _selector(node_selector), _checked(namespace)
+    from corelot.kube.scheduler.daemon import serve
+    from corelot.kube.scheduler.scheduler import Options
+
+    log_to_standard_error()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    asyncio.run(
+        serve(kubeconfig, Options(rules, selector, tsc_labels), namespace, seconds, address)
+    )
+    return OK
+
+
+def manifests(
+    *,
+    image: str = f"corelot:{__version__}",
+    namespace: str = _NAMESPACE,
+    node_selector: _Repeated = None,
+    observe: bool = False,
+    tsc_labels: bool = False,
+    crds: _Repeated = None,
+    json: JsonFlag = False,
+) -> int:
+    """Print what `kubectl apply` needs to run the scheduler and the agents.
+
+    For example:
+
+      corelot kube manifests --image IMAGE --crds topology | kubectl apply -f -
+      corelot kube manifests --image IMAGE --node-selector pool=trial --observe
+
+    Parameters
+    ----------
+    image
+        Built from the Dockerfile, and pushed where the nodes can pull it.
+    namespace
+        It must exist; kube-system by default.
+    node_selector
+        KEY=VALUE: keep the agents and the scheduler to the nodes with this label. Repeatable.
+    observe
+        Agents decide and report, but change nothing.
+    tsc_labels
+        The scheduler keeps KubeVirt's labels for TSC rates.
+    crds
+        Add another project's CRDs: topology, which pinning needs, or power. Repeatable.
+    """
+    if observe and tsc_labels:
+        raise InputError(
+            "--tsc-labels changes nodes, and --observe is to change nothing; choose one"
+        )
+    import yaml
+
+    from corelot.kube.manifests.agent import agent_objects
+    from corelot.kube.manifests.crds import foreign_crds
+    from corelot.kube.manifests.scheduler import scheduler_objects
+
+    selector, image = _selector(node_selector), fields.under("--image", fields.word, image)
+    namespace, named = _checked(namespace), [n for each in crds or () for n in each.split(",")]
+    objects = [
+        *fields.under("--crds", foreign_crds, named),
+        *scheduler_objects(
+            namespace=namespace, image=image, node_selector=selector, tsc_labels=tsc_labels
+        ),
+        *agent_objects(namespace=namespace, image=image, node_selector=selector, observe=observe),
+    ]
+    if "topology" not in named:
+        complain(
+            "pinning needs the NodeResourceTopology CRD; where it is missing, add --crds topology"
+        )
+    if json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+        return OK
+
+    class WithoutAliases(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    yaml.dump_all(objects, sys.stdout, WithoutAliases, sort_keys=False, explicit_start=True)
+    return OK
+
+
+def _selector(written: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in (pair for listed in written or () for pair in listed.split(",")):
+        label = _LABEL.fullmatch(each)
+        if not label or label[1] in found:
+            raise InputError(
+                f"--node-selector {each[:60]!r}: write a label as KEY=VALUE, and each key once"
+            )
+        found[label[1]] = label[2]
+    return found
+
+
+def _checked(namespace: str) -> str:
+    if not _DNS_LABEL.fullmatch(namespace):
+        raise InputError(f"--namespace {namespace[:70]!r}: write small letters, digits and dashes")
+    return namespace

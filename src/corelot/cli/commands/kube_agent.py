@@ -1,0 +1,126 @@
+"""`corelot kube agent` and `corelot kube release`."""
+
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from msgspec.structs import replace
+
+from corelot.agent.client import Client
+from corelot.agent.home import Home
+from corelot.cli.load_files import read_to_run
+from corelot.cli.output import FAILED, OK, File, JsonFlag, Kubeconfig, complain, print_json
+from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.settings import read_address
+from corelot.formats.text.fields import under
+from corelot.host.platform import system
+from corelot.kube.agent.options import RELEASE, Options
+from corelot.model.errors import CorelotError, InputError
+from corelot.model.extras import needing
+from corelot.model.node import AgentSettings
+from corelot.model.node_constraints import System
+from corelot.model.refusal import counted
+
+_NRI_SOCKET, _KUBELET_DIR = Path("/var/run/nri/nri.sock"), Path("/var/lib/kubelet")
+_NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+
+_NodeName = Annotated[str | None, Parameter(help="By default $NODE_NAME, or else the host name.")]
+_NriSocket = Annotated[Path, Parameter(help=f"The runtime's; {_NRI_SOCKET} by default.")]
+_KubeletDir = Annotated[Path, Parameter(help=f"Its --root-dir; {_KUBELET_DIR} by default.")]
+
+
+def agent(
+    *files: File,
+    kubeconfig: Kubeconfig = None,
+    node_name: _NodeName = None,
+    nri_socket: _NriSocket = _NRI_SOCKET,
+    kubelet_dir: _KubeletDir = _KUBELET_DIR,
+    metrics: Annotated[str | None, Parameter(help="HOST:PORT for /healthz and /metrics.")] = None,
+    observe: Annotated[bool, Parameter(help="Decide and report, but change nothing.")] = False,
+) -> int:
+    """Pin the containers of this Kubernetes node, and set its clocks.
+
+    The files hold settings under `agent`, and power profiles. On TERM or Ctrl-C it ends and leaves
+    the node as it is; `corelot kube release` restores it.
+
+    For example:
+
+      corelot kube agent --metrics 0.0.0.0:9464
+      corelot kube agent /etc/corelot/node.yaml --observe
+    """
+    options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe)
+    settings = _settings(files, metrics)
+    with needing("kube"):
+        from corelot.kube.agent.daemon import serve
+    serve(Home.from_environment(), settings, options)
+    return OK
+
+
+def release(
+    *,
+    kubeconfig: Kubeconfig = None,
+    node_name: _NodeName = None,
+    nri_socket: _NriSocket = _NRI_SOCKET,
+    kubelet_dir: _KubeletDir = _KUBELET_DIR,
+    json: JsonFlag = False,
+) -> int:
+    """Unpin this node's containers, and restore their quotas and the power settings.
+
+    An agent that is running does it, with its own options, and then stays idle until it is
+    started again.
+
+    For example:
+
+      kubectl exec -n NAMESPACE AGENT-POD -- corelot kube release
+    """
+    client = Client(Home.from_environment())
+    if client.is_running():
+        if client.status()["agent"]["enforcement"] not in ("nri", "none"):
+            raise CorelotError("the agent here is not for Kubernetes; `corelot down` stops it")
+        done = client.request("POST", RELEASE)
+    else:
+        options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe=False)
+        with needing("kube"):
+            from corelot.kube.agent.daemon import release_alone
+        done = release_alone(client.home, options)
+    for problem in done["problems"]:
+        complain(problem)
+    if json:
+        print_json(done)
+    else:
+        outcome = "is not fully released; run this again" if done["problems"] else "is released"
+        print(f"unpinned {counted(done['containers'], 'container')}; {done['node']} {outcome}")
+    return FAILED if done["problems"] else OK
+
+
+def _options(
+    kubeconfig: Path | None, name: str | None, nri_socket: Path, kubelet_dir: Path, observe: bool
+) -> Options:
+    if system.KIND is not System.LINUX:
+        raise InputError("the node agent needs Linux: containerd has no NRI on Windows")
+    if name is None:
+        name = os.environ.get("NODE_NAME") or socket.gethostname().lower()
+    if not _NODE_NAME.fullmatch(name):
+        raise InputError(
+            f"--node-name: {name[:60]!r} is no name of a Node; see `kubectl get nodes`"
+        )
+    return Options(
+        node=name,
+        kubeconfig=kubeconfig and kubeconfig.absolute(),
+        nri_socket=nri_socket.absolute(),
+        kubelet_dir=kubelet_dir.absolute(),
+        observe=observe,
+    )
+
+
+def _settings(files: tuple[str, ...], metrics: str | None) -> AgentSettings:
+    inputs = read_to_run(files)
+    for _, origin in inputs.workloads:
+        raise origin.error("a Kubernetes node takes its work as pods; remove this")
+    settings = read_manifest(inputs.manifest()).settings(AgentSettings())
+    if metrics is None:
+        return settings
+    return replace(settings, metrics=under("--metrics", read_address, metrics))

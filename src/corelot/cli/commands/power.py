@@ -1,0 +1,91 @@
+"""`corelot power`."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from corelot.agent.api.power_status import power_document
+from corelot.agent.client import Client, Json, NoAgentError
+from corelot.agent.home import Home
+from corelot.agent.offline_status import stored_state
+from corelot.auction.whatif.plan import answer
+from corelot.cli.commands.apply import revive
+from corelot.cli.commands.plan import read_plan
+from corelot.cli.output import FAILED, OK, File, JsonFlag, complain, print_json
+from corelot.cli.views import terminal
+from corelot.cli.views.power import power_view
+from corelot.formats.report.power_document import node_document
+from corelot.model.errors import InputError
+
+Titles = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
+
+
+def power(
+    *files: File, objects: bool = False, remove: Titles = None, json: JsonFlag = False
+) -> int:
+    """Show each pool's power profile, with the settings that are wanted and those in effect.
+
+    Given files, it shows what they would want of their nodes, as `corelot plan` does.
+
+    For example:
+
+      corelot power
+      corelot power nodes.yaml power.yaml --objects
+      corelot power --remove PowerWorkload/shared-node1-workload
+
+    Parameters
+    ----------
+    objects
+        Print PowerNode objects, as Intel's Kubernetes Power Manager wrote them.
+    remove
+        KIND/NAME of a profile or power object for the agent to forget. Repeatable.
+    """
+    if files and remove:
+        raise InputError(
+            "--remove changes this machine, and files only plan; give one or the other"
+        )
+    document = _planned(files) if files else _current(remove or [])
+    if objects:
+        _print_objects(document, json)
+    elif json:
+        print_json(document)
+    else:
+        terminal.show(power_view(document))
+    return FAILED if document.get("unplaced") else OK
+
+
+def _planned(files: Sequence[str]) -> Json:
+    plan = answer(read_plan(files))
+    unplaced = {name: refusal.message for name, refusal in plan.result.refusals.items()}
+    nodes = {n.bidder.name: node_document(n.bidder.name, n.ledger, n.pools) for n in plan.nodes}
+    return {"nodes": nodes, "unplaced": unplaced}
+
+
+def _current(remove: list[str]) -> Json:
+    client = Client(Home.from_environment())
+    if remove:
+        if not revive(client):
+            raise InputError(f"nothing is called {remove[0][:60]!r}; no agent is running")
+        return client.request("POST", "/v1/power/remove", {"names": remove})
+    try:
+        return client.request("GET", "/v1/power")
+    except NoAgentError:
+        complain("no agent is running, so nothing keeps these settings")
+        return power_document(stored_state(client.home))
+
+
+def _print_objects(document: Json, json: bool) -> None:
+    for name, node in document["nodes"].items():
+        for warning in node["warnings"]:
+            complain(f"{name}: {warning}")
+    for name, message in document.get("unplaced", {}).items():
+        complain(f"no place for {name}: {message}")
+    items = [node["power_node"] for node in document["nodes"].values()]
+    if json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": items})
+        return
+    import yaml
+
+    yaml.safe_dump_all(items, sys.stdout, sort_keys=False, width=1000)

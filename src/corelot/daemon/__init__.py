@@ -1,0 +1,1 @@
+"""What the agent, the node agent and the scheduler share."""

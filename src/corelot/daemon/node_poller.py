@@ -1,0 +1,177 @@
+"""Which nodes take part in a round. Those that cannot are waited for in the background."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from corelot.auction.types import Bidder
+from corelot.daemon.cluster import Cluster, Patience
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_STRAGGLER = 3  # Times as long as the first answer took.
+
+
+async def insist(
+    call: Callable[[], Awaitable[T]], patience: Patience, failed: Callable[[Exception], None]
+) -> T:
+    """Call until there is an answer, each time with a deadline and after a longer pause."""
+    retries = patience.retries()
+    while True:
+        try:
+            async with asyncio.timeout(patience.deadline):
+                return await call()
+        except Exception as error:  # noqa: BLE001 - whatever a node does, the runner goes on.
+            failed(error)
+        await asyncio.sleep(next(retries))
+
+
+@dataclass(frozen=True)
+class _Answer:
+    state: Bidder
+    when: float
+    epoch: int
+    """How often room had appeared when it was asked for."""
+
+
+@dataclass(frozen=True)
+class Attendance:
+    bidders: list[Bidder]
+    unseen: frozenset[str]
+    """The nodes that are away, or whose state is from before room last appeared."""
+    starting_elsewhere: int
+
+
+class Roster:
+    def __init__(self, cluster: Cluster, patience: Patience, on_return: Callable[[], None]) -> None:
+        self._cluster, self._patience, self._on_return = cluster, patience, on_return
+        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._errands: dict[str, asyncio.Task[None]] = {}
+        self._answers: dict[str, _Answer] = {}
+        self._starting: dict[str, int] = {}
+        self._slow: set[str] = set()
+        self._awaited: set[str] = set()
+        self._progress = asyncio.Event()
+        self._epoch, self._grace = 0, patience.grace
+        self.returned: set[str] = set()
+        """The nodes that have something new to offer since the last round."""
+        self.failed_requests = 0
+
+    def outdate(self) -> None:
+        """Room has appeared, which no state that was asked for until now shows."""
+        self._epoch += 1
+
+    async def gather(self) -> Attendance:
+        names = await insist(self._cluster.nodes, self._patience, warn_of("listing the nodes"))
+        self._forget_all_but(set(names))
+        asked = [name for name in names if self._needs_asking(name)]
+        for name in asked:
+            self.returned.discard(name)
+            if name not in self._slow:  # A slow node bids with its last answer meanwhile.
+                self._answers.pop(name, None)
+            self._fetches[name] = asyncio.create_task(self._fetch(name))
+        await self._wait_for_answers(asked)
+        present = {name: self._answers[name] for name in names if self._has_answer(name)}
+        current = {name for name, answer in present.items() if answer.epoch == self._epoch}
+        self.returned -= current
+        return Attendance(
+            [answer.state for answer in present.values()],
+            frozenset(names) - current,
+            sum(count for name, count in self._starting.items() if name not in present),
+        )
+
+    def send_away(self, node: str, errand: Coroutine[None, None, None], starts: int) -> None:
+        """Leave a node out of all rounds until an errand that changes its state is done."""
+        if fetch := self._fetches.pop(node, None):
+            fetch.cancel()
+        self._answers.pop(node, None)
+        self._starting[node] = self._starting.get(node, 0) + starts
+        task = self._errands[node] = asyncio.create_task(errand)
+        task.add_done_callback(lambda _: self._come_back(node, self._errands))
+
+    async def wait_for_errands(self, nodes: Iterable[str]) -> None:
+        self._awaited = {node for node in nodes if node in self._errands} - self._slow
+        await self._wait(self._grace, until=lambda: not self._awaited)
+        self._slow |= self._awaited
+
+    def close(self) -> None:
+        for task in (*self._fetches.values(), *self._errands.values()):
+            task.cancel()
+
+    def _has_answer(self, node: str) -> bool:
+        answer = self._answers.get(node)
+        return answer is not None and _now() - answer.when < self._patience.deadline
+
+    def _needs_asking(self, node: str) -> bool:
+        if node in self._fetches or node in self._errands:
+            return False
+        late = node in self.returned and node in self._slow and self._has_answer(node)
+        return not (late and self._answers[node].epoch == self._epoch)
+
+    async def _wait_for_answers(self, asked: Iterable[str]) -> None:
+        """A straggler is slow beside the others, so the grace follows the first answer."""
+        self._awaited, began = set(asked) - self._slow, _now()
+        await self._wait(
+            self._patience.deadline, until=lambda: not self._awaited or bool(self._answers)
+        )
+        self._grace = max(self._patience.grace, _STRAGGLER * (_now() - began))
+        await self._wait(began + self._grace - _now(), until=lambda: not self._awaited)
+        self._slow |= self._awaited
+
+    async def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not until():
+                    self._progress.clear()
+                    await self._progress.wait()
+
+    async def _fetch(self, node: str) -> None:
+        async def ask() -> _Answer:
+            epoch = self._epoch
+            return _Answer(await self._cluster.state(node), _now(), epoch)
+
+        def failed(error: Exception) -> None:
+            self.failed_requests += 1
+            warn_of(f"fetching the state of {node}")(error)
+            self._answers.pop(node, None)
+            self._stop_waiting_for(node)
+
+        began = _now()
+        answer = self._answers[node] = await insist(ask, self._patience, failed)
+        self._starting[node] = answer.state.starting
+        if _now() - began < self._grace:
+            self._slow.discard(node)
+        self._come_back(node, self._fetches)
+
+    def _come_back(self, node: str, away: dict[str, asyncio.Task[None]]) -> None:
+        del away[node]
+        self.returned.add(node)
+        self._stop_waiting_for(node)
+        self._on_return()
+
+    def _stop_waiting_for(self, node: str) -> None:
+        self._awaited.discard(node)
+        self._progress.set()
+
+    def _forget_all_but(self, names: Set[str]) -> None:
+        """Errands go on: a node that is missing from one listing may still have started work."""
+        for node in self._fetches.keys() - names:
+            self._fetches.pop(node).cancel()
+        for node in self._starting.keys() - names - self._errands.keys():
+            del self._starting[node]
+            self._answers.pop(node, None)
+        self.returned &= names
+        self._slow &= names
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def warn_of(doing: str) -> Callable[[Exception], None]:
+    return lambda error: log.warning("%s failed: %r", doing, error)

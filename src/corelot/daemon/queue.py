@@ -1,0 +1,214 @@
+"""Hold auctions, round after round, against nodes that may be slow, dead or mistaken."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from corelot.allocate.node_state import Grant
+from corelot.auction.batch import hold_auction
+from corelot.auction.order import rank
+from corelot.auction.types import Item
+from corelot.daemon.cluster import Cluster, Commit, Patience
+from corelot.daemon.node_poller import Roster, insist, warn_of
+from corelot.model.errors import CorelotError
+from corelot.model.refusal import Refusal
+from corelot.model.settings import Rules
+from corelot.model.workload import WorkloadType
+
+log = logging.getLogger(__name__)
+
+
+class QueueFullError(CorelotError):
+    pass
+
+
+@dataclass(frozen=True)
+class Report:
+    trace: str
+    placed: Mapping[str, str] = field(default_factory=dict)
+    """The node of each instance."""
+    refused: Mapping[str, Refusal] = field(default_factory=dict)
+    """These stay queued, and are tried again when room appears."""
+
+
+@dataclass
+class Tally:
+    rounds: int = 0
+    fetch_seconds: float = 0.0
+    """Of the last round, like `auction_seconds`."""
+    auction_seconds: float = 0.0
+    placed: Counter[WorkloadType] = field(default_factory=Counter)
+    failed: Counter[WorkloadType] = field(default_factory=Counter)
+
+
+class Runner:
+    def __init__(
+        self,
+        cluster: Cluster,
+        report: Callable[[Report], None],
+        *,
+        rules: Rules = Rules(),  # noqa: B008 - immutable
+        patience: Patience = Patience(),  # noqa: B008
+        most_queued: int = 100_000,
+        most_in_round: int | None = None,
+    ) -> None:
+        """A round holds the event loop. With `most_in_round`, the lower priorities wait a turn."""
+        self._cluster, self._report = cluster, report
+        self._patience, self._most_queued = patience, most_queued
+        self._most_in_round = most_in_round
+        self.rules, self.tally = rules, Tally()
+        self._wake = asyncio.Event()
+        self.roster = Roster(cluster, patience, self._wake.set)
+        self._batch: dict[str, Item] = {}
+        self._trace: str | None = None
+        # Refused work, with the nodes that it has not been offered to because they were away.
+        self._parked: dict[str, tuple[Item, frozenset[str]]] = {}
+        self._room_appeared = False
+        # Work on its way to a node, as it is to be auctioned again; None if it was withdrawn.
+        self._committing: dict[str, Item | None] = {}
+        self._penalties: dict[str, Iterator[float]] = {}
+
+    @property
+    def queued(self) -> int:
+        return len(self._batch) + len(self._parked) + len(self._committing)
+
+    def submit(self, items: Collection[Item], trace: str | None = None) -> None:
+        """Queue all of the items for the next round, or none. This never waits."""
+        queues = self._batch, self._parked, self._committing
+        new = {item.name for item in items if not any(item.name in queue for queue in queues)}
+        if self.queued + len(new) > self._most_queued:
+            raise QueueFullError(f"the queue holds {self.queued} of {self._most_queued} instances")
+        for item in items:
+            if item.name in self._committing:
+                self._committing[item.name] = self._committing[item.name] or item
+            else:
+                self._parked.pop(item.name, None)
+                self._batch.setdefault(item.name, item)
+        self._trace = self._trace or trace
+        self._wake.set()
+
+    def withdraw(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._batch.pop(name, None)
+            self._parked.pop(name, None)
+            if name in self._committing:
+                self._committing[name] = None
+
+    def room_appeared(self) -> None:
+        """Try waiting work again. A node that joins is a reason to, as well."""
+        self._room_appeared = True
+        self.roster.outdate()
+        self._wake.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                while not self._round_is_due():
+                    await self._wake.wait()
+                    self._wake.clear()
+                await self._round()
+        finally:
+            self.roster.close()
+
+    def _round_is_due(self) -> bool:
+        if self._batch or (self._room_appeared and self._parked):
+            return True
+        back = self.roster.returned
+        return any(not missed.isdisjoint(back) for _, missed in self._parked.values())
+
+    async def _round(self) -> None:
+        everything, self._room_appeared = self._room_appeared, False
+        began = time.perf_counter()
+        attendance = await self.roster.gather()
+        absent = attendance.unseen
+        fetched = time.perf_counter()
+        # Only now, so that what arrived during the fetch joins this round.
+        items, missed = self._drain(absent, everything=everything)
+        trace, self._trace = self._trace or secrets.token_hex(8), None
+        if not items:
+            return
+        rules = replace(self.rules, starting_elsewhere=attendance.starting_elsewhere)
+        result = hold_auction(items.values(), attendance.bidders, rules)
+        self.tally.rounds += 1
+        self.tally.fetch_seconds = fetched - began
+        self.tally.auction_seconds = time.perf_counter() - fetched
+        log.debug("round %s: %d won, %d refused", trace, len(result.awards), len(result.refusals))
+        for name in result.refusals:
+            self._parked[name] = items[name], missed.get(name, absent)
+            self.tally.failed[items[name].workload.type] += 1
+        won: defaultdict[str, list[tuple[Item, Grant]]] = defaultdict(list)
+        for name, award in result.awards.items():
+            won[award.node].append((items[name], award.grant))
+            self._committing[name] = items[name]
+        for node, work in won.items():
+            commit = Commit(secrets.token_hex(8), trace, node, work)
+            self.roster.send_away(node, self._deliver(commit), len(work))
+        if result.refusals:
+            self._report(Report(trace, refused=result.refusals))
+        await self.roster.wait_for_errands(won)
+        if len(items) == self._most_in_round:
+            await asyncio.sleep(self._patience.first_retry)
+
+    def _drain(
+        self, absent: frozenset[str], *, everything: bool
+    ) -> tuple[dict[str, Item], dict[str, frozenset[str]]]:
+        """Take the work for this round, and say which nodes each will still have missed."""
+        items, still_missed = {}, {}
+        for name, (item, missed) in list(self._parked.items()):
+            if everything or not missed <= absent:
+                del self._parked[name]
+                items[name] = item
+                # A gang may need several nodes in the same round.
+                if not everything and not item.workload.gang:
+                    still_missed[name] = missed & absent
+        fresh, self._batch = self._batch, {}
+        items |= fresh
+        if self._most_in_round and len(items) > self._most_in_round:
+            # New work first, or what fits nowhere could fill every round.
+            ranked = sorted(items.items(), key=lambda e: (e[0] not in fresh, *rank(e[1].workload)))
+            items, self._batch = (
+                dict(ranked[: self._most_in_round]),
+                dict(ranked[self._most_in_round :]),
+            )
+        return items, still_missed
+
+    async def _deliver(self, commit: Commit) -> None:
+        started = await self._outcome(commit)
+        self._conclude(commit, started)
+        if len(started) == len(commit.work):
+            self._penalties.pop(commit.node, None)
+        elif commit.node in self._penalties:
+            # It keeps refusing what its state admits, and would win the same work again.
+            await asyncio.sleep(next(self._penalties[commit.node]))
+        else:
+            self._penalties[commit.node] = self._patience.retries()
+
+    async def _outcome(self, commit: Commit) -> set[str]:
+        names = {item.name for item, _ in commit.work}
+        failed = warn_of(f"commit {commit.id} to {commit.node}")
+        try:
+            async with asyncio.timeout(self._patience.deadline):
+                return names.difference(await self._cluster.commit(commit))
+        except Exception as error:  # noqa: BLE001 - whatever a node does, the runner goes on.
+            failed(error)
+        # It may have started any of them. Only the node can tell, however long that takes.
+        settled = await insist(lambda: self._cluster.settle(commit), self._patience, failed)
+        return names.intersection(settled)
+
+    def _conclude(self, commit: Commit, started: set[str]) -> None:
+        for item, _ in commit.work:
+            again = self._committing.pop(item.name)
+            if item.name in started:
+                self.tally.placed[item.workload.type] += 1
+            elif again:
+                self._batch[item.name] = again
+                self._trace = self._trace or commit.trace
+                self._wake.set()
+        if started:
+            self._report(Report(commit.trace, placed=dict.fromkeys(sorted(started), commit.node)))

@@ -1,0 +1,1 @@
+"""corelot's own files to the model."""

@@ -1,0 +1,118 @@
+"""The profiles and power objects of a command's files, checked against nodes and workloads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.power.admission import impossibility
+from corelot.allocate.power.node_config import OWN_KEY, Fault, rules_of
+from corelot.allocate.power.object_index import Directory
+from corelot.auction.types import Bidder
+from corelot.formats.config.inputs import Inputs, Origin
+from corelot.formats.config.power import check_requested
+from corelot.formats.config.power_notes import beyond_configs, selecting_nothing, unusable_profiles
+from corelot.formats.text.fields import Value
+from corelot.model.errors import InputError
+from corelot.model.node import Node
+from corelot.model.power import RESOURCE_PREFIX, PowerProfile
+from corelot.model.power_objects import PowerObject, PowerObjects, title
+from corelot.model.workload import Workload
+
+if TYPE_CHECKING:  # Reading Kubernetes objects takes many imports, and most files have none.
+    from corelot.formats.kubernetes.power_objects import Found
+
+
+class PowerInputs:
+    def __init__(self, inputs: Inputs, theirs: Sequence[Found] = ()) -> None:
+        self._inputs = inputs
+        self._origins = {
+            title(p): inputs.origins["power_profiles", p.name] for p in inputs.profiles
+        }
+        for each in theirs:
+            origin = Origin(each.source.document, each.source.path)
+            if (first := self._origins.setdefault(title(each.value), origin)) is not origin:
+                raise origin.twice(each.value.name, first)
+        self._stored = {title(each.value) for each in theirs if each.stored}
+        self.objects = PowerObjects.of([*inputs.profiles, *(each.value for each in theirs)])
+        self.written: list[Value] = [each.written for each in theirs]
+        self.notes: list[str] = []
+
+    def add_earlier(self, earlier: PowerObjects) -> None:
+        """Count in what an agent has been given before."""
+        self.objects = PowerObjects.of([*earlier, *self.objects])
+
+    def check_names(self) -> None:
+        """Refuse a workload that names no profile."""
+        profiles = self.objects.all_profiles()
+        for workload, origin in self._inputs.workloads:
+            if name := workload.request.power:
+                origin.check(partial(check_requested, name, profiles))
+
+    def equip(self, nodes: Sequence[Node], workloads: Iterable[Workload]) -> Sequence[Node]:
+        """Give each node its objects, and the `power.intel.com` resources that are asked for."""
+        asked = {
+            name
+            for workload in workloads
+            for name, _ in workload.request.resources
+            if name.startswith(RESOURCE_PREFIX)
+        }
+        if not self.objects and not asked:
+            return nodes
+        directory = Directory(self.objects)
+        equipped = [_equipped(node, directory, asked) for node in nodes]
+        written = [each for each in self.objects if title(each) in self._origins]
+        self.notes += [
+            *beyond_configs(equipped, directory),
+            *selecting_nothing(written, equipped),
+            *unusable_profiles(self._unnamed_profiles(written), equipped),
+        ]
+        return equipped
+
+    def check_bidders(self, bidders: Iterable[Bidder]) -> None:
+        for bidder in bidders:
+            self.check_node(bidder.name, bidder.ledger.capacity)
+
+    def check_node(self, name: str, capacity: Capacity) -> None:
+        """Refuse impossible settings. Those that come from a cluster are only left out."""
+        for fault in rules_of(capacity).faults if capacity.offer.sets_power else ():
+            if fault.subject not in self._stored and (error := self._located(name, fault)):
+                raise error
+
+    def check_stored(self, name: str, capacity: Capacity, profiles: Mapping[str, str]) -> None:
+        """Refuse an edit that makes the profile of an agent's instance impossible."""
+        for instance, profile in profiles.items():
+            cause = impossibility(capacity, profile)
+            if cause and (error := self._located(name, Fault(instance, cause, profile))):
+                raise error
+
+    def _unnamed_profiles(self, written: Iterable[PowerObject]) -> list[PowerProfile]:
+        """Of a profile that is named, whatever names it says what is wrong."""
+        named = {workload.request.power for workload, _ in self._inputs.workloads}
+        for each in self.objects.workloads:
+            named.update([each.profile, *(profile for _, profile in each.reserved)])
+        return [p for p in written if isinstance(p, PowerProfile) and p.name not in named]
+
+    def _located(self, node: str, fault: Fault) -> InputError | None:
+        """Return None if neither it nor its profile is in these files."""
+        origins, (key, _, pool) = self._inputs.origins, fault.subject.partition(".")
+        entry = origins.get(("nodes", node))
+        own = entry.below(OWN_KEY) if entry else origins.get(("agent", OWN_KEY))
+        if key == OWN_KEY and own:
+            return own.error(f"on {node}, {fault.cause}", pool)
+        profile = title(PowerProfile(name=fault.profile))
+        origin = self._origins.get(fault.subject) or self._origins.get(profile)
+        return origin.error(f"on {node}, {fault}") if origin else None
+
+
+def _equipped(node: Node, directory: Directory, asked: set[str]) -> Node:
+    offer = directory.offer_of(node)
+    # A node that advertises profiles has an agent that knows better.
+    if asked and not any(name.startswith(RESOURCE_PREFIX) for name, _ in offer.resources):
+        added = [pair for pair in directory.resources_of(node).items() if pair[0] in asked]
+        offer = replace(offer, resources=tuple(sorted([*offer.resources, *added])))
+    return replace(node, offer=offer)

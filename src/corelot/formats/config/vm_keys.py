@@ -1,0 +1,87 @@
+"""The keys of a workload that only a VM has, and a node's `tsc`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from corelot.formats.config import schema_fragments
+from corelot.formats.config.schema_fragments import takes
+from corelot.formats.qemu_command import read_command
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.model.errors import InputError
+from corelot.model.tsc import KHZ, MHZ, RATES, Tsc
+from corelot.model.workload import Guest, Qos, Selection, Workload, WorkloadType
+
+_GUEST_STOP_SECONDS = 300.0  # As libvirt gives: a guest may have a database to shut down.
+_RATE = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?(?:e\+?([0-9]))? ?(|hz|khz|mhz|ghz)")
+_UNITS = {"": 1, "hz": 1, "khz": KHZ, "mhz": MHZ, "ghz": KHZ * MHZ}
+
+
+@takes(schema_fragments.amount(f"[kMG]?Hz|{schema_fragments.EXPONENT}", "2.4GHz"))
+def read_rate(value: Value) -> int:
+    written = fields.text(value).strip()
+    example = "write one like 2400000000 or 2.4GHz"
+    if not (found := _RATE.fullmatch(written.lower().replace("_", ""))):
+        raise InputError(f"{written[:40]!r} is not a rate; {example}")
+    whole, decimals, exponent, unit = found.groups("")
+    scaled = int(whole + decimals) * _UNITS[unit] * 10 ** int(exponent or 0)
+    rate, fraction = divmod(scaled, 10 ** len(decimals))
+    if fraction or rate not in RATES:
+        raise InputError(f"no TSC runs at {written}{'' if unit else ' Hz'}; {example}")
+    return int(rate)
+
+
+_TSC_KEYS: dict[str, Reader[Any]] = {"hz": read_rate, "scalable": fields.boolean}
+
+
+@takes(schema_fragments.table("TSC", _TSC_KEYS, "hz"))
+def read_tsc(value: Value) -> Tsc:
+    found = fields.fields(value, _TSC_KEYS)
+    return Tsc(fields.required(found, "hz", "2400000000"), found.get("scalable", False))
+
+
+@takes(fields.seconds)
+def _start_timeout(value: Value) -> float:
+    if not (seconds := fields.seconds(value)):
+        raise InputError("no QEMU starts in no time; write a duration such as 30s")
+    return seconds
+
+
+VM_KEYS: dict[str, Reader[Any]] = {
+    "invtsc": fields.boolean,
+    "reenlightenment": fields.boolean,
+    "tsc_hz": read_rate,
+    "migratable": fields.boolean,
+    "start_timeout": _start_timeout,
+}
+
+
+def with_vm_keys(workload: Workload, found: Mapping[str, Any]) -> Workload:
+    """Add what the keys say, and what QEMU's command line says in their place."""
+    if workload.type is not WorkloadType.VM:
+        for key in VM_KEYS:
+            if found.get(key):
+                raise FieldError("only a VM has this; set type to vm", key)
+        return workload
+    said = fields.under("command", read_command, workload.launch.command)
+    if said.daemonizes:
+        raise FieldError("corelot has to stay QEMU's parent; remove -daemonize", "command")
+    rate = found.get("tsc_hz") or said.tsc_hz
+    if said.tsc_hz and rate != said.tsc_hz:
+        raise FieldError(f"the command sets {said.tsc_hz}; keep one of the two", "tsc_hz")
+    stated = {key: found[key] for key in Guest.__struct_fields__ if key in found}
+    guest = Guest(**stated, vcpus=said.vcpus, threads=said.threads)
+    request = workload.request
+    if request.qos is Qos.DEDICATED:
+        pairs = said.threads > 1 and request.selection is not Selection.SPREAD
+        request = replace(request, emulator=True, whole_cores=found.get("whole_cores", pairs))
+    return replace(
+        workload,
+        request=request,
+        needs=replace(workload.needs, invtsc=workload.needs.invtsc or said.invtsc, tsc_hz=rate),
+        guest=replace(guest, reenlightenment=guest.reenlightenment or said.reenlightenment),
+        stop_timeout=found.get("stop_timeout", _GUEST_STOP_SECONDS),
+    )

@@ -1,0 +1,280 @@
+"""A workload, as files, the flags of `run` and the agent's API all write it."""
+
+import os.path
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+from corelot.allocate.pools.advice import FALLBACK, ISOLATION
+from corelot.formats.config import schema_fragments
+from corelot.formats.config.placement_keys import SITE_KEYS, with_site
+from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.units import check_unit, read_unit
+from corelot.formats.config.vm_keys import VM_KEYS, with_vm_keys
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text.limits import MAX_REPLICAS, Tally
+from corelot.model.errors import InputError, suggest
+from corelot.model.node_constraints import Needs, System, Toleration
+from corelot.model.quantity import KIB, MILLI, format_bytes, format_millicores, whole_cpus
+from corelot.model.workload import (
+    DEDICATED,
+    DISK,
+    HUGEPAGES,
+    MEMORY,
+    RECLAIM,
+    RESERVE,
+    SHARE,
+    SLOTS,
+    Launch,
+    Limits,
+    NumaPolicy,
+    Qos,
+    Request,
+    Selection,
+    Workload,
+    WorkloadType,
+)
+
+_UNIX_SIGNALS = {"HUP": "1", "QUIT": "3", "KILL": "9", "USR1": "10", "USR2": "12", "WINCH": "28"}
+_LIMIT_KEYS: dict[str, Reader[Any]] = {"cpu": fields.millicores, "memory": fields.size}
+_LEAST_MEMORY_LIMIT = 1024 * KIB
+_RLIMITS = (
+    *("as", "core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"),
+    *("rss", "rtprio", "rttime", "sigpending", "stack"),
+)
+
+
+def read_workload(value: Value, folder: str | None = None) -> Workload:
+    """Read one entry. `folder` is what `cwd` is relative to, and its default."""
+    found = fields.fields(value, KEYS)
+    return build_workload(fields.required(found, "name", "web"), found, folder)
+
+
+def read_tallied(instances: Tally, folder: str | None, value: Value) -> Workload:
+    workload = read_workload(value, folder)
+    instances.add(len(workload.indices))
+    return workload
+
+
+def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> Workload:
+    found = with_site(found)
+    request = Request(**{field: found[key] for key, field in _REQUEST.items() if key in found})
+    _check_request(request, found)
+    cwd = found.get("cwd", None if "unit" in found else folder)
+    launch = Launch(
+        command=found.get("command", ()),
+        env=found.get("env", {}),
+        cwd=os.path.normpath(os.path.join(folder, cwd)) if folder and "cwd" in found else cwd,
+        user=found.get("user"),
+        rlimits=found.get("rlimits", {}),
+        unit=found.get("unit", ""),
+    )
+    rest = {field: found[key] for key, field in _WORKLOAD.items() if key in found}
+    if needs := {key: found[key] for key in Needs.__struct_fields__ if key in found}:
+        rest["needs"] = Needs(**needs)
+    workload = Workload(name=name, request=request, launch=launch, **rest)
+    if launch.unit:
+        check_unit(workload, found)
+    return with_vm_keys(workload, found)
+
+
+def _check_request(request: Request, found: Mapping[str, Any]) -> None:
+    if request.qos is Qos.DEDICATED:
+        _check_dedicated(request, found.get("limits", Limits()))
+    else:
+        for key, matters in (
+            ("lend", request.lend),
+            ("whole_cores", request.whole_cores),
+            ("power", bool(request.power)),
+            ("selection", request.selection is not Selection.PACKED),
+            ("numa", request.numa is NumaPolicy.EXCLUSIVE),
+        ):
+            if matters:
+                raise FieldError("this needs exclusive CPUs; set qos to dedicated", key)
+    if request.pool != SHARE and request.qos is not Qos.SHARED:
+        raise FieldError(f"{request.qos} work has no named pool; set qos to shared", "pool")
+    if request.qos is Qos.SYSTEM and request.numa is not NumaPolicy.ANY:
+        raise FieldError("system work runs wherever the reserved CPUs are; remove this", "numa")
+
+
+def _check_dedicated(request: Request, limits: Limits) -> None:
+    if not request.millicores:
+        raise FieldError("dedicated work needs a number of CPUs; set cpu to 1 or more", "qos")
+    if request.millicores % MILLI:
+        asked, enough = format_millicores(request.millicores), whole_cpus(request.millicores)
+        raise FieldError(
+            f"dedicated work gets whole CPUs, not {asked}; ask for {enough}, or set qos to shared",
+            "cpu",
+        )
+    if limits.millicores is not None and limits.millicores < request.millicores:
+        raise FieldError("dedicated work is never throttled; lower cpu instead", "limits", "cpu")
+    if request.whole_cores and request.selection is Selection.SPREAD:
+        raise FieldError("spread takes one thread of a core; remove whole_cores", "selection")
+
+
+@takes({**schema_fragments.COUNT, "maximum": MAX_REPLICAS})
+def read_replica_count(value: Value) -> int:
+    if (count := fields.count(value)) > MAX_REPLICAS:
+        raise InputError(f"at most {MAX_REPLICAS:,} replicas are supported; ask for fewer")
+    return count
+
+
+@takes(schema_fragments.either(read_replica_count, schema_fragments.list_of(fields.count)))
+def _replicas(value: Value) -> tuple[int, ...]:
+    if isinstance(value, list):
+        return tuple(sorted(set(fields.list_of(fields.count)(value))))
+    return tuple(range(read_replica_count(value)))
+
+
+@takes(fields.name)
+def _pool(value: Value) -> str:
+    pool = fields.name(value)
+    if pool in (RESERVE, RECLAIM, DEDICATED, FALLBACK) or pool.startswith(ISOLATION):
+        raise InputError(f"corelot keeps the name {pool!r} for itself; set qos, or pick another")
+    return pool
+
+
+def _page_size(value: Value) -> int:
+    size = fields.size(value)
+    if size < 16 * KIB or size.bit_count() != 1:
+        raise InputError("not a size of huge page; write one like 2Mi or 1Gi")
+    return size
+
+
+@takes(schema_fragments.map_of(fields.size))
+def read_hugepages(value: Value) -> tuple[tuple[int, int], ...]:
+    sizes = fields.map_of(_page_size, fields.size)(value)
+    for key, (page, size) in zip(fields.mapping(value), sizes.items(), strict=True):
+        if size % page:
+            example = format_bytes(size * page if size < page else size // page * page)
+            raise FieldError(f"give the bytes of a whole number of pages, such as {example}", key)
+    return tuple(sorted((page, size) for page, size in sizes.items() if size))
+
+
+@takes(schema_fragments.map_of(fields.count))
+def read_resources(value: Value) -> tuple[tuple[str, int], ...]:
+    counts = fields.map_of(fields.word, fields.count)(value)
+    for name in counts:
+        if name in ("cpu", MEMORY, DISK, SLOTS) or name.startswith(HUGEPAGES):
+            raise FieldError("this has a key of its own; move it up beside `resources`", name)
+    return tuple(sorted((name, count) for name, count in counts.items() if count))
+
+
+@takes(schema_fragments.map_of(fields.text_or_empty))
+def read_labels(value: Value) -> dict[str, str]:
+    return fields.map_of(fields.word, fields.text_or_empty)(value)
+
+
+@takes(read_labels)
+def read_label_pairs(value: Value) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted(read_labels(value).items()))
+
+
+@takes(fields.word)
+def _toleration(value: Value) -> Toleration:
+    return Toleration(fields.word(value))
+
+
+@takes(schema_fragments.table("Limits", _LIMIT_KEYS))
+def _limits(value: Value) -> Limits:
+    found = fields.fields(value, _LIMIT_KEYS)
+    if found.get("cpu") == 0:
+        raise FieldError("nothing runs on no CPU; leave the limit out to have none", "cpu")
+    if found.get("memory", _LEAST_MEMORY_LIMIT) < _LEAST_MEMORY_LIMIT:
+        raise FieldError("nothing runs in under 1Mi; add a unit, as in 512Mi", "memory")
+    return Limits(millicores=found.get("cpu"), memory=found.get("memory"))
+
+
+@takes({**schema_fragments.list_of(fields.text), "minItems": 1})
+def _command(value: Value) -> tuple[str, ...]:
+    if isinstance(value, str):
+        raise InputError(
+            "a command is a list of arguments and passes through no shell; "
+            'write [program, argument], or [sh, -c, "..."]'
+        )
+    command = fields.list_of(fields.text)(value)
+    if not command or not command[0]:
+        raise InputError("the command names no program; write [program, argument]")
+    return command
+
+
+@takes(schema_fragments.map_of(fields.text_or_empty))
+def _environment(value: Value) -> dict[str, str]:
+    # The usual complaints would show the secret in `NAME=secret`.
+    if not isinstance(value, dict) or any(not name or "=" in name for name in value):
+        raise InputError("write each variable as NAME: value")
+    return fields.map_of(fields.text, fields.text_or_empty)(value)
+
+
+def _rlimit_name(value: Value) -> str:
+    name = fields.text(value).lower().removeprefix("rlimit_")
+    if name not in _RLIMITS:
+        raise InputError(f"unknown limit; {suggest(name, _RLIMITS)}")
+    return name
+
+
+@takes(
+    schema_fragments.either(fields.text, {**schema_fragments.list_of(fields.text), "maxItems": 2})
+)
+def _rlimit(value: Value) -> tuple[int, int]:
+    """Read `1024`, `1024:4096` or `[1024, 4096]`: one value for both limits, or soft and hard."""
+    words = fields.list_of(fields.text)(value) if isinstance(value, list) else None
+    words = words or tuple(fields.text(value).split(":"))
+    limits = [-1 if w in ("unlimited", "infinity", "-1") else fields.size(w) for w in words]
+    soft, hard = limits[0], limits[-1]
+    if len(limits) > 2 or (hard != -1 and not 0 <= soft <= hard):
+        raise InputError("write one limit, or soft:hard with the soft one no higher")
+    return soft, hard
+
+
+@takes({**schema_fragments.TEXT, "examples": ["TERM", "INT", "QUIT"]})
+def _signal(value: Value) -> str:
+    here = {each.name.removeprefix("SIG"): str(each.value) for each in signal.Signals}
+    known = _UNIX_SIGNALS | here  # Windows lacks those, and may be planning for Linux.
+    word = fields.text(value).upper().removeprefix("SIG")
+    for name, number in known.items():
+        if word in (name, number):
+            return name
+    raise InputError(f"{word[:40]!r} is not a signal; write one like TERM, INT or QUIT")
+
+
+KEYS: dict[str, Reader[Any]] = {
+    "name": fields.name,
+    "type": fields.choice(WorkloadType),
+    "replicas": _replicas,
+    "priority": fields.integer,
+    "qos": fields.choice(Qos, {f"{qos}_cores": qos for qos in Qos}),
+    "cpu": fields.millicores,
+    "memory": fields.size,
+    "hugepages": read_hugepages,
+    "disk": fields.size,
+    "resources": read_resources,
+    "gang": fields.boolean,
+    "os": fields.choice(System),
+    "selector": read_label_pairs,
+    "tolerations": fields.list_of(_toleration),
+    "numa": fields.choice(NumaPolicy),
+    "pool": _pool,
+    "lend": fields.boolean,
+    "whole_cores": fields.boolean,
+    "selection": fields.choice(Selection),
+    "power": fields.name,
+    "limits": _limits,
+    "command": _command,
+    "unit": read_unit,
+    "env": _environment,
+    "cwd": fields.text,
+    "user": fields.text,
+    "rlimits": fields.map_of(_rlimit_name, _rlimit),
+    "stop_signal": _signal,
+    "stop_timeout": fields.seconds,
+    **SITE_KEYS,
+    **VM_KEYS,
+}
+# Which field of the model each key fills.
+_REQUEST = {key: key for key in (*KEYS, "site") if key in Request.__struct_fields__}
+_REQUEST["cpu"] = "millicores"
+_WORKLOAD = {key: key for key in KEYS if key in Workload.__struct_fields__ and key != "name"} | {
+    "replicas": "indices"
+}

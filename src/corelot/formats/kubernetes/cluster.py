@@ -1,0 +1,223 @@
+"""A cluster, as the Kubernetes objects in some files describe it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from corelot.auction.types import Item, Running
+from corelot.formats.kubernetes import volumes
+from corelot.formats.kubernetes.contract import as_seen_by_agent
+from corelot.formats.kubernetes.index import (
+    KUBEVIRT_KINDS,
+    POWER_KINDS,
+    Kind,
+    Object,
+    is_stored,
+    list_objects,
+)
+from corelot.formats.kubernetes.kubevirt import cluster_rate, read_vms
+from corelot.formats.kubernetes.nodes.node import read_node
+from corelot.formats.kubernetes.nodes.nrt import Zones, read_zones
+from corelot.formats.kubernetes.nodes.nrt_usage import Tenant, attribute_use
+from corelot.formats.kubernetes.notes import Notes
+from corelot.formats.kubernetes.pods.controllers import Controller, read_controller
+from corelot.formats.kubernetes.pods.expand import Instances, Lacking
+from corelot.formats.kubernetes.pods.pod import Pod, read_pod
+from corelot.formats.kubernetes.power_objects import Found, read_power_objects
+from corelot.formats.text import fields, limits
+from corelot.formats.text.documents import Document
+from corelot.model.node import Node
+
+_NOT_WORK = POWER_KINDS | KUBEVIRT_KINDS | volumes.KINDS | {Kind.NODE, Kind.TOPOLOGY}
+
+
+@dataclass
+class ClusterObjects:
+    nodes: list[Node]
+    """In file order."""
+    running: list[Running]
+    """Bound pods, node by node."""
+    pending: list[Item]
+    """Unbound pods, and the replicas that controllers still lack, in file order."""
+    skipped: Counter[str]
+    """By kind."""
+    notes: list[str]
+    power: list[Found]
+    tsc_hz: int | None
+    """The rate that KubeVirt is configured to give new VMs."""
+
+
+def read_objects(
+    documents: Sequence[Document],
+    other_nodes: Sequence[Node] = (),
+    stand_in: Callable[[], Node] | None = None,
+    instance_tally: limits.Tally | None = None,
+    node_tally: limits.Tally | None = None,
+) -> ClusterObjects:
+    """Read the documents that have an `apiVersion`.
+
+    `other_nodes` are from our own files, which the tallies have counted. `stand_in` gives the
+    node for documents that have none.
+    """
+    notes = Notes()
+    objects, skipped = list_objects(documents, notes)
+    zones = _read_topologies(objects, notes)
+    nodes = _read_nodes(objects, zones, other_nodes, notes, node_tally or limits.plan_nodes())
+    if stand_in and not nodes:
+        nodes = [stand_in()]  # DaemonSets need to know of it.
+    tally = instance_tally or limits.plan_instances()
+    running, pending = _read_work(objects, [*nodes, *other_nodes], zones, notes, tally)
+    power = list(read_power_objects(objects, notes))
+    return ClusterObjects(
+        nodes, running, pending, skipped, notes.lines(), power, cluster_rate(objects)
+    )
+
+
+def _read_topologies(objects: Sequence[Object], notes: Notes) -> dict[str, Zones]:
+    nodes = {each.key.name for each in objects if each.key.kind == Kind.NODE}
+    found = {}
+    for each in objects:
+        if each.key.kind != Kind.TOPOLOGY:
+            continue
+        name, zones = each.key.name, each.read(read_zones)
+        if name not in nodes:
+            notes.add("NodeResourceTopology is left out, as no Node has its name", name)
+        elif not any(zone.cpus for zone in zones.zones):
+            notes.add("NodeResourceTopology is left out, as no zone of type Node has CPUs", name)
+        else:
+            found[name] = zones
+            if zones.strict:
+                warning = "these kubelets refuse unaligned pods; plan for that with corelot/numa"
+                notes.add(warning, name)
+    return found
+
+
+def _read_nodes(
+    objects: Iterable[Object],
+    zones: dict[str, Zones],
+    others: Iterable[Node],
+    notes: Notes,
+    tally: limits.Tally,
+) -> list[Node]:
+    taken = {node.name for node in others}
+    nodes = []
+    for each in objects:
+        if each.key.kind != Kind.NODE:
+            continue
+        if (name := each.key.name) in taken:
+            cause = f"{name!r} is also given under `nodes`; rename or remove one"
+            raise each.error(cause, "metadata", "name")
+        each.check(partial(tally.add, 1))
+        own = zones[name].zones if name in zones else ()
+        node = each.read(partial(read_node, name, own, notes))
+        if name in zones and zones[name].agent:
+            node = replace(node, traits=replace(node.traits, agent=True))
+        nodes.append(node)
+    return nodes
+
+
+def _read_work(
+    objects: Sequence[Object],
+    nodes: Sequence[Node],
+    zones: dict[str, Zones],
+    notes: Notes,
+    tally: limits.Tally,
+) -> tuple[list[Running], list[Item]]:
+    around = _read_surroundings(objects)
+    work = {
+        each: _read_pod_or_controller(each) for each in objects if each.key.kind not in _NOT_WORK
+    }
+    vms = list(
+        read_vms(objects, [each for each in work.values() if isinstance(each, Pod)], nodes, notes)
+    )
+    launchers = {vm.launcher for vm in vms}
+    work = {source: each for source, each in work.items() if each not in launchers}
+    pods = {source: each for source, each in work.items() if isinstance(each, Pod)}
+    controllers = [each for each in work.values() if isinstance(each, Controller)]
+    instances, names = Instances(list(pods.values()), controllers, around, notes), _Names()
+    lacking = _count(work, instances, nodes, tally)
+    tenants: defaultdict[str, list[Tenant]] = defaultdict(list)
+    for source, pod in pods.items():
+        if pod.template.node and not pod.finished:
+            tenant = Tenant(instances.running(pod), pod.template.demand)
+            names.claim(tenant.running.item, source)
+            tenants[pod.template.node].append(tenant)
+    pending = []
+    for source, each in work.items():
+        if isinstance(each, Controller):
+            pending += [
+                names.claim(item, source) for item in instances.missing(each, lacking[each])
+            ]
+        elif not (each.template.node or each.finished or each.terminating):
+            pending.append(names.claim(instances.item(each), source))
+    for vm in vms:
+        item = replace(vm.item, pod=vm.item.pod and around.dressed(vm.item.pod))
+        names.claim(item, vm.source)
+        if vm.node:
+            tenants[vm.node].append(Tenant(vm.running(item), vm.demand))
+        elif not vm.ending:
+            pending.append(item)
+    return _seat(nodes, tenants, zones, notes), pending
+
+
+def _count(
+    work: dict[Object, Pod | Controller],
+    instances: Instances,
+    nodes: Sequence[Node],
+    tally: limits.Tally,
+) -> dict[Controller, Lacking]:
+    """Return what each controller has yet to make, unless that is more than a plan takes."""
+    lacking = {}
+    for source, each in work.items():
+        if isinstance(each, Controller):
+            lacking[each] = instances.lacking(each, nodes)
+        source.check(partial(tally.add, len(lacking[each]) if isinstance(each, Controller) else 1))
+    return lacking
+
+
+def _read_surroundings(objects: Iterable[Object]) -> volumes.Surroundings:
+    around = volumes.Surroundings()
+    for source in objects:
+        if source.key.kind in volumes.KINDS:
+            source.read(partial(around.learn, source.key))
+    return around
+
+
+def _read_pod_or_controller(source: Object) -> Pod | Controller:
+    if source.key.kind == Kind.POD:
+        return source.read(partial(read_pod, source.key))
+    return source.read(partial(read_controller, source.key))
+
+
+def _seat(
+    nodes: Sequence[Node], tenants: dict[str, list[Tenant]], zones: dict[str, Zones], notes: Notes
+) -> list[Running]:
+    running = []
+    for node in nodes:
+        here = tenants.pop(node.name, [])
+        if node.name in zones and zones[node.name].agent:
+            running += [as_seen_by_agent(*tenant) for tenant in here]
+        elif node.name in zones:
+            running += attribute_use(node, zones[node.name].in_use, here)
+        else:
+            running += [tenant.running for tenant in here]
+    for name in tenants:
+        notes.add("pods on nodes that are not in the files stay there, outside the plan", name)
+    return running
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._sources: dict[str, Object] = {}
+
+    def claim(self, item: Item, source: Object) -> Item:
+        if item.name in self._sources and is_stored(fields.mapping(source.value)["metadata"]):
+            item = replace(item, name=f"{source.key.kind.lower()}:{item.name}")
+        if (first := self._sources.setdefault(item.name, source)) is not source:
+            other = f"{first.key.kind} {first.key.title} at {first.place}"
+            cause = f"{other} also has an instance named {item.name!r}; rename one"
+            raise source.error(cause, "metadata", "name")
+        return item

@@ -1,0 +1,139 @@
+"""NodeResourceTopology: what each NUMA node of a machine has, and what is in use there."""
+
+import re
+from functools import partial
+from typing import Any, NamedTuple, TypedDict
+
+from msgspec import Struct
+
+from corelot.formats.kubernetes.contract import AGENT, ENFORCING, HEADROOM, THREADS_PER_CORE
+from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.resource_list import CPU, amount_reader, is_memory, resource_name
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.limits import MAX_NUMA_NODES
+from corelot.model.cpuset import MAX_ID
+from corelot.model.quantity import whole_cpus
+
+_NUMBERED = re.compile(r".*?([0-9]{1,3})")
+_STRICT_POLICIES = ("single-numa-node", "restricted", "SingleNUMANode", "Restricted")
+
+
+class Zone(Struct, frozen=True):
+    """One NUMA node, without what changes from minute to minute."""
+
+    id: int
+    cpus: int
+    allocatable: tuple[tuple[str, int], ...]
+    distances: tuple[tuple[int, int], ...] = ()
+    threads: int = 1
+    """In each core. Only our own agent tells."""
+
+
+class Zones(NamedTuple):
+    zones: tuple[Zone, ...]
+    """Ordered by id."""
+    in_use: dict[int, dict[str, int]]
+    strict: bool
+    """The kubelet refuses a Guaranteed pod that it cannot align."""
+    agent: bool = False
+    """Our agent has published it, and enforces."""
+    headroom: int | None = None
+
+
+class _Resource(NamedTuple):
+    name: str
+    capacity: int
+    allocatable: int
+    available: int
+
+
+class _Listed(NamedTuple):
+    name: str
+    resources: dict[str, _Resource]
+    costs: dict[str, int]
+
+
+class _ZoneFields(TypedDict, total=False):
+    name: Any
+    type: Any
+    resources: Any
+    costs: Any
+
+
+def read_zones(value: Value) -> Zones:
+    read_list = fields.list_of(_read_zone)
+    listed = [each for each in required(value, "zones", read_list, "[...]") if each]
+    if len(listed) > MAX_NUMA_NODES:
+        raise FieldError(f"a machine has at most {MAX_NUMA_NODES:,} NUMA nodes", "zones")
+    ids = _number([each.name for each in listed])
+    attributes = dict(optional(value, "attributes", fields.list_of(_read_attribute), ()))
+    threads = max(_number_in(attributes, THREADS_PER_CORE) or 1, 1)
+    zones, in_use = [], {}
+    for name, resources, costs in sorted(listed, key=lambda each: ids[each.name]):
+        cpus = whole_cpus(resources[CPU].capacity) if CPU in resources else 0
+        allocatable = tuple(sorted((r.name, r.allocatable) for r in resources.values()))
+        distances = tuple(sorted((ids[to], cost) for to, cost in costs.items() if to in ids))
+        zones.append(Zone(ids[name], cpus, allocatable, distances, threads))
+        used = {each.name: each.allocatable - each.available for each in resources.values()}
+        in_use[ids[name]] = {kind: amount for kind, amount in used.items() if amount > 0}
+    if sum(zone.cpus for zone in zones) > MAX_ID + 1:
+        raise FieldError(f"a machine has at most {MAX_ID + 1} CPUs; check the units", "zones")
+    policies = optional(value, "topologyPolicies", fields.list_of(fields.text), ())
+    policies += (attributes.get("topologyManagerPolicy", ""),)
+    return Zones(
+        tuple(zones),
+        in_use,
+        strict=any(policy.startswith(_STRICT_POLICIES) for policy in policies),
+        agent=attributes.get(AGENT) == ENFORCING,
+        headroom=_number_in(attributes, HEADROOM),
+    )
+
+
+def _number(names: list[str]) -> dict[str, int]:
+    """Exporters call NUMA node 1 `node-1`. Zones with other names are counted off."""
+    if len(set(names)) < len(names):
+        raise FieldError("two zones have the same name; rename one", "zones")
+    ids = [int(found[1]) for name in names if (found := _NUMBERED.fullmatch(name))]
+    return dict(zip(names, ids if len(set(ids)) == len(names) else range(len(names)), strict=True))
+
+
+@remembered(_ZoneFields)
+def _read_zone(zone: Value) -> _Listed | None:
+    if optional(zone, "type", fields.text, "Node") != "Node":
+        return None
+    resources = optional(zone, "resources", fields.list_of(_read_resource), ())
+    return _Listed(
+        required(zone, "name", fields.word, "node-0"),
+        {each.name: each for each in resources if each},
+        dict(optional(zone, "costs", fields.list_of(_read_cost), ())),
+    )
+
+
+def _read_resource(value: Value) -> _Resource | None:
+    name = required(value, "name", lambda each: resource_name(fields.text(each)), CPU)
+    if name != CPU and not is_memory(name):
+        return None
+    read = amount_reader(name)
+    capacity = optional(value, "capacity", read, None)
+    if capacity is None:
+        capacity = required(value, "allocatable", read, "16" if name == CPU else "64Gi")
+    allocatable = optional(value, "allocatable", read, capacity)
+    available = optional(value, "available", read, allocatable)
+    return _Resource(name, max(capacity, allocatable), allocatable, available)
+
+
+def _read_cost(value: Value) -> tuple[str, int]:
+    return required(value, "name", fields.text, "node-1"), required(
+        value, "value", fields.count, "21"
+    )
+
+
+def _read_attribute(value: Value) -> tuple[str, str]:
+    return optional(value, "name", fields.text, ""), optional(value, "value", fields.text, "")
+
+
+def _number_in(attributes: dict[str, str], name: str) -> int | None:
+    if name not in attributes:
+        return None
+    return fields.under("attributes", partial(fields.under, name, fields.count), attributes[name])

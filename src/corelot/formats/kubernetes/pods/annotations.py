@@ -1,0 +1,199 @@
+"""A pod as a workload: what its requests imply, then Katalyst's annotations, then ours."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from corelot.formats.config.vm_keys import VM_KEYS
+from corelot.formats.config.workloads import KEYS, build_workload
+from corelot.formats.kubernetes.fields import REMEMBERED, optional
+from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.json_tree import parse_json_value
+from corelot.formats.text.yaml_tree import parse_yaml
+from corelot.model.errors import InputError, suggest
+from corelot.model.node_constraints import Needs
+from corelot.model.power import RESOURCE_PREFIX
+from corelot.model.quantity import MILLI
+from corelot.model.workload import (
+    MEMORY,
+    Launch,
+    NumaPolicy,
+    Qos,
+    Selection,
+    Workload,
+    WorkloadType,
+)
+
+Annotations: TypeAlias = tuple[tuple[str, str], ...]
+
+OURS, KATALYST = "corelot/", "katalyst.kubewharf.io/"
+
+_QOS_LEVEL = f"{KATALYST}qos_level"
+_MEMORY_ENHANCEMENT, _CPU_ENHANCEMENT = (
+    f"{KATALYST}memory_enhancement",
+    f"{KATALYST}cpu_enhancement",
+)
+_RECLAIMED_NAMES = {
+    f"resource.{KATALYST}reclaimed_millicpu": CPU,
+    f"resource.{KATALYST}reclaimed_memory": MEMORY,
+}
+_LEFT_TO_KUBERNETES = {
+    "name",
+    "replicas",
+    "stop_signal",
+    "stop_timeout",
+    "start_timeout",
+    *Launch.__struct_fields__,
+}
+_NOT_ON_PODS = {
+    "cpus": "the scheduler knows no node's CPU ids",
+    "numa_nodes": "the scheduler chooses the NUMA nodes",
+    "near": "the scheduler knows no node's devices",
+    "isolated": "the scheduler knows no node's isolated CPUs",
+    "memory_policy": "the container runtime starts the process",
+}
+_OUR_KEYS = {OURS + key.replace("_", "-"): key for key in KEYS if key not in _LEFT_TO_KUBERNETES}
+
+
+def read_annotations(value: Value) -> Annotations:
+    """Return those that say something about placement."""
+    return tuple(
+        (key, fields.under(key, fields.text_or_empty, each))
+        for key, each in fields.mapping(value).items()
+        if key.startswith((OURS, _QOS_LEVEL, _MEMORY_ENHANCEMENT, _CPU_ENHANCEMENT))
+    )
+
+
+@lru_cache(maxsize=REMEMBERED)
+def describe(demand: Demand, needs: Needs, priority: int, annotations: Annotations) -> Workload:
+    """Return a workload without a name. An error's path starts at the annotation to blame."""
+    written = dict(annotations)
+    ours = dict(_our_settings(written))
+    qos = ours.get("qos") or _katalyst_qos(written)
+    found = {"priority": priority, **_requests(demand, reclaimed=qos is Qos.RECLAIMED), **ours}
+    whole_cpus = found["cpu"] > 0 and found["cpu"] % MILLI == 0
+    found["qos"] = qos or (Qos.DEDICATED if demand.guaranteed and whole_cpus else Qos.SHARED)
+    if ours.keys() & VM_KEYS.keys():
+        found.setdefault("type", WorkloadType.VM)
+    if found["qos"] is Qos.DEDICATED:
+        found.setdefault("power", _profile_asked_for(dict(found["resources"]), found["cpu"]))
+    try:
+        workload = build_workload("", {**_enhancements(written, found["qos"]), **found}, None)
+    except FieldError as error:
+        suspects = [name for name, key in _OUR_KEYS.items() if key == error.path[0]]
+        suspects += [f"{OURS}qos", _QOS_LEVEL, *written]
+        raise FieldError(error.cause, next(each for each in suspects if each in written)) from None
+    request = _shared(workload.request)
+    return replace(workload, request=request, needs=_shared(_both(needs, workload.needs)))
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _shared(value: Any) -> Any:
+    """Return the first of all equal values, since the auction does its sums once for each."""
+    return value
+
+
+def _both(needs: Needs, more: Needs) -> Needs:
+    return replace(
+        needs,
+        selector=tuple(sorted({*needs.selector, *more.selector})),
+        tolerations=needs.tolerations + more.tolerations,
+        os=more.os or needs.os,
+        invtsc=more.invtsc,
+        tsc_hz=more.tsc_hz,
+    )
+
+
+def _requests(demand: Demand, *, reclaimed: bool) -> dict[str, Any]:
+    amounts = dict(demand.amounts)
+    if reclaimed:
+        for theirs, name in _RECLAIMED_NAMES.items():
+            amounts[name] = amounts.get(name, 0) + amounts.pop(theirs, 0)
+    return {
+        "cpu": amounts.get(CPU, 0),
+        "memory": amounts.get(MEMORY, 0),
+        "disk": amounts.get(STORAGE, 0),
+        "hugepages": hugepages_in(amounts),
+        "resources": extended_in(amounts),
+    }
+
+
+def _profile_asked_for(resources: Mapping[str, int], millicores: int) -> str:
+    """As in Intel's Power Manager, it takes one profile, in the amount of the CPUs."""
+    asked = [name for name in resources if name.startswith(RESOURCE_PREFIX)]
+    matches = len(asked) == 1 and resources[asked[0]] * MILLI == millicores
+    return asked[0].removeprefix(RESOURCE_PREFIX) if matches else ""
+
+
+def _our_settings(written: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    for name, text in written.items():
+        if not name.startswith(OURS):
+            continue
+        if name.removeprefix(OURS).replace("-", "_") in _LEFT_TO_KUBERNETES:
+            raise FieldError("Kubernetes has a field of its own for this; use that", name)
+        if name not in _OUR_KEYS:
+            raise FieldError(f"unknown annotation; {_suggestion(name)}", name)
+        if (why := _NOT_ON_PODS.get(_OUR_KEYS[name])) and text != "false":
+            raise FieldError(f"a pod cannot have this, since {why}; use {OURS}numa: bind", name)
+        if why:
+            continue
+        try:
+            entry: Value = {_OUR_KEYS[name]: fields.under(name, _structured, text)}
+            yield from fields.fields(entry, KEYS).items()
+        except FieldError as error:
+            raise FieldError(error.cause, name, *error.path[1:]) from None
+
+
+def _suggestion(name: str) -> str:
+    # With the prefix on, every name would look close to every other.
+    usable = KEYS.keys() - _NOT_ON_PODS.keys()
+    known = [each.removeprefix(OURS) for each, key in _OUR_KEYS.items() if key in usable]
+    return suggest(name.removeprefix(OURS), known).replace("mean '", f"mean '{OURS}")
+
+
+def _structured(text: str) -> Value:
+    """An annotation is text, so a list or a mapping is written inside it."""
+    return parse_yaml(text, "its text")[0].value if text.startswith(("[", "{")) else text
+
+
+def _katalyst_qos(written: Mapping[str, str]) -> Qos | None:
+    level = written.get(_QOS_LEVEL)
+    return fields.under(_QOS_LEVEL, KEYS["qos"], level) if level else None
+
+
+def _enhancements(written: Mapping[str, str], qos: Qos) -> dict[str, Any]:
+    """Katalyst passes over an enhancement that does not suit the pod's class, and so do we."""
+
+    def read_memory(text: str) -> dict[str, Any]:
+        stated = _json_object(text)
+        if qos is Qos.SYSTEM or not optional(stated, "numa_binding", fields.boolean, False):
+            return {}
+        whole = qos is Qos.DEDICATED and optional(stated, "numa_exclusive", fields.boolean, False)
+        return {"numa": NumaPolicy.EXCLUSIVE if whole else NumaPolicy.BIND}
+
+    def read_cpu(text: str) -> dict[str, Any]:
+        stated = _json_object(text)
+        found: dict[str, Any] = {}
+        if qos is Qos.SHARED and stated.get("cpuset_pool"):
+            found["pool"] = optional(stated, "cpuset_pool", KEYS["pool"], None)
+        if qos is Qos.DEDICATED:
+            found["whole_cores"] = optional(stated, "full_pcpus_pairing", fields.boolean, False)
+            if optional(stated, "distribute_evenly_across_numa", fields.boolean, False):
+                found["selection"] = Selection.DISTRIBUTED
+        return found
+
+    memory = fields.under(_MEMORY_ENHANCEMENT, read_memory, written.get(_MEMORY_ENHANCEMENT, ""))
+    return memory | fields.under(_CPU_ENHANCEMENT, read_cpu, written.get(_CPU_ENHANCEMENT, ""))
+
+
+def _json_object(text: str) -> dict[str, Value]:
+    try:
+        return fields.mapping(parse_json_value(text or "{}"))
+    except InputError as error:
+        cause = f"not a JSON object ({str(error).partition(';')[0]})"
+        raise InputError(f"""{cause}; write one like '{{"key": "true"}}'""") from None

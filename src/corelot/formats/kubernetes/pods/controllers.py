@@ -1,0 +1,149 @@
+"""Deployments, ReplicaSets, StatefulSets, DaemonSets and Jobs, and the pods that they lack."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corelot.auction.filters import mismatch
+from corelot.formats.config.workloads import read_labels, read_replica_count
+from corelot.formats.kubernetes.fields import optional, required
+from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
+from corelot.formats.kubernetes.pods.annotations import read_annotations
+from corelot.formats.kubernetes.pods.node_constraints import (
+    NO_EXECUTE,
+    NO_SCHEDULE,
+    assigned_to,
+    only_node,
+)
+from corelot.formats.kubernetes.pods.pod import Pod, Template, read_template
+from corelot.formats.kubernetes.selectors import read_selector, selector_of
+from corelot.formats.text import fields
+from corelot.formats.text.fields import Value
+from corelot.model.node import Node
+from corelot.model.node_constraints import Needs, Toleration
+from corelot.model.selectors import Labels, Selector
+
+_JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
+
+
+def _tolerate(effect: str, *conditions: str) -> tuple[Toleration, ...]:
+    return tuple(Toleration(f"node.kubernetes.io/{each}", None, effect) for each in conditions)
+
+
+_DAEMON_TOLERATIONS = _tolerate(NO_EXECUTE, "not-ready", "unreachable") + _tolerate(
+    NO_SCHEDULE, "disk-pressure", "memory-pressure", "pid-pressure", "unschedulable"
+)
+_HOST_NETWORK_TOLERATIONS = _tolerate(NO_SCHEDULE, "network-unavailable")
+
+
+class Controller(Struct, frozen=True, eq=False, kw_only=True):
+    key: Key
+    owner: Key | None
+    labels: Labels
+    selector: Selector
+    template: Template
+    stopped: bool
+    """It makes no more pods: it is being deleted, or it is a Job that is suspended or over."""
+    patient: bool
+    """It replaces a terminating pod only once that is gone."""
+    misplaced_annotations: bool
+    replicas: int
+    first_ordinal: int
+    completions: int | None = None
+    succeeded: int = 0
+
+    def counts(self, pod: Pod) -> bool:
+        return not pod.finished and (self.patient or not pod.terminating)
+
+    def missing_indices(self, pods: Sequence[Pod]) -> Sequence[int]:
+        """Return the replicas that it has yet to make. Not for a DaemonSet."""
+        if self.stopped:
+            return ()
+        present = [pod for pod in pods if self.counts(pod)]
+        if self.key.kind == Kind.STATEFUL_SET:
+            names = {pod.key.name for pod in present}
+            ordinals = range(self.first_ordinal, self.first_ordinal + self.replicas)
+            return [each for each in ordinals if f"{self.key.name}-{each}" not in names]
+        wanted = self._job_size(pods) if self.key.kind == Kind.JOB else self.replicas
+        return range(len(present), wanted)
+
+    def missing_nodes(self, pods: Sequence[Pod], nodes: Sequence[Node]) -> Iterator[str]:
+        """Yield the nodes on which a DaemonSet has yet to make a pod."""
+        if self.stopped:
+            return
+        served = {
+            pod.template.node or only_node(pod.template.workload.needs)
+            for pod in pods
+            if self.counts(pod)
+        }
+        needs = replace(self.template.workload.needs, unsupported=())
+        for node in nodes:
+            if node.name not in served and not mismatch(node.name, node.traits, needs):
+                yield node.name
+
+    def _job_size(self, pods: Sequence[Pod]) -> int:
+        succeeded = max(self.succeeded, sum(pod.phase == "Succeeded" for pod in pods))
+        if self.completions is None:  # The first success tells that the work has run out.
+            return 0 if succeeded else self.replicas
+        return min(self.replicas, self.completions - succeeded)
+
+
+def read_controller(key: Key, value: Value) -> Controller:
+    stored = optional(value, "metadata", is_stored, False)
+
+    def read_pods(spec: Value) -> Template:
+        read = partial(read_template, namespace=key.namespace, stored=stored)
+        return required(spec, "template", read, "{spec: {containers: [...]}}")
+
+    template = required(value, "spec", read_pods, "{template: ...}")
+    needs = _needs_of_pods(key, value, template)
+    controller = Controller(
+        key=key,
+        owner=optional(value, "metadata", partial(read_owner, namespace=key.namespace), None),
+        labels=optional(value, "metadata.labels", read_labels, {}),
+        selector=optional(value, "spec.selector", read_selector, ()),
+        template=replace(template, workload=replace(template.workload, needs=needs)),
+        stopped=optional(value, "metadata", is_terminating, False),
+        patient=key.kind in (Kind.STATEFUL_SET, Kind.DAEMON_SET),
+        misplaced_annotations=bool(optional(value, "metadata.annotations", read_annotations, ())),
+        replicas=optional(value, "spec.replicas", read_replica_count, 1),
+        first_ordinal=optional(value, "spec.ordinals.start", fields.count, 0),
+    )
+    if key.kind == Kind.JOB:
+        return _as_job(controller, value)
+    return replace(controller, selector=controller.selector or selector_of(template.labels))
+
+
+def _needs_of_pods(key: Key, value: Value, template: Template) -> Needs:
+    """Return the template's needs, with what the controller adds as it makes a pod."""
+    needs = template.workload.needs
+    if key.kind == Kind.DAEMON_SET:
+        added = _DAEMON_TOLERATIONS
+        if optional(value, "spec.template.spec.hostNetwork", fields.boolean, False):
+            added += _HOST_NETWORK_TOLERATIONS
+        needs = replace(needs, tolerations=tuple(dict.fromkeys(needs.tolerations + added)))
+    if optional(value, "spec.volumeClaimTemplates", fields.list_of(fields.mapping), ()):
+        needs = replace(needs, unsupported=(*needs.unsupported, "volumeClaimTemplates"))
+    return assigned_to(template.node, needs) if template.node else needs
+
+
+def _as_job(controller: Controller, value: Value) -> Controller:
+    suspended = optional(value, "spec.suspend", fields.boolean, False)
+    ended = any(optional(value, "status.conditions", fields.list_of(_is_ending), ()))
+    has_failure_policy = optional(value, "spec.podFailurePolicy", fields.mapping, None) is not None
+    replacement = optional(value, "spec.podReplacementPolicy", fields.text, "")
+    return replace(
+        controller,
+        stopped=controller.stopped or suspended or ended,
+        patient=has_failure_policy or replacement == "Failed",
+        replicas=optional(value, "spec.parallelism", read_replica_count, 1),
+        completions=optional(value, "spec.completions", fields.count, None),
+        succeeded=optional(value, "status.succeeded", fields.count, 0),
+    )
+
+
+def _is_ending(condition: Value) -> bool:
+    ending = optional(condition, "type", fields.text, "") in _JOB_ENDINGS
+    return ending and optional(condition, "status", fields.text, "").lower() == "true"

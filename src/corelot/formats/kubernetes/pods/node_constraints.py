@@ -1,0 +1,137 @@
+"""What a pod asks of a node, and the names of the hard constraints that we cannot evaluate."""
+
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+from msgspec.structs import replace
+
+from corelot.formats.config.workloads import KEYS, read_label_pairs
+from corelot.formats.kubernetes.fields import one_of, optional, remembered, required
+from corelot.formats.kubernetes.selectors import read_requirement
+from corelot.formats.text import fields
+from corelot.formats.text.fields import FieldError, Value
+from corelot.model.node_constraints import Needs, NodeTerms, Operator, Requirement, Toleration
+
+NO_SCHEDULE, NO_EXECUTE, PREFER_NO_SCHEDULE = "NoSchedule", "NoExecute", "PreferNoSchedule"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+_UNSUPPORTED_LISTS = ("resourceClaims", "schedulingGates")
+_UNSUPPORTED_REFERENCES = ("workloadRef", "schedulingGroup")
+
+
+class _Present(TypedDict):
+    """It matters only that the field is there."""
+
+
+class _BindingVolumes(TypedDict, total=False):
+    """Claims yet to be made, and disks that attach to only so many nodes, or only within a zone."""
+
+    ephemeral: _Present
+    awsElasticBlockStore: _Present
+    azureDisk: _Present
+    cinder: _Present
+    gcePersistentDisk: _Present
+    iscsi: _Present
+    portworxVolume: _Present
+    rbd: _Present
+    vsphereVolume: _Present
+
+
+class _SpecFields(TypedDict, total=False):
+    nodeSelector: Any
+    affinity: Any
+    tolerations: Any
+    os: Any
+    volumes: list[_BindingVolumes]
+    resourceClaims: list[_Present]
+    schedulingGates: list[_Present]
+    workloadRef: _Present
+    schedulingGroup: _Present
+
+
+@remembered(_SpecFields)
+def read_needs(spec: Value) -> Needs:
+    tolerations = optional(spec, "tolerations", _read_tolerations, ())
+    unsupported = list(_unsupported(spec))
+    if None in tolerations:
+        unsupported.append("tolerations.operator")
+    return Needs(
+        selector=optional(spec, "nodeSelector", read_label_pairs, ()),
+        terms=optional(spec, f"affinity.nodeAffinity.{REQUIRED}", read_terms, None),
+        tolerations=tuple(t for t in tolerations if t and t.effect != PREFER_NO_SCHEDULE),
+        os=optional(spec, "os.name", KEYS["os"], None),
+        unsupported=tuple(dict.fromkeys(unsupported)),
+    )
+
+
+def read_effect(value: Value) -> str:
+    return one_of(NO_SCHEDULE, NO_EXECUTE, PREFER_NO_SCHEDULE)(value)
+
+
+def named(node: str) -> Requirement:
+    return Requirement(None, Operator.IN, (node,))
+
+
+def only_node(needs: Needs) -> str | None:
+    """Return the node that an affinity names, if it is written as a DaemonSet writes it."""
+    match needs.terms:
+        case [[Requirement(None, Operator.IN, [node])]]:
+            return node
+    return None
+
+
+def assigned_to(node: str, needs: Needs) -> Needs:
+    """Apply a template's `nodeName`. Such pods meet no scheduler, so NoSchedule lets them by."""
+    terms = tuple((*term, named(node)) for term in needs.terms or () if term)
+    return replace(
+        needs,
+        terms=((named(node),),) if needs.terms is None else terms,
+        tolerations=(*needs.tolerations, Toleration("", None, NO_SCHEDULE)),
+    )
+
+
+def read_terms(value: Value) -> NodeTerms:
+    def read_term(term: Value) -> tuple[Requirement, ...]:
+        on_labels = optional(term, "matchExpressions", fields.list_of(read_requirement), ())
+        return on_labels + optional(term, "matchFields", fields.list_of(read_field), ())
+
+    def read_field(field: Value) -> Requirement:
+        required(field, "key", one_of("metadata.name"), "metadata.name")
+        return replace(read_requirement(field), key=None)
+
+    example = "[{matchExpressions: [...]}]"
+    return required(value, "nodeSelectorTerms", fields.list_of(read_term), example)
+
+
+@remembered()
+def _read_tolerations(value: Value) -> tuple[Toleration | None, ...]:
+    return fields.list_of(_read_toleration)(value)
+
+
+def _read_toleration(value: Value) -> Toleration | None:
+    """Return None for one that compares numbers."""
+    stated: Value = {key: each for key, each in fields.mapping(value).items() if each != ""}
+    operator = optional(stated, "operator", one_of("Equal", "Exists", "Lt", "Gt"), "Equal")
+    key, effect = (
+        optional(stated, "key", fields.word, ""),
+        optional(stated, "effect", read_effect, ""),
+    )
+    if operator == "Exists":
+        return Toleration(key, None, effect)
+    if not key:
+        raise FieldError("name a key, or tolerate all of them with `operator: Exists`")
+    wanted = optional(stated, "value", fields.text, "")
+    return Toleration(key, wanted, effect) if operator == "Equal" else None
+
+
+def _unsupported(spec: Value) -> Iterator[str]:
+    entries = fields.list_of(fields.mapping)
+    for volume in optional(spec, "volumes", entries, ()):
+        sources = (key for key, source in volume.items() if source is not None)
+        yield from (f"volumes.{key}" for key in sources if key in _BindingVolumes.__optional_keys__)
+    for field in _UNSUPPORTED_LISTS:
+        if optional(spec, field, entries, ()):
+            yield field
+    for field in _UNSUPPORTED_REFERENCES:
+        if optional(spec, field, fields.mapping, None) is not None:
+            yield field

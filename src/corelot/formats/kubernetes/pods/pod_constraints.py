@@ -1,0 +1,106 @@
+"""A pod's hard constraints that depend on other pods: host ports, affinity and spread."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, TypedDict
+
+from corelot.formats.kubernetes.fields import one_of, optional, remembered, required
+from corelot.formats.kubernetes.pods.node_constraints import REQUIRED
+from corelot.formats.kubernetes.pods.requests import is_sidecar
+from corelot.formats.kubernetes.selectors import read_selector
+from corelot.formats.text import fields
+from corelot.formats.text.fields import Value
+from corelot.model.node_constraints import Operator, Requirement
+from corelot.model.pod_constraints import ANY_ADDRESS, HostPort, Kin, Spread, Term, Ties
+from corelot.model.selectors import Labels, Selector
+
+_NO_TIES = Ties()
+_POLICY = one_of("Honor", "Ignore")
+_EXAMPLE_KEY = "kubernetes.io/hostname"
+
+
+class _ContainerFields(TypedDict, total=False):
+    ports: Any
+    restartPolicy: Any
+
+
+class _PortFields(TypedDict, total=False):
+    hostNetwork: Any
+    containers: list[_ContainerFields]
+    initContainers: list[_ContainerFields]
+
+
+def read_ties(namespace: str, labels: Labels, spec: Value) -> Ties:
+    ports, found = _read_ports(spec), fields.mapping(spec)
+    if not (ports or found.get("affinity") or found.get("topologySpreadConstraints")):
+        return _NO_TIES
+    terms = fields.list_of(partial(_read_term, namespace, labels))
+    spreads = fields.list_of(partial(_read_spread, namespace, labels))
+    return Ties(
+        ports=ports,
+        attractions=optional(spec, f"affinity.podAffinity.{REQUIRED}", terms, ()),
+        aversions=optional(spec, f"affinity.podAntiAffinity.{REQUIRED}", terms, ()),
+        spreads=tuple(filter(None, optional(spec, "topologySpreadConstraints", spreads, ()))),
+    )
+
+
+def _read_term(namespace: str, labels: Labels, term: Value) -> Term:
+    named = optional(term, "namespaces", fields.list_of(fields.word), ())
+    chosen = optional(term, "namespaceSelector", read_selector, None)
+    own = () if named or chosen is not None else (namespace,)
+    kin = Kin(_read_kin_selector(labels, term), named + own, chosen)
+    return Term(kin, required(term, "topologyKey", fields.word, _EXAMPLE_KEY))
+
+
+def _read_spread(namespace: str, labels: Labels, value: Value) -> Spread | None:
+    known = one_of("DoNotSchedule", "ScheduleAnyway")
+    if optional(value, "whenUnsatisfiable", known, None) == "ScheduleAnyway":
+        return None
+    kin = Kin(_read_kin_selector(labels, value), (namespace,))
+    return Spread(
+        Term(kin, required(value, "topologyKey", fields.word, _EXAMPLE_KEY)),
+        max_skew=optional(value, "maxSkew", fields.count, 1),
+        min_domains=optional(value, "minDomains", fields.count, 1),
+        heeds_affinity=optional(value, "nodeAffinityPolicy", _POLICY, "Honor") == "Honor",
+        heeds_taints=optional(value, "nodeTaintsPolicy", _POLICY, "Ignore") == "Honor",
+    )
+
+
+def _read_kin_selector(labels: Labels, rule: Value) -> Selector | None:
+    """The server merges the label keys into a pod's selector, but not into a template's."""
+    selector = optional(rule, "labelSelector", read_selector, None)
+    if selector is None:
+        return None
+    stated = {each.key for each in selector}
+    return selector + tuple(
+        Requirement(key, operator, (labels[key],))
+        for field, operator in (
+            ("matchLabelKeys", Operator.IN),
+            ("mismatchLabelKeys", Operator.NOT_IN),
+        )
+        for key in optional(rule, field, fields.list_of(fields.word), ())
+        if key in labels and key not in stated
+    )
+
+
+@remembered(_PortFields)
+def _read_ports(spec: Value) -> tuple[HostPort, ...]:
+    on_host_network = optional(spec, "hostNetwork", fields.boolean, False)
+
+    def read_port(port: Value) -> HostPort:
+        number = optional(port, "hostPort", fields.count, 0)
+        return HostPort(
+            number or optional(port, "containerPort", fields.count, 0) * on_host_network,
+            optional(port, "protocol", fields.text, "") or "TCP",
+            optional(port, "hostIP", fields.text, "") or ANY_ADDRESS,
+        )
+
+    def of_container(container: Value) -> tuple[HostPort, ...]:
+        return optional(container, "ports", fields.list_of(read_port), ())
+
+    def lasting() -> Iterator[tuple[HostPort, ...]]:
+        yield from optional(spec, "containers", fields.list_of(of_container), ())
+        sidecars = fields.list_of(lambda each: of_container(each) if is_sidecar(each) else ())
+        yield from optional(spec, "initContainers", sidecars, ())
+
+    return tuple(port for ports in lasting() for port in ports if port.number)

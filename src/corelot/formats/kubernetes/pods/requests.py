@@ -1,0 +1,184 @@
+"""What a pod takes of a node, counted as the scheduler of Kubernetes counts it."""
+
+from functools import partial
+from typing import Any, NamedTuple, TypedDict
+
+from msgspec import Struct
+
+from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.resource_list import (
+    CPU,
+    Amounts,
+    is_hugepages,
+    is_memory,
+    largest,
+    read_amounts,
+    summed,
+)
+from corelot.formats.text import fields
+from corelot.formats.text.fields import Reader, Value
+from corelot.model.quantity import MILLI
+from corelot.model.workload import MEMORY
+
+
+class Demand(Struct, frozen=True):
+    amounts: tuple[tuple[str, int], ...]
+    guaranteed: bool
+    pinned_millicores: int
+    """What a kubelet with the static CPU policy gives it exclusively, container by container."""
+
+
+class _ContainerFields(TypedDict, total=False):
+    name: Any
+    resources: Any
+    restartPolicy: Any
+    allocatedResources: Any
+
+
+class _ConditionFields(TypedDict, total=False):
+    type: Any
+    reason: Any
+
+
+class _SpecFields(TypedDict, total=False):
+    containers: list[_ContainerFields]
+    initContainers: list[_ContainerFields]
+    resources: Any
+    overhead: Any
+
+
+class _StatusFields(TypedDict, total=False):
+    containerStatuses: list[_ContainerFields]
+    initContainerStatuses: list[_ContainerFields]
+    conditions: list[_ConditionFields]
+
+
+class _PodFields(TypedDict, total=False):
+    spec: _SpecFields
+    status: _StatusFields
+
+
+class _Resources(NamedTuple):
+    requests: Amounts
+    limits: Amounts
+
+    @property
+    def guaranteed(self) -> bool:
+        return all(
+            0 < self.limits.get(each, 0) == self.requests.get(each) for each in (CPU, MEMORY)
+        )
+
+
+class _Container(NamedTuple):
+    charge: Amounts
+    guaranteed: bool
+    restarts: bool
+
+
+class _Status(NamedTuple):
+    held: dict[str, Amounts]
+    """By container: what the kubelet has granted or put into effect."""
+    infeasible: bool
+
+    def charge(self, container: str, requests: Amounts) -> Amounts:
+        """While it is resized, a container needs room for both its old size and its new one."""
+        if not (held := self.held.get(container)):
+            return requests
+        return held if self.infeasible else largest(requests, held)
+
+
+_NO_RESOURCES = _Resources({}, {})
+_NO_STATUS = _Status({}, infeasible=False)
+
+
+@remembered(_PodFields)
+def read_demand(pod: Value) -> Demand:
+    """Read a pod or a template of one."""
+    return _read_pod(read_amounts, pod)
+
+
+@remembered(_PodFields)
+def read_demand_leniently(pod: Value) -> Demand:
+    """Also take a size such as `512m` at its word."""
+    return _read_pod(partial(read_amounts, lenient=True), pod)
+
+
+def is_sidecar(init_container: Value) -> bool:
+    return optional(init_container, "restartPolicy", fields.text, "") == "Always"
+
+
+def _read_pod(amounts: Reader[Amounts], pod: Value) -> Demand:
+    status = optional(pod, "status", partial(_read_status, amounts), _NO_STATUS)
+    return required(pod, "spec", partial(_read_spec, amounts, status), "{containers: [...]}")
+
+
+def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> Demand:
+    read_containers = fields.list_of(partial(_read_container, amounts, status))
+    main = required(spec, "containers", read_containers, "[{name: app, image: nginx}]")
+    init = optional(spec, "initContainers", read_containers, ())
+    total = _peak(main, init)
+    whole_pod = optional(spec, "resources", partial(_read_resources, amounts), _NO_RESOURCES)
+    if whole_pod.requests or whole_pod.limits:
+        requests = _pod_level_requests(whole_pod, total)
+        total = {**total, **requests}
+        guaranteed, pinned = _Resources(total, whole_pod.limits).guaranteed, 0
+    else:
+        guaranteed = all(each.guaranteed for each in main + init)
+        lasting = [*main, *(each for each in init if each.restarts)]
+        sizes = [each.charge.get(CPU, 0) for each in lasting if guaranteed]
+        pinned = sum(size for size in sizes if size % MILLI == 0)
+    total = summed(total, optional(spec, "overhead", amounts, {}))
+    return Demand(tuple(sorted(total.items())), guaranteed, pinned)
+
+
+def _peak(main: tuple[_Container, ...], init: tuple[_Container, ...]) -> Amounts:
+    """Init containers run one at a time, each beside the sidecars that started before it."""
+    sidecars: Amounts = {}
+    phases = []
+    for container in init:
+        if container.restarts:
+            sidecars = summed(sidecars, container.charge)
+        else:
+            phases.append(summed(sidecars, container.charge))
+    return largest(*phases, summed(sidecars, *(container.charge for container in main)))
+
+
+def _pod_level_requests(pod: _Resources, containers: Amounts) -> Amounts:
+    """A limit stands in for a request only where no container has one, except for huge pages."""
+    implied = {
+        name: limit
+        for name, limit in pod.limits.items()
+        if name not in containers or is_hugepages(name)
+    }
+    stated = {**implied, **pod.requests}
+    return {name: amount for name, amount in stated.items() if name == CPU or is_memory(name)}
+
+
+def _read_container(amounts: Reader[Amounts], status: _Status, value: Value) -> _Container:
+    stated = optional(value, "resources", partial(_read_resources, amounts), _NO_RESOURCES)
+    resources = _Resources({**stated.limits, **stated.requests}, stated.limits)
+    charge = status.charge(optional(value, "name", fields.text, ""), resources.requests)
+    return _Container(charge, resources.guaranteed, is_sidecar(value))
+
+
+def _read_resources(amounts: Reader[Amounts], value: Value) -> _Resources:
+    return _Resources(
+        optional(value, "requests", amounts, {}), optional(value, "limits", amounts, {})
+    )
+
+
+def _read_status(amounts: Reader[Amounts], status: Value) -> _Status:
+    def read_held(container: Value) -> tuple[str, Amounts]:
+        in_effect: Amounts = optional(container, "resources.requests", amounts, {})
+        granted: Amounts = optional(container, "allocatedResources", amounts, {})
+        return optional(container, "name", fields.text, ""), largest(in_effect, granted)
+
+    def is_infeasible(condition: Value) -> bool:
+        found = fields.mapping(condition)
+        return found.get("type") == "PodResizePending" and found.get("reason") == "Infeasible"
+
+    held = optional(status, "containerStatuses", fields.list_of(read_held), ())
+    held += optional(status, "initContainerStatuses", fields.list_of(read_held), ())
+    return _Status(
+        dict(held), any(optional(status, "conditions", fields.list_of(is_infeasible), ()))
+    )

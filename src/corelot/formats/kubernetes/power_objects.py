@@ -1,0 +1,53 @@
+"""Which of the `power.intel.com/v1` objects in some files count."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from corelot.formats.kubernetes.fields import optional
+from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, Kind, Object, is_stored
+from corelot.formats.kubernetes.notes import Notes
+from corelot.formats.kubernetes.power_specs import READERS, read_power_object
+from corelot.formats.text import fields
+from corelot.formats.text.fields import Value
+from corelot.model.errors import InputError
+from corelot.model.power_objects import PowerObject
+
+NAMESPACE = "intel-power"
+
+
+class Found(NamedTuple):
+    value: PowerObject
+    source: Object
+    written: Value
+    """With its type, which an item of a list may leave out."""
+    stored: bool
+
+
+def read_power_objects(objects: Iterable[Object], notes: Notes) -> Iterator[Found]:
+    for each in objects:
+        kind, name = each.key.kind, each.key.name
+        if kind not in POWER_KINDS:
+            continue
+        if each.read(_namespace) != NAMESPACE:
+            notes.add(f"power objects count only in the namespace {NAMESPACE}", f"{kind} {name}")
+        elif kind in (Kind.TIME_OF_DAY, Kind.TIME_OF_DAY_CRON_JOB):
+            notes.add(f"{kind} is not supported, so its schedule is not followed", name)
+        elif kind in READERS:  # The other kinds are what the operator reports.
+            yield from _read(each, notes)
+
+
+def _read(source: Object, notes: Notes) -> Iterator[Found]:
+    written = {"apiVersion": POWER_API, "kind": source.key.kind, **fields.mapping(source.value)}
+    stored = is_stored(written["metadata"])
+    try:
+        yield Found(source.read(lambda _: read_power_object(written)), source, written, stored)
+    except InputError as error:
+        if not stored:
+            raise
+        # The server took it, and one broken object must not stop the plan for a whole cluster.
+        notes.add("broken power objects are left out", str(error))
+
+
+def _namespace(value: Value) -> str:
+    """With none, `kubectl apply -n` would supply it."""
+    return optional(value, "metadata.namespace", fields.text, "") or NAMESPACE

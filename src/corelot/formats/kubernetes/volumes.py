@@ -1,0 +1,146 @@
+"""What a pod's place depends on besides nodes and pods: namespaces, claims and volumes."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from corelot.formats.config.workloads import read_label_pairs
+from corelot.formats.kubernetes.fields import REMEMBERED, optional
+from corelot.formats.kubernetes.index import Key, Kind, is_terminating
+from corelot.formats.kubernetes.pods.node_constraints import read_terms
+from corelot.formats.kubernetes.pods.pod import Template
+from corelot.formats.text import fields
+from corelot.formats.text.fields import Value
+from corelot.model.node_constraints import NodeTerms, Operator, Requirement
+from corelot.model.pod_constraints import Persona
+from corelot.model.workload import Workload
+
+KINDS = frozenset({Kind.NAMESPACE, Kind.CLAIM, Kind.VOLUME})
+
+_NAME_LABEL = "kubernetes.io/metadata.name"
+_ZONE_LABELS = tuple(
+    f"{prefix}.kubernetes.io/{level}"
+    for prefix in ("topology", "failure-domain.beta")
+    for level in ("zone", "region")
+)
+
+_Pairs = tuple[tuple[str, str], ...]
+
+
+class _Claim(NamedTuple):
+    volume: str
+    """Empty until it is bound."""
+    sole: bool
+    terminating: bool
+
+
+@dataclass
+class Surroundings:
+    _namespaces: dict[Key, _Pairs] = field(default_factory=dict)
+    _claims: dict[Key, _Claim] = field(default_factory=dict)
+    _volumes: dict[Key, tuple[NodeTerms, ...]] = field(default_factory=dict)
+
+    def learn(self, key: Key, value: Value) -> bool:
+        """Tell whether that was news."""
+        before = self._of(key)
+        if key.kind == Kind.NAMESPACE:
+            self._namespaces[key] = _labels(value)
+        elif key.kind == Kind.CLAIM:
+            self._claims[key] = _read_claim(value)
+        else:
+            self._volumes[key] = _read_volume(value)
+        return self._of(key) != before
+
+    def forget(self, key: Key) -> None:
+        for known in (self._namespaces, self._claims, self._volumes):
+            known.pop(key, None)
+
+    def persona(self, namespace: str, template: Template, *, terminating: bool = False) -> Persona:
+        ties = template.ties
+        if sole := [name for name in template.claims if self._claim(namespace, name).sole]:
+            ties = replace(ties, sole_claims=tuple(f"{namespace}/{name}" for name in sole))
+        return self.dressed(
+            Persona(
+                namespace=namespace,
+                labels=tuple(sorted(template.labels.items())),
+                terminating=terminating,
+                ties=ties,
+            )
+        )
+
+    def dressed(self, pod: Persona) -> Persona:
+        """Add the labels of its namespace."""
+        return _with_namespace(
+            pod, self._namespaces.get(Key(Kind.NAMESPACE, "", pod.namespace), ())
+        )
+
+    def with_volumes(self, workload: Workload, namespace: str, claims: tuple[str, ...]) -> Workload:
+        if not claims:
+            return workload
+        needs = workload.needs
+        for name in claims:
+            claim = self._claim(namespace, name)
+            reach = self._volumes.get(Key(Kind.VOLUME, "", claim.volume))
+            if reach is not None and not claim.terminating:
+                needs = replace(needs, volumes=needs.volumes + reach)
+            else:
+                why = f"volumes.persistentVolumeClaim, since {self._trouble(namespace, name)}"
+                needs = replace(needs, unsupported=(*needs.unsupported, why))
+        return replace(workload, needs=needs)
+
+    def _trouble(self, namespace: str, name: str) -> str:
+        if (claim := self._claims.get(Key(Kind.CLAIM, namespace, name))) is None:
+            return f"there is no claim {name}"
+        if claim.terminating:
+            return f"{name} is being deleted"
+        return f"there is no volume {claim.volume}" if claim.volume else f"{name} is not bound"
+
+    def _claim(self, namespace: str, name: str) -> _Claim:
+        return self._claims.get(Key(Kind.CLAIM, namespace, name), _Claim("", False, False))
+
+    def _of(self, key: Key) -> object:
+        return self._namespaces.get(key), self._claims.get(key), self._volumes.get(key)
+
+
+@lru_cache(maxsize=REMEMBERED)  # Replicas share one result.
+def _with_namespace(pod: Persona, labels: _Pairs) -> Persona:
+    return replace(pod, namespace_labels=(*labels, (_NAME_LABEL, pod.namespace)))
+
+
+def _labels(value: Value) -> _Pairs:
+    return optional(value, "metadata.labels", read_label_pairs, ())
+
+
+def _read_claim(value: Value) -> _Claim:
+    """A claim can name its volume before it has it."""
+    pending = optional(value, "status.phase", fields.text, "Bound") != "Bound"
+    annotations = optional(value, "metadata.annotations", fields.mapping, ())
+    bound = not pending or "pv.kubernetes.io/bind-completed" in annotations
+    return _Claim(
+        optional(value, "spec.volumeName", fields.text, "") * bound,
+        "ReadWriteOncePod" in optional(value, "spec.accessModes", fields.list_of(fields.text), ()),
+        optional(value, "metadata", is_terminating, False),
+    )
+
+
+def _read_volume(value: Value) -> tuple[NodeTerms, ...]:
+    """Return what a node must meet to reach it."""
+    reach = [
+        _in_zones(key, tuple(zones.split("__")))
+        for key, zones in _labels(value)
+        if key in _ZONE_LABELS
+    ]
+    terms = optional(value, "spec.nodeAffinity.required", read_terms, None)
+    return (*reach, *([] if terms is None else [terms]))
+
+
+def _in_zones(key: str, zones: tuple[str, ...]) -> NodeTerms:
+    """A node's newer label stands in for the old one, and a node with none of them is anywhere."""
+    newer = key.replace("failure-domain.beta", "topology")
+    return (
+        (Requirement(key, Operator.IN, zones),),
+        (Requirement(key, Operator.DOES_NOT_EXIST), Requirement(newer, Operator.IN, zones)),
+        tuple(Requirement(each, Operator.DOES_NOT_EXIST) for each in _ZONE_LABELS),
+    )

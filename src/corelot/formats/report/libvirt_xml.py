@@ -1,0 +1,65 @@
+"""A placed VM as the elements of a libvirt domain."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from corelot.allocate.placement import emulator_cpus
+from corelot.allocate.vcpus import pin_vcpus
+from corelot.auction.whatif.plan import Outcome
+from corelot.model.cpuset import CpuSet
+from corelot.model.quantity import KIB, whole_cpus
+from corelot.model.workload import MemoryPolicy, Qos, Workload
+
+
+def domain_xml(name: str, workload: Workload, node: Outcome) -> str:
+    """Return a domain with no devices, whose elements go into the user's own."""
+    request, placement = workload.request, node.placements[name]
+    vcpus = workload.guest.vcpus or whole_cpus(request.millicores) or 1
+    domain = Element("domain", type="kvm")
+    SubElement(domain, "name").text = name.replace("/", "_")
+    if memory := sum(size for _, size in request.hugepages) or request.memory:
+        SubElement(domain, "memory", unit="KiB").text = str(-(-memory // KIB))
+    for page, _ in request.hugepages[-1:]:
+        pages = SubElement(SubElement(domain, "memoryBacking"), "hugepages")
+        SubElement(pages, "page", size=str(page // KIB), unit="KiB")
+    threads = 0
+    if request.qos is Qos.DEDICATED:
+        SubElement(domain, "vcpu", placement="static").text = str(vcpus)
+        threads = _add_pins(
+            SubElement(domain, "cputune"), vcpus, workload.guest.threads, name, node
+        )
+    else:
+        cpus = placement.cpus or node.ledger.capacity.eligible
+        SubElement(domain, "vcpu", placement="static", cpuset=str(cpus)).text = str(vcpus)
+    mode = "strict" if placement.policy in (None, MemoryPolicy.BIND) else str(placement.policy)
+    nodeset = str(placement.policy_nodes)
+    SubElement(SubElement(domain, "numatune"), "memory", mode=mode, nodeset=nodeset)
+    SubElement(SubElement(domain, "os"), "type").text = "hvm"
+    if threads:
+        shape = {"sockets": "1", "cores": str(vcpus // threads), "threads": str(threads)}
+        SubElement(SubElement(domain, "cpu"), "topology", shape)
+    if rate := workload.needs.tsc_hz:
+        clock = SubElement(domain, "clock", offset="utc")
+        SubElement(clock, "timer", name="tsc", frequency=str(rate))
+    indent(domain)
+    return tostring(domain, encoding="unicode")
+
+
+def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: Outcome) -> int:
+    """Return the threads of each guest core.
+
+    They follow from the request and not from its CPUs, since they must not change in a move.
+    """
+    ledger, grant = node.ledger, node.ledger.grants[name]
+    topology = ledger.capacity.topology
+    threads = threads or (topology.threads_per_core if grant.request.whole_cores else 1)
+    threads = 1 if vcpus % threads else threads
+    cores = [range(first, first + threads) for first in range(0, vcpus, threads)]
+    own = node.placements[name].cpus
+    pins = pin_vcpus(cores, own, topology)
+    for vcpu, cpus in sorted(pins.items()):
+        SubElement(cputune, "vcpupin", vcpu=str(vcpu), cpuset=str(cpus))
+    # A VM of KubeVirt's has its other threads on its own CPUs.
+    others = own - CpuSet.union(pins.values()) or own
+    others = emulator_cpus(ledger, node.pools, grant) if grant.request.emulator else others
+    SubElement(cputune, "emulatorpin", cpuset=str(others))
+    return threads

@@ -1,0 +1,1 @@
+"""Linux's sysfs, live or archived."""

@@ -1,0 +1,125 @@
+"""How the agent starts a process behind a gate, and follows it to its end."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from corelot.host.enforcer import ProcessId
+from corelot.host.environment import tree_mark
+from corelot.model.quantity import MIB
+from corelot.model.workload import Workload
+
+MAX_LOG_BYTES = 10 * MIB
+
+Order = Any  # Only the gate of the same system reads it.
+
+
+class Folders(NamedTuple):
+    """The parts of a home that a launcher uses."""
+
+    gates: Path
+    logs: Path
+    runtime: Path
+    agent_log: Path
+
+    @property
+    def exits(self) -> Path:
+        return self.runtime / "exits"
+
+
+class Watch(Protocol):
+    """One process, our child or not."""
+
+    process: ProcessId
+
+    @property
+    def alive(self) -> bool: ...
+
+    def ask_to_stop(self, stop_signal: str, pids: Collection[int]) -> None:
+        """Signal these processes of its tree. It may have ended itself."""
+
+    def kill(self) -> None: ...
+
+    async def ended(self) -> None: ...
+
+    def exit_status(self) -> int | None:
+        """Return how it ended, as a shell would, or None if nobody can tell us."""
+
+    def close(self) -> None: ...
+
+
+class Gate(Protocol):
+    """A new process that runs nothing until it is opened."""
+
+    @property
+    def watch(self) -> Watch: ...
+
+    async def open(self, order: Order) -> str:
+        """Let the command run. Return why it could not, or nothing."""
+
+    def close(self) -> None:
+        """Let go of the process. If it is still at the gate, it leaves its note and exits."""
+
+
+class Notes:
+    """The files that tell an agent what became of processes while it was not looking.
+
+    A gate that was never opened leaves one named after its pid. A command that ended leaves one
+    with its exit status.
+    """
+
+    def __init__(self, folders: Folders) -> None:
+        self.gates, self.exits = folders.gates, folders.exits
+
+    def never_ran(self, process: ProcessId) -> bool:
+        return (self.gates / str(process.pid)).exists()
+
+    def exit_status(self, process: ProcessId) -> int | None:
+        with suppress(OSError, ValueError):
+            return int((self.exits / tree_mark(process)).read_bytes())
+        return None
+
+    def discard(self, process: ProcessId) -> None:
+        for note in self._of(process):
+            note.unlink(missing_ok=True)
+
+    def keep_only(self, processes: Iterable[ProcessId | None]) -> None:
+        known = {note for process in processes if process for note in self._of(process)}
+        for note in {*self.gates.glob("*"), *self.exits.glob("*")} - known:
+            note.unlink(missing_ok=True)
+
+    def _of(self, process: ProcessId) -> tuple[Path, Path]:
+        return self.gates / str(process.pid), self.exits / tree_mark(process)
+
+
+class Launcher(Protocol):
+    """Starts processes in such a way that they outlive the agent."""
+
+    notes: Notes
+
+    async def run(self) -> None:
+        """Look after whatever stands in for the agent when that has gone."""
+
+    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
+        """The command writes to the instance's log, and inherits the descriptors in `passed`."""
+
+    def order(
+        self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
+    ) -> Order:
+        """`own` has the variables that say where it runs."""
+
+    def check(self, order: Order) -> str:
+        """Return why its command could not be started, as far as that shows without starting it."""
+
+    async def flush(self, name: str) -> None:
+        """Wait until the output and the status of an instance that has ended are written."""
+
+    def on_agent_exit(self, command: Sequence[str]) -> None:
+        """Have this run if the agent ends, however it does. An empty one cancels the last."""
+
+    def follow_agent(self) -> None:
+        """Keep the agent's helpers on the CPUs that it has now."""
+
+    def close(self) -> None:
+        """End the agent's helpers. No workload is left."""

@@ -1,0 +1,1 @@
+"""Enforce through sched_setaffinity, and keep the masks that cpusets would reset."""

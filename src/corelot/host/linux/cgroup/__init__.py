@@ -1,0 +1,1 @@
+"""Enforce through cgroups, version 1 or 2."""

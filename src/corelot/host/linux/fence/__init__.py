@@ -1,0 +1,1 @@
+"""Keep other processes and interrupts off dedicated CPUs (`isolate_host`)."""

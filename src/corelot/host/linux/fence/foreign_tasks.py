@@ -1,0 +1,113 @@
+"""The CPU masks of what is not corelot's: other processes, kernel threads and interrupts."""
+
+import errno
+import os
+from collections.abc import Collection
+from typing import Protocol
+
+from corelot.allocate.fence.mask_plan import Move
+from corelot.host.linux import cpu_lists, procfs, pseudofs
+from corelot.model.cpuset import CpuSet
+
+_DEFAULT_FOR_INTERRUPTS = "/proc/irq/default_smp_affinity"
+_UNBOUND_WORKQUEUES = "/sys/devices/virtual/workqueue/cpumask"
+_BOUND_BY_THE_KERNEL = 0x04000000  # PF_NO_SETAFFINITY
+_WORD = 8  # Hexadecimal digits between the commas of a mask.
+
+
+class Strays(Protocol):
+    """All of one kind, by a key that lasts as long as each does."""
+
+    def masks(self, ours: Collection[int]) -> dict[str, CpuSet]: ...
+
+    def move(self, key: str, move: Move) -> bool:
+        """Tell whether the kernel allows it. Raise `OSError` for any other obstacle."""
+
+    def within(self, key: str, cpus: CpuSet) -> CpuSet:
+        """Return those of these CPUs that it could be given."""
+
+    def describe(self, key: str) -> str: ...
+
+
+class Threads:
+    """Those of processes and of the kernel, but for the ones that the kernel binds to CPUs."""
+
+    def __init__(self) -> None:
+        self._fixed: dict[int, bool] = {}
+        self._whole: dict[tuple[int, CpuSet], CpuSet] = {}
+        """Masks with their offline CPUs, which are slow to read, by thread and online part."""
+
+    def masks(self, ours: Collection[int]) -> dict[str, CpuSet]:
+        known = self._fixed
+        self._fixed = {p: known[p] if p in known else _is_fixed(p) for p in procfs.pids()}
+        pids = (pid for pid, fixed in self._fixed.items() if not fixed and pid not in ours)
+        found = (each for pid in pids for each in procfs.thread_masks(pid))
+        if not cpu_lists.offline():
+            self._whole = {}
+            return {str(thread): mask for thread, mask in found}
+        last, read = self._whole, cpu_lists.affinity_with_offline
+        self._whole = {each: last.get(each) or read(each[0]) or each[1] for each in found}
+        return {str(thread): mask for (thread, _), mask in self._whole.items()}
+
+    def move(self, key: str, move: Move) -> bool:
+        thread = int(key)
+        if self._whole:
+            self._whole.pop((thread, move.cpus & cpu_lists.online()), None)
+        # Since Linux 6.2 a list is kept as the thread's wish, though it never made one.
+        is_unpinned = move.home and cpu_lists.of_cpuset(thread) <= move.cpus
+        is_unpinned = is_unpinned and cpu_lists.offline() <= move.cpus
+        try:
+            os.sched_setaffinity(thread, procfs.ANY_CPU if is_unpinned else move.cpus)
+        except ProcessLookupError:
+            pass
+        except OSError:
+            if _is_fixed(thread):  # Such as a worker of io_uring.
+                return False
+            raise
+        return True
+
+    def within(self, key: str, cpus: CpuSet) -> CpuSet:
+        return cpus & cpu_lists.of_cpuset(int(key))
+
+    def describe(self, key: str) -> str:
+        name = pseudofs.read_or_empty(f"/proc/{key}/comm")
+        return f"thread {key} ({name if name.isprintable() else ascii(name)})"
+
+
+class Interrupts:
+    """Also the kernel's unbound workqueues, whose mask is written the same way."""
+
+    def masks(self, ours: Collection[int]) -> dict[str, CpuSet]:
+        numbers = filter(str.isdigit, os.listdir("/proc/irq") if os.path.isdir("/proc/irq") else ())
+        paths = [f"/proc/irq/{number}/smp_affinity" for number in numbers]
+        read = {
+            path: pseudofs.read_or_empty(path).replace(",", "")
+            for path in (_DEFAULT_FOR_INTERRUPTS, _UNBOUND_WORKQUEUES, *paths)
+        }
+        return {path: CpuSet(int(text, 16)) for path, text in read.items() if text.strip("0")}
+
+    def move(self, key: str, move: Move) -> bool:
+        digits = f"{move.cpus.mask:x}"
+        digits = digits.zfill(-(-len(digits) // _WORD) * _WORD)
+        words = (digits[start : start + _WORD] for start in range(0, len(digits), _WORD))
+        try:
+            pseudofs.write(key, ",".join(words))
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            # That of a timer, or of a queue that the kernel has given to one CPU.
+            if error.errno not in (errno.EIO, errno.EPERM):
+                raise
+            return False
+        return True
+
+    def within(self, key: str, cpus: CpuSet) -> CpuSet:
+        return cpus
+
+    def describe(self, key: str) -> str:
+        return key
+
+
+def _is_fixed(pid: int) -> bool:
+    fields = procfs.stat_fields(pid)
+    return bool(fields) and bool(int(fields[6]) & _BOUND_BY_THE_KERNEL)

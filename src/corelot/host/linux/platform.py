@@ -1,0 +1,126 @@
+"""Linux as an `OperatingSystem`."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+
+from corelot.formats.text.fields import FieldError
+from corelot.formats.topology.sysfs import snapshot, topology as sysfs
+from corelot.host.checks import Finding
+from corelot.host.enforcer import ProcessId
+from corelot.host.linux import (
+    choose_enforcer,
+    cli_platform,
+    cpu_lists,
+    procfs,
+    rivals as _rivals,
+    tsc,
+)
+from corelot.host.linux.affinity import enforcer
+from corelot.host.linux.cgroup import enforcer as cgroup_enforcer
+from corelot.host.linux.cgroup.root import CgroupRoot
+from corelot.host.linux.machine import LiveMachine
+from corelot.host.linux.process import inheritance
+from corelot.host.linux.process.handles import Watch
+from corelot.host.linux.process.launcher import Launcher
+from corelot.host.linux.usage import free, meters
+from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.errors import CorelotError
+from corelot.model.node import AgentSettings
+from corelot.model.node_constraints import System
+from corelot.model.topology import Topology
+from corelot.model.tsc import Tsc
+
+KIND = System.LINUX
+ENDING_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+_BACKLOG = 128
+
+read_live = sysfs.read_live
+live_machine = LiveMachine
+boot_id = procfs.boot_id
+unused_seconds = free.unused_seconds
+numa_memory = free.numa_memory
+discover_tsc = tsc.discover
+identify = procfs.identify
+is_alive = procfs.is_alive
+pipe_readers = procfs.pipe_readers
+watch = Watch
+threads_meter = meters.threads_meter
+launcher = Launcher
+open_enforcer = choose_enforcer.open_enforcer
+has_cgroups = choose_enforcer.has_cgroups
+is_limited = inheritance.is_limited
+is_more_limited = inheritance.is_more_limited
+rivals = _rivals.running
+
+
+def permitted() -> tuple[CpuSet, NodeSet]:
+    """The fence keeps a shell off the dedicated CPUs, and no agent."""
+    cpus, nodes = enforcer.permitted()
+    return cpus | cpu_lists.fenced(), nodes
+
+
+def save_live(destination: Path, tsc: Tsc | None) -> None:
+    snapshot.save_snapshot(Path("/"), destination, tsc)
+
+
+def diagnose(topology: Topology, settings: AgentSettings) -> list[Finding]:
+    from corelot.host.linux import doctor
+    from corelot.host.linux.power import doctor as power_doctor  # Only `doctor` needs them.
+
+    found = doctor.diagnose(topology, settings.cgroup_root)
+    return [*found, *power_doctor.diagnose_power(topology)]
+
+
+def check_settings(settings: AgentSettings) -> None:
+    if settings.isolate_host and not settings.observe and os.geteuid() != 0:
+        raise FieldError("only root can move other processes; use sudo", "isolate_host")
+
+
+def is_paused(name: str, process: ProcessId, unit: str, root: CgroupRoot | None) -> bool:
+    if unit:
+        from corelot.host.linux.units import registry  # Few commands need it.
+
+        with suppress(CorelotError):  # `status` must work while systemd does not answer.
+            return registry.is_paused(unit)
+        return False
+    if root:
+        return cgroup_enforcer.is_paused(root, name)
+    found = procfs.stat_of(process)
+    return found is not None and found.state == "T"
+
+
+def detach() -> list[str]:
+    # `corelot run` is about to become a workload, and the agent must not be part of its tree.
+    if os.fork():
+        os._exit(0)
+    return inheritance.reset()
+
+
+def on_ending_signal(callback: Callable[[], None]) -> None:
+    for number in ENDING_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, callback)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would discard exit statuses.
+
+
+@asynccontextmanager
+async def listening(address: Path, protocol: Callable[[], asyncio.Protocol]) -> AsyncIterator[None]:
+    listener = socket.socket(socket.AF_UNIX)
+    address.unlink(missing_ok=True)
+    with cli_platform.short_address(address) as short:
+        listener.bind(short)
+    try:
+        address.chmod(0o600)  # Nobody can connect before it listens.
+        loop = asyncio.get_running_loop()
+        with closing(await loop.create_server(protocol, sock=listener, backlog=_BACKLOG)):
+            yield
+    finally:
+        address.unlink(missing_ok=True)
+
+
+def caller(transport: asyncio.BaseTransport) -> tuple[int, bool]:
+    return cli_platform.peer_of(transport.get_extra_info("socket"))

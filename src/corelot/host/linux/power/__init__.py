@@ -1,0 +1,1 @@
+"""cpufreq, cpuidle, the uncore clock and RAPL."""

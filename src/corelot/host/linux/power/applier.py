@@ -1,0 +1,184 @@
+"""Make sysfs follow a power plan, and put back what was there.
+
+The kernel accepts any limit, applies it a little later, and then shows what is in effect. So a
+value that reads back wrong is written once, and again only if it changes.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from corelot.allocate.power.plan import NO_PLAN, PowerPlan
+from corelot.host.conflicts import Quarrels, complaint
+from corelot.host.linux import rivals
+from corelot.host.linux.power.files import EPP, PowerFiles, Settings, Wish, target_of
+from corelot.model.clocks import PREFERENCES
+
+Originals = dict[str, Settings]
+"""By folder. The agent stores these."""
+
+# Checking a few in turn keeps the idle cost the same however many CPUs there are.
+_CHECKS_PER_ROUND = 16
+_READ_BACK_PAUSES = (0.001, 0.004, 0.015, 0.08)
+
+
+class _Attempt(NamedTuple):
+    value: str
+    seen: str | None
+    error: str = ""
+
+
+class PowerApplier:
+    def __init__(
+        self, files: PowerFiles, originals: Originals, remember: Callable[[Originals], None]
+    ) -> None:
+        """`remember` stores the originals. If it raises, nothing is written."""
+        self.files, self.originals, self._remember = files, originals, remember
+        self.writes = 0
+        self._wishes: dict[str, Wish] = {}
+        self._attempts: dict[str, dict[str, _Attempt]] = {}
+        self._turns: deque[str] = deque()
+        self._quarrels = Quarrels()
+        self._suspects: list[str] = []
+
+    def apply(self, plan: PowerPlan) -> None:
+        """Write the folders for which the plan differs from the last."""
+        before, self._wishes = self._wishes, self.files.wishes(plan)
+        folders = dict.fromkeys([*self._wishes, *self.originals])
+        changed = [f for f in folders if f not in before or before[f] != self._wishes.get(f)]
+        self._converge(changed, afresh=True)
+
+    def start_over(self) -> None:
+        """After a change of the machine, have the next `apply` look at everything."""
+        self.files, self._wishes = PowerFiles(self.files.root), {}
+
+    def check(self) -> int:
+        """Repair some of the folders, and return how many files had drifted."""
+        if not self._turns:
+            self._turns.extend(dict.fromkeys([*self._wishes, *self.originals]))
+        turn = [self._turns.popleft() for _ in range(min(_CHECKS_PER_ROUND, len(self._turns)))]
+        writes, yielded = self.writes, self._quarrels.yielded()
+        for folder in self._converge([f for f in turn if f not in yielded], afresh=False):
+            self._quarrels.repaired(folder)
+        if not self._quarrels.yielded() <= yielded:
+            self._suspects = rivals.running()
+        return self.writes - writes
+
+    def restore(self) -> list[str]:
+        """Put everything back, and return the folders for which that cannot be done now."""
+        self.apply(NO_PLAN)
+        self._converge(list(self.originals), afresh=False)
+        return sorted(self.originals)
+
+    def failures(self) -> list[str]:
+        found = self._report(
+            lambda _, tried: tried.error and f"cannot be {tried.value}: {tried.error}"
+        )
+        if yielded := sorted(self._quarrels.yielded() & self._wishes.keys()):
+            more = f" and {len(yielded) - 1} more" * (len(yielded) > 1)
+            found.append(complaint(yielded[0] + more, self._suspects))
+        return found
+
+    def clamps(self) -> list[str]:
+        def describe(file: str, tried: _Attempt) -> str:
+            # `default` and numbers read back as the word that they stand for.
+            alias = file == EPP and tried.value not in PREFERENCES[1:]
+            clamped = tried.seen not in (None, tried.value) and not tried.error and not alias
+            return f"is held at {tried.seen} by the kernel, not {tried.value}" * clamped
+
+        return self._report(describe)
+
+    def _report(self, describe: Callable[[str, _Attempt], str]) -> list[str]:
+        """Say each thing once, however many folders it is true of."""
+        folders: dict[str, list[str]] = {}
+        for folder, attempts in self._attempts.items():
+            wish = self._wishes.get(folder)
+            for file, attempt in attempts.items():
+                if text := describe(file, attempt):
+                    subject = wish.subject if wish else "the original settings"
+                    folders.setdefault(f"{subject}: {file} {text}", []).append(folder)
+        return [
+            f"{text} (in {first}" + f" and {len(more)} more" * bool(more) + ")"
+            for text, (first, *more) in folders.items()
+        ]
+
+    def _converge(self, folders: Collection[str], *, afresh: bool) -> set[str]:
+        """Return the folders that were written."""
+        self._store_originals(folders)
+        targets = {
+            folder: target_of(self._wishes[folder], kept) if folder in self._wishes else kept
+            for folder in folders
+            if (kept := self.originals.get(folder))
+        }
+        written = [
+            (folder, file)
+            for folder, target in targets.items()
+            for file in self.files.in_safe_order(folder, target)
+            if self._set(folder, file, target[file], afresh)
+        ]
+        self._read_back(written)
+        released = (folder for folder in targets if folder not in self._wishes)
+        if done := {folder for folder in released if self._is_restored(folder, exactly=afresh)}:
+            self._keep({f: kept for f, kept in self.originals.items() if f not in done})
+            for folder in done:
+                self._attempts.pop(folder, None)
+        return {folder for folder, _ in written}
+
+    def _store_originals(self, folders: Iterable[str]) -> None:
+        found = {}
+        for folder in folders:
+            if folder in self._wishes and folder not in self.originals:
+                read = {file: self.files.read(folder, file) for file in self._wishes[folder].files}
+                if all(read.values()):  # Else it has just gone offline, and waits for its turn.
+                    found[folder] = {file: text for file, text in read.items() if text}
+        if found:
+            self._keep(self.originals | found)
+
+    def _keep(self, originals: Originals) -> None:
+        self._remember(originals)
+        self.originals = originals
+
+    def _set(self, folder: str, file: str, value: str, afresh: bool) -> bool:
+        attempts = self._attempts.setdefault(folder, {})
+        actual, last = self.files.read(folder, file), attempts.get(file)
+        if actual is None:
+            attempts.pop(file, None)
+            return False
+        # A request for another value stands in the kernel, even while it is not in effect.
+        stands = last and last.value != value and not last.error and file != EPP
+        if actual == value and not stands:
+            attempts[file] = _Attempt(value, actual)
+            return False
+        if last and (last.value, last.seen) == (value, actual) and not (afresh and last.error):
+            return False
+        try:
+            self.files.write(folder, file, value)
+        except OSError as error:
+            attempts[file] = _Attempt(value, actual, error.strerror or str(error))
+            return False
+        attempts[file] = _Attempt(value, actual)
+        self.writes += 1
+        return True
+
+    def _read_back(self, written: list[tuple[str, str]]) -> None:
+        """Wait briefly for each write to show, as what was asked or at least as a change."""
+        for pause in (*_READ_BACK_PAUSES, 0):
+            waiting = []
+            for folder, file in written:
+                before, now = self._attempts[folder][file], self.files.read(folder, file)
+                self._attempts[folder][file] = before._replace(seen=now)
+                if now == before.seen != before.value and file != EPP:
+                    waiting.append((folder, file))
+            if not (written := waiting):
+                return
+            time.sleep(pause)
+
+    def _is_restored(self, folder: str, *, exactly: bool) -> bool:
+        """A write may still be on its way, and must not be taken for the next original."""
+        if not self.files.exists(folder):  # Its driver was unloaded.
+            return True
+        original = self.originals[folder]
+        now = {file: self.files.read(folder, file) for file in original}
+        failed = any(attempt.error for attempt in self._attempts.get(folder, {}).values())
+        return now == original or (not exactly and all(now.values()) and not failed)

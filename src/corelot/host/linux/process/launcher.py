@@ -1,0 +1,71 @@
+"""Linux's `Launcher`."""
+
+import marshal
+import os
+import resource
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from corelot.host.launcher import Folders, Notes
+from corelot.host.linux.process import exec_spec
+from corelot.host.linux.process.handles import Gate, bare_python
+from corelot.host.linux.process.shim_client import ShimClient
+from corelot.model.errors import CorelotError
+from corelot.model.workload import Workload
+
+_DRY_RUN, _CHECK_SECONDS = "corelot.host.linux.process.exec_check", 20
+
+
+class Launcher:
+    """Has the shim start each process, so that its output and status outlast the agent."""
+
+    def __init__(self, folders: Folders) -> None:
+        self.notes = Notes(folders)
+        self._shim = ShimClient(folders)
+        # Each instance takes a descriptor. Workloads still get the limit that the agent was given.
+        self._open_files = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._umask = os.umask(0o077)
+        os.umask(self._umask)
+
+    async def run(self) -> None:
+        await self._shim.run()
+
+    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
+        return await Gate.create(
+            lambda command, descriptors: self._shim.spawn(command, name, descriptors),
+            self.notes,
+            passed,
+        )
+
+    def order(
+        self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
+    ) -> exec_spec.Order:
+        order = exec_spec.prepare(workload, inherited, own)
+        order["rlimits"] = {"nofile": self._open_files, **order["rlimits"]}
+        order["umask"] = self._umask
+        return order
+
+    def check(self, order: exec_spec.Order) -> str:
+        given = marshal.dumps(cast(dict[str, Any], order))
+        try:
+            done = subprocess.run(
+                bare_python(_DRY_RUN), input=given, stdout=subprocess.PIPE, timeout=_CHECK_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            raise CorelotError(f"the file system of {order['program']!r} does not answer") from None
+        failure = f"the check of {order['program']!r} ended with status {done.returncode}"
+        return done.stdout.decode(errors="replace") or failure * bool(done.returncode)
+
+    async def flush(self, name: str) -> None:
+        await self._shim.flush(name)
+
+    def on_agent_exit(self, command: Sequence[str]) -> None:
+        self._shim.on_agent_exit(command)
+
+    def follow_agent(self) -> None:
+        self._shim.follow_affinity()
+
+    def close(self) -> None:
+        self._shim.close()

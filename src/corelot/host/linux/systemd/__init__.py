@@ -1,0 +1,1 @@
+"""Talk to systemd, for the scopes and units that corelot makes for itself."""

@@ -1,0 +1,1 @@
+"""Enforce on the systemd units that workloads name."""

@@ -1,0 +1,64 @@
+"""One enforcer for both the agent's own processes and systemd's units."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from corelot.host.enforcer import Confinement, Enforcer, Meter, Outcome, ProcessId
+from corelot.host.linux.units.registry import Units
+from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.errors import CorelotError
+
+
+class WithUnits:
+    """Passes each call to the units, or to the enforcer that it wraps."""
+
+    def __init__(self, processes: Enforcer, units: Units) -> None:
+        self._processes, self._units = processes, units
+        self.method, self.root = processes.method, processes.root
+        self.shortcomings = processes.shortcomings
+
+    def usable(self) -> tuple[CpuSet, NodeSet]:
+        return self._processes.usable()
+
+    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+        units = {name: each for name, each in wanted.items() if each.unit}
+        shrunk = self._units.shrink(units)
+        outcome = self._processes.converge({n: e for n, e in wanted.items() if n not in units})
+        return shrunk | outcome | self._units.grow(units)
+
+    def meter(self, name: str) -> Meter | None:
+        return self._in_charge_of(name).meter(name)
+
+    def memory_room(self) -> tuple[int, int] | None:
+        return self._processes.memory_room()
+
+    def adopt(self, name: str, wanted: Confinement) -> None:
+        if not wanted.unit:
+            self._processes.adopt(name, wanted)
+            return
+        with suppress(OSError, CorelotError):  # `converge` tries again, and reports it.
+            self._units.follow(name, wanted.unit)
+
+    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+        return await self._processes.enter(name, wanted)
+
+    def members(self, name: str) -> list[int]:
+        return self._in_charge_of(name).members(name)
+
+    def oom_kills(self, name: str) -> int:
+        return 0 if name in self._units else self._processes.oom_kills(name)
+
+    def unknown(self) -> dict[str, ProcessId]:
+        return self._processes.unknown()
+
+    def kill(self, name: str) -> None:
+        self._processes.kill(name)
+
+    def release(self, name: str) -> None:
+        self._in_charge_of(name).release(name)
+
+    def close(self) -> None:
+        self._processes.close()
+
+    def _in_charge_of(self, name: str) -> Enforcer | Units:
+        return self._units if name in self._units else self._processes

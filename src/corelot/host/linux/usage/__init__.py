@@ -1,0 +1,1 @@
+"""Measure the use of CPU and memory."""

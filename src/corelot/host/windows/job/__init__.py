@@ -1,0 +1,1 @@
+"""Start processes in Job Objects, and enforce there."""

@@ -1,0 +1,152 @@
+"""Enforcement by Job Objects, with process and thread affinity where a job cannot have any."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
+from corelot.host.environment import tree_mark
+from corelot.host.windows import machine, processes, win32
+from corelot.host.windows.job import probe
+from corelot.host.windows.job.affinity import Pinner
+from corelot.host.windows.job.job_object import Job, JobLimits, rate_for
+from corelot.host.windows.job.process_tree import Tree, TreeMeter
+from corelot.host.windows.win32 import Win32Error
+from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.errors import CorelotError
+
+_Step = Callable[[Tree, Confinement, Pinner], bool]
+
+
+class JobEnforcer:
+    root = None
+
+    def __init__(self) -> None:
+        self._machine = machine.LiveMachine()
+        self._lacks = lacks = probe.probe(self.usable()[0])
+        self._trees: dict[str, Tree] = {}
+        self.method = "affinity" if lacks.affinity else "jobs"
+        losses = (
+            ("using process and thread affinity, since a job cannot be pinned", lacks.affinity),
+            ("CPU limits are not enforced", lacks.rate),
+            ("memory limits are not enforced", lacks.memory),
+        )
+        self.shortcomings = [f"{loss}: {cause}" for loss, cause in losses if cause]
+
+    def usable(self) -> tuple[CpuSet, NodeSet]:
+        return self._machine.permitted()
+
+    def adopt(self, name: str, wanted: Confinement) -> None:
+        job = None
+        with suppress(Win32Error):  # The name went with the last process that held it.
+            job = Job.open(tree_mark(wanted.process))
+        tree = self._trees[name] = Tree(wanted.process, job)
+        tree.given = Pinner().cpus_of(wanted.process)
+        if wanted.idle or wanted.paused:  # The last agent may have left it suspended.
+            tree.resume(everything=True)
+
+    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+        """Make the job, in which the process is then to start the command."""
+        try:
+            job = None if name == AGENT else Job.create(tree_mark(wanted.process))
+            tree = self._trees[name] = Tree(wanted.process, job)
+            pinner = Pinner()
+            tree.given = pinner.cpus_of(wanted.process)  # What it inherited was no choice.
+            self._apply(tree, wanted, pinner)
+            if job and (keeper := processes.open_process(wanted.process, processes.DUPLICATE)):
+                with win32.closing(keeper):
+                    job.anchor_in(keeper)
+        except Win32Error as error:
+            raise CorelotError(f"cannot confine process {wanted.process.pid}: {error}") from None
+        return []
+
+    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+        outcome, pinner = Outcome(), Pinner()
+        steps: tuple[_Step, ...] = self._make_way, self._apply
+        for step in steps:
+            for name in [name for name in wanted if name in self._trees]:
+                with outcome.noting(name):
+                    if step(self._trees[name], wanted[name], pinner):
+                        outcome.changed.add(name)
+        outcome.routine = {n for n in outcome.changed if self._misses_newcomers(n, wanted[n])}
+        return outcome
+
+    def meter(self, name: str) -> Meter | None:
+        return TreeMeter(self._trees[name]) if name in self._trees else None
+
+    def memory_room(self) -> tuple[int, int] | None:
+        return machine.memory_room()
+
+    def members(self, name: str) -> list[int]:
+        if name not in self._trees:
+            return []
+        self._trees[name].keep_name()
+        return self._trees[name].pids()
+
+    def unknown(self) -> dict[str, ProcessId]:
+        """Windows cannot list jobs."""
+        return {}
+
+    def oom_kills(self, name: str) -> int:
+        """Windows refuses memory, and kills nobody for it."""
+        return 0
+
+    def kill(self, name: str) -> None:
+        self._trees[name].kill()
+
+    def release(self, name: str) -> None:
+        if tree := self._trees.pop(name, None):
+            tree.close()
+
+    def close(self) -> None:
+        for name in list(self._trees):
+            self.release(name)
+
+    def _misses_newcomers(self, name: str, wanted: Confinement) -> bool:
+        """Tell whether what is born in a tree needs correcting, with nobody having tampered."""
+        by_thread = (self._lacks.affinity or name == AGENT) and win32.group_count() > 1
+        return wanted.paused or bool(by_thread)
+
+    def _make_way(self, tree: Tree, wanted: Confinement, pinner: Pinner) -> bool:
+        changed = wanted.paused and tree.pause()
+        kept = tree.given & wanted.cpus
+        if kept and kept != tree.given:
+            changed |= self._pin(tree, kept, pinner)
+        return changed
+
+    def _apply(self, tree: Tree, wanted: Confinement, pinner: Pinner) -> bool:
+        cpus = wanted.cpus or tree.given
+        changed = bool(cpus) and self._pin(tree, cpus, pinner)
+        if wanted.idle and self._lacks.priority:
+            changed |= tree.lower()
+        if not wanted.paused:
+            tree.resume()
+        if tree.job:  # Last, so that a limit which is refused holds up nothing else.
+            changed |= self._limit(tree.job, wanted)
+        return changed
+
+    def _limit(self, job: Job, wanted: Confinement) -> bool:
+        lacks, millicores, changed = self._lacks, wanted.limits.millicores, False
+        limits = JobLimits.of(
+            idle=wanted.idle and not lacks.priority,
+            memory=None if lacks.memory else wanted.limits.memory,
+        )
+        if job.limits() != limits:
+            pinned = None if lacks.affinity else job.affinity()
+            job.set_limits(limits)
+            if pinned:  # At once, and whatever it reads back as.
+                job.set_affinity(pinned)
+            changed = True
+        rate = millicores and rate_for(millicores, machine.cpu_count())
+        if not lacks.rate and job.rate() != rate:
+            job.set_rate(rate)
+            changed = True
+        return changed
+
+    def _pin(self, tree: Tree, cpus: CpuSet, pinner: Pinner) -> bool:
+        if self._lacks.affinity or not tree.job:
+            return tree.pin(cpus, pinner, members=True)
+        if stale := tree.job.affinity() != cpus:
+            tree.job.set_affinity(cpus)
+        if cpus != tree.given:  # A keeper only sleeps, so it is not worth checking on.
+            tree.pin(cpus, pinner, members=False)
+        return stale

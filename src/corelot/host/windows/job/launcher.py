@@ -1,0 +1,113 @@
+"""Windows' `Launcher`: the gate is a keeper."""
+
+import asyncio
+import marshal
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any, cast
+
+from corelot.host.launcher import Folders, Notes
+from corelot.host.windows import cli_platform, processes
+from corelot.host.windows.detach import Started, start_apart
+from corelot.host.windows.job import exec_spec, shim, spawn
+from corelot.host.windows.job.spawn import Order
+from corelot.model.errors import CorelotError
+from corelot.model.workload import Workload
+
+_KEEPER = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    f"import {shim.__name__} as keeper; sys.exit(keeper.main(*sys.argv[2:]))"
+)
+# It runs its arguments when its input ends with nothing in it, as when the agent has gone.
+_WAITER = "import subprocess, sys; sys.stdin.read() or subprocess.call(sys.argv[1:])"
+
+
+class Gate:
+    def __init__(self, pid: int, to_keeper: IO[bytes], answers: IO[bytes]) -> None:
+        self._to_keeper, self._answers = to_keeper, answers
+        self.watch = processes.Watch(processes.identify(pid))
+
+    async def open(self, order: Order) -> str:
+        return await asyncio.to_thread(self._send, marshal.dumps(cast(dict[str, Any], order)))
+
+    def close(self) -> None:
+        self._to_keeper.close()
+        self._answers.close()
+        self.watch.close()
+
+    def _send(self, order: bytes) -> str:
+        with self._to_keeper:
+            self._to_keeper.write(order)
+        return self._answers.readline().decode(errors="replace").strip()
+
+
+class Launcher:
+    """Starts each command under a keeper, which writes its status down."""
+
+    def __init__(self, folders: Folders) -> None:
+        self._folders, self.notes = folders, Notes(folders)
+        self._waiter: Started | None = None
+
+    async def run(self) -> None:
+        """Keepers need no looking after."""
+
+    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
+        """Only a VM is passed anything, and there are none here."""
+        cli_platform.make_private_folder(self.notes.exits)
+        arguments = Path(__file__).parents[4], self.notes.gates, self.notes.exits
+        child = _start(_KEEPER, map(str, arguments), self._folders.logs / f"{name}.log")
+        with ExitStack() as undo:
+            undo.enter_context(child.output)
+            undo.enter_context(child.input)
+            if await asyncio.to_thread(child.output.read, 1) != shim.READY:
+                raise CorelotError("its process ended at once; see its log")
+            gate = Gate(child.pid, child.input, child.output)
+            self.notes.discard(gate.watch.process)  # It would be of an earlier owner of the pid.
+            undo.pop_all()
+        return gate
+
+    def order(
+        self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
+    ) -> Order:
+        return exec_spec.prepare(workload, inherited, own)
+
+    def check(self, order: Order) -> str:
+        return spawn.check(order)
+
+    async def flush(self, name: str) -> None:
+        """Commands write straight to their logs."""
+
+    def on_agent_exit(self, command: Sequence[str]) -> None:
+        if not command:
+            self.close()
+        elif not self._waiter:
+            with suppress(OSError):  # The next change tries again.
+                self._waiter = _start(_WAITER, command, self._folders.agent_log)
+
+    def follow_agent(self) -> None:
+        """The waiter uses no CPU."""
+
+    def close(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter:
+            with suppress(OSError), waiter.output, waiter.input:
+                waiter.input.write(b"cancel")
+
+
+def _start(program: str, arguments: Iterable[str], log: Path) -> Started:
+    # Only in append mode does a writer go back to the start of a truncated file.
+    output = cli_platform.open_private(log, os.O_WRONLY | os.O_APPEND)
+    try:
+        return start_apart([_python(), "-I", "-S", "-c", program, *arguments], output, os.environ)
+    finally:
+        os.close(output)
+
+
+def _python() -> str:
+    # A virtual environment's python.exe only starts the real one, under another pid.
+    real = Path(getattr(sys, "_base_executable", sys.executable))
+    # pythonw.exe has no console for the keys, and would not pass the log on as standard output.
+    return str(real.with_name(real.name.lower().replace("pythonw", "python")))

@@ -1,0 +1,100 @@
+"""The cgroups of pods. They are the runtime's to write, apart from the quota of a whole pod."""
+
+import os
+from itertools import accumulate
+from pathlib import Path, PurePosixPath
+
+from corelot.host.enforcer import Meter
+from corelot.host.linux import pseudofs
+from corelot.host.linux.cgroup import files as cgroup_files
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, V1_CONTROLLERS
+from corelot.host.linux.usage.free import MemoryRoom
+from corelot.host.linux.usage.meters import cgroup_meter
+from corelot.kube.agent.container_resources import LEAST_QUOTA, NO_QUOTA, Tuning, quota_of
+from corelot.model.cpuset import CpuSet, NodeSet
+
+_SLICE = ".slice"
+
+
+def cgroup_path(named: str) -> str:
+    """Return the path for a runtime's name: a path, a systemd slice, or `slice:prefix:id`."""
+    parent, *scope = named.split(":")
+    if parent.endswith(_SLICE) and "/" not in parent:  # To systemd, a dash means a level.
+        levels = accumulate(parent.removesuffix(_SLICE).split("-"), "{}-{}".format)
+        parent = "/".join(level + _SLICE for level in levels)
+    path = PurePosixPath("/", parent, "-".join(scope) + ".scope" if scope else "")
+    return "" if ".." in path.parts else str(path).strip("/")
+
+
+class PodCgroups:
+    def __init__(self, root: Path) -> None:
+        self._system, mount = root / "sys/devices/system", root / "sys/fs/cgroup"
+        self._unified = (mount / "cgroup.controllers").exists()
+        present = [name for name in V1_CONTROLLERS if (mount / name).exists()]
+        self._mounts = {UNIFIED: mount} if self._unified else {n: mount / n for n in present}
+        self._mount = mount
+        self._memory = MemoryRoom(self.top("memory"))
+
+    def top(self, controller: str = "cpuset") -> str | None:
+        """Return the folder that holds all pods, under either driver."""
+        folders = (self._folder(controller, name) for name in ("kubepods.slice", "kubepods"))
+        return next(filter(os.path.isdir, folders), None)
+
+    def usable(self) -> tuple[CpuSet, NodeSet]:
+        def read(kind: str, otherwise: str) -> str:
+            file = cgroup_files.effective(kind, unified=self._unified)
+            allowed = top and pseudofs.read_or_empty(f"{top}/{file}")
+            return allowed or pseudofs.read_or_empty(f"{self._system}/{otherwise}")
+
+        top = self.top()
+        cpus, mems = read("cpus", "cpu/online"), read("mems", "node/has_memory")
+        return CpuSet.parse(cpus), NodeSet.parse(mems or "0")
+
+    def memory_room(self) -> tuple[int, int] | None:
+        return self._memory.read()
+
+    def meter(self, path: str) -> Meter | None:
+        folders = {key: f"{mount}/{path}" for key, mount in self._mounts.items()}
+        return cgroup_meter(folders) if path and folders.keys() & {UNIFIED, "cpuset"} else None
+
+    def drift(self, path: str, wanted: Tuning) -> str:
+        """Say how a container differs. The runtime reports no update that fails."""
+        try:
+            for kind, due in (("cpus", wanted.cpus), ("mems", wanted.mems)):
+                found = pseudofs.read_set(f"{self._folder('cpuset', path)}/cpuset.{kind}")
+                if due and found != due:
+                    return f"its cpuset.{kind} is {found or 'not set'}, and should be {due}"
+            if wanted.quota:
+                quota, _ = self._quota(path)
+                # systemd rounds a quota, so only the two that are ours are compared.
+                if quota != wanted.quota and {quota, wanted.quota} & {NO_QUOTA, LEAST_QUOTA}:
+                    return f"its CPU quota is {quota}, and should be {wanted.quota}"
+        except OSError:  # It has not started, or has just ended.
+            pass
+        return ""
+
+    def limit_pod(self, path: str, millicores: int) -> bool:
+        """Lift a pod's quota with 0, or put a lifted one back. Tell whether that took a write."""
+        try:
+            quota, period = self._quota(path)
+            if not path or (quota == NO_QUOTA) == (not millicores):
+                return False
+            due, folder = quota_of(millicores, period), self._folder("cpu", path)
+            if self._unified:
+                pseudofs.write(f"{folder}/cpu.max", f"{due if millicores else 'max'} {period}")
+            else:
+                pseudofs.write(f"{folder}/cpu.cfs_quota_us", due)
+        except FileNotFoundError:  # The pod has gone, or the kernel has no quotas.
+            return False
+        return True
+
+    def _quota(self, path: str) -> tuple[int, int]:
+        folder = self._folder("cpu", path)
+        if self._unified:
+            quota, period = pseudofs.read(f"{folder}/cpu.max").split()[:2]
+        else:
+            quota, period = (pseudofs.read(f"{folder}/cpu.cfs_{n}_us") for n in ("quota", "period"))
+        return NO_QUOTA if quota == "max" else int(quota), int(period)
+
+    def _folder(self, controller: str, path: str) -> str:
+        return f"{self._mount}/{path}" if self._unified else f"{self._mount}/{controller}/{path}"

@@ -1,0 +1,170 @@
+"""The containers of a node: what they have, what they should have, and what is still to send."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from corelot.agent.state.agent_state import State
+from corelot.host.enforcer import Confinement, Meter, Outcome
+from corelot.kube.agent.cgroups import PodCgroups
+from corelot.kube.agent.container_resources import NO_QUOTA, Container, Tuning, wanted_tunings
+from corelot.kube.agent.pods import BoundPod
+from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.errors import explain
+from corelot.model.workload import Qos
+
+log = logging.getLogger(__name__)
+
+_APPLIED_WITHIN_SECONDS, _LOOK_SECONDS = 3.0, 0.05
+_TRIES_BEFORE_COMPLAINT = 3
+
+
+class PodEnforcer:
+    def __init__(self, cgroups: PodCgroups) -> None:
+        self._cgroups = cgroups
+        self.containers: dict[str, Container] = {}
+        self.pods: dict[str, BoundPod] = {}
+        """By uid, as the API server has them."""
+        self.observing = ""
+        """Why it changes nothing, if it does not."""
+        self.warnings: dict[str, str] = {}
+        """What is missing or passed over, by subject. Unlike a problem, it fails no probe."""
+        self.due = asyncio.Event()
+        """Set when there may be updates to take."""
+        self._uids: dict[str, str] = {}
+        self._by_pod: dict[str, list[Container]] = {}
+        self._wanted: dict[str, Tuning] = {}
+        self._dedicated: set[str] = set()
+        self._drifted: set[str] = set()
+        self._sent: dict[str, float] = {}
+        self._tries: Counter[str] = Counter()
+
+    @property
+    def method(self) -> str:
+        return "none" if self.observing else "nri"
+
+    @property
+    def root(self) -> str | None:
+        return self._cgroups.top()
+
+    @property
+    def shortcomings(self) -> list[str]:
+        observing = [f"only observing, because {self.observing}"] * bool(self.observing)
+        return [*observing, *self.warnings.values()]
+
+    def warn(self, subject: str, warning: str | None) -> None:
+        """Record a warning, or that it is over. Each is logged once."""
+        if warning is None:
+            self.warnings.pop(subject, None)
+        elif self.warnings.get(subject) != warning:
+            self.warnings[subject] = warning
+            log.warning("%s", warning)
+
+    def usable(self) -> tuple[CpuSet, NodeSet]:
+        return self._cgroups.usable()
+
+    def memory_room(self) -> tuple[int, int] | None:
+        return self._cgroups.memory_room()
+
+    def meter(self, name: str) -> Meter | None:
+        containers = self._containers_of(name)
+        return self._cgroups.meter(containers[0].pod_cgroup) if containers else None
+
+    def by_pod(self) -> dict[str, list[Container]]:
+        """Group the containers by the uid that their pod has in the API server."""
+        mirrors = {pod.mirrors: uid for uid, pod in self.pods.items() if not pod.ours}
+        grouped = defaultdict(list)
+        for each in self.containers.values():
+            uid = each.pod if each.pod in self.pods else mirrors.get(each.pod, each.pod)
+            grouped[uid].append(each)
+        return dict(grouped)
+
+    def follow(self, state: State) -> None:
+        """Work out what is wanted, after any change of the state, the pods or the containers."""
+        self._uids = {name: each.pod for name, each in state.instances.items()}
+        self._by_pod = self.by_pod()
+        self._wanted = {} if self.observing else wanted_tunings(state, self.pods, self._by_pod)
+        grants = () if self.observing else state.ledger.grants.items()
+        self._dedicated = {self._uids[n] for n, g in grants if g.request.qos is Qos.DEDICATED}
+        self._drifted &= self._wanted.keys()
+        for gone in self._sent.keys() - self._wanted.keys():
+            del self._sent[gone], self._tries[gone]
+        if self.pending():
+            self.due.set()
+
+    def pending(self) -> dict[str, Tuning]:
+        return {key: tuning for key, tuning in self._wanted.items() if self._is_pending(key)}
+
+    def take_updates(self) -> dict[str, Tuning]:
+        """Return what the caller must now tell the runtime. Quotas of pods are set at once."""
+        updates, now = self.pending(), time.monotonic()
+        for uid, containers in self._by_pod.items():
+            if any(each.id in updates for each in containers):
+                with suppress(OSError):  # `converge` tries again, and reports it.
+                    self._limit_pod(uid)
+        for key, tuning in updates.items():
+            self.containers[key].tuning = tuning.over(self.containers[key].tuning)
+            self._sent[key] = now
+        self._drifted.clear()
+        return updates
+
+    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+        """Read the cgroups back, and have whatever differs sent again."""
+        outcome, settled = Outcome(), time.monotonic() - _APPLIED_WITHIN_SECONDS
+        for name in wanted:
+            for each in self._containers_of(name):
+                fresh = self._sent.get(each.id, settled) > settled or self._is_pending(each.id)
+                if drift := not fresh and self.check(each):
+                    outcome.changed.add(name)
+                if self._tries[each.id] >= _TRIES_BEFORE_COMPLAINT:
+                    cause = drift or self._drift(each)
+                    outcome.problems[name] = f"the runtime does not update {each.name}: {cause}"
+            try:
+                if self._uids.get(name) in self._dedicated and self._limit_pod(self._uids[name]):
+                    outcome.changed.add(name)
+            except OSError as error:
+                outcome.problems[name] = explain(error)
+        return outcome
+
+    async def applied(self) -> None:
+        """Wait until every cgroup has what is wanted."""
+        while self.pending() or any(map(self._drift, self.containers.values())):
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def check(self, container: Container) -> str:
+        """Return how its cgroup differs from what is wanted, and have that repaired."""
+        if drift := self._drift(container):
+            self._drifted.add(container.id)
+            self._tries[container.id] += 1
+            self.due.set()
+        else:
+            del self._tries[container.id]
+        return drift
+
+    def _drift(self, container: Container) -> str:
+        wanted = self._wanted.get(container.id)
+        return self._cgroups.drift(container.cgroup, wanted) if wanted else ""
+
+    def _is_pending(self, key: str) -> bool:
+        if key not in self._wanted or key not in self.containers:
+            return False
+        has = self.containers[key].tuning
+        return key in self._drifted or self._wanted[key].over(has) != has
+
+    def _limit_pod(self, uid: str) -> bool:
+        containers, pod = self._by_pod.get(uid, []), self.pods.get(uid)
+        if containers and uid in self._dedicated:
+            return self._cgroups.limit_pod(containers[0].pod_cgroup, 0)
+        return pod is not None and restore_quota(self._cgroups, pod, containers)
+
+    def _containers_of(self, name: str) -> list[Container]:
+        return self._by_pod.get(self._uids.get(name, ""), [])
+
+
+def restore_quota(cgroups: PodCgroups, pod: BoundPod, containers: Iterable[Container]) -> bool:
+    """A pod's quota was lifted with those of its containers, and is put back before them."""
+    lifted = [each for each in containers if each.tuning.quota == NO_QUOTA]
+    return bool(lifted and pod.limit) and cgroups.limit_pod(lifted[0].pod_cgroup, pod.limit)

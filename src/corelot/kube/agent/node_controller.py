@@ -1,0 +1,141 @@
+"""The Node object and the power objects, and the agent's settings that follow from them."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from corelot.agent.controller import BaseCore
+from corelot.agent.state import transitions
+from corelot.agent.state.agent_state import State
+from corelot.agent.store.database import StoreError
+from corelot.allocate.allocatable import Capacity
+from corelot.allocate.power.object_index import Directory
+from corelot.formats.kubernetes.fields import optional
+from corelot.formats.kubernetes.index import POWER_API, Kind, path_of
+from corelot.formats.kubernetes.power_objects import NAMESPACE
+from corelot.formats.kubernetes.power_specs import READERS, read_power_object
+from corelot.formats.kubernetes.resource_list import CPU, amount_reader
+from corelot.kube.agent.enforcer import PodEnforcer
+from corelot.kube.client.api import Api, Object
+from corelot.kube.client.informer import Watch
+from corelot.model.errors import InputError
+from corelot.model.node import AgentSettings, Node, Offer
+from corelot.model.power_objects import PowerObject, PowerObjects
+from corelot.model.quantity import MILLI
+from corelot.model.workload import MEMORY
+
+_ANY_NUMBER_OF_PODS = 1 << 20  # The kubelet counts them.
+_ROUND_SECONDS = 5.0
+
+
+def power_path(kind: Kind) -> str:
+    api, _, plural = path_of(kind).rpartition("/")
+    return f"{api}/namespaces/{NAMESPACE}/{plural}"
+
+
+class Surroundings:
+    def __init__(
+        self, api: Api, core: BaseCore, enforcer: PodEnforcer, configured: AgentSettings
+    ) -> None:
+        self._core, self._enforcer, self._configured = core, enforcer, configured
+        self.node: Object | None = None
+        self.resources: dict[str, int] | None = None
+        """The `power.intel.com/PROFILE` that pods can have here; None until that is known."""
+        self.changed = asyncio.Event()
+        """Set after each change, and every few seconds."""
+        self._objects: dict[str, PowerObject] = {}
+        self._directory: Directory | None = None
+        self._stale = asyncio.Event()
+        own = f"metadata.name={core.state.node}"
+        self.node_watch = Watch(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
+        self.power_watches = [
+            Watch(api, power_path(Kind(k)), partial(self._take_power, k), optional=True)
+            for k in READERS
+        ]
+
+    @property
+    def has_power_objects(self) -> bool:
+        return bool(self._objects)
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):  # What is kept back depends on the machine too.
+                async with asyncio.timeout(_ROUND_SECONDS):
+                    await self._stale.wait()
+            self._stale.clear()
+            self.settle()
+
+    async def await_power(self) -> None:
+        for watch in self.power_watches:
+            await watch.synced.wait()
+        self._stale.set()
+
+    def settle(self) -> None:
+        if self.node is None:
+            return
+        state = self._core.state
+        topology, labels = state.ledger.capacity.topology, self.node["metadata"].get("labels", {})
+        traits = replace(
+            self._configured.traits, labels={**self._configured.traits.labels, **labels}
+        )
+        offer = within_allocatable(state, self._configured.offer, _allocatable(self.node))
+        # Until every kind has been listed, the stored objects hold, or clocks would flap.
+        objects = state.settings.power_objects
+        if all(watch.synced.is_set() for watch in self.power_watches):
+            if self._directory is None:
+                everything = [*self._configured.power_objects, *self._objects.values()]
+                self._directory = Directory(PowerObjects.of(everything))
+            here = Node(name=state.node, topology=topology, offer=offer, traits=traits)
+            objects = self._directory.offer_of(here).power_objects
+            self.resources = self._directory.resources_of(here)
+        settings = replace(self._configured, offer=offer, traits=traits, power_objects=objects)
+        if settings != state.settings:
+            with suppress(StoreError):  # The core has noted it.
+                self._core.commit(transitions.refitted(state, topology, settings))
+        self.changed.set()
+
+    def _take_node(self, uid: str, value: Object | None) -> None:
+        if value or (self.node and self.node["metadata"]["uid"] == uid):
+            self.node = value
+            self._stale.set()
+
+    def _take_power(self, kind: str, uid: str, value: Object | None) -> None:
+        self._objects.pop(uid, None)
+        warning = None
+        if value:
+            try:
+                self._objects[uid] = read_power_object(
+                    {**value, "apiVersion": POWER_API, "kind": kind}
+                )
+            except InputError as error:
+                warning = f"{kind}/{value['metadata']['name']} is left out: {error}"
+        self._enforcer.warn(uid, warning)
+        self._directory = None
+        self._stale.set()
+
+
+def within_allocatable(state: State, offer: Offer, allocatable: Mapping[str, int]) -> Offer:
+    """Keep back what the kubelet keeps back, where that is more than our own reservation."""
+    offer = replace(offer, slots=_ANY_NUMBER_OF_PODS)
+    topology = state.ledger.capacity.topology
+    reserved = state.default_reserved if offer.reserved_cpus is None else offer.reserved_cpus
+    whole = Capacity.of(topology, replace(offer, reserved_cpus=reserved, reserved_memory=0))
+    has = {CPU: len(whole.eligible) * MILLI, MEMORY: whole.amounts[MEMORY]}
+    excess = {name: max(amount - allocatable.get(name, amount), 0) for name, amount in has.items()}
+    return replace(
+        offer,
+        reserved_millicores=excess[CPU],
+        reserved_memory=max(offer.reserved_memory, excess[MEMORY]),
+    )
+
+
+def _allocatable(node: Object) -> dict[str, int]:
+    found = {}
+    for name in (CPU, MEMORY):
+        with suppress(InputError):
+            if amount := optional(node, f"status.allocatable.{name}", amount_reader(name), 0):
+                found[name] = amount
+    return found

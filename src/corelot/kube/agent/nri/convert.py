@@ -1,0 +1,59 @@
+"""Containers and their tunings, to and from the runtime's messages."""
+
+from collections.abc import Mapping, Sequence
+
+from corelot.formats.kubernetes.contract import PROMISE
+from corelot.kube.agent.cgroups import cgroup_path
+from corelot.kube.agent.container_resources import DEFAULT_PERIOD, Container, Tuning
+from corelot.kube.agent.nri import messages as nri
+from corelot.kube.agent.pods import OPT_OUT
+from corelot.model.cpuset import CpuSet
+
+
+def container_of(pod: nri.Pod, container: nri.Container) -> Container:
+    resources = container.linux.resources
+    return Container(
+        id=container.id,
+        name=container.name,
+        sandbox=pod.id,
+        pod=pod.uid,
+        cgroup=cgroup_path(container.linux.cgroups_path),
+        pod_cgroup=cgroup_path(pod.linux.cgroup_parent),
+        tuning=tuning_of(resources),
+        period=_value(resources.cpu.period) or DEFAULT_PERIOD,
+        opts_out=pod.annotations.get(OPT_OUT) == "true",
+    )
+
+
+def is_promised(pod: nri.Pod) -> bool:
+    return PROMISE in pod.annotations
+
+
+def live_containers(parts: Sequence[nri.Listing]) -> list[Container]:
+    """A container can come in another part than its pod."""
+    pods = {pod.id: pod for part in parts for pod in part.pods}
+    listed = (each for part in parts for each in part.containers if each.state != nri.STOPPED)
+    return [container_of(pods[each.pod_id], each) for each in listed if each.pod_id in pods]
+
+
+def tuning_of(resources: nri.Resources) -> Tuning:
+    cpu = resources.cpu
+    cpus, mems = CpuSet.parse(cpu.cpus), CpuSet.parse(cpu.mems)
+    return Tuning(cpus, mems, _value(cpu.shares), _value(cpu.quota))
+
+
+def resources_of(tuning: Tuning) -> nri.Resources:
+    shares, quota = (nri.Number(each) if each else None for each in (tuning.shares, tuning.quota))
+    return nri.Resources(nri.Cpu(shares, quota, cpus=str(tuning.cpus), mems=str(tuning.mems)))
+
+
+def updates_of(tunings: Mapping[str, Tuning]) -> list[nri.Update]:
+    """One that fails must not fail the event that it rides on. The cgroups are read back."""
+    return [
+        nri.Update(container, nri.LinuxUpdate(resources_of(tuning)), ignore_failure=True)
+        for container, tuning in tunings.items()
+    ]
+
+
+def _value(number: nri.Number | None) -> int:
+    return number.value if number else 0

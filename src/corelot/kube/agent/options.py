@@ -1,0 +1,32 @@
+"""Where the agent of a node finds what it works with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from corelot.host.linux.power.files import CPUS, PowerFiles
+
+RELEASE = "/v1/release"
+"""The route on the agent's socket."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    node: str
+    kubeconfig: Path | None
+    nri_socket: Path
+    kubelet_dir: Path
+    observe: bool = False
+    root: Path = Path("/")
+    """The folder that holds sys/ and proc/."""
+
+    @property
+    def node_path(self) -> str:
+        return f"/api/v1/nodes/{self.node}"
+
+    @property
+    def own_pods(self) -> str:
+        """A field selector."""
+        return f"spec.nodeName={self.node}"
+
+    def power_files(self) -> PowerFiles:
+        return PowerFiles(str(self.root / CPUS.lstrip("/")))

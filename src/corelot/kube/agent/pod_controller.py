@@ -1,0 +1,149 @@
+"""Keep the agent's state in step with the node's pods, and tell the pods what concerns them."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+
+from corelot.agent.controller import BaseCore
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import EVICTIONS, Instance, Phase
+from corelot.agent.store.database import StoreError
+from corelot.kube.agent import transitions
+from corelot.kube.agent.container_resources import held_by
+from corelot.kube.agent.dividing import Held
+from corelot.kube.agent.enforcer import PodEnforcer
+from corelot.kube.agent.options import Options
+from corelot.kube.agent.pods import read_bound_pod
+from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError, Object
+from corelot.kube.client.events import Event, Events, PodRef
+from corelot.kube.client.informer import Watch
+from corelot.model.errors import CorelotError
+
+log = logging.getLogger(__name__)
+
+_POD_PATIENCE_SECONDS = 1.0  # The runtime gives a plugin two.
+_RETRY_SECONDS = 5.0
+
+
+class Tenants:
+    def __init__(self, api: Api, core: BaseCore, enforcer: PodEnforcer, options: Options) -> None:
+        self._api, self._core, self._enforcer, self._node = api, core, enforcer, options.node
+        self.watch = Watch(api, "/api/v1/pods", self._take, fieldSelector=options.own_pods)
+        self.events = Events(api, "corelot/agent", options.node)
+        self.heard_of_containers = False
+        self._started = False
+        self._news = asyncio.Condition()
+        self._stale, self._evict = asyncio.Event(), asyncio.Event()
+        core.listeners.append(self._on_commit)
+
+    def start(self) -> None:
+        """Call this once the pods and the node's settings are known."""
+        self._started = True
+        self.settle()
+
+    async def run(self) -> None:
+        """Also try again now and then, since a setting or hotplug can make room."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_SECONDS):
+                    await self._stale.wait()
+            self._stale.clear()
+            self.settle()
+            async with self._news:
+                self._news.notify_all()
+
+    def settle(self) -> None:
+        if not self._started:
+            return
+        state = self._core.state
+        with suppress(StoreError):  # The core has noted it.
+            if (
+                new := transitions.housed(state, self._enforcer.pods, self._running())
+            ) is not state:
+                self._core.commit(new)
+                return
+        self._enforcer.follow(state)
+
+    async def require_grant(self, pod: PodRef) -> None:
+        """Raise if a container of a pod with a promise must not start yet."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POD_PATIENCE_SECONDS), self._news:
+                await self._news.wait_for(lambda: pod.uid in self._enforcer.pods)
+        self.settle()
+        state = self._core.state
+        name = next((n for n, each in state.instances.items() if each.pod == pod.uid), "")
+        if name in state.ledger.grants:
+            return
+        if name:
+            cause = state.instances[name].message
+        elif pod.uid in self._enforcer.pods:
+            cause = "the agent cannot record the pod"
+        else:
+            cause = "the agent has not heard of the pod from the API server"
+        self._tell(pod, "FailedPinning", "Pin", cause)
+        raise CorelotError(cause)
+
+    async def keep_evicting(self) -> None:
+        asked: set[str] = set()
+        while True:
+            instances = self._core.state.instances.values()
+            due = {each.pod: each for each in instances if each.ending in EVICTIONS}
+            asked &= due.keys()
+            for uid in due.keys() - asked:
+                if await self._ask_to_leave(due[uid]):
+                    asked.add(uid)
+            await self._evict.wait()
+            self._evict.clear()
+
+    async def _ask_to_leave(self, instance: Instance) -> bool:
+        pod = self._enforcer.pods.get(instance.pod)
+        if pod is None or pod.terminating:
+            return True
+        options = {"preconditions": {"uid": instance.pod}}
+        metadata = {"name": pod.ref.name, "namespace": pod.ref.namespace}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
+        try:
+            if self._enforcer.observing:
+                raise ApiError("the agent only observes")
+            await self._api.call(
+                "POST", f"{pod.ref.path}/eviction", {**eviction, "deleteOptions": options}
+            )
+        except ApiError as error:
+            if error.status not in (NOT_FOUND, CONFLICT):
+                self._tell(pod.ref, "FailedEviction", "Evict", str(error))
+            with suppress(StoreError):
+                self._core.commit(transitions.reprieved(self._core.state, instance.pod))
+            return False
+        self._tell(pod.ref, "Evicted", "Evict", instance.evicted_for)
+        return True
+
+    def _running(self) -> Mapping[str, Held]:
+        if self.heard_of_containers:
+            return {uid: held_by(each) for uid, each in self._enforcer.by_pod().items()}
+        instances = self._core.state.instances.values()
+        return {each.pod: {} for each in instances if each.phase is Phase.RUNNING}
+
+    def _take(self, uid: str, value: Object | None) -> None:
+        pods = self._enforcer.pods
+        if value is None:
+            del pods[uid]
+        elif (pod := read_bound_pod(value, self._node)) != pods.get(uid):
+            pods[uid] = pod
+        else:
+            return
+        self._stale.set()
+
+    def _on_commit(self, old: State, new: State) -> None:
+        self._enforcer.follow(new)
+        for name, each in new.instances.items() if new.instances is not old.instances else ():
+            if each.ending in EVICTIONS:
+                self._evict.set()
+            before, pod = old.instances.get(name), self._enforcer.pods.get(each.pod)
+            if pod and each.message and not (before and before.message):
+                log.warning("%s: %s", name, each.message)
+                self._tell(pod.ref, "FailedPinning", "Pin", each.message)
+
+    def _tell(self, pod: PodRef, reason: str, action: str, note: str) -> None:
+        if not self._enforcer.observing:
+            self.events.emit(Event(pod, reason, action, note, warning=True))

@@ -1,0 +1,159 @@
+"""Write the node's objects in the API server, each only when it differs."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+
+from corelot.agent.controller import BaseCore
+from corelot.auction.filters import headroom
+from corelot.formats.kubernetes.index import Kind, path_of
+from corelot.formats.kubernetes.power_node import power_node
+from corelot.kube.agent import node_objects
+from corelot.kube.agent.enforcer import PodEnforcer
+from corelot.kube.agent.node_controller import Surroundings, power_path
+from corelot.kube.agent.nri.plugin import Plugin
+from corelot.kube.agent.options import Options
+from corelot.kube.client.api import CONFLICT, MERGE, NOT_FOUND, Api, ApiError, Object, decode
+from corelot.model.errors import CorelotError
+from corelot.model.quantity import MILLI
+from corelot.model.tsc import Tsc
+
+_OURS = {"app.kubernetes.io/managed-by": "corelot"}
+_WRITTEN = {"name", "namespace", "resourceVersion", "labels", "annotations", "ownerReferences"}
+_BETWEEN_ROUNDS_SECONDS, _HEADROOM_SECONDS = 0.5, 10.0
+_RETRY_SECONDS, _CHECK_SECONDS = 5.0, 60.0
+
+
+class OwnObject:
+    """An object that is named after the node. One that another program made is left alone."""
+
+    def __init__(self, api: Api, collection: str, node: str, missing: str) -> None:
+        self._api, self._collection, self._missing = api, collection, missing
+        self._path = f"{collection}/{node}"
+        self._last: tuple[Object | None, float] | None = None
+
+    async def keep(self, wanted: Object | None, node: Object) -> None:
+        """Look again now and then, since someone may have deleted it."""
+        now = time.monotonic()
+        if self._last and self._last[0] == wanted and now - self._last[1] < _CHECK_SECONDS:
+            return
+        self._last = None
+        await (self._put(wanted, node) if wanted else self.remove())
+        self._last = wanted, now
+
+    async def remove(self) -> None:
+        if (found := await self._api.find(self._path)) and _is_ours(found):
+            await self._api.call("DELETE", self._path)
+
+    async def _put(self, wanted: Object, node: Object) -> None:
+        found, uid = await self._api.find(self._path), node["metadata"]["uid"]
+        if found and not _is_ours(found):
+            raise CorelotError(f"another program writes {self._path}; stop that, and delete it")
+        metadata = (found or wanted)["metadata"]
+        owner = {"apiVersion": "v1", "kind": "Node", "name": metadata["name"], "uid": uid}
+        labels = {**metadata.get("labels", {}), **_OURS}
+        body = {**wanted, "metadata": {**metadata, "labels": labels, "ownerReferences": [owner]}}
+        if found and decode(msgspec.json.encode(body)) == found:
+            return
+        body["metadata"] = {
+            key: body["metadata"][key] for key in _WRITTEN & body["metadata"].keys()
+        }
+        try:
+            await self._api.call(
+                *(("PUT", self._path) if found else ("POST", self._collection)), body
+            )
+        except ApiError as error:
+            if error.status == NOT_FOUND:
+                raise CorelotError(self._missing) from None
+            raise
+
+
+def _is_ours(found: Object) -> bool:
+    return all(found["metadata"].get("labels", {}).get(key) == mark for key, mark in _OURS.items())
+
+
+def own_objects(api: Api, node: str) -> tuple[OwnObject, OwnObject]:
+    """Return the NodeResourceTopology and the PowerNode."""
+    no_topology = "its CRD is not installed, so the scheduler sends no pod here to be pinned"
+    return (
+        OwnObject(api, path_of(Kind.TOPOLOGY), node, no_topology),
+        OwnObject(api, power_path(Kind.POWER_NODE), node, "its CRD is not installed"),
+    )
+
+
+async def patch_node(api: Api, options: Options, patch: Object) -> None:
+    if patch:
+        await api.call("PATCH", f"{options.node_path}/status", patch, kind=MERGE)
+
+
+class Publishing:
+    def __init__(
+        self,
+        api: Api,
+        core: BaseCore,
+        enforcer: PodEnforcer,
+        surroundings: Surroundings,
+        plugin: Plugin,
+        options: Options,
+    ) -> None:
+        self._api, self._core, self._enforcer = api, core, enforcer
+        self._surroundings, self._plugin, self._options = surroundings, plugin, options
+        self._topology, self._power_node = own_objects(api, options.node)
+        self._headroom, self._headroom_since = 0, float("-inf")
+        self._grants: object = None
+        core.listeners.append(lambda *_: surroundings.changed.set())
+
+    async def run(self, tsc: Tsc | None) -> None:
+        await self._plugin.tried.wait()
+        steps: dict[str, Callable[[Object], Awaitable[None]]] = {
+            "the NodeResourceTopology": self._write_topology
+        }
+        if not self._enforcer.observing:
+            steps["the PowerNode"] = self._write_power_node
+            steps["the Node's power resources and TSC"] = partial(self._write_node, tsc)
+        not_before = dict.fromkeys(steps, 0.0)
+        while True:
+            self._surroundings.changed.clear()
+            for what, step in steps.items():
+                node = self._surroundings.node
+                due = time.monotonic() >= not_before[what]
+                if node and due and not await self._attempt(what, step(node)):
+                    not_before[what] = time.monotonic() + _RETRY_SECONDS
+            await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
+            await self._surroundings.changed.wait()
+
+    async def _attempt(self, what: str, step: Awaitable[None]) -> bool:
+        try:
+            await step
+        except CorelotError as error:
+            if isinstance(error, ApiError) and error.status == CONFLICT:
+                return True  # The next round has the newer version.
+            self._enforcer.warn(what, f"cannot publish {what}: {error}")
+            return False
+        self._enforcer.warn(what, None)
+        return True
+
+    async def _write_topology(self, node: Object) -> None:
+        ledger, now = self._core.state.ledger, time.monotonic()
+        # Headroom moves with every sample, and a large cluster has many agents.
+        urgent = ledger.grants is not self._grants or headroom(ledger) <= self._headroom - MILLI
+        if urgent or now - self._headroom_since >= _HEADROOM_SECONDS:
+            self._headroom, self._headroom_since = headroom(ledger), now
+            self._grants = ledger.grants
+        enforcing = self._plugin.is_reachable and not self._enforcer.observing
+        wanted = node_objects.topology_object(self._core.state, self._headroom, enforcing=enforcing)
+        await self._topology.keep(wanted, node)
+
+    async def _write_power_node(self, node: Object) -> None:
+        state = self._core.state
+        if self._surroundings.resources is not None:
+            in_use = self._surroundings.has_power_objects
+            wanted = power_node(state.node, state.ledger, state.power) if in_use else None
+            await self._power_node.keep(wanted, node)
+
+    async def _write_node(self, tsc: Tsc | None, node: Object) -> None:
+        patch = node_objects.node_patch(node, self._surroundings.resources, tsc)
+        await patch_node(self._api, self._options, patch)

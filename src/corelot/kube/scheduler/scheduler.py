@@ -1,0 +1,210 @@
+"""One term as the leader. It begins with an empty cache, since nothing fences the last leader."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from corelot.auction.types import Item
+from corelot.daemon.cluster import Patience
+from corelot.daemon.queue import QueueFullError, Report, Runner
+from corelot.formats.kubernetes import volumes
+from corelot.formats.kubernetes.contract import SCHEDULER_NAME
+from corelot.formats.kubernetes.index import Key, Kind, path_of
+from corelot.kube.client.api import Api, Object
+from corelot.kube.client.events import Events
+from corelot.kube.client.informer import Watch
+from corelot.kube.scheduler.binder import Binder
+from corelot.kube.scheduler.cache import Cache
+from corelot.kube.scheduler.conditions import Verdicts
+from corelot.kube.scheduler.pod_info import read_tenant
+from corelot.kube.scheduler.tsc_labels import RateLabels
+from corelot.model.errors import InputError
+from corelot.model.refusal import Reason, Refusal
+from corelot.model.selectors import Labels
+from corelot.model.settings import Rules
+
+log = logging.getLogger(__name__)
+
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+# The cache answers at once, so a node could only be late because the process is busy.
+_PATIENCE = Patience(grace=60.0, deadline=120.0, first_retry=0.25)
+_MOST_IN_ROUND = 3000  # The Lease has to be renewed between rounds.
+_REST_PER_WORK, _LONGEST_REST = 4, 1.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 60.0
+_CLOSING_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Options:
+    rules: Rules = field(default_factory=Rules)
+    node_selector: Labels = field(default_factory=dict)
+    tsc_labels: bool = False
+
+
+class Term:
+    def __init__(
+        self, api: Api, options: Options, identity: str, leads: Callable[[], bool]
+    ) -> None:
+        self.cache = cache = Cache(options.node_selector)
+        self._events = Events(api, SCHEDULER_NAME, identity)
+        self._verdicts = Verdicts(api, cache, self._events)
+        self.binder = Binder(api, cache, self._events, leads, self._back_off)
+        self.runner = Runner(
+            self.binder,
+            self._take_report,
+            rules=options.rules,
+            patience=_PATIENCE,
+            most_in_round=_MOST_IN_ROUND,
+        )
+        self._labels = RateLabels(api, cache, options.node_selector) if options.tsc_labels else None
+        self._keys: dict[str, Key] = {}
+        self._watches = [
+            Watch(api, path_of(Kind.POD), self._take_pod, fieldSelector=_UNFINISHED),
+            *(
+                Watch(api, path_of(kind), partial(self._take, kind), optional=kind is Kind.TOPOLOGY)
+                for kind in (Kind.NODE, Kind.TOPOLOGY, *volumes.KINDS)
+            ),
+        ]
+        self._queued: dict[str, Item] = {}
+        self._changed: dict[str, None] = {}
+        """The pods whose place in the queue is out of date."""
+        self._backoffs: dict[str, tuple[float, float]] = {}
+        """After a failed bind: how long a pod is kept out of the queue, and until when."""
+        self._room_appeared = self._pods_came = self._all_changed = False
+        self._news = asyncio.Event()
+
+    @property
+    def problems(self) -> list[str]:
+        return [watch.problem for watch in self._all_watches if watch.problem]
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(self.cache.is_waiting, self.cache.tenants))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for watch in self._all_watches:
+                group.create_task(watch.run())
+            for watch in self._watches:
+                await watch.synced.wait()
+            log.info(
+                "scheduling on %d nodes, with %d pods waiting", len(self.cache.nodes), self.waiting
+            )
+            for part in (self.runner, self.binder, self._verdicts, self._events):
+                group.create_task(part.run())
+            group.create_task(self._keep_queue())
+            if self._labels:
+                for watch in self._labels.watches:
+                    await watch.synced.wait()
+                await self._labels.run()
+
+    async def close(self) -> bool:
+        """Tell whether every bind is over, so that another may lead at once."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await self.binder.close()
+                return True
+        return False
+
+    @property
+    def _all_watches(self) -> Sequence[Watch]:
+        return [*self._watches, *(self._labels.watches if self._labels else ())]
+
+    def _take(self, kind: Kind, uid: str, value: Object | None) -> None:
+        if value:
+            self._keys[uid] = Key(
+                kind, value["metadata"].get("namespace", ""), value["metadata"]["name"]
+            )
+        key = self._keys[uid] if value else self._keys.pop(uid)
+        if not value and key in self._keys.values():
+            return  # After a gap in the watch, its successor is listed before it is missed.
+        try:
+            if kind in volumes.KINDS:
+                news = self.cache.take_surrounding(key, value)
+            else:
+                take = self.cache.take_node if kind is Kind.NODE else self.cache.take_topology
+                news = take(key.name, value)
+        except InputError as error:
+            log.warning("%s %s is left out: %s", kind, key.title, error)
+            news = True
+        if news:
+            self._room_appeared = self._all_changed = True
+            self._news.set()
+
+    def _take_pod(self, uid: str, value: Object | None) -> None:
+        tenant = read_tenant(value) if value else None
+        self._room_appeared |= self.cache.take_pod(uid, tenant)
+        self._pods_came |= bool(tenant and tenant.pod.template.node)
+        if uid in self._queued or self.cache.is_waiting(uid):
+            self._changed[uid] = None
+        if not (tenant and tenant.waits):
+            self._verdicts.forget(uid)
+            self._backoffs.pop(uid, None)
+        if self._changed or self._queued:
+            self._news.set()
+
+    async def _keep_queue(self) -> None:
+        """A round costs a pass over all nodes, so changes gather for a few rounds' time."""
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            if any(watch.problem for watch in self._watches):  # The cache is out of date.
+                self._news.set()
+                await asyncio.sleep(_FIRST_BACKOFF)
+                continue
+            self._update_queue()
+            tally = self.runner.tally
+            rest = _REST_PER_WORK * (tally.fetch_seconds + tally.auction_seconds)
+            await asyncio.sleep(min(rest, _LONGEST_REST))
+
+    def _update_queue(self) -> None:
+        changed = {**self._changed, **(self._queued if self._all_changed else {})}
+        self._changed, self._all_changed = {}, False
+        for uid in changed:
+            self._requeue(uid)
+        wants_company = (
+            i.pod.ties.attractions or i.pod.ties.spreads for i in self._queued.values() if i.pod
+        )
+        if self._room_appeared or (self._pods_came and any(wants_company)):
+            self.runner.room_appeared()
+        self._room_appeared = self._pods_came = False
+
+    def _requeue(self, uid: str) -> None:
+        cache, old = self.cache, self._queued.pop(uid, None)
+        due = cache.is_waiting(uid) and self._backoffs.get(uid, (0, 0))[1] <= time.monotonic()
+        new = cache.item(uid) if due else None
+        if old and new and (old.workload, old.pod) == (new.workload, new.pod):
+            self._queued[uid] = old
+            return
+        self.runner.withdraw([uid])
+        if new:
+            try:
+                self.runner.submit([new])
+                self._queued[uid] = new
+            except QueueFullError as error:
+                self._back_off(uid, str(error))
+
+    def _take_report(self, report: Report) -> None:
+        for uid in report.placed:
+            self._queued.pop(uid, None)
+        for uid, refusal in report.refused.items():
+            self._verdicts.refuse(uid, refusal)
+
+    def _back_off(self, uid: str, why: str) -> None:
+        seconds = min(2 * self._backoffs.get(uid, (0, 0))[0] or _FIRST_BACKOFF, _LONGEST_BACKOFF)
+        self._backoffs[uid] = seconds, time.monotonic() + seconds
+        self._verdicts.refuse(uid, Refusal(Reason.BINDING, lambda: why))
+        self._room_appeared = True
+        self._news.set()
+
+        def try_again() -> None:
+            if uid in self._backoffs:
+                self._backoffs[uid] = seconds, 0
+            self._changed[uid] = None
+            self._news.set()
+
+        asyncio.get_running_loop().call_later(seconds, try_again)

@@ -1,0 +1,65 @@
+from corelot.advise.usage import Usage
+from corelot.agent.state import transitions
+from tests.support.clusters import workload
+from tests.support.machines import cpus, even, request, without
+from tests.support.simulation import Simulation
+
+RUNAWAY, DELAYED = Usage(6.5, wait=20), Usage(1.5, wait=0.6)
+
+
+def neighbours(cores=4, web=2):
+    return Simulation(
+        even(1, cores), workload("web", request(cpu=web)), workload("hog", request(cpu=1))
+    )
+
+
+def test_a_runaway_moves_out_and_returns_when_calm():
+    simulation = neighbours().run(2, hog=RUNAWAY, web=DELAYED)
+    assert simulation.shown("hog.0")["pool"] == "share"
+    simulation.run(hog=RUNAWAY, web=DELAYED).run(60, hog=RUNAWAY, web=1.5)
+    assert simulation.shown("hog.0")["pool"] == "isolation-hog.0"
+    assert simulation.cpus("hog.0").isdisjoint(simulation.cpus("web.0"))
+    assert (len(simulation.cpus("hog.0")), len(simulation.cpus("web.0"))) == (6, 2)
+    assert simulation.run(29, hog=1.0, web=1.5).shown("hog.0")["pool"] != "share"
+    assert simulation.run(hog=1.0, web=1.5).shown("hog.0")["pool"] == "share"
+    assert set(simulation.state.pools) == {"reserve", "share", "reclaim"}
+
+
+def test_its_neighbours_take_cpus_from_the_isolation_pool():
+    simulation = neighbours().run(3, hog=RUNAWAY, web=DELAYED).run(hog=RUNAWAY, web=1.5)
+    assert len(simulation.run(hog=RUNAWAY, web=Usage(2, wait=1.2)).cpus("web.0")) == 4
+
+
+def test_work_that_delays_nobody_may_exceed_its_request():
+    assert not neighbours().run(20, hog=RUNAWAY, web=1.5).state.advice.members
+
+
+def test_work_within_its_request_is_not_blamed():
+    assert not neighbours().run(20, hog=1.0, web=DELAYED).state.advice.members
+
+
+def test_nobody_is_isolated_at_the_cost_of_what_others_request():
+    simulation = Simulation(
+        even(1, 1), workload("web", request(cpu=1.5)), workload("hog", request(cpu=0.5))
+    )
+    assert not simulation.run(20, hog=RUNAWAY, web=DELAYED).state.advice.members
+
+
+def test_the_pool_goes_with_its_instance():
+    simulation = neighbours().run(3, hog=RUNAWAY, web=DELAYED)
+    simulation.state, _ = transitions.stop(simulation.state, ["hog"])
+    simulation.supervise()
+    assert set(simulation.state.pools) == {"reserve", "share", "reclaim"}
+    simulation.apply(workload("hog", request(cpu=1)))
+    assert simulation.shown("hog.0")["pool"] == "share"
+
+
+def test_nobody_is_isolated_when_hotplug_has_left_no_open_cpu():
+    machine = even(1, 4)
+    web, hog = workload("web", request(cpu=2)), workload("hog", request(cpu=1))
+    simulation = Simulation(machine, web, hog, reserved="0").run(3, hog=RUNAWAY, web=DELAYED)
+    assert simulation.state.advice.members
+    state = simulation.state
+    simulation.state = transitions.refitted(state, without(machine, cpus("1-7")), state.settings)
+    simulation.run(hog=RUNAWAY, web=DELAYED)
+    assert (simulation.steward.refusal, simulation.state.advice.members) == (None, {})

@@ -1,0 +1,124 @@
+"""What must hold of a simulated agent, judged from its state file and from the host."""
+
+from corelot.agent.state.instance import FINISHED, Ending, Phase
+from corelot.agent.store.state_store import header_of, read_stored
+from corelot.allocate.node_state import Grant, Ledger
+from corelot.auction.filters import fit
+from corelot.model.cpuset import EMPTY
+from corelot.model.workload import WorkloadType
+
+
+class Witness:
+    def __init__(self, home):
+        self._home, self.host = home, None
+        self.asked = {}
+        """The workload of each instance, by the requests that were acknowledged."""
+        self.unanswered = None
+        """What that would be, had the request that a crash cut short been stored."""
+        self._spent, self._held = {}, {}
+
+    def starts(self, name, workload, process):
+        """A command is about to run."""
+        stored = read_stored(self._home.state).instances[name]
+        assert stored.process == process.id, f"{name} runs before its pid is stored"
+        assert process.cpus or process.paused, f"{name} runs before it is confined"
+        twins = [each for each in self.host.living() if each.name == name]
+        assert not twins, f"{name} runs twice at once"
+        process.name = name
+        if workload.type is WorkloadType.TASK:
+            command = workload.launch.command
+            assert self._spent.get(name) != command, f"the task {name} runs a second time"
+            self._spent[name] = command
+
+    def stores(self, state):
+        """A task may run again only if the agent itself has cut it short."""
+        for name, each in state.instances.items():
+            if each.ending:
+                self._spent.pop(name, None)
+
+    def check_always(self):
+        """Return what is stored. No agent need be running."""
+        stored = read_stored(self._home.state)
+        kept = {
+            name: each.wanted
+            for name, each in stored.instances.items()
+            if not each.attached and each.ending is not Ending.REMOVE
+        }
+        assert kept in (self.asked, self.unanswered), "a request was lost, or half stored"
+        self.asked, self.unanswered = kept, None
+        self.stores(stored)
+        known = {each.process for each in stored.instances.values()}
+        for process in self.host.living():
+            assert not process.command or process.id in known, f"{process.name} was forgotten"
+        return stored
+
+    def check_agent(self, service):
+        stored, state = self.check_always(), service.core.state
+        in_force = state.instances, state.ledger.grants, header_of(state)
+        assert (stored.instances, stored.grants, stored.header) == in_force, "it was not stored"
+        self._check_books(state)
+        self._check_exclusive_cpus_stay(state)
+        self._check_processes(service)
+
+    def check_calm(self, service):
+        """Nothing has failed or changed for a while, so nothing may be left to do."""
+        state = service.core.state
+        assert not service.problems(), service.problems()
+        assert state.ledger.capacity.topology is self.host.topology
+        assert not any(each.tampered for each in self.host.living() if each.alive and each.cpus)
+        for name, each in state.instances.items():
+            assert each.ending in (None, Ending.EVICT), f"{name} never ends"
+            if each.workload.request.qos == "reclaimed":  # The guard is never done with these.
+                continue
+            if each.phase is Phase.QUEUED:
+                place = None if each.workload.gang else fit(state.ledger, each.workload.request)
+                assert not isinstance(place, Grant), f"{name} waits, and there is room for it"
+            elif each.phase not in FINISHED and state.placement(name).cpus:
+                assert each.phase is Phase.RUNNING, f"{name} is stuck in {each.phase}"
+                assert service.core.enforcer.members(name), f"the end of {name} went unnoticed"
+        with_process = {name for name, each in state.instances.items() if each.process}
+        assert service.core.enforcer.trees.keys() == with_process
+        queued = list(filter(state.is_up_for_auction, state.instances))
+        assert service.runner.queued == len(queued)
+        assert not list(self._home.gates.iterdir()), "a gate's note was left behind"
+
+    def _check_books(self, state):
+        ledger, taken = state.ledger, EMPTY
+        anew = Ledger.empty(ledger.capacity).with_grants(ledger.grants)
+        assert (anew.open, anew.demand) == (ledger.open, ledger.demand), "CPUs have leaked"
+        for name, each in state.instances.items():
+            is_placed = each.phase not in (Phase.QUEUED, *FINISHED)
+            assert is_placed == (name in ledger.grants), f"{name} is {each.phase}"
+        for name, grant in ledger.grants.items():
+            assert grant.cpus.isdisjoint(taken), f"{name} has another's exclusive CPUs"
+            assert grant.cpus <= ledger.capacity.eligible, f"{name} has reserved or offline CPUs"
+            taken |= grant.cpus
+
+    def _check_exclusive_cpus_stay(self, state):
+        before, self._held = self._held, {}
+        for name, grant in state.ledger.grants.items():
+            if grant.cpus and (process := state.instances[name].process):
+                key = self.host.boots, process, grant.request
+                still_there = before.get(key, EMPTY) & state.ledger.capacity.eligible
+                assert still_there <= grant.cpus, f"{name} was moved unasked"
+                self._held[key] = grant.cpus
+
+    def forget_cpus(self):
+        """They may leave and return between two looks."""
+        self._held = {}
+
+    def _check_processes(self, service):
+        state, shown = service.core.state, service.status()["placed"]
+        for process in self.host.living():
+            name = process.name
+            if not process.command or process.tampered or name in service.core.problems:
+                continue
+            entry, instance = shown[name], state.instances[name]
+            if instance.ending and not entry["cpus"]:  # It borrows some, to take its signal.
+                continue
+            assert process.paused == (not entry["cpus"]), f"{name} is {entry['state']}"
+            assert process.paused or str(process.cpus) == entry["cpus"], f"{name} is elsewhere"
+            for other, grant in state.ledger.grants.items():
+                borrows = grant.request.lend and entry["pool"] == "reclaim"
+                if other != name and not process.paused and not borrows:
+                    assert process.cpus.isdisjoint(grant.cpus), f"{name} is on the CPUs of {other}"

@@ -1,0 +1,97 @@
+"""What a real server is hard to make do. A small one on loopback stands in for it."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from corelot.kube.client.api import ApiError, connect
+from corelot.kube.client.informer import Watch
+
+
+def thing(uid, version="1"):
+    return {"metadata": {"uid": uid, "resourceVersion": version}}
+
+
+def page(*things, more=None):
+    return web.json_response(
+        {"items": things, "metadata": {"resourceVersion": "5", "continue": more}}
+    )
+
+
+def stream(*events):
+    return web.Response(
+        text="".join(json.dumps({"type": t, "object": o}) + "\n" for t, o in events)
+    )
+
+
+def against(tmp_path, replies, use):
+    """Answer each request with the next reply, and return the queries and what `use` gave."""
+    queries, replies = [], replies()
+
+    async def answer(request):
+        queries.append(dict(request.query))
+        return replies.pop(0) if replies else stream()
+
+    async def run():
+        runner = web.ServerRunner(web.Server(answer))
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        cluster = {"server": "http://{}:{}".format(*runner.addresses[0])}
+        document = {
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+            "clusters": [{"name": "c", "cluster": cluster}],
+            "users": [{"name": "u", "user": {"token": "t"}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(document))
+        try:
+            async with connect(tmp_path / "config") as api:
+                return await use(api, lambda: not replies)
+        finally:
+            await runner.cleanup()
+
+    return queries, asyncio.run(run())
+
+
+def busy(seconds="0"):
+    return web.json_response({"message": "too many"}, status=429, headers={"Retry-After": seconds})
+
+
+def test_a_watch_outlasts_overload_an_expired_page_and_a_cut_stream(tmp_path):
+    def replies():
+        return [
+            busy(),
+            page(thing("a"), more="next"),
+            web.json_response({"message": "expired"}, status=410),
+            page(thing("b"), more="next"),
+            page(thing("c")),
+            stream(
+                ("MODIFIED", thing("b", "6")), ("BOOKMARK", {"metadata": {"resourceVersion": "9"}})
+            ),
+            stream(("DELETED", thing("c", "10"))),
+            stream(),
+        ]
+
+    async def use(api, is_over):
+        seen = []
+        task = asyncio.create_task(
+            Watch(api, "/things", lambda uid, v: seen.append((uid, bool(v)))).run()
+        )
+        while not is_over():
+            await asyncio.sleep(0.02)
+        task.cancel()
+        return seen
+
+    queries, seen = against(tmp_path, replies, use)
+    assert seen == [("a", True), ("b", True), ("c", True), ("a", False), ("b", True), ("c", False)]
+    assert [query.get("resourceVersion") for query in queries[5:8]] == ["5", "9", "10"]
+
+
+def test_lasting_overload_is_an_error_with_the_servers_words(tmp_path):
+    async def use(api, _):
+        with pytest.raises(ApiError, match="GET /things: too many"):
+            await api.get("/things")
+
+    assert len(against(tmp_path, lambda: [busy() for _ in range(9)], use)[0]) == 5
