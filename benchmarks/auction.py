@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.figures import Figure
 from corelot.formats.config.inputs import read_inputs
-from corelot.formats.config.plan_input import read_question
+from corelot.formats.config.plan_input import read_plan_input
 from tests.support.full_scan import full_scan
 
 NODES, INSTANCES, SCANNED = 5000, 50_000, 40
@@ -75,21 +75,25 @@ def plan(file: Path) -> tuple[float, float, float]:
 
 
 def scan_rate(file: Path) -> float:
-    question, _ = read_question(read_inputs([str(file)]), lambda: None, ())
+    plan_input, _ = read_plan_input(read_inputs([str(file)]), lambda: None, ())
     began = time.perf_counter()
-    placed, _ = full_scan(list(question.items.values())[:SCANNED], question.bidders, question.rules)
+    placed, _ = full_scan(
+        list(plan_input.items.values())[:SCANNED], plan_input.node_infos, plan_input.rules
+    )
     return len(placed) / (time.perf_counter() - began)
 
 
 def measure() -> list[Figure]:
     figures, chance = [], random.Random(0)
-    fleet = nodes(chance)
+    snapshot = nodes(chance)
     with tempfile.TemporaryDirectory(prefix="corelot-bench-") as folder:
 
         def write(count: int, replicas: int, keys: dict[str, str]) -> Path:
             file = Path(folder, "plan.json")
             file.write_text(
-                json.dumps({"nodes": fleet, "workloads": workloads(chance, count, replicas, keys)})
+                json.dumps(
+                    {"nodes": snapshot, "workloads": workloads(chance, count, replicas, keys)}
+                )
             )
             return file
 

@@ -37,8 +37,10 @@ def cost(program: str, *arguments: object) -> tuple[float, float, str]:
 
 def ours(scale: int) -> dict[str, Any]:
     chance = random.Random(0)
-    fleet = [{**n, "name": f"{n['name']}-{copy}"} for copy in range(scale) for n in nodes(chance)]
-    return {"nodes": fleet, "workloads": workloads(chance, 50_000 * scale, 1, {})}
+    snapshot = [
+        {**n, "name": f"{n['name']}-{copy}"} for copy in range(scale) for n in nodes(chance)
+    ]
+    return {"nodes": snapshot, "workloads": workloads(chance, 50_000 * scale, 1, {})}
 
 
 def write_json(file: Path, scale: int) -> None:

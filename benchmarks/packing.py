@@ -7,13 +7,13 @@ from pathlib import Path
 
 from benchmarks.figures import DATA, Figure
 from corelot.auction.batch import hold_auction
-from corelot.auction.existing import seat
-from corelot.auction.types import Bidder, Item, items_of
+from corelot.auction.existing import account_running
+from corelot.auction.types import NodeInfo, PendingInstance, items_of
 from corelot.formats.topology.shape import read_shape
 from corelot.model.cpuset import CpuSet
-from corelot.model.node import Node, Offer
+from corelot.model.node import Node, NodeConfig
 from corelot.model.quantity import GIB, MIB, MILLI, whole_cpus
-from corelot.model.settings import Rules, Strategy
+from corelot.model.settings import AuctionConfig, StrategyName
 from corelot.model.workload import NumaPolicy, Qos, Request, Workload
 
 TRACE = "traces/openb_pod_list_default.csv"
@@ -34,7 +34,7 @@ def read_pods(path: Path) -> list[Pod]:
     return [(cpus, memory) for cpus, memory in pods if cpus <= CELL_CPUS and memory <= CELL_MEMORY]
 
 
-def bound_items(pods: list[Pod]) -> list[Item]:
+def bound_items(pods: list[Pod]) -> list[PendingInstance]:
     requests = (
         Request(qos=Qos.DEDICATED, numa=NumaPolicy.BIND, millicores=cpus * MILLI, memory=memory)
         for cpus, memory in pods
@@ -42,10 +42,12 @@ def bound_items(pods: list[Pod]) -> list[Item]:
     return items_of(Workload(name=f"pod{n}", request=each) for n, each in enumerate(requests))
 
 
-def empty_bidders() -> list[Bidder]:
+def empty_node_infos() -> list[NodeInfo]:
     topology = read_shape("sockets=2 numa=2 cores=24 threads=2")
-    offer = Offer(reserved_cpus=CpuSet.parse("0,24,48,72"), memory=CELLS * CELL_MEMORY)
-    return seat([Node(name=f"n{n}", topology=topology, offer=offer) for n in range(NODES)], [])[0]
+    node_config = NodeConfig(reserved_cpus=CpuSet.parse("0,24,48,72"), memory=CELLS * CELL_MEMORY)
+    return account_running(
+        [Node(name=f"n{n}", topology=topology, node_config=node_config) for n in range(NODES)], []
+    )[0]
 
 
 def lower_bound(pods: list[Pod]) -> int:
@@ -68,11 +70,11 @@ def best_fit_decreasing(pods: list[Pod]) -> int:
 
 def measure() -> list[Figure]:
     pods = read_pods(DATA / TRACE)
-    items, bidders = bound_items(pods), empty_bidders()
+    items, node_infos = bound_items(pods), empty_node_infos()
     began = time.process_time()
-    result = hold_auction(items, bidders, Rules(strategy=Strategy.PACK))
+    result = hold_auction(items, node_infos, AuctionConfig(strategy=StrategyName.PACK))
     seconds = time.process_time() - began
-    used = len({award.node for award in result.awards.values()})
+    used = len({award.node for award in result.assignments.values()})
     return [
         Figure(f"pack, {len(pods):,} NUMA-bound pods", used, "nodes", at_most=MOST_NODES_USED),
         Figure("pack, pods left unplaced", len(result.refusals), "pods", at_most=0),

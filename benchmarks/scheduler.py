@@ -20,8 +20,8 @@ from tests.lab.kube_cluster import (
     node_of,
     pod,
     promise_of,
+    refusal_of,
     topology,
-    verdict_of,
 )
 
 NODES, PENDING, ROUNDS = 1000, 3000, 3
@@ -122,7 +122,7 @@ def _alignment(scheduler: str) -> tuple[int, int]:
         cluster.create(*(bound_to_numa(f"p{n}", 4, scheduler=scheduler) for n in range(_ALIGNED)))
         _start(cluster, scheduler)
         _until(
-            lambda: all(node_of(each) or verdict_of(each) for each in cluster.pods().values()), 0.5
+            lambda: all(node_of(each) or refusal_of(each) for each in cluster.pods().values()), 0.5
         )
         pods = [
             each for name, each in cluster.pods().items() if name.startswith("p") and node_of(each)
@@ -135,6 +135,6 @@ def _alignment(scheduler: str) -> tuple[int, int]:
 
 def _holding(name: str, cell: str, cpus: int) -> dict[str, Any]:
     held = bound_to_numa(f"held-{name}-{cell}", cpus, nodeName=name)
-    promise = f'{{"node": "{name}", "numa": {{"{cell}": {{"cpu": {cpus * 1000}}}}}}}'
-    held["metadata"]["annotations"]["scheduler.corelot/promise"] = promise
+    numa_assignment = f'{{"node": "{name}", "numa": {{"{cell}": {{"cpu": {cpus * 1000}}}}}}}'
+    held["metadata"]["annotations"]["scheduler.corelot/promise"] = numa_assignment
     return held

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.figures import DATA, Figure
 from corelot.advise.advisor import Advisor
-from corelot.advise.pool_load import Part, Situation
+from corelot.advise.pool_load import PoolPart, SizingInput
 from corelot.advise.usage import Sample, Usage
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.formats.topology.shape import read_shape
 from corelot.model.cpuset import EMPTY
-from corelot.model.node import Offer
+from corelot.model.node import NodeConfig
 from corelot.model.workload import SHARE, Request
 
 CPUS, JOBS_PER_POOL, CPUS_PER_JOB = 96, 12, 8
@@ -43,15 +43,19 @@ def katalyst(series: Series) -> Iterator[float]:
 
 def corelot(threads: int) -> Callable[[Series], Iterator[float]]:
     topology = read_shape(f"cores={CPUS // threads} threads={threads}")
-    ledger = Ledger.empty(Capacity.of(topology, Offer(reserved_cpus=EMPTY)))
+    node_state = NodeState.empty(Allocatable.of(topology, NodeConfig(reserved_cpus=EMPTY)))
 
     def sizes(series: Series) -> Iterator[float]:
         request = Request(millicores=math.ceil(series[0][1]) * 1000)
-        situation = Situation(ledger=ledger.with_grant("pool.0", Grant(request=request)))
+        sizing_input = SizingInput(
+            node_state=node_state.with_allocation("pool.0", Allocation(request=request))
+        )
         advisor = Advisor()
         for time, use in series:
-            verdict = advisor.advise(situation, Sample(time=time, instances={"pool.0": Usage(use)}))
-            yield verdict.sizes[Part(SHARE)].cpus
+            verdict = advisor.advise(
+                sizing_input, Sample(time=time, instances={"pool.0": Usage(use)})
+            )
+            yield verdict.sizes[PoolPart(SHARE)].cpus
 
     return sizes
 

@@ -21,7 +21,7 @@ for i = 1, {KEYS_PER_REQUEST} do
   size = size + redis.call('STRLEN', 'key:' .. (ARGV[1] + i * 7919) % {KEYS})
 end
 return size"""
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def command(*words: object) -> bytes:
@@ -31,10 +31,10 @@ def command(*words: object) -> bytes:
 
 class Client:
     def __init__(self, port: int) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while True:
             try:
-                self._socket = socket.create_connection(("127.0.0.1", port), _PATIENCE_SECONDS)
+                self._socket = socket.create_connection(("127.0.0.1", port), _TIMEOUT_SECONDS)
                 break
             except ConnectionRefusedError:
                 if time.monotonic() > deadline:
@@ -62,13 +62,13 @@ class Client:
                 self._socket.sendall(self._random.choice(self._requests))
                 waiting.append(due)
                 due += self._random.expovariate(RATE)
-            pause = max(due - time.perf_counter(), 0) if due < end else _PATIENCE_SECONDS
+            pause = max(due - time.perf_counter(), 0) if due < end else _TIMEOUT_SECONDS
             if select.select([self._socket], [], [], pause)[0]:
                 answers, now = self._socket.recv(65536), time.perf_counter()
                 if not answers or b"-" in answers:
                     raise ConnectionError(f"redis answered {answers[:80]!r}")
                 taken += [now - waiting.popleft() for _ in range(answers.count(b"\n"))]
-            elif pause == _PATIENCE_SECONDS:
+            elif pause == _TIMEOUT_SECONDS:
                 raise TimeoutError("redis does not answer")
         return taken
 

@@ -2,7 +2,7 @@ from itertools import groupby
 
 import pytest
 
-from corelot.advise.eviction import Relief
+from corelot.advise.eviction import EvictionDecision
 from corelot.advise.usage import Usage
 from corelot.agent.state import reclaim
 from corelot.model.quantity import GIB
@@ -113,7 +113,7 @@ def test_evicted_work_stays_out_while_memory_is_short():
     assert simulation.run(batch=1, memory=(GIB, GIB)).shown("batch.0")["state"] == "running"
 
 
-def test_the_guard_works_under_outside_advice_too():
+def test_the_eviction_manager_works_under_outside_advice_too():
     simulation = Simulation(even(1, 2), WEB, BATCH).run(2, web=FULL, batch=0.1, advise=False)
     assert simulation.shown("batch.0")["state"] == "paused"
 
@@ -129,13 +129,15 @@ def test_without_overlap_a_pause_is_short_too():
 def test_evicted_work_runs_to_take_its_signal_if_need_be_where_it_was(reserved, runs_on):
     simulation = Simulation(even(1, 2), BATCH, reserved=reserved)
     simulation.apply(workload("db", dedicated(4 - len(reserved))))
-    state = reclaim.relieved(simulation.state, Relief(evictions={"batch.0": "none to lend"}))
-    wanted = state.confinements()["batch.0"]
+    state = reclaim.with_evictions(
+        simulation.state, EvictionDecision(evictions={"batch.0": "none to lend"})
+    )
+    wanted = state.resource_specs()["batch.0"]
     assert (wanted.paused, wanted.idle, str(wanted.cpus)) == (False, True, runs_on)
 
 
-def test_the_guard_acts_although_the_advice_is_refused():
+def test_the_eviction_manager_acts_although_the_advice_is_refused():
     simulation = Simulation(even(1, 2), workload("web", request(pool="fallback")), BATCH)
     shown = simulation.run(batch=1, web=1, memory=(0, GIB)).shown("batch.0")
-    assert "no pool that advice can size" in simulation.steward.refusal
+    assert "no pool that advice can size" in simulation.advice_step.refusal
     assert shown["state"] == "paused"

@@ -4,12 +4,12 @@ import pytest
 
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state import transitions
-from corelot.agent.state.advice_step import Steward
-from corelot.agent.state.instance import Ending, Exit
+from corelot.agent.state.advice_step import AdviceStep
+from corelot.agent.state.instance import Exit, StopReason
 from corelot.model.quantity import GIB, MIB
 from tests.support.agents import running
 from tests.support.clusters import workload
-from tests.support.machines import even, request, site
+from tests.support.machines import even, explicit, request
 
 PLENTY, NONE = (10 * GIB, 20 * GIB), (100 * MIB, 20 * GIB)
 HELD = {"near.0": {1: 2 * GIB}, "small.0": {1: 64 * MIB}, "far.0": {0: 9 * GIB, 1: 4096}}
@@ -17,13 +17,13 @@ JOBS = [workload(name, request("reclaimed")) for name in ("near", "small", "far"
 
 
 def on(nodes, qos="shared", name="db", **more):
-    return workload(name, request(qos, site=site(numa_nodes=nodes), **more))
+    return workload(name, request(qos, explicit=explicit(numa_nodes=nodes), **more))
 
 
 class Machine:
     def __init__(self, *workloads, **more):
         self.state = running(*workloads, topology=even(3, 2, memory=20 * GIB, **more))
-        self.steward, self.now = Steward(), 0
+        self.advice_step, self.now = AdviceStep(), 0
 
     def run(self, seconds, rooms=(PLENTY, NONE, PLENTY), memory=(20 * GIB, 60 * GIB)):
         usages = {name: Usage(0.1, memory=sum(held.values())) for name, held in HELD.items()}
@@ -36,16 +36,18 @@ class Machine:
                 numa_memory=dict(enumerate(rooms)),
                 by_node=HELD,
             )
-            self.state, _ = self.steward.step(self.state, sample)
+            self.state, _ = self.advice_step.step(self.state, sample)
         return self
 
     @property
     def paused(self):
-        return {name for name, each in self.state.confinements().items() if each.paused}
+        return {name for name, each in self.state.resource_specs().items() if each.paused}
 
     @property
     def evicted(self):
-        return {name for name, each in self.state.instances.items() if each.ending is Ending.EVICT}
+        return {
+            name for name, each in self.state.instances.items() if each.ending is StopReason.EVICT
+        }
 
 
 def test_only_work_with_memory_on_the_short_node_is_paused_and_then_just_enough_is_evicted():

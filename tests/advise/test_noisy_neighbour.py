@@ -60,6 +60,8 @@ def test_nobody_is_isolated_when_hotplug_has_left_no_open_cpu():
     simulation = Simulation(machine, web, hog, reserved="0").run(3, hog=RUNAWAY, web=DELAYED)
     assert simulation.state.advice.members
     state = simulation.state
-    simulation.state = transitions.refitted(state, without(machine, cpus("1-7")), state.settings)
+    simulation.state = transitions.with_topology(
+        state, without(machine, cpus("1-7")), state.settings
+    )
     simulation.run(hog=RUNAWAY, web=DELAYED)
-    assert (simulation.steward.refusal, simulation.state.advice.members) == (None, {})
+    assert (simulation.advice_step.refusal, simulation.state.advice.members) == (None, {})

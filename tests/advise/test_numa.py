@@ -25,7 +25,7 @@ def test_bound_batch_gets_some_of_a_block_that_may_lie_anywhere():
     state = Simulation(
         MACHINE, batch, workload("web", request(cpu=2, numa="bind")), reserved="8"
     ).state
-    blocks = Block(size=2, node=1, pools=("share",)), Block(size=4, pools=("reclaim",))
+    blocks = Block(size=2, numa_node=1, pools=("share",)), Block(size=4, pools=("reclaim",))
     state = reclaim.advised(state, Advice(blocks=blocks, members={"web.0": "share"}))
     assert state.placement("batch.0").cpus
     assert len(state.pools["reclaim"]) == 4
@@ -35,6 +35,6 @@ def test_no_block_for_any_node_needs_the_cpus_of_a_node_with_bound_work():
     web = workload("web", request(cpu=1))
     simulation = Simulation(MACHINE, workload("db", dedicated(2, numa="bind")), web)
     simulation.run(3, web=Usage(8, wait=0))
-    advice = spelt_out(simulation.verdict.advice, reclaim.situation_of(simulation.state))
-    by_key = {key: sum(b.size for b in advice.blocks if b.node == key) for key in (None, 0, 1)}
+    advice = spelt_out(simulation.verdict.advice, reclaim.sizing_input_of(simulation.state))
+    by_key = {key: sum(b.size for b in advice.blocks if b.numa_node == key) for key in (None, 0, 1)}
     assert by_key == {None: 8, 0: 8, 1: 0}

@@ -28,7 +28,7 @@ def test_a_pool_shrinks_slowly_and_by_whole_cores():
     steps = [(second, a, b) for second, (a, b) in enumerate(pairwise(sets)) if a != b]
     assert (len(sets[0]), len(sets[-1])) == (24, 4)
     assert all(b[0] - a[0] >= 10 for a, b in pairwise(steps))
-    topology = simulation.state.ledger.capacity.topology
+    topology = simulation.state.node_state.allocatable.topology
     for _, before, after in steps:
         assert after <= before
         assert topology.whole_cores(after) == after
@@ -66,13 +66,13 @@ def test_other_processes_count_against_share_and_the_headroom():
     quiet, busy = web_beside_batch(1).run(60, web=1.0), web_beside_batch(1)
     busy.run(60, web=1.0, unmanaged=6.0)
     assert (size(quiet), size(busy)) == (2, 8)
-    assert headroom(quiet.state.ledger) - headroom(busy.state.ledger) in range(6000, 7000)
+    assert headroom(quiet.state.node_state) - headroom(busy.state.node_state) in range(6000, 7000)
 
 
 def test_the_auction_holds_batch_to_the_headroom():
     simulation = web_beside_batch(30).run(60, web=20.0)
-    assert fit(simulation.state.ledger, request("reclaimed", 10)).request.millicores == 10_000
-    refusal = fit(simulation.state.ledger, request("reclaimed", 12))
+    assert fit(simulation.state.node_state, request("reclaimed", 10)).request.millicores == 10_000
+    refusal = fit(simulation.state.node_state, request("reclaimed", 12))
     assert refusal.reason == "headroom"
     assert "to spare" in refusal.message
 
@@ -93,7 +93,7 @@ def test_services_close_ranks_and_leave_a_node_to_batch():
         workload("cache", request(cpu=2, pool="front")),
         BATCH,
     ).run(120, web=3.0, cache=1.0)
-    topology = simulation.state.ledger.capacity.topology
+    topology = simulation.state.node_state.allocatable.topology
     services = simulation.cpus("db.0") | simulation.pool("share") | simulation.pool("front")
     assert (len(services), len(topology.nodes_of(services))) == (10, 1)
     assert simulation.pool("reclaim") == topology.cpus - simulation.cpus("db.0")
@@ -116,7 +116,7 @@ def test_new_work_ramps_up_on_all_shared_cpus_and_counts_with_its_request():
     simulation = Simulation(
         even(1, 8), workload("db", dedicated(2)), workload("new", request(cpu=6)), BATCH, ramp_up=30
     ).run(30, new=0.1)
-    assert simulation.cpus("new.0") == simulation.state.ledger.open
+    assert simulation.cpus("new.0") == simulation.state.node_state.unallocated
     assert (simulation.shown("new.0")["ramping"], size(simulation)) == (True, 6)
     assert simulation.run(new=0.1).cpus("new.0") == simulation.pool("share")
     assert "ramping" not in simulation.shown("new.0")

@@ -6,7 +6,7 @@ from corelot.advise.advisor import spelt_out
 from corelot.advise.usage import Usage
 from corelot.agent.state import reclaim
 from corelot.allocate.admission import admit
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.model.cpuset import CpuSet
 from tests.support.clusters import workload
 from tests.support.machines import requests, topologies
@@ -21,7 +21,7 @@ usages = st.none() | st.builds(Usage, st.floats(0, 20), st.sampled_from([0, 0.5,
 def test_exclusive_cpus_stay_exclusive_and_services_keep_cpus(topology, work, overlap, ramps):
     simulation, uses = Simulation(topology, overlap=overlap, ramp_up=5 * ramps), {}
     for number, (wanted, usage) in enumerate(work):
-        if isinstance(admit(simulation.state.ledger, wanted), Grant):
+        if isinstance(admit(simulation.state.node_state, wanted), Allocation):
             simulation.apply(workload(f"w{number}", wanted))
             uses[f"w{number}"] = usage
             check(simulation.state)
@@ -30,17 +30,17 @@ def test_exclusive_cpus_stay_exclusive_and_services_keep_cpus(topology, work, ov
         # What we would tell another plugin, we would take from another advisor.
         check(
             reclaim.advised(
-                state, spelt_out(simulation.verdict.advice, reclaim.situation_of(state))
+                state, spelt_out(simulation.verdict.advice, reclaim.sizing_input_of(state))
             )
         )
 
 
 def check(state):
-    ledger = state.ledger
-    held = CpuSet.union(grant.cpus for grant in ledger.grants.values())
-    assert state.pools["reclaim"] <= ledger.reclaimable
-    for name, grant in ledger.grants.items():
-        if ledger.shares(grant.request):
+    node_state = state.node_state
+    held = CpuSet.union(allocation.cpus for allocation in node_state.allocations.values())
+    assert state.pools["reclaim"] <= node_state.reclaimable
+    for name, allocation in node_state.allocations.items():
+        if node_state.shares(allocation.request):
             placed = state.placement(name)
             assert placed.cpus
             assert placed.cpus.isdisjoint(held)

@@ -6,9 +6,9 @@ from hypothesis import given, strategies as st
 
 from corelot.allocate import cpu_selection
 from corelot.allocate.admission import admit
-from corelot.allocate.cpu_selection import Units
+from corelot.allocate.cpu_selection import TopologyMasks
 from corelot.model.cpuset import CpuSet
-from tests.support.machines import cpus, dedicated, even, from_rows, ledger_of, topologies
+from tests.support.machines import cpus, dedicated, even, from_rows, node_state_of, topologies
 from tests.support.needs import shared
 
 ALGORITHMS = ["packed", "distributed", "pool-topology", "numa-balance", "numa-balance-threads"]
@@ -23,7 +23,7 @@ def select(case):
     rows, options = vectors()["topologies"][case["topology"]], case["options"]
     if case["algorithm"] == "numa-balance-threads":  # The same rule, blind to siblings.
         rows = [[cpu, cpu, *rest] for cpu, _, *rest in rows]
-    asked = Units(from_rows(rows)), cpus(case["available"]), case["count"]
+    asked = TopologyMasks(from_rows(rows)), cpus(case["available"]), case["count"]
     by_cache = options.get("align_llc", False)
     match case["algorithm"]:
         case "packed" if options.get("spread"):
@@ -59,13 +59,13 @@ def test_admission_gives_the_kubelets_cpus_too():
         if options.get("group_size", 1) > 1:  # Whole cores also change what is on offer.
             continue
         topology = from_rows(vectors()["topologies"][case["topology"]])
-        ledger = ledger_of(topology, str(topology.cpus - cpus(case["available"])))
+        node_state = node_state_of(topology, str(topology.cpus - cpus(case["available"])))
         way = "cache" if options.get("align_llc") else case["algorithm"]
         way = "spread" if options.get("spread") else way
-        chosen = admit(ledger, dedicated(case["count"], selection=way)).cpus
+        chosen = admit(node_state, dedicated(case["count"], selection=way)).cpus
         core_zero = topology.with_siblings(cpus("0"))
-        if cpus(case["expected"]) & core_zero and len(ledger.open) > case["count"]:
-            assert chosen.isdisjoint(core_zero) or ledger.open - core_zero <= chosen
+        if cpus(case["expected"]) & core_zero and len(node_state.unallocated) > case["count"]:
+            assert chosen.isdisjoint(core_zero) or node_state.unallocated - core_zero <= chosen
         else:
             found[case["id"]], wanted[case["id"]] = str(chosen), case["expected"]
     assert len(wanted) > 15
@@ -83,7 +83,7 @@ def test_uneven_cores_never_yield_a_cpu_that_is_not_free():
 @given(topologies(), st.data())
 def test_every_way_gives_the_count_from_the_free_cpus(topology, data):
     free = CpuSet.of(data.draw(st.sets(st.sampled_from(list(topology.cpus)))))
-    asked = Units(topology), free, data.draw(st.integers(0, len(free)))
+    asked = TopologyMasks(topology), free, data.draw(st.integers(0, len(free)))
     for chosen in (
         cpu_selection.packed(*asked),
         cpu_selection.packed(*asked, by_cache=True),
@@ -100,19 +100,19 @@ def test_every_way_gives_the_count_from_the_free_cpus(topology, data):
 
 def test_spread_avoids_siblings_that_are_numbered_side_by_side():
     topology = from_rows([(cpu, cpu // 2, 0, 0, 0) for cpu in range(8)])
-    assert cpu_selection.spread(Units(topology), topology.cpus, 3) == cpus("0,2,4")
+    assert cpu_selection.spread(TopologyMasks(topology), topology.cpus, 3) == cpus("0,2,4")
 
 
 def test_cache_alignment_survives_broken_cores():
     topology = from_rows([(cpu, cpu // 2, 0, 0, cpu // 8) for cpu in range(16)])
-    assert cpu_selection.packed(Units(topology), cpus("1,6-7,9-13"), 4, by_cache=True) == cpus(
-        "10-13"
-    )
+    assert cpu_selection.packed(
+        TopologyMasks(topology), cpus("1,6-7,9-13"), 4, by_cache=True
+    ) == cpus("10-13")
 
 
 def test_distributing_over_many_nodes_tries_no_subsets():
     topology = even(nodes=64, cores=4)
-    chosen = cpu_selection.distributed(Units(topology), topology.cpus, 252, group=2)
+    chosen = cpu_selection.distributed(TopologyMasks(topology), topology.cpus, 252, group=2)
     assert (
         sorted(len(chosen & node.cpus) for node in topology.numa) == [0] * 32 + [6] * 2 + [8] * 30
     )

@@ -9,26 +9,28 @@ from msgspec.structs import replace
 
 from corelot.allocate.admission import admit, resize
 from corelot.allocate.hotplug import heal, refit
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.placement import place
 from corelot.allocate.pools.layout import lay_out
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.workload import Qos, Site
-from tests.support.machines import ledger_of, requests, topologies, without
+from corelot.model.workload import ExplicitPlacement, Qos
+from tests.support.machines import node_state_of, requests, topologies, without
 
 
-def books(ledger):
+def books(node_state):
     def nonzero(amounts):
         return {name: amount for name, amount in amounts.items() if amount}
 
-    cells = {n: replace(room, amounts=nonzero(room.amounts)) for n, room in ledger.cells.items()}
+    cells = {
+        n: replace(room, amounts=nonzero(room.amounts)) for n, room in node_state.numa_free.items()
+    }
     return copy.deepcopy(
         (
-            ledger.grants,
-            ledger.open,
-            ledger.held_isolated,
-            ledger.demand,
-            nonzero(ledger.amounts),
+            node_state.allocations,
+            node_state.unallocated,
+            node_state.held_isolated,
+            node_state.demand,
+            nonzero(node_state.amounts),
             cells,
         )
     )
@@ -42,79 +44,92 @@ class OneMachine(RuleBasedStateMachine):
     @initialize(topology=topologies(), reserved=st.sampled_from([None, "", "0"]))
     def boot(self, topology, reserved):
         self.machine, self.offline, self.ever_unplugged = topology, EMPTY, False
-        self.ledger = ledger_of(topology, reserved)
-        self.reserved = self.ledger.capacity.reserved
-        self.pools, self.count = lay_out(self.ledger, {}), 0
+        self.node_state = node_state_of(topology, reserved)
+        self.reserved = self.node_state.allocatable.reserved
+        self.pools, self.count = lay_out(self.node_state, {}), 0
 
     def decide(self, decision, name, *arguments):
-        before = books(self.ledger)
-        answer = decision(self.ledger, *arguments)
-        assert books(self.ledger) == before, "deciding changes nothing"
+        before = books(self.node_state)
+        answer = decision(self.node_state, *arguments)
+        assert books(self.node_state) == before, "deciding changes nothing"
         again = decision(self.rebuilt(), *arguments)
-        if isinstance(answer, Grant):
+        if isinstance(answer, Allocation):
             assert again == answer, "equal input gives equal output"
-            self.check_grant(answer)
-            self.move_to(self.ledger.with_grant(name, answer), asked=name)
+            self.check_allocation(answer)
+            self.move_to(self.node_state.with_allocation(name, answer), asked=name)
         else:
             assert again.message == answer.message
             assert any(character.isdigit() for character in answer.message)
         return answer
 
     def rebuilt(self):
-        backwards = dict(reversed(self.ledger.grants.items()))
-        return Ledger.empty(self.ledger.capacity).with_grants(backwards)
+        backwards = dict(reversed(self.node_state.allocations.items()))
+        return NodeState.empty(self.node_state.allocatable).with_allocations(backwards)
 
-    def check_grant(self, grant):
-        wanted, topology = grant.request, self.ledger.capacity.topology
-        site = wanted.site or Site()
-        near = {each.node for each in topology.devices or () if site.near in each.names} - {None}
-        assert bool(grant.nodes) == (wanted.numa != "any" or bool(near))
-        assert (site.numa_nodes or CpuSet.of(near)) in (EMPTY, grant.nodes)
-        assert site.cpus in (EMPTY, grant.cpus)
+    def check_allocation(self, allocation):
+        wanted, topology = allocation.request, self.node_state.allocatable.topology
+        explicit = wanted.explicit or ExplicitPlacement()
+        near = {
+            each.numa_node for each in topology.devices or () if explicit.near in each.names
+        } - {None}
+        assert bool(allocation.numa_nodes) == (wanted.numa != "any" or bool(near))
+        assert (explicit.numa_nodes or CpuSet.of(near)) in (EMPTY, allocation.numa_nodes)
+        assert explicit.cpus in (EMPTY, allocation.cpus)
         if wanted.qos is not Qos.DEDICATED:
-            assert not grant.cpus
+            assert not allocation.cpus
         elif wanted.numa == "exclusive":
-            assert len(grant.cpus) >= wanted.millicores // 1000
+            assert len(allocation.cpus) >= wanted.millicores // 1000
         elif wanted.whole_cores:
-            assert all(core <= grant.cpus for core in topology.cores if core & grant.cpus)
-            assert 0 <= len(grant.cpus) - wanted.millicores // 1000 < topology.threads_per_core
+            assert all(core <= allocation.cpus for core in topology.cores if core & allocation.cpus)
+            assert 0 <= len(allocation.cpus) - wanted.millicores // 1000 < topology.threads_per_core
         else:
-            assert len(grant.cpus) == wanted.millicores // 1000
-        if grant.nodes:
-            assert grant.cpus <= CpuSet.union(n.cpus for n in topology.numa if n.id in grant.nodes)
+            assert len(allocation.cpus) == wanted.millicores // 1000
+        if allocation.numa_nodes:
+            assert allocation.cpus <= CpuSet.union(
+                n.cpus for n in topology.numa if n.id in allocation.numa_nodes
+            )
 
-    def move_to(self, ledger, asked=None):
-        for name, old in self.ledger.grants.items():
-            if name != asked and name in ledger.grants:
-                assert old.cpus - self.offline <= ledger.grants[name].cpus, "exclusive CPUs stay"
-        pools = lay_out(ledger, self.pools)
-        self.check_pool_moves(ledger, pools)
-        self.ledger, self.pools = ledger, pools
+    def move_to(self, node_state, asked=None):
+        for name, old in self.node_state.allocations.items():
+            if name != asked and name in node_state.allocations:
+                assert old.cpus - self.offline <= node_state.allocations[name].cpus, (
+                    "exclusive CPUs stay"
+                )
+        pools = lay_out(node_state, self.pools)
+        self.check_pool_moves(node_state, pools)
+        self.node_state, self.pools = node_state, pools
 
-    def check_pool_moves(self, ledger, pools):
+    def check_pool_moves(self, node_state, pools):
         """A pool gives a CPU up only if it lost it, shrank, or must make way on that node."""
         bound = {
-            n for g in ledger.grants.values() if g.request.qos is Qos.SHARED for n in g.millicores
+            n
+            for g in node_state.allocations.values()
+            if g.request.qos is Qos.SHARED
+            for n in g.millicores
         }
         shared = [cpus for name, cpus in self.pools.items() if name not in ("reserve", "reclaim")]
         overlapped = CpuSet.union(a & b for a, b in combinations(shared, 2))
         for name in {"a", "b"} & set(pools) & set(self.pools):
-            could_keep = (self.pools[name] & ledger.open) - overlapped
+            could_keep = (self.pools[name] & node_state.unallocated) - overlapped
             kept = could_keep & pools[name]
             if not bound:
                 assert len(kept) >= min(len(could_keep), len(pools[name]) - len(overlapped))
                 continue
             due = sum(
-                floor([g.millicores[n] for g in self.members(ledger, name) if n in g.millicores])
+                floor(
+                    [g.millicores[n] for g in self.members(node_state, name) if n in g.millicores]
+                )
                 for n in bound
             )
-            elsewhere = could_keep - ledger.capacity.cpus_on(CpuSet.of(bound))
-            assert len(kept) >= min(len(elsewhere), len(pools[name]) - due - len(overlapped))
+            neighbour_cpus = could_keep - node_state.allocatable.cpus_on(CpuSet.of(bound))
+            assert len(kept) >= min(len(neighbour_cpus), len(pools[name]) - due - len(overlapped))
 
     @staticmethod
-    def members(ledger, pool):
+    def members(node_state, pool):
         return [
-            g for g in ledger.grants.values() if ledger.shares(g.request) and g.request.pool == pool
+            g
+            for g in node_state.allocations.values()
+            if node_state.shares(g.request) and g.request.pool == pool
         ]
 
     @rule(wanted=requests)
@@ -122,23 +137,23 @@ class OneMachine(RuleBasedStateMachine):
         self.count += 1
         self.decide(admit, f"w{self.count}", wanted)
 
-    @precondition(lambda self: self.ledger.grants)
+    @precondition(lambda self: self.node_state.allocations)
     @rule(data=st.data(), cpu=st.integers(1, 6), memory=st.sampled_from([0, 1 << 30, 9 << 30]))
     def change_size(self, data, cpu, memory):
-        name = data.draw(st.sampled_from(sorted(self.ledger.grants)))
-        old = self.ledger.grants[name]
+        name = data.draw(st.sampled_from(sorted(self.node_state.allocations)))
+        old = self.node_state.allocations[name]
         cpu = len(old.request.named_cpus) or cpu
         wanted = replace(old.request, millicores=cpu * 1000, memory=memory)
         new = self.decide(resize, name, name, wanted)
-        if isinstance(new, Grant):
-            assert old.nodes <= new.nodes
+        if isinstance(new, Allocation):
+            assert old.numa_nodes <= new.numa_nodes
             assert self.ever_unplugged or old.cpus <= new.cpus or new.cpus <= old.cpus
 
-    @precondition(lambda self: self.ledger.grants)
+    @precondition(lambda self: self.node_state.allocations)
     @rule(data=st.data())
     def remove(self, data):
-        name = data.draw(st.sampled_from(sorted(self.ledger.grants)))
-        self.move_to(heal(self.ledger.without(name)))
+        name = data.draw(st.sampled_from(sorted(self.node_state.allocations)))
+        self.move_to(heal(self.node_state.without(name)))
 
     @precondition(lambda self: self.count > 4)
     @rule(data=st.data())
@@ -147,43 +162,50 @@ class OneMachine(RuleBasedStateMachine):
         offline = CpuSet(self.offline.mask ^ 1 << cpu)
         if offline != self.machine.cpus:
             self.offline, self.ever_unplugged = offline, True
-            capacity = ledger_of(without(self.machine, offline), str(self.reserved)).capacity
-            self.move_to(refit(capacity, self.ledger.grants))
+            allocatable = node_state_of(
+                without(self.machine, offline), str(self.reserved)
+            ).allocatable
+            self.move_to(refit(allocatable, self.node_state.allocations))
 
     def placements(self):
-        return {name: place(self.ledger, self.pools, g) for name, g in self.ledger.grants.items()}
+        return {
+            name: place(self.node_state, self.pools, g)
+            for name, g in self.node_state.allocations.items()
+        }
 
     @invariant()
     def exclusive_cpus_are_never_shared_offline_or_reserved(self):
         placements = self.placements()
-        for name, grant in self.ledger.grants.items():
-            assert grant.cpus.isdisjoint(self.offline | self.reserved)
-            assert (grant.cpus & self.machine.isolated) == (
-                grant.cpus if grant.request.isolated else EMPTY
+        for name, allocation in self.node_state.allocations.items():
+            assert allocation.cpus.isdisjoint(self.offline | self.reserved)
+            assert (allocation.cpus & self.machine.isolated) == (
+                allocation.cpus if allocation.request.isolated else EMPTY
             )
-            assert grant.cpus <= (grant.request.named_cpus or grant.cpus)
-            core = CpuSet.union(core for core in self.machine.cores if core & grant.cpus)
+            assert allocation.cpus <= (allocation.request.named_cpus or allocation.cpus)
+            core = CpuSet.union(core for core in self.machine.cores if core & allocation.cpus)
             for other, placed in placements.items():
-                if other == name or (placed.pool == "reclaim" and grant.request.lend):
+                if other == name or (placed.pool == "reclaim" and allocation.request.lend):
                     continue
-                assert placed.cpus.isdisjoint(core if placed.pool == "reclaim" else grant.cpus)
+                assert placed.cpus.isdisjoint(core if placed.pool == "reclaim" else allocation.cpus)
 
     @invariant()
     def no_running_workload_has_an_empty_set(self):
         for name, placed in self.placements().items():
-            assert placed.nodes
+            assert placed.numa_nodes
             assert placed.cpus <= self.machine.cpus - self.offline
-            assert placed.cpus & self.machine.isolated <= self.ledger.grants[name].cpus
+            assert placed.cpus & self.machine.isolated <= self.node_state.allocations[name].cpus
             if not self.ever_unplugged:
                 assert not placed.degraded
                 assert placed.cpus or placed.pool == "reclaim"
             elif not placed.cpus and placed.pool != "reclaim":
-                assert not self.ledger.open | (self.reserved - self.offline), "paused with cause"
+                assert not self.node_state.unallocated | (self.reserved - self.offline), (
+                    "paused with cause"
+                )
 
     @invariant()
     def nothing_is_promised_twice(self):
-        assert books(self.rebuilt()) == books(self.ledger)
-        rooms = [self.ledger, *self.ledger.cells.values()]
+        assert books(self.rebuilt()) == books(self.node_state)
+        rooms = [self.node_state, *self.node_state.numa_free.values()]
         assert all(left >= 0 for room in rooms for left in room.amounts.values())
 
     @precondition(lambda self: not self.ever_unplugged)
@@ -191,20 +213,22 @@ class OneMachine(RuleBasedStateMachine):
     def pools_hold_their_requests(self):
         everyone = []
         for pool in ("share", "a", "b"):
-            members = self.members(self.ledger, pool)
-            asked = [grant.request.millicores for grant in members]
+            members = self.members(self.node_state, pool)
+            asked = [allocation.request.millicores for allocation in members]
             everyone += asked
             assert len(self.pools.get(pool, EMPTY)) >= floor(asked)
             for node in self.machine.numa:
                 due = [
-                    grant.millicores[node.id] for grant in members if node.id in grant.millicores
+                    allocation.millicores[node.id]
+                    for allocation in members
+                    if node.id in allocation.millicores
                 ]
                 assert len(self.pools.get(pool, EMPTY) & node.cpus) >= floor(due)
-        assert len(self.ledger.open) >= floor(everyone)
+        assert len(self.node_state.unallocated) >= floor(everyone)
 
     @invariant()
     def laying_out_again_moves_nothing(self):
-        assert lay_out(self.ledger, self.pools) == self.pools
+        assert lay_out(self.node_state, self.pools) == self.pools
 
 
 TestOneMachine = OneMachine.TestCase

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from msgspec.structs import replace
 
 from benchmarks import packing
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.auction.batch import hold_auction
 from corelot.auction.filters import fit, mismatch
-from corelot.auction.types import Item, Running, items_of
-from corelot.model.node_constraints import Needs
+from corelot.auction.types import PendingInstance, RunningInstance, items_of
+from corelot.model.node_constraints import NodeConstraints
 from corelot.model.quantity import GIB, MIB
-from corelot.model.settings import Rules, Strategy
-from tests.support.clusters import auctions, bidders_of, node, workload
+from corelot.model.settings import AuctionConfig, StrategyName
+from tests.support.clusters import auctions, node, node_infos_of, workload
 from tests.support.machines import dedicated, even, request
 from tests.support.needs import shared
 
@@ -23,45 +23,48 @@ TEN_CPUS, TWICE_TEN_CPUS = even(1, 5), even(2, 5)
 
 
 def pack(workloads, nodes, running=(), **rules):
-    items, bidders = items_of(workloads), bidders_of(*nodes, running=running)
-    return checked(items, bidders, Rules(**rules))
+    items, node_infos = items_of(workloads), node_infos_of(*nodes, running=running)
+    return checked(items, node_infos, AuctionConfig(**rules))
 
 
-def checked(items, bidders, rules):
+def checked(items, node_infos, rules):
     """Hold the auction, and check what `pack` promises of every result."""
-    result = hold_auction(items, bidders, replace(rules, strategy=Strategy.PACK))
-    assert sorted([*result.awards, *result.refusals]) == sorted(item.name for item in items)
+    result = hold_auction(items, node_infos, replace(rules, strategy=StrategyName.PACK))
+    assert sorted([*result.assignments, *result.refusals]) == sorted(item.name for item in items)
     workloads = {item.name: item.workload for item in items}
-    traits = {bidder.name: bidder.traits for bidder in bidders}
-    ledgers = {bidder.name: bidder.ledger for bidder in bidders}
-    for name, award in result.awards.items():
-        assert not mismatch(award.node, traits[award.node], workloads[name].needs)
-        assert fit(ledgers[award.node], workloads[name].request) == award.grant
-        ledgers[award.node] = ledgers[award.node].with_grant(name, award.grant)
-    for name, ledger in ledgers.items():
-        assert (ledger.grants, ledger.open) == (
-            result.ledgers[name].grants,
-            result.ledgers[name].open,
+    attributes = {node_info.name: node_info.attributes for node_info in node_infos}
+    node_states = {node_info.name: node_info.node_state for node_info in node_infos}
+    for name, award in result.assignments.items():
+        assert not mismatch(award.node, attributes[award.node], workloads[name].constraints)
+        assert fit(node_states[award.node], workloads[name].request) == award.allocation
+        node_states[award.node] = node_states[award.node].with_allocation(name, award.allocation)
+    for name, node_state in node_states.items():
+        assert (node_state.allocations, node_state.unallocated) == (
+            result.node_states[name].allocations,
+            result.node_states[name].unallocated,
         )
-    if rules.max_starting and result.awards:
-        assert len(result.awards) + sum(each.starting for each in bidders) <= rules.max_starting
+    if rules.max_starting and result.assignments:
+        assert (
+            len(result.assignments) + sum(each.starting for each in node_infos)
+            <= rules.max_starting
+        )
     for name, refusal in result.refusals.items():
         assert refusal.message
         refused = workloads[name]
         if refused.gang:
-            assert not any(workloads[other] is refused for other in result.awards)
+            assert not any(workloads[other] is refused for other in result.assignments)
         elif refusal.reason != "max_starting":
-            assert not takers(refused, ledgers, traits)
-            assert not takers(refused, without_lower(refused, result, workloads), traits)
+            assert not takers(refused, node_states, attributes)
+            assert not takers(refused, without_lower(refused, result, workloads), attributes)
     return result
 
 
-def takers(refused, ledgers, traits):
+def takers(refused, node_states, attributes):
     return [
         name
-        for name, ledger in ledgers.items()
-        if not mismatch(name, traits[name], refused.needs)
-        and isinstance(fit(ledger, refused.request), Grant)
+        for name, node_state in node_states.items()
+        if not mismatch(name, attributes[name], refused.constraints)
+        and isinstance(fit(node_state, refused.request), Allocation)
     ]
 
 
@@ -70,11 +73,11 @@ def standing(each):
 
 
 def without_lower(refused, result, workloads):
-    ledgers = dict(result.ledgers)
-    for name, award in result.awards.items():
+    node_states = dict(result.node_states)
+    for name, award in result.assignments.items():
         if standing(workloads[name]) < standing(refused):
-            ledgers[award.node] = ledgers[award.node].without(name)
-    return ledgers
+            node_states[award.node] = node_states[award.node].without(name)
+    return node_states
 
 
 def machines(count, topology=TEN_CPUS, **more):
@@ -82,7 +85,9 @@ def machines(count, topology=TEN_CPUS, **more):
 
 
 def used(result, prefix=""):
-    return Counter(award.node for name, award in result.awards.items() if name.startswith(prefix))
+    return Counter(
+        award.node for name, award in result.assignments.items() if name.startswith(prefix)
+    )
 
 
 def awkward(times, **more):
@@ -96,13 +101,13 @@ def awkward(times, **more):
 @thorough
 @given(auctions())
 def test_each_node_admits_its_awards_and_nobody_is_refused_needlessly(drawn):
-    assert checked(*drawn).ledgers.keys() == {bidder.name for bidder in drawn[1]}
+    assert checked(*drawn).node_states.keys() == {node_info.name for node_info in drawn[1]}
 
 
 @settings(max_examples=20)
 @given(auctions())
 def test_equal_input_gives_equal_output(drawn):
-    assert list(checked(*drawn).awards.items()) == list(checked(*drawn).awards.items())
+    assert list(checked(*drawn).assignments.items()) == list(checked(*drawn).assignments.items())
 
 
 def test_small_apps_leave_room_for_a_large_one():
@@ -149,24 +154,27 @@ def test_work_that_fits_nowhere_does_not_spoil_the_packing():
 
 def test_higher_priority_is_served_first_even_if_it_packs_worse():
     workloads = [workload("low", dedicated(5), 4), workload("high", dedicated(6), 2, priority=1)]
-    assert sorted(pack(workloads, machines(2)).awards) == ["high.0", "high.1"]
+    assert sorted(pack(workloads, machines(2)).assignments) == ["high.0", "high.1"]
 
 
 def test_every_service_gets_an_instance_before_any_gets_many():
     workloads = [workload("large", dedicated(5), 4), workload("small", dedicated(1), 20)]
-    assert {"large.0", "small.0"} <= pack(workloads, machines(2)).awards.keys()
+    assert {"large.0", "small.0"} <= pack(workloads, machines(2)).assignments.keys()
 
 
 def test_a_gang_that_does_not_fit_leaves_its_room_to_others():
     gang = workload("mpi", dedicated(10), 3, gang=True, priority=1)
     result = pack([gang, workload("db", dedicated(10), 2)], machines(2))
-    assert sorted(result.awards) == ["db.0", "db.1"]
+    assert sorted(result.assignments) == ["db.0", "db.1"]
     assert {refusal.reason for refusal in result.refusals.values()} == {"gang"}
 
 
 def test_max_starting_goes_by_the_order_of_service():
     workloads = [workload("large", dedicated(5), 3), workload("small", dedicated(1))]
-    assert sorted(pack(workloads, machines(3), max_starting=2).awards) == ["large.0", "small.0"]
+    assert sorted(pack(workloads, machines(3), max_starting=2).assignments) == [
+        "large.0",
+        "small.0",
+    ]
 
 
 def test_numa_nodes_stay_whole():
@@ -174,13 +182,18 @@ def test_numa_nodes_stay_whole():
         [workload(f"db{n}", dedicated(2, numa="bind")) for n in range(4)],
         machines(2, TWICE_TEN_CPUS),
     )
-    assert len({(award.node, award.grant.nodes) for award in result.awards.values()}) == 1
+    assert (
+        len({(award.node, award.allocation.numa_nodes) for award in result.assignments.values()})
+        == 1
+    )
 
 
 @pytest.mark.parametrize("numa", ["bind", "any"])
 def test_a_broken_numa_node_goes_before_a_whole_one_on_a_fuller_machine(numa):
     running = [
-        Running(Item(name, workload(name, dedicated(cpu, numa="bind")), 0), where)
+        RunningInstance(
+            PendingInstance(name, workload(name, dedicated(cpu, numa="bind")), 0), where
+        )
         for name, cpu, where in [("a", 10, "n0"), ("b", 3, "n1")]
     ]
     result = pack([workload("db", dedicated(4, numa=numa))], machines(2, TWICE_TEN_CPUS), running)
@@ -188,7 +201,7 @@ def test_a_broken_numa_node_goes_before_a_whole_one_on_a_fuller_machine(numa):
 
 
 def test_nodes_in_use_are_filled_before_others_are_opened():
-    running = [Running(Item("old.0", workload("old", dedicated(2)), 0), "n2")]
+    running = [RunningInstance(PendingInstance("old.0", workload("old", dedicated(2)), 0), "n2")]
     assert used(pack([workload("db", dedicated(4), 2)], machines(4), running)) == {"n2": 2}
 
 
@@ -205,7 +218,7 @@ def test_scarce_nodes_are_left_to_the_work_that_needs_them():
     workloads = [
         workload("web", dedicated(10), 2),
         workload("train", request(cpu=1, resources=(("gpu", 1),)), 2),
-        workload("db", dedicated(1), needs=Needs(selector=(("disk", "ssd"),))),
+        workload("db", dedicated(1), constraints=NodeConstraints(selector=(("disk", "ssd"),))),
     ]
     assert not pack(workloads, [*nodes, *machines(2)]).refusals
 
@@ -242,8 +255,8 @@ def test_sizes_too_diverse_to_merge_are_planned_node_by_node():
 
 def test_the_production_trace_comes_close_to_its_bound():
     items = packing.bound_items(packing.read_pods(shared(packing.TRACE)))
-    result = checked(items, packing.empty_bidders(), Rules())
-    assert len(result.awards) == 8105
+    result = checked(items, packing.empty_node_infos(), AuctionConfig())
+    assert len(result.assignments) == 8105
     assert len(used(result)) <= 948  # No placement can use fewer than 944.
 
 
@@ -268,8 +281,8 @@ def test_replicas_change_places_on_full_machines(memory):
 def test_a_replica_avoids_one_that_runs_already():
     web = workload("web", dedicated(3))
     running = [
-        Running(Item("web.9", web, 9), "n0"),
-        Running(Item("old.0", workload("old", dedicated(1)), 0), "n1"),
+        RunningInstance(PendingInstance("web.9", web, 9), "n0"),
+        RunningInstance(PendingInstance("old.0", workload("old", dedicated(1)), 0), "n1"),
     ]
     assert used(pack([web], machines(3), running)) == {"n1": 1}
 
@@ -280,7 +293,7 @@ def test_the_fewest_machines_wins_over_spreading():
 
 
 def test_an_empty_batch_changes_nothing():
-    assert not pack([], machines(2)).awards
+    assert not pack([], machines(2)).assignments
 
 
 def test_one_node_needs_no_numpy():

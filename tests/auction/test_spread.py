@@ -4,12 +4,12 @@ from hypothesis import given, settings
 
 from corelot.allocate.admission import admit
 from corelot.auction.batch import hold_auction
-from corelot.auction.explain import replay_turn
-from corelot.auction.types import Running, Verdict, items_of
-from corelot.model.node_constraints import Needs, Toleration
+from corelot.auction.explain import explain_placement
+from corelot.auction.types import RunningInstance, Unschedulable, items_of
+from corelot.model.node_constraints import NodeConstraints, Toleration
 from corelot.model.quantity import GIB
-from corelot.model.settings import Rules
-from tests.support.clusters import auctions, bidders_of, node, workload
+from corelot.model.settings import AuctionConfig
+from tests.support.clusters import auctions, node, node_infos_of, workload
 from tests.support.full_scan import full_scan
 from tests.support.machines import dedicated, even, request
 
@@ -17,29 +17,31 @@ thorough = settings(max_examples=max(settings.default.max_examples, 200))
 
 
 def auction(workloads, nodes, **rules):
-    return hold_auction(items_of(workloads), bidders_of(*nodes), Rules(**rules))
+    return hold_auction(items_of(workloads), node_infos_of(*nodes), AuctionConfig(**rules))
 
 
 def nodes_of(result):
-    return {name: award.node for name, award in result.awards.items()}
+    return {name: award.node for name, award in result.assignments.items()}
 
 
 @thorough
 @given(auctions())
 def test_agrees_with_a_full_scan_and_with_each_nodes_own_allocator(drawn):
-    items, bidders, rules = drawn
-    result = hold_auction(items, bidders, rules)
-    placed, refused = full_scan(items, bidders, rules)
-    assert {name: (award.node, award.grant) for name, award in result.awards.items()} == placed
-    assert sorted([*result.awards, *result.refusals]) == sorted(item.name for item in items)
-    ledgers = {bidder.name: bidder.ledger for bidder in bidders}
-    for name, award in result.awards.items():
-        assert admit(ledgers[award.node], award.grant.request) == award.grant
-        ledgers[award.node] = ledgers[award.node].with_grant(name, award.grant)
+    items, node_infos, rules = drawn
+    result = hold_auction(items, node_infos, rules)
+    placed, refused = full_scan(items, node_infos, rules)
+    assert {
+        name: (award.node, award.allocation) for name, award in result.assignments.items()
+    } == placed
+    assert sorted([*result.assignments, *result.refusals]) == sorted(item.name for item in items)
+    node_states = {node_info.name: node_info.node_state for node_info in node_infos}
+    for name, award in result.assignments.items():
+        assert admit(node_states[award.node], award.allocation.request) == award.allocation
+        node_states[award.node] = node_states[award.node].with_allocation(name, award.allocation)
     assert all(refusal.message for refusal in result.refusals.values())
     first = next(iter(result.refusals), None)
-    if first in refused and isinstance(verdict := result.refusals.get(first), Verdict):
-        assert sum(verdict.counts.values()) == len(bidders)
+    if first in refused and isinstance(verdict := result.refusals.get(first), Unschedulable):
+        assert sum(verdict.counts.values()) == len(node_infos)
         # Only admission can tell whether CPUs are missing altogether or on a NUMA node.
         exact = {why: n for why, n in refused[first].items() if why not in ("cpu", "numa")}
         assert {why: n for why, n in verdict.counts.items() if why not in ("cpu", "numa")} == exact
@@ -47,14 +49,16 @@ def test_agrees_with_a_full_scan_and_with_each_nodes_own_allocator(drawn):
 
 @given(auctions())
 def test_the_explanation_ranks_the_winner_best(drawn):
-    items, bidders, rules = drawn
-    result = hold_auction(items, bidders, rules)
-    for name in list(result.awards)[-2:]:
-        turn = replay_turn(name, {item.name: item for item in items}, bidders, rules, result)
+    items, node_infos, rules = drawn
+    result = hold_auction(items, node_infos, rules)
+    for name in list(result.assignments)[-2:]:
+        turn = explain_placement(
+            name, {item.name: item for item in items}, node_infos, rules, result
+        )
         winner, *others = turn.candidates
-        assert winner.node == result.awards[name].node
+        assert winner.node == result.assignments[name].node
         assert all((winner.in_zone, winner.score - 1e-9) <= (c.in_zone, c.score) for c in others)
-        assert len(turn.candidates) + turn.refused.total() == len(bidders)
+        assert len(turn.candidates) + turn.refused.total() == len(node_infos)
 
 
 def test_replicas_spread_over_zones_before_nodes():
@@ -65,10 +69,12 @@ def test_replicas_spread_over_zones_before_nodes():
 
 def test_a_bound_request_passes_over_three_and_three():
     fill = workload("fill", dedicated(13, numa="bind"), 2)
-    running = [Running(item, "a") for item in items_of([fill])]
-    bidders = bidders_of(node("a", even(2, 8)), node("b", slots=1), running=running)
+    running = [RunningInstance(item, "a") for item in items_of([fill])]
+    node_infos = node_infos_of(node("a", even(2, 8)), node("b", slots=1), running=running)
     result = hold_auction(
-        items_of([workload("db", dedicated(4, numa="bind"))]), bidders, Rules(first_fit_weight=9)
+        items_of([workload("db", dedicated(4, numa="bind"))]),
+        node_infos,
+        AuctionConfig(first_fit_weight=9),
     )
     assert nodes_of(result) == {"db.0": "b"}
 
@@ -94,7 +100,7 @@ def test_a_gang_that_does_not_fit_leaves_its_room_to_others():
         workload("db", dedicated(16), 2),
     ]
     result = auction(workloads, [node("a"), node("b")])
-    assert sorted(result.awards) == ["db.0", "db.1"]
+    assert sorted(result.assignments) == ["db.0", "db.1"]
     assert {refusal.reason for refusal in result.refusals.values()} == {"gang"}
     assert result.refusals["mpi.0"].message.startswith("only 2 of its gang of 3 fit")
 
@@ -107,7 +113,7 @@ def test_order_is_priority_then_first_instances_then_tasks_then_the_rest():
         workload("large", request(memory=2), 2),
         workload("urgent", request(), task=True, priority=1),
     ]
-    assert list(auction(workloads, [node("a")]).awards) == [
+    assert list(auction(workloads, [node("a")]).assignments) == [
         *("urgent.0", "large.0", "small.0", "job.0", "large.1", "small.1", "batch.0")
     ]
 
@@ -119,8 +125,10 @@ def test_max_starting_bounds_a_round():
 
 def test_counted_resources_and_taints():
     nodes = [node("cpu"), node("gpu", taints=["gpu"], resources=(("gpu", 2),))]
-    needs = Needs(tolerations=(Toleration("gpu"),))
-    result = auction([workload("train", request(resources=(("gpu", 1),)), 3, needs=needs)], nodes)
+    constraints = NodeConstraints(tolerations=(Toleration("gpu"),))
+    result = auction(
+        [workload("train", request(resources=(("gpu", 1),)), 3, constraints=constraints)], nodes
+    )
     assert nodes_of(result) == {"train.0": "gpu", "train.1": "gpu"}
     assert result.refusals["train.2"].message.endswith("the machine has 0 of 2 free")
 

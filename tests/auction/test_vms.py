@@ -4,12 +4,12 @@ from hypothesis import given, settings, strategies as st
 from msgspec.structs import replace
 
 from corelot.auction.filters import fit, mismatch
-from corelot.auction.types import Running, items_of
-from corelot.auction.whatif.plan import answer, pose
+from corelot.auction.types import RunningInstance, items_of
+from corelot.auction.whatif.plan import build_plan_input, make_plan
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.report.plan import plan_document
 from corelot.model.refusal import Refusal
-from corelot.model.settings import Rules, Strategy
+from corelot.model.settings import AuctionConfig, StrategyName
 from corelot.model.tsc import Tsc
 from tests.support.clusters import node
 
@@ -158,20 +158,23 @@ _keys = st.fixed_dictionaries(
 @given(
     st.lists(_counters, min_size=2, max_size=6),
     st.lists(_keys, min_size=1, max_size=3),
-    st.sampled_from(Strategy),
+    st.sampled_from(StrategyName),
     st.lists(st.integers(0, 5), max_size=4),
 )
 def test_through_a_chain_of_drains_a_rate_fits_and_never_drifts(counters, vms, strategy, drains):
     plain = [node(f"n{number}") for number in range(len(counters))]
     nodes = [
-        replace(n, traits=replace(n.traits, tsc=t)) for n, t in zip(plain, counters, strict=True)
+        replace(n, attributes=replace(n.attributes, tsc=t))
+        for n, t in zip(plain, counters, strict=True)
     ]
     wanted = items_of(
         read_workload({"name": f"v{n}", "type": "vm", **k}) for n, k in enumerate(vms)
     )
     running, born_with = [], {}
     for drain in [[], *([nodes[each % len(nodes)].name] for each in drains)]:
-        result = answer(pose(nodes, running, wanted, Rules(strategy=strategy), drain))
+        result = make_plan(
+            build_plan_input(nodes, running, wanted, AuctionConfig(strategy=strategy), drain)
+        )
         placed = plan_document(result, 0)["placed"]
         for name, entry in placed.items():
             rate, tsc = entry.get("tsc_hz"), counters[int(entry["node"][1:])]
@@ -179,16 +182,16 @@ def test_through_a_chain_of_drains_a_rate_fits_and_never_drifts(counters, vms, s
             if rate:
                 assert abs(rate - tsc.hz) * 4000 <= tsc.hz or (tsc.scalable and rate < tsc.hz)
             assert entry["migration_targets"] == _takers(result, name, entry)
-        running = [Running(result.question.item(n), e["node"]) for n, e in placed.items()]
+        running = [RunningInstance(result.plan_input.item(n), e["node"]) for n, e in placed.items()]
         wanted = [each.item for each in running]
 
 
 def _takers(result, name, entry):
-    workload = result.question.item(name).workload
+    workload = result.plan_input.item(name).workload
     answers = (
-        mismatch(each.bidder.name, each.bidder.traits, workload.needs)
-        or fit(each.ledger, workload.request)
+        mismatch(each.node_info.name, each.node_info.attributes, workload.constraints)
+        or fit(each.node_state, workload.request)
         for each in result.nodes
-        if each.bidder.name != entry["node"] and entry["migratable"]
+        if each.node_info.name != entry["node"] and entry["migratable"]
     )
     return sum(not isinstance(each, Refusal) for each in answers)

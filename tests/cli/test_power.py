@@ -162,14 +162,14 @@ def test_an_optional_profile_is_had_for_as_long_as_there_is_room(plan):
 
 
 def test_what_is_left_out_is_said(cli):
-    elsewhere = theirs("PowerProfile", "x", name="x") | {
+    neighbour_cpus = theirs("PowerProfile", "x", name="x") | {
         "metadata": {"name": "x", "namespace": "y"}
     }
     broken = theirs("PowerProfile", "b", name="b", min=3000, max=2000)
     broken["metadata"]["uid"] = "1"
     rival = theirs("PowerWorkload", "z", allCores=True, powerProfile="missing")
     said = cli(
-        "plan", NODES, *TWO_NODES[::2], theirs("TimeOfDay", "node1"), elsewhere, broken, rival
+        "plan", NODES, *TWO_NODES[::2], theirs("TimeOfDay", "node1"), neighbour_cpus, broken, rival
     ).err
     for expected in (
         "TimeOfDay is not supported",

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 
 from corelot.allocate.admission import admit
-from corelot.auction.types import Bidder, items_of
-from corelot.daemon.queue import QueueFullError, Runner
-from corelot.model.node import Traits
+from corelot.auction.types import NodeInfo, items_of
+from corelot.daemon.queue import QueueFullError, SchedulingQueue
+from corelot.model.node import NodeAttributes
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from tests.support.clock import SkippingLoop
 from tests.support.clusters import workload
-from tests.support.machines import dedicated, even, ledger_of
+from tests.support.machines import dedicated, even, node_state_of
 
 
 def simulated(test):
@@ -28,10 +28,10 @@ class Nodes:
     """Each has 24 CPUs. A fault is a coroutine that runs before or after a call takes effect."""
 
     def __init__(self, *names, **options):
-        self.ledgers = {name: ledger_of(even(1, 24, 1)) for name in names}
+        self.node_states = {name: node_state_of(even(1, 24, 1)) for name in names}
         self.faults, self.refusing, self.fenced = {}, set(), set()
         self.calls, self.starts, self.reports, self.placed = Counter(), Counter(), [], {}
-        self.runner = Runner(self, self.take, **options)
+        self.runner = SchedulingQueue(self, self.take, **options)
         self.task = asyncio.create_task(self.runner.run())
 
     def take(self, report):
@@ -48,11 +48,11 @@ class Nodes:
 
     async def nodes(self):
         await self.at("list")
-        return list(self.ledgers)
+        return list(self.node_states)
 
     async def state(self, node):
         await self.at("state", node)
-        state = Bidder(node, Traits(), self.ledgers[node])
+        state = NodeInfo(node, NodeAttributes(), self.node_states[node])
         await self.at("answer", node)
         return state
 
@@ -60,12 +60,12 @@ class Nodes:
         await self.at("commit", commit.node)
         refused = {}
         for item, _ in commit.work if commit.id not in self.fenced else ():
-            ledger = self.ledgers[commit.node]
-            grant = admit(ledger, item.workload.request)
-            if commit.node in self.refusing or isinstance(grant, Refusal):
+            node_state = self.node_states[commit.node]
+            allocation = admit(node_state, item.workload.request)
+            if commit.node in self.refusing or isinstance(allocation, Refusal):
                 refused[item.name] = Refusal(Reason.CPU, str)
             else:
-                self.ledgers[commit.node] = ledger.with_grant(item.name, grant)
+                self.node_states[commit.node] = node_state.with_allocation(item.name, allocation)
                 self.starts[item.name] += 1
         await self.at("committed", commit.node)
         return refused
@@ -73,7 +73,7 @@ class Nodes:
     async def settle(self, commit):
         await self.at("settle", commit.node)
         self.fenced.add(commit.id)
-        return self.ledgers[commit.node].grants
+        return self.node_states[commit.node].allocations
 
 
 async def fail():
@@ -110,7 +110,7 @@ async def test_a_dead_node_stalls_nobody_is_asked_ever_less_and_gets_work_on_its
     await asyncio.sleep(0.001)
     assert nodes.placed == {"db.0": "b"}
     await asyncio.sleep(120)
-    assert nodes.runner.roster.failed_requests == nodes.calls["state", "dead"] == 12
+    assert nodes.runner.poller.failed_requests == nodes.calls["state", "dead"] == 12
     nodes.faults.clear()
     await asyncio.sleep(31)
     assert nodes.placed == {"db.0": "b", "db.1": "dead"}
@@ -170,7 +170,7 @@ async def test_a_node_that_is_missing_from_a_listing_may_still_have_started_its_
     nodes.faults["committed", "a"] = takes(5)
     nodes.submit("web")
     await asyncio.sleep(1)
-    del nodes.ledgers["a"]
+    del nodes.node_states["a"]
     nodes.submit("other")
     await asyncio.sleep(60)
     assert nodes.starts == {"web.0": 1, "other.0": 1}
@@ -189,21 +189,21 @@ async def test_nodes_that_are_all_slow_still_share_replicas_and_a_gang():
 @simulated
 async def test_room_that_appears_while_a_slow_answer_is_on_its_way_is_not_missed():
     nodes = Nodes("a", "tiny")
-    nodes.ledgers["tiny"] = ledger_of(even(1, 1, 1))
+    nodes.node_states["tiny"] = node_state_of(even(1, 1, 1))
     nodes.submit("first", cpu=24)
     await asyncio.sleep(1)
     nodes.faults["answer", "a"] = takes(2)
     nodes.submit("second", cpu=24)
     await asyncio.sleep(1)
-    nodes.ledgers["a"] = nodes.ledgers["a"].without("first.0")
+    nodes.node_states["a"] = nodes.node_states["a"].without("first.0")
     nodes.runner.room_appeared()
     await asyncio.sleep(60)
-    assert list(nodes.ledgers["a"].grants) == ["second.0"]
+    assert list(nodes.node_states["a"].allocations) == ["second.0"]
 
 
 @simulated
 async def test_max_starting_counts_commits_that_are_under_way():
-    nodes = Nodes("a", "b", rules=Rules(max_starting=1))
+    nodes = Nodes("a", "b", rules=AuctionConfig(max_starting=1))
     nodes.faults["committed", "a"] = takes(5)
     nodes.submit("first")
     await asyncio.sleep(1)
@@ -233,11 +233,11 @@ async def test_room_freed_while_other_work_is_being_placed_is_there_afterwards()
     nodes.faults["commit", "a"] = takes(0.1)
     nodes.submit("small", cpu=8)
     await asyncio.sleep(0.05)
-    nodes.ledgers["a"] = nodes.ledgers["a"].without("first.0")
+    nodes.node_states["a"] = nodes.node_states["a"].without("first.0")
     nodes.runner.room_appeared()
     nodes.submit("second", cpu=16)
     await asyncio.sleep(1)
-    assert sorted(nodes.ledgers["a"].grants) == ["second.0", "small.0"]
+    assert sorted(nodes.node_states["a"].allocations) == ["second.0", "small.0"]
 
 
 @simulated
@@ -247,10 +247,10 @@ async def test_refused_work_waits_for_room_unless_it_is_withdrawn():
     await asyncio.sleep(60)
     assert sorted(nodes.reports[0].refused) == ["db.1", "db.2"]
     nodes.runner.withdraw(["db.1"])
-    nodes.ledgers["a"] = nodes.ledgers["a"].without("db.0")
+    nodes.node_states["a"] = nodes.node_states["a"].without("db.0")
     nodes.runner.room_appeared()
     await asyncio.sleep(0.001)
-    assert (list(nodes.ledgers["a"].grants), nodes.runner.queued) == (["db.2"], 0)
+    assert (list(nodes.node_states["a"].allocations), nodes.runner.queued) == (["db.2"], 0)
 
 
 @simulated

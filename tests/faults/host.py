@@ -10,8 +10,8 @@ from itertools import count
 from unittest.mock import AsyncMock
 
 from corelot.advise.usage import Usage
-from corelot.host.enforcer import AGENT, Outcome, ProcessId
-from corelot.host.launcher import Notes
+from corelot.host.enforcer import AGENT, EnforceResult, ProcessId
+from corelot.host.launcher import ExitRecords
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB
@@ -205,7 +205,7 @@ class Watch:
 
 class Launcher:
     def __init__(self, host, folders):
-        self._host, self.notes = host, Notes(folders)
+        self._host, self.notes = host, ExitRecords(folders)
         self.run = self.flush = AsyncMock()
         self.on_agent_exit = self.follow_agent = self.close = lambda *_: None
 
@@ -247,7 +247,7 @@ class Gate:
 
 
 class Enforcer:
-    method, root, shortcomings = "stand-in", None, ()
+    method, root, warnings = "stand-in", None, ()
 
     def __init__(self, host):
         self._host, self.trees = host, {}
@@ -268,7 +268,7 @@ class Enforcer:
         return []
 
     def converge(self, wanted):
-        outcome = Outcome()
+        outcome = EnforceResult()
         for name in sorted(filter(self.members, wanted)):
             process = self._host.ours(self.trees[name])
             settings = wanted[name].cpus or process.cpus, wanted[name].paused
@@ -309,7 +309,7 @@ class Enforcer:
     def meter(self, name):
         return Meter(self._host.chance) if name in self.trees else None
 
-    def memory_room(self):
+    def free_memory_and_total(self):
         return self._host.memory_left, 16 * GIB
 
     def close(self):

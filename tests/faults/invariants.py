@@ -1,8 +1,8 @@
 """What must hold of a simulated agent, judged from its state file and from the host."""
 
-from corelot.agent.state.instance import FINISHED, Ending, Phase
+from corelot.agent.state.instance import FINISHED, Phase, StopReason
 from corelot.agent.store.state_store import header_of, read_stored
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.auction.filters import fit
 from corelot.model.cpuset import EMPTY
 from corelot.model.workload import WorkloadType
@@ -42,7 +42,7 @@ class Witness:
         kept = {
             name: each.wanted
             for name, each in stored.instances.items()
-            if not each.attached and each.ending is not Ending.REMOVE
+            if not each.attached and each.ending is not StopReason.REMOVE
         }
         assert kept in (self.asked, self.unanswered), "a request was lost, or half stored"
         self.asked, self.unanswered = kept, None
@@ -54,8 +54,10 @@ class Witness:
 
     def check_agent(self, service):
         stored, state = self.check_always(), service.core.state
-        in_force = state.instances, state.ledger.grants, header_of(state)
-        assert (stored.instances, stored.grants, stored.header) == in_force, "it was not stored"
+        in_force = state.instances, state.node_state.allocations, header_of(state)
+        assert (stored.instances, stored.allocations, stored.header) == in_force, (
+            "it was not stored"
+        )
         self._check_books(state)
         self._check_exclusive_cpus_stay(state)
         self._check_processes(service)
@@ -64,15 +66,15 @@ class Witness:
         """Nothing has failed or changed for a while, so nothing may be left to do."""
         state = service.core.state
         assert not service.problems(), service.problems()
-        assert state.ledger.capacity.topology is self.host.topology
+        assert state.node_state.allocatable.topology is self.host.topology
         assert not any(each.tampered for each in self.host.living() if each.alive and each.cpus)
         for name, each in state.instances.items():
-            assert each.ending in (None, Ending.EVICT), f"{name} never ends"
+            assert each.ending in (None, StopReason.EVICT), f"{name} never ends"
             if each.workload.request.qos == "reclaimed":  # The guard is never done with these.
                 continue
             if each.phase is Phase.QUEUED:
-                place = None if each.workload.gang else fit(state.ledger, each.workload.request)
-                assert not isinstance(place, Grant), f"{name} waits, and there is room for it"
+                place = None if each.workload.gang else fit(state.node_state, each.workload.request)
+                assert not isinstance(place, Allocation), f"{name} waits, and there is room for it"
             elif each.phase not in FINISHED and state.placement(name).cpus:
                 assert each.phase is Phase.RUNNING, f"{name} is stuck in {each.phase}"
                 assert service.core.enforcer.members(name), f"the end of {name} went unnoticed"
@@ -83,25 +85,29 @@ class Witness:
         assert not list(self._home.gates.iterdir()), "a gate's note was left behind"
 
     def _check_books(self, state):
-        ledger, taken = state.ledger, EMPTY
-        anew = Ledger.empty(ledger.capacity).with_grants(ledger.grants)
-        assert (anew.open, anew.demand) == (ledger.open, ledger.demand), "CPUs have leaked"
+        node_state, taken = state.node_state, EMPTY
+        anew = NodeState.empty(node_state.allocatable).with_allocations(node_state.allocations)
+        assert (anew.unallocated, anew.demand) == (node_state.unallocated, node_state.demand), (
+            "CPUs have leaked"
+        )
         for name, each in state.instances.items():
             is_placed = each.phase not in (Phase.QUEUED, *FINISHED)
-            assert is_placed == (name in ledger.grants), f"{name} is {each.phase}"
-        for name, grant in ledger.grants.items():
-            assert grant.cpus.isdisjoint(taken), f"{name} has another's exclusive CPUs"
-            assert grant.cpus <= ledger.capacity.eligible, f"{name} has reserved or offline CPUs"
-            taken |= grant.cpus
+            assert is_placed == (name in node_state.allocations), f"{name} is {each.phase}"
+        for name, allocation in node_state.allocations.items():
+            assert allocation.cpus.isdisjoint(taken), f"{name} has another's exclusive CPUs"
+            assert allocation.cpus <= node_state.allocatable.eligible, (
+                f"{name} has reserved or offline CPUs"
+            )
+            taken |= allocation.cpus
 
     def _check_exclusive_cpus_stay(self, state):
         before, self._held = self._held, {}
-        for name, grant in state.ledger.grants.items():
-            if grant.cpus and (process := state.instances[name].process):
-                key = self.host.boots, process, grant.request
-                still_there = before.get(key, EMPTY) & state.ledger.capacity.eligible
-                assert still_there <= grant.cpus, f"{name} was moved unasked"
-                self._held[key] = grant.cpus
+        for name, allocation in state.node_state.allocations.items():
+            if allocation.cpus and (process := state.instances[name].process):
+                key = self.host.boots, process, allocation.request
+                still_there = before.get(key, EMPTY) & state.node_state.allocatable.eligible
+                assert still_there <= allocation.cpus, f"{name} was moved unasked"
+                self._held[key] = allocation.cpus
 
     def forget_cpus(self):
         """They may leave and return between two looks."""
@@ -118,7 +124,9 @@ class Witness:
                 continue
             assert process.paused == (not entry["cpus"]), f"{name} is {entry['state']}"
             assert process.paused or str(process.cpus) == entry["cpus"], f"{name} is elsewhere"
-            for other, grant in state.ledger.grants.items():
-                borrows = grant.request.lend and entry["pool"] == "reclaim"
+            for other, allocation in state.node_state.allocations.items():
+                borrows = allocation.request.lend and entry["pool"] == "reclaim"
                 if other != name and not process.paused and not borrows:
-                    assert process.cpus.isdisjoint(grant.cpus), f"{name} is on the CPUs of {other}"
+                    assert process.cpus.isdisjoint(allocation.cpus), (
+                        f"{name} is on the CPUs of {other}"
+                    )

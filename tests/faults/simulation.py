@@ -1,6 +1,6 @@
 """The real agent, from its start to its end, on a stand-in host and a clock that skips ahead.
 
-Requests go to its `Service`, and not through a socket. Its state file is real.
+Requests go to its `CommandService`, and not through a socket. Its state file is real.
 """
 
 import asyncio
@@ -19,14 +19,14 @@ from msgspec.structs import replace
 from corelot.agent import daemon
 from corelot.agent.home import Home
 from corelot.agent.loops import linux_features
-from corelot.agent.loops.features import Surroundings
+from corelot.agent.loops.features import HostFeatures
 from corelot.agent.store.database import StoreError
 from corelot.agent.store.repair import open_store
 from corelot.agent.store.state_store import read_stored
 from corelot.allocate.pools.advice import Advice, BadAdviceError, Block
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.workloads import read_workload
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB
@@ -61,7 +61,7 @@ ODDS = {
     "hotplug": 10,
     "drift": 4,
     "failure": 10,
-    "relief": 16,
+    "decision": 16,
     "shortage": 2,
     "settings": 2,
     "crash": 5,
@@ -80,12 +80,12 @@ def simulate(folder, seed, steps):
         host, loop = simulation.host, runner.get_loop()
         loop.now = UPTIME_SECONDS
         for owner, name, stand_in in (
-            *((system, name, getattr(host, name)) for name in SYSTEM),
+            *((platform, name, getattr(host, name)) for name in SYSTEM),
             (time, "monotonic", loop.time),
             (sqlite3, "connect", partial(sqlite3.connect, factory=host.connection_class())),
-            (daemon, "Api", simulation.meet),
+            (daemon, "ApiServer", simulation.meet),
             (daemon._Daemon, "_listen", AsyncMock()),
-            (linux_features, "LinuxSurroundings", lambda *_, **__: Surroundings()),
+            (linux_features, "LinuxFeatures", lambda *_, **__: HostFeatures()),
             (logging.getLogger("corelot"), "propagate", False),
             (logging, "lastResort", logging.NullHandler()),
         ):
@@ -119,7 +119,7 @@ class Simulation:
             self.recent = [*self.recent[-20:], event]
             if not self.agent and self.chance.random() < 0.7:
                 await self._start()
-            if self.agent or event in ("exit", "hotplug", "damage", "reboot", "relief"):
+            if self.agent or event in ("exit", "hotplug", "damage", "reboot", "decision"):
                 self.tally[event] += 1
                 with suppress(Crash):
                     await getattr(self, event)()
@@ -182,9 +182,9 @@ class Simulation:
             "evict_after": "5s",
         }
         rules = {"max_starting": self.chance.choice(["0", "2"])}
-        manifest = read_manifest({"agent": section, "auction": rules})
+        apply_request = read_apply_request({"agent": section, "auction": rules})
         with suppress(StoreError):
-            self.service.apply((), manifest.settings(state.settings))
+            self.service.apply((), apply_request.settings(state.settings))
         self.witness.forget_cpus()
 
     # What workloads and advisors do.
@@ -201,12 +201,12 @@ class Simulation:
         pools = ["share", "a", "b", "reclaim", "isolation-x"] * 3 + ["reserve"]
         sizes, nodes = [-1, 0, 99, *[1, 2, 3] * 4], [None, 0, 1]
         blocks = [
-            Block(size=choose(sizes), node=choose(nodes), pools=(pool,))
+            Block(size=choose(sizes), numa_node=choose(nodes), pools=(pool,))
             for pool in self.chance.sample(pools, self.chance.randint(1, 3))
         ]
         members = choose([{}, {}, {choose([*before.instances, "nobody.0"]): choose(pools)}])
         try:
-            self.service.advising.offer(
+            self.service.advice_loop.node_config(
                 Advice(blocks=tuple(blocks), members=members, partial=choose([True, True, False]))
             )
         except (BadAdviceError, StoreError):
@@ -234,7 +234,7 @@ class Simulation:
     async def shortage(self):
         self.host.memory_left = GIB // 100
 
-    async def relief(self):
+    async def decision(self):
         self.host.failing.clear()
         self.host.memory_left = 8 * GIB
 
@@ -251,7 +251,7 @@ class Simulation:
         if read_stored(self.home.spare).writes == read_stored(self.home.state).writes:
             for file in self.home.path.glob("state.db*"):
                 file.write_bytes(self.chance.randbytes(self.chance.choice([0, 5000])))
-            await self.relief()
+            await self.decision()
             self.host.fuse = None
             await self._start()
             for file in self.home.path.glob("state.db.damaged*"):
@@ -262,14 +262,14 @@ class Simulation:
         self.host.reboot(smt=self.chance.random() < 0.6)
 
     async def shutdown(self):
-        await self.relief()
+        await self.decision()
         self.host.fuse = None
         await asyncio.wait_for(self.service.shut_down(), CALM_SECONDS)
         assert not [each for each in self.host.living() if each.command]
         await self.reboot()
 
     async def calm(self):
-        await self.relief()
+        await self.decision()
         self.host.fuse = None
         await self._wait(CALM_SECONDS)
         self.witness.check_calm(self.service)
@@ -303,8 +303,8 @@ class Simulation:
     async def _start(self):
         async def live():
             with closing(open_store(self.home)) as store:
-                agent = daemon._Daemon(self.home, None, store, daemon.Options())
-                await agent.run(read_manifest({}), lambda _: ready.set_result(None))
+                agent = daemon._Daemon(self.home, None, store, daemon.AgentOptions())
+                await agent.run(read_apply_request({}), lambda _: ready.set_result(None))
 
         ready, self.host.dead = asyncio.get_running_loop().create_future(), False
         self.agent = asyncio.create_task(live())
@@ -342,7 +342,7 @@ class Simulation:
         self.witness.forget_cpus()
 
     async def _down(self):
-        await self.relief()
+        await self.decision()
         self.host.fuse = None
         if not self.agent:
             await self._start()

@@ -6,12 +6,12 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.agent.state import recovery
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.database import StoreError
 from corelot.agent.store.state_store import Store
-from corelot.host.enforcer import Outcome
+from corelot.host.enforcer import EnforceResult
 from tests.faults.simulation import ODDS, simulate
 
 STEPS = 600
@@ -42,7 +42,7 @@ def run_tasks_again(patch):
 
 
 def leave_others_where_they_are(patch):
-    patch(BaseCore, "converge", lambda core, names: Outcome())
+    patch(BaseController, "converge", lambda core, names: EnforceResult())
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ FAMILY = ["sh", "-c", "sleep 600 & wait"]
 
 class Driver(Corelot):
     def __init__(self, folder, uid):
-        become = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
-        super().__init__(folder, become if uid else ())
+        exec_command = ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+        super().__init__(folder, exec_command if uid else ())
         self._uid, self._client = uid, Client(Home(self.home))
 
     @contextmanager

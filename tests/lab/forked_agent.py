@@ -6,7 +6,7 @@ import os
 import sys
 
 from corelot.agent.daemon import serve
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.model.errors import CorelotError
 
 
@@ -16,13 +16,13 @@ def fork_agent(home, sections, uid, cgroup):
     answers, to_parent = context.Pipe(duplex=False)
     with answers:
         with to_parent:
-            arguments = home, read_manifest(sections), uid, cgroup, to_parent
+            arguments = home, read_apply_request(sections), uid, cgroup, to_parent
             context.Process(target=_become_agent, args=arguments, daemon=True).start()
         if isinstance(answer := answers.recv(), CorelotError):
             raise answer
 
 
-def _become_agent(home, manifest, uid, cgroup, to_parent):
+def _become_agent(home, apply_request, uid, cgroup, to_parent):
     os.setsid()
     if cgroup:
         (cgroup / "cgroup.procs").write_text(str(os.getpid()))
@@ -32,6 +32,6 @@ def _become_agent(home, manifest, uid, cgroup, to_parent):
     sys.stderr = home.agent_log.open("a", buffering=1)
     logging.root.handlers.clear()  # They are pytest's.
     try:
-        serve(home, manifest, ready=to_parent.send)
+        serve(home, apply_request, ready=to_parent.send)
     except CorelotError as error:
         to_parent.send(error)

@@ -80,7 +80,7 @@ class Cluster(ControlPlane):
 
         def look():
             pods = self.pods()
-            return [node_of(pods[name]) or verdict_of(pods[name]) for name in names]
+            return [node_of(pods[name]) or refusal_of(pods[name]) for name in names]
 
         return eventually(look, all)
 
@@ -92,7 +92,7 @@ def node_of(pod):
     return pod["spec"].get("nodeName")
 
 
-def verdict_of(pod):
+def refusal_of(pod):
     conditions = pod["status"].get("conditions", ())
     return next((c["message"] for c in conditions if c.get("reason") == "Unschedulable"), None)
 

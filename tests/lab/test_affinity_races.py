@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux import procfs
 from corelot.host.linux.affinity.enforcer import AffinityEnforcer
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from tests.lab.kernel_view import cpus_of, proc
 from tests.lab.machine import in_guests
 from tests.support.live import eventually
@@ -28,7 +28,9 @@ def sleeper(machine):
 
 
 def on(pid, cpus):
-    return Confinement(process=procfs.identify(pid), cpus=CpuSet.parse(cpus), nodes=NodeSet.of([]))
+    return ResourceSpec(
+        process=procfs.identify(pid), cpus=CpuSet.parse(cpus), numa_nodes=NumaSet.of([])
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.kube_cluster import Cluster, node_of, verdict_of
+from tests.lab.kube_cluster import Cluster, node_of, refusal_of
 from tests.support import constraints
 from tests.support.live import eventually
 
@@ -40,7 +40,7 @@ def _taken(cluster, scheduler, node):
         *(constraints.probe(case, TAGS[name], node, scheduler) for name, case in CASES.items())
     )
     pods = eventually(
-        probes, lambda seen: all(node_of(p) or verdict_of(p) for p in seen.values()), patience=60
+        probes, lambda seen: all(node_of(p) or refusal_of(p) for p in seen.values()), patience=60
     )
     cluster.each(
         cluster.remove, [f"/api/v1/namespaces/{namespace}/pods/probe" for namespace in pods]

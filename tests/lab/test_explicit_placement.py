@@ -38,7 +38,7 @@ def test_sysfs_hwloc_and_a_snapshot_agree_on_the_cards(machine, tmp_path):
     exported = subprocess.check_output(["lstopo-no-graphics", "--of", "xml"], text=True)
     for found in (read_live(), read_machine(str(tmp_path / "saved")), read_hwloc(exported, "xml")):
         unknown, card = found.listed_devices
-        assert (unknown.names, unknown.node, card) == (("eth0",), None, CARD)
+        assert (unknown.names, unknown.numa_node, card) == (("eth0",), None, CARD)
 
 
 def test_isolated_work_gets_those_cpus_and_nobody_else_does(corelot, machine):

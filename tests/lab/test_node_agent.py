@@ -90,8 +90,10 @@ def until_enforcing(cluster, agent):
     )
 
 
-def run(cluster, agent, value, promise=None):
-    return agent.runtime.start(cluster.request("POST", PODS, bound(value, agent.name, promise)))
+def run(cluster, agent, value, numa_assignment=None):
+    return agent.runtime.start(
+        cluster.request("POST", PODS, bound(value, agent.name, numa_assignment))
+    )
 
 
 def notes(cluster, reason):

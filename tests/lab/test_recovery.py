@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux import choose_enforcer, procfs
 from corelot.host.linux.cgroup import enforcer as cgroup_enforcer
 from corelot.model.cpuset import CpuSet
@@ -104,7 +104,7 @@ def start_in(machine, enforcer, name, script, **keys):
     process = machine.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
     machine.callback(enforcer.kill, name)
     identity = procfs.identify(process.pid)
-    wanted = Confinement(process=identity, cpus=NODES[1], nodes=CpuSet.parse("0-1"), **keys)
+    wanted = ResourceSpec(process=identity, cpus=NODES[1], numa_nodes=CpuSet.parse("0-1"), **keys)
     asyncio.run(enforcer.enter(name, wanted))
     process.stdin.close()
     return process, wanted

@@ -16,8 +16,8 @@ from tests.lab.kube_cluster import (
     node_of,
     pod,
     promise_of,
+    refusal_of,
     topology,
-    verdict_of,
 )
 from tests.support import constraints
 from tests.support.live import eventually
@@ -111,8 +111,10 @@ def test_numa_fit_is_exact_also_for_the_next_leader(cluster, start):
     cluster.create(bound_to_numa("one", 5), bound_to_numa("two", 5))
     first = start()
     assert cluster.until_decided("one", "two") == ["a", "a"]
-    promises = [promise_of(each) for each in cluster.pods().values()]
-    assert sorted(promises, key=str) == [{n: {"cpu": 5000, "memory": 1 << 30}} for n in "01"]
+    numa_assignments = [promise_of(each) for each in cluster.pods().values()]
+    assert sorted(numa_assignments, key=str) == [
+        {n: {"cpu": 5000, "memory": 1 << 30}} for n in "01"
+    ]
     first.terminate()
     assert first.wait() == 0
 
@@ -264,7 +266,7 @@ def test_a_leader_that_is_killed_in_mid_batch_is_followed(cluster, start):
     assert 0 < cluster.load().total() < 480
     start("--lease", "2s"), start("--lease", "2s")
     eventually(
-        lambda: sum(bool(node_of(p) or verdict_of(p)) for p in cluster.pods().values()) == 500
+        lambda: sum(bool(node_of(p) or refusal_of(p)) for p in cluster.pods().values()) == 500
     )
     assert list(cluster.load().values()) == [8] * 60
 

@@ -176,8 +176,8 @@ def test_pools_follow_and_a_new_agent_adopts_what_a_killed_one_left(wine, everyw
     db = service("db", qos="dedicated", cpu=1, stop_signal="INT")
     applied = wine.json("apply", wine.write(db))
     before = applied["placed"]
-    agent_and_keeper = applied["agent"]["pid"], before["db.0"]["pid"]
-    wanted, *allowed = wine.python("-c", PROCESS_ACCESS, *agent_and_keeper)[0].splitlines()
+    agent_and_shim = applied["agent"]["pid"], before["db.0"]["pid"]
+    wanted, *allowed = wine.python("-c", PROCESS_ACCESS, *agent_and_shim)[0].splitlines()
     assert allowed == [wanted, wanted]
     own = CpuSet.parse(before["db.0"]["cpus"])
     until_pinned(wine, "db", own)

@@ -6,86 +6,97 @@ It shares only the order and a node's own admission with the real one, which has
 from collections import Counter
 
 from corelot.auction.filters import fit, mismatch
-from corelot.auction.order import lots
+from corelot.auction.order import ordered_groups_of
 from corelot.model.refusal import Refusal
 
 UNLIMITED = 1 << 70
 
 
-def full_scan(items, bidders, rules):
-    """Return the node and grant of each placed instance, and for each other why nodes refused."""
-    ledgers = {bidder.name: bidder.ledger for bidder in bidders}
+def full_scan(items, node_infos, rules):
+    """Return the node and allocation of each placed instance, and for each other why nodes refused."""
+    node_states = {node_info.name: node_info.node_state for node_info in node_infos}
     counts = Counter()
-    for bidder in bidders:
-        counts["starting", bidder.name], counts["tasks", bidder.name] = (
-            bidder.starting,
-            bidder.tasks,
+    for node_info in node_infos:
+        counts["starting", node_info.name], counts["tasks", node_info.name] = (
+            node_info.starting,
+            node_info.tasks,
         )
-        for name, count in bidder.instances.items():
-            counts["on", name, bidder.name] += count
-            counts["in", name, bidder.traits.zone] += count
+        for name, count in node_info.instances.items():
+            counts["on", name, node_info.name] += count
+            counts["in", name, node_info.attributes.zone] += count
     placed, refused = {}, {}
-    for lot in lots(items):
-        before, won = (ledgers.copy(), counts.copy()) if len(lot) > 1 else None, {}
-        starting = sum(bidder.starting for bidder in bidders) + len(placed) + len(lot)
+    for lot in ordered_groups_of(items):
+        before, won = (node_states.copy(), counts.copy()) if len(lot) > 1 else None, {}
+        starting = sum(node_info.starting for node_info in node_infos) + len(placed) + len(lot)
         for item in lot if not 0 < rules.max_starting < starting else ():
-            bids, reasons = _bids(item.workload, bidders, ledgers, counts, rules)
+            bids, reasons = _bids(item.workload, node_infos, node_states, counts, rules)
             if not bids:
                 refused[item.name] = reasons
                 break
             fewest, lowest = min(bid[:2] for bid in bids)
-            *_, winner, grant = next(b for b in bids if b[0] == fewest and b[1] <= lowest + 1e-10)
-            won[item.name] = winner.name, grant
-            ledgers[winner.name] = ledgers[winner.name].with_grant(item.name, grant)
+            *_, winner, allocation = next(
+                b for b in bids if b[0] == fewest and b[1] <= lowest + 1e-10
+            )
+            won[item.name] = winner.name, allocation
+            node_states[winner.name] = node_states[winner.name].with_allocation(
+                item.name, allocation
+            )
             counts["starting", winner.name] += 1
             if item.workload.type == "task":
                 counts["tasks", winner.name] += 1
             else:
                 counts["on", item.workload.name, winner.name] += 1
-                counts["in", item.workload.name, winner.traits.zone] += 1
+                counts["in", item.workload.name, winner.attributes.zone] += 1
         if len(won) == len(lot):
             placed |= won
         elif before:
-            ledgers, counts = before
+            node_states, counts = before
     return placed, refused
 
 
-def _bids(workload, bidders, ledgers, counts, rules):
+def _bids(workload, node_infos, node_states, counts, rules):
     bids, reasons, ranks = [], Counter(), Counter()
-    for bidder in bidders:
-        name, zone, ledger = bidder.name, bidder.traits.zone, ledgers[bidder.name]
+    for node_info in node_infos:
+        name, zone, node_state = (
+            node_info.name,
+            node_info.attributes.zone,
+            node_states[node_info.name],
+        )
         rank, ranks[zone] = ranks[zone], ranks[zone] + 1
-        answer = mismatch(name, bidder.traits, workload.needs) or fit(ledger, workload.request)
+        answer = mismatch(name, node_info.attributes, workload.constraints) or fit(
+            node_state, workload.request
+        )
         if isinstance(answer, Refusal):
             reasons[answer.reason] += 1
             continue
         score = (
-            _used(ledger, workload.request) / 3 + counts["starting", name] * rules.starting_weight
+            _used(node_state, workload.request) / 3
+            + counts["starting", name] * rules.starting_weight
         )
         if workload.type == "task":
-            bids.append((0, score + 1000 * counts["tasks", name], bidder, answer))
+            bids.append((0, score + 1000 * counts["tasks", name], node_info, answer))
         else:
             score += 1000 * counts["on", workload.name, name] + rank * rules.first_fit_weight
-            bids.append((counts["in", workload.name, zone], score, bidder, answer))
+            bids.append((counts["in", workload.name, zone], score, node_info, answer))
     return bids, reasons
 
 
-def _used(ledger, request):
-    capacity, offer = ledger.capacity, ledger.capacity.offer
+def _used(node_state, request):
+    allocatable, node_config = node_state.allocatable, node_state.allocatable.node_config
     if request.qos == "reclaimed":
-        cpu = len(ledger.reclaimable) * 1000
-        free_cpu = cpu - ledger.reclaimed - request.millicores
+        cpu = len(node_state.reclaimable) * 1000
+        free_cpu = cpu - node_state.reclaimed - request.millicores
     else:
-        cpu = len(capacity.eligible) * 1000 - offer.reserved_millicores
-        asked = 0 if request.qos == "system" and capacity.reserved else request.millicores
-        free_cpu = len(ledger.open) * 1000 - ledger.demand.millicores - asked
+        cpu = len(allocatable.eligible) * 1000 - node_config.reserved_millicores
+        asked = 0 if request.qos == "system" and allocatable.reserved else request.millicores
+        free_cpu = len(node_state.unallocated) * 1000 - node_state.demand.millicores - asked
     pairs = (
         (free_cpu, cpu),
         (
-            ledger.amounts["memory"] - request.memory,
-            capacity.amounts["memory"] + offer.reserved_memory,
+            node_state.amounts["memory"] - request.memory,
+            allocatable.amounts["memory"] + node_config.reserved_memory,
         ),
-        (ledger.amounts["disk"] - request.disk, capacity.amounts["disk"]),
-        (ledger.amounts["slots"] - 1, capacity.amounts["slots"]),
+        (node_state.amounts["disk"] - request.disk, allocatable.amounts["disk"]),
+        (node_state.amounts["slots"] - 1, allocatable.amounts["slots"]),
     )
     return sum(1 - free / total for free, total in pairs if 0 < total < UNLIMITED)

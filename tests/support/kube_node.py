@@ -4,15 +4,20 @@ from msgspec import json
 
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Stored
-from corelot.kube.agent.container_resources import Container, Tuning, held_by, wanted_tunings
+from corelot.kube.agent.container_resources import (
+    Container,
+    ContainerResources,
+    held_by,
+    wanted_resources,
+)
 from corelot.kube.agent.pods import read_bound_pod
-from corelot.kube.agent.transitions import housed
+from corelot.kube.agent.transitions import sync_pods
 from corelot.kube.client.api import decode
-from corelot.model.node import AgentSettings, Offer
+from corelot.model.node import AgentSettings, NodeConfig
 from tests.support.machines import cpus, even
 from tests.support.pods import bound
 
-NOTHING_RESERVED = AgentSettings(offer=Offer(reserved_cpus=cpus("")))
+NOTHING_RESERVED = AgentSettings(node_config=NodeConfig(reserved_cpus=cpus("")))
 
 
 class Machine:
@@ -22,14 +27,16 @@ class Machine:
         self.state = recover(Stored(), NOTHING_RESERVED, topology or even(), node="n", boot="boot")
         self.pods, self.running = {}, {}
 
-    def bind(self, value, promise=None, uid=None):
+    def bind(self, value, numa_assignment=None, uid=None):
         value["metadata"]["uid"] = uid = uid or value["metadata"]["name"]
-        self.pods[uid] = read_bound_pod(decode(json.encode(bound(value, "n", promise))), "n")
+        self.pods[uid] = read_bound_pod(
+            decode(json.encode(bound(value, "n", numa_assignment))), "n"
+        )
         return self.settle()
 
     def start(self, uid, name="app", quota=0, shares=1024):
         made = Container(
-            f"{uid}/{name}", name, uid, uid, "", "", Tuning(shares=shares, quota=quota)
+            f"{uid}/{name}", name, uid, uid, "", "", ContainerResources(shares=shares, quota=quota)
         )
         self.running.setdefault(uid, []).append(made)
         self.settle()
@@ -42,14 +49,14 @@ class Machine:
 
     def settle(self):
         held = {uid: held_by(each) for uid, each in self.running.items()}
-        self.state = housed(self.state, self.pods, held)
-        wanted = wanted_tunings(self.state, self.pods, self.running)
+        self.state = sync_pods(self.state, self.pods, held)
+        wanted = wanted_resources(self.state, self.pods, self.running)
         for each in (each for listed in self.running.values() for each in listed):
             each.tuning = wanted[each.id].over(each.tuning)
         return self
 
     def held(self, name):
-        return self.state.ledger.grants[f"default/{name}"].cpus
+        return self.state.node_state.allocations[f"default/{name}"].cpus
 
     def message(self, name):
         return self.state.instances[f"default/{name}"].message

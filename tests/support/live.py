@@ -118,7 +118,7 @@ def corelot_as(user=None):
     with tempfile.TemporaryDirectory(prefix="corelot-test-") as name:
         folder = Path(name)
         folder.chmod(0o755)
-        made = Corelot(folder, _become(user, folder) if user else ())
+        made = Corelot(folder, _exec_command(user, folder) if user else ())
         try:
             yield made
         finally:
@@ -130,7 +130,7 @@ def corelot_as(user=None):
         assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
 
 
-def _become(user, folder):
+def _exec_command(user, folder):
     need(os.geteuid() == 0 and shutil.which("setpriv"), "needs root and setpriv to change user")
     account = pwd.getpwnam(user)
     os.chown(folder, account.pw_uid, account.pw_gid)

@@ -3,14 +3,21 @@
 from hypothesis import strategies as st
 
 from corelot.allocate.admission import admit
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.model.cpuset import CpuSet
 from corelot.model.devices import Device, DeviceKind
-from corelot.model.node import Offer
+from corelot.model.node import NodeConfig
 from corelot.model.quantity import GIB, MIB
 from corelot.model.topology import NumaNode, Topology, ordered_groups
-from corelot.model.workload import MemoryPolicy, NumaPolicy, Qos, Request, Selection, Site
+from corelot.model.workload import (
+    ExplicitPlacement,
+    MemoryPolicy,
+    NumaPolicy,
+    Qos,
+    Request,
+    Selection,
+)
 
 cpus = CpuSet.parse
 
@@ -59,9 +66,9 @@ def without(topology, offline):
     return topology.restricted_to(topology.cpus - offline, every_node)
 
 
-def ledger_of(topology, reserved="", **offer):
+def node_state_of(topology, reserved="", **node_config):
     asked = None if reserved is None else cpus(reserved)
-    return Ledger.empty(Capacity.of(topology, Offer(reserved_cpus=asked, **offer)))
+    return NodeState.empty(Allocatable.of(topology, NodeConfig(reserved_cpus=asked, **node_config)))
 
 
 def request(qos="shared", cpu=0, numa="any", selection="packed", **more):
@@ -78,17 +85,17 @@ def dedicated(cpu, **more):
     return request("dedicated", cpu, **more)
 
 
-def site(**keys):
+def explicit(**keys):
     sets = {key: cpus(keys[key]) for key in keys.keys() & {"cpus", "numa_nodes"}}
-    return Site(**keys | sets)
+    return ExplicitPlacement(**keys | sets)
 
 
-def holding(ledger, **requests):
+def holding(node_state, **requests):
     for name, wanted in requests.items():
-        grant = admit(ledger, wanted)
-        assert isinstance(grant, Grant), grant.message
-        ledger = ledger.with_grant(name, grant)
-    return ledger
+        allocation = admit(node_state, wanted)
+        assert isinstance(allocation, Allocation), allocation.message
+        node_state = node_state.with_allocation(name, allocation)
+    return node_state
 
 
 @st.composite
@@ -161,7 +168,7 @@ def _requests_with_sites(draw):
     policy = draw(st.sampled_from([None, *MemoryPolicy]))
     if numa == "any" and ("numa_nodes" in keys or policy in ("bind", "preferred")):
         numa = "bind"
-    return request(qos, cpu, numa, site=site(**keys), memory_policy=policy, **more)
+    return request(qos, cpu, numa, explicit=explicit(**keys), memory_policy=policy, **more)
 
 
 requests = st.one_of(

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
-from corelot.kube.agent.container_resources import Tuning
+from corelot.kube.agent.container_resources import ContainerResources
 from corelot.kube.agent.nri import messages as nri
-from corelot.kube.agent.nri.convert import resources_of, tuning_of
+from corelot.kube.agent.nri.convert import container_resources_of, resources_of
 from corelot.kube.agent.nri.ttrpc import CALLED, REQUEST, RESPONSE, SERVED, framed, messages
 from corelot.kube.agent.pods import read_bound_pod
 from corelot.model.cpuset import CpuSet
@@ -105,7 +105,9 @@ class Runtime:
         )
         read = read_bound_pod({**value, "spec": {**value["spec"], "schedulerName": "corelot"}}, "")
         [spec] = (each for each in read.containers if each.name == name)
-        asked = Tuning(shares=max(spec.millicores * 1024 // 1000, 2), quota=spec.limit * 100)
+        asked = ContainerResources(
+            shares=max(spec.millicores * 1024 // 1000, 2), quota=spec.limit * 100
+        )
         linux = nri.LinuxContainer(resources_of(asked), f"{pod.linux.cgroup_parent}/{key}")
         container, folder = (
             nri.Container(key, uid, name, 3, linux),
@@ -146,7 +148,7 @@ class Runtime:
 
     def _set(self, key, resources):
         old = self._containers[key]
-        tuning = tuning_of(resources).over(tuning_of(old.linux.resources))
+        tuning = container_resources_of(resources).over(container_resources_of(old.linux.resources))
         self._containers[key] = replace(
             old, linux=replace(old.linux, resources=resources_of(tuning))
         )

@@ -1,6 +1,6 @@
 """Pods as a user writes them, and as our scheduler binds them."""
 
-from corelot.formats.kubernetes.contract import PROMISE, write_promise
+from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
 
 IMAGE = "localhost/busybox:1"
 
@@ -39,6 +39,8 @@ def bound(value, node, millicores=None):
     """`millicores` are the promise, by NUMA node."""
     value["spec"]["nodeName"] = node
     if value["spec"]["schedulerName"] == "corelot":
-        promise = {numa: {"cpu": count} for numa, count in (millicores or {}).items()}
-        value["metadata"]["annotations"].setdefault(PROMISE, write_promise(node, promise))
+        numa_assignment = {numa: {"cpu": count} for numa, count in (millicores or {}).items()}
+        value["metadata"]["annotations"].setdefault(
+            NUMA_ASSIGNMENT, write_assignment(node, numa_assignment)
+        )
     return value

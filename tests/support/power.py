@@ -8,7 +8,7 @@ from corelot.formats.config.power import read_bindings, read_profile
 from corelot.formats.report.power import power_entry
 from corelot.model.clocks import Clocks, Scaling
 from corelot.model.power_objects import PowerObjects
-from tests.support.machines import cpus, even, ledger_of
+from tests.support.machines import cpus, even, node_state_of
 
 SLOW = {"name": "slow", "max": "1500"}
 FAST = {"name": "fast", "min": "3000"}
@@ -26,16 +26,19 @@ def clocked(topology=None, *, ranges=None, policies=(), **scaling):
 
 
 def powered(topology, *profiles, reserved="", objects=(), **bindings):
-    """Return an empty ledger. Profiles and bindings are written as in a file."""
+    """Return an empty node state. Profiles and bindings are written as in a file."""
     known = PowerObjects.of([*map(read_profile, profiles), *objects])
-    return ledger_of(topology, reserved, power=read_bindings(bindings), power_objects=known)
+    return node_state_of(topology, reserved, power=read_bindings(bindings), power_objects=known)
 
 
-def plan_of(ledger, pools=None):
-    return plan_power(ledger, lay_out(ledger, {}) | {p: cpus(c) for p, c in (pools or {}).items()})
+def plan_of(node_state, pools=None):
+    return plan_power(
+        node_state, lay_out(node_state, {}) | {p: cpus(c) for p, c in (pools or {}).items()}
+    )
 
 
-def cpus_by_profile(ledger, pools=None):
+def cpus_by_profile(node_state, pools=None):
     return {
-        name: each["cpus"] for name, each in power_entry(plan_of(ledger, pools))["power"].items()
+        name: each["cpus"]
+        for name, each in power_entry(plan_of(node_state, pools))["power"].items()
     }

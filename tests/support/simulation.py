@@ -5,22 +5,23 @@ from msgspec.structs import replace
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.api.status_document import status_document
 from corelot.agent.state import transitions
-from corelot.agent.state.advice_step import Steward
+from corelot.agent.state.advice_step import AdviceStep
 from corelot.agent.state.instance import Exit, Phase
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Stored
 from corelot.host.enforcer import ProcessId
-from corelot.model.node import AgentSettings, Lending, Offer
+from corelot.model.node import AgentSettings, LendingConfig, NodeConfig
 from tests.support.machines import cpus
 
 
 class Simulation:
     def __init__(self, topology, *workloads, reserved="", **lending):
         settings = AgentSettings(
-            offer=Offer(reserved_cpus=cpus(reserved)), lending=Lending(**{"ramp_up": 0, **lending})
+            node_config=NodeConfig(reserved_cpus=cpus(reserved)),
+            lending=LendingConfig(**{"ramp_up": 0, **lending}),
         )
         self.state = recover(Stored(), settings, topology, node="n", boot="boot")
-        self.now, self.steward, self.pids = 0.0, Steward(), iter(range(100, 10**6))
+        self.now, self.advice_step, self.pids = 0.0, AdviceStep(), iter(range(100, 10**6))
         self.apply(*workloads)
 
     def apply(self, *workloads):
@@ -45,14 +46,14 @@ class Simulation:
         for _ in range(seconds):
             self.now += 1
             usages = {}
-            for name, grant in self.state.ledger.grants.items():
+            for name, allocation in self.state.node_state.allocations.items():
                 use = uses.get(self.state.instances[name].workload.name)
                 if use is not None:
                     usage = use if isinstance(use, Usage) else Usage(use)
-                    paused = grant.request.qos == "reclaimed" and not self.cpus(name)
+                    paused = allocation.request.qos == "reclaimed" and not self.cpus(name)
                     usages[name] = replace(usage, cpu=0, wait=0) if paused else usage
             sample = Sample(time=self.now, instances=usages, unmanaged=unmanaged, memory=memory)
-            self.state, self.verdict = self.steward.step(self.state, sample, advise=advise)
+            self.state, self.verdict = self.advice_step.step(self.state, sample, advise=advise)
             self.supervise()
         return self
 

@@ -5,7 +5,7 @@ import msgspec.inspect as types
 
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.state_store import Header, StoredPower
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.formats.text.struct_codec import encode
 from corelot.host.linux.cgroup.root import CgroupRoot
 from corelot.host.linux.fence.host_fence import Records
@@ -18,7 +18,7 @@ STORED = {
     "units": Originals,
     "isolation": Records,
     "instance": Instance,
-    "granted": Grant,
+    "granted": Allocation,
 }
 
 

@@ -4,7 +4,7 @@ import inspect
 
 import corelot
 from corelot.agent.api.monitoring import Monitoring
-from corelot.agent.api.server import Api
+from corelot.agent.api.server import ApiServer
 from corelot.agent.katalyst import constants
 from corelot.cli import main
 from corelot.formats.config.schema import file_schema
@@ -42,14 +42,16 @@ def commands():
 
 
 def routes():
-    yield from (f"{r.method} {r.path}" for r in Api(None, Monitoring(None), None, None).routes())
+    yield from (
+        f"{r.method} {r.path}" for r in ApiServer(None, Monitoring(None), None, None).routes()
+    )
     yield f"POST {RELEASE}"
 
 
 def annotation_names():
     yield from (n for n, k in annotations._OUR_KEYS.items() if k not in annotations._NOT_ON_PODS)
     yield from (
-        contract.PROMISE,
+        contract.NUMA_ASSIGNMENT,
         contract.AGENT,
         contract.THREADS_PER_CORE,
         contract.HEADROOM,

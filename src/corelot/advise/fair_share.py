@@ -3,40 +3,41 @@
 import math
 from collections.abc import Mapping
 
-from corelot.advise.pool_load import Part
-from corelot.advise.pool_sizing import Load
-from corelot.allocate.node_state import Ledger
+from corelot.advise.pool_load import PoolPart
+from corelot.advise.pool_sizing import PoolLoad
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import ISOLATION
 
 
-def ration(
-    ledger: Ledger, wanted: Mapping[Part, int], loads: Mapping[Part, Load]
-) -> dict[Part, int]:
+def fair_shares(
+    node_state: NodeState, wanted: Mapping[PoolPart, int], loads: Mapping[PoolPart, PoolLoad]
+) -> dict[PoolPart, int]:
     """Give each part what it wants of its request, and the rest in proportion to requests.
 
     Isolation pools are served last. Parts that cannot be kept apart are left out: those of a NUMA
     node that is too crowded, or all of them if the machine is.
     """
     left: dict[int | None, int] = {
-        node: len(ledger.open & ledger.capacity.cpus_of(node)) for node in ledger.cells
+        node: len(node_state.unallocated & node_state.allocatable.cpus_of(node))
+        for node in node_state.numa_free
     }
-    left[None] = len(ledger.open)
+    left[None] = len(node_state.unallocated)
     due = {part: max(math.ceil(load.requested - 1e-6), 1) for part, load in loads.items()}
     sizes = dict.fromkeys(wanted, 0)
 
-    def give(part: Part, count: int) -> None:
+    def give(part: PoolPart, count: int) -> None:
         sizes[part] += count
-        for key in {part.node, None}:
+        for key in {part.numa_node, None}:
             left[key] -= count
 
-    def room(part: Part) -> int:
-        return min(wanted[part] - sizes[part], left[part.node], left[None])
+    def room(part: PoolPart) -> int:
+        return min(wanted[part] - sizes[part], left[part.numa_node], left[None])
 
     for part in wanted:
         give(part, min(wanted[part], due[part]))
-    for node in [node for node in ledger.cells if left[node] < 0]:
+    for node in [node for node in node_state.numa_free if left[node] < 0]:
         left[None] -= left[node]  # They overlap, and take no more than the node has.
-        sizes = {part: size for part, size in sizes.items() if part.node != node}
+        sizes = {part: size for part, size in sizes.items() if part.numa_node != node}
     if left[None] < 0:
         return {}
     while hungry := [part for part in sizes if room(part)]:

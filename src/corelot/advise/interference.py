@@ -18,7 +18,7 @@ _RISE, _USUAL_GAIN = 2.0, 0.3
 _SATURATED = 0.95
 
 
-class Host(Struct, frozen=True):
+class Lender(Struct, frozen=True):
     cpus: CpuSet
     members: Mapping[str, Usage]
 
@@ -31,25 +31,25 @@ class _Withdrawal:
 
 
 @dataclass
-class HostWatch:
+class InterferenceDetector:
     _usual: dict[str, float] = field(default_factory=dict)
     """Each instance's wait for each second of use."""
     _strikes: dict[str, int] = field(default_factory=dict)
     _withdrawals: dict[str, _Withdrawal] = field(default_factory=dict)
 
     def observe(
-        self, now: float, hosts: Mapping[str, Host], *, batch_on: CpuSet, batch_wants: bool
+        self, now: float, lenders: Mapping[str, Lender], *, batch_on: CpuSet, batch_wants: bool
     ) -> dict[str, str]:
         """Return who does not lend now, and why. Batch ran on `batch_on` during the sample."""
         self._withdrawals = {
             name: each
             for name, each in self._withdrawals.items()
-            if name in hosts and now < each.until + _FORGOTTEN_AFTER
+            if name in lenders and now < each.until + _FORGOTTEN_AFTER
         }
         strikes, self._strikes = self._strikes, {}
         withdrawn = {}
         usual, self._usual = self._usual, {}
-        for name, host in hosts.items():
+        for name, host in lenders.items():
             alone = host.cpus.isdisjoint(batch_on)
             for member, usage in host.members.items():
                 if (learnt := _learn(usual.get(member), usage, alone=alone)) is not None:
@@ -67,7 +67,7 @@ class HostWatch:
             n: each.why for n, each in self._withdrawals.items() if now < each.until
         }
 
-    def _delay(self, host: Host) -> str:
+    def _delay(self, host: Lender) -> str:
         for name, usage in host.members.items():
             if usage.delayed and _ratio(usage) > _RISE * self._usual.get(name, 0.0):
                 return f"{name} used {usage.cpu:.2f} and waited for {usage.wait:.2f}"
@@ -91,6 +91,6 @@ def _learn(usual: float | None, usage: Usage, *, alone: bool) -> float | None:
     return _ratio(usage) if usual is None else usual + _USUAL_GAIN * (_ratio(usage) - usual)
 
 
-def _saturation(host: Host) -> str:
+def _saturation(host: Lender) -> str:
     use, size = sum(usage.cpu for usage in host.members.values()), len(host.cpus)
     return f"it used {use:.2f} of its {size}" if use >= _SATURATED * size > 0 else ""

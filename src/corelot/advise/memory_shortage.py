@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 
 from corelot.advise.usage import Sample
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.placement import policy_of
-from corelot.model.cpuset import EMPTY, NodeSet
+from corelot.model.cpuset import EMPTY, NumaSet
 from corelot.model.quantity import GIB, MIB
 from corelot.model.workload import MemoryPolicy, Qos
 
@@ -16,67 +16,74 @@ _REGAINED = 1.5  # Times the floor, so that the next allocation does not start i
 _LEAST_HELD = MIB  # Any process has a few pages on any node.
 
 
-class Shortage(Struct, frozen=True):
+class MemoryShortage(Struct, frozen=True):
     """Too little memory is available on the machine, or on some NUMA nodes together."""
 
     available: int
     floor: int
-    nodes: NodeSet = EMPTY
+    numa_nodes: NumaSet = EMPTY
     """Empty for the machine."""
 
     @property
     def message(self) -> str:
-        where = f" on NUMA node {self.nodes}" if self.nodes else ""
+        where = f" on NUMA node {self.numa_nodes}" if self.numa_nodes else ""
         available, floor = self.available // MIB, self.floor // MIB
         return f"memory is short{where}: {available:,}Mi are available, and {floor:,}Mi should be"
 
     def held_by(self, name: str, sample: Sample) -> int:
-        if self.nodes:
-            return sum(sample.by_node.get(name, {}).get(node, 0) for node in self.nodes)
+        if self.numa_nodes:
+            return sum(sample.by_node.get(name, {}).get(node, 0) for node in self.numa_nodes)
         return sample.instances[name].memory if name in sample.instances else 0
 
     def concerns(self, name: str, sample: Sample) -> bool:
         """Tell whether to pause or evict this instance could help."""
-        return not self.nodes or self.held_by(name, sample) >= _LEAST_HELD
+        return not self.numa_nodes or self.held_by(name, sample) >= _LEAST_HELD
 
 
-def relied_on(ledger: Ledger) -> list[NodeSet]:
+def relied_on(node_state: NodeState) -> list[NumaSet]:
     """Return the sets of NUMA nodes on which some work needs memory to be available.
 
     Any other node may fill up: unbound work spills from it, as does batch that only prefers it.
     """
-    everywhere = ledger.capacity.memory_nodes
+    everywhere = node_state.allocatable.memory_nodes
     found = {
-        grant.nodes & everywhere
-        for grant in ledger.grants.values()
-        if grant.nodes
-        and (grant.request.qos is not Qos.RECLAIMED or policy_of(grant) != MemoryPolicy.PREFERRED)
+        allocation.numa_nodes & everywhere
+        for allocation in node_state.allocations.values()
+        if allocation.numa_nodes
+        and (
+            allocation.request.qos is not Qos.RECLAIMED
+            or policy_of(allocation) != MemoryPolicy.PREFERRED
+        )
     }
     return sorted(found - {EMPTY, everywhere}, key=lambda nodes: nodes.mask)
 
 
-def short_nodes(ledger: Ledger, rooms: Mapping[int, tuple[int, int]]) -> list[Shortage]:
+def short_nodes(
+    node_state: NodeState, rooms: Mapping[int, tuple[int, int]]
+) -> list[MemoryShortage]:
     """`rooms` has the bytes that are available on each NUMA node, and of how many."""
     found = []
-    for nodes in relied_on(ledger) if rooms else ():
+    for nodes in relied_on(node_state) if rooms else ():
         known = [node for node in nodes if node in rooms]
         # Huge pages are set aside, so a node that is mostly those is not short for that.
-        huge = sum(sum(ledger.capacity.cells[node].node.hugepages.values()) for node in known)
+        huge = sum(
+            sum(node_state.allocatable.numa[node].numa_node.hugepages.values()) for node in known
+        )
         available, total = (sum(rooms[node][column] for node in known) for column in (0, 1))
         if available < (floor := _floor(total - huge)):
-            found.append(Shortage(available, floor, nodes))
+            found.append(MemoryShortage(available, floor, nodes))
     return found
 
 
-def shortages(ledger: Ledger, sample: Sample) -> list[Shortage]:
+def shortages(node_state: NodeState, sample: Sample) -> list[MemoryShortage]:
     """The machine's comes first, if it is short."""
     available, total = sample.memory or (0, 0)
-    of_machine = [Shortage(available, _floor(total))] if available < _floor(total) else []
-    return of_machine + short_nodes(ledger, sample.numa_memory)
+    of_machine = [MemoryShortage(available, _floor(total))] if available < _floor(total) else []
+    return of_machine + short_nodes(node_state, sample.numa_memory)
 
 
 def victims_of(
-    shortage: Shortage, sample: Sample, priorities: Mapping[str, int], leaving: Iterable[str]
+    shortage: MemoryShortage, sample: Sample, priorities: Mapping[str, int], leaving: Iterable[str]
 ) -> Collection[str]:
     """Choose the least important, and of those the largest, until enough would be free.
 

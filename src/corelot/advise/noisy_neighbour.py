@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from corelot.advise.usage import Sample, Usage, total
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import ISOLATION
 from corelot.model.quantity import MILLI
 from corelot.model.workload import Qos, Request
@@ -15,38 +15,40 @@ _TIMES_REQUEST, _PLUS_CPUS = 1.5, 0.5
 
 
 @dataclass
-class Offence:
+class NoisyNeighbour:
     why: str
     last_seen: float
 
 
 @dataclass
-class Isolator:
-    offences: dict[str, Offence] = field(default_factory=dict)
+class NoisyNeighbourDetector:
+    noisy_neighbours: dict[str, NoisyNeighbour] = field(default_factory=dict)
     _strikes: dict[str, int] = field(default_factory=dict)
 
-    def observe(self, ledger: Ledger, sample: Sample) -> None:
-        requests = {n: g.request for n, g in ledger.grants.items() if g.request.qos is Qos.SHARED}
+    def observe(self, node_state: NodeState, sample: Sample) -> None:
+        requests = {
+            n: g.request for n, g in node_state.allocations.items() if g.request.qos is Qos.SHARED
+        }
         greedy = [n for n, each in requests.items() if _is_greedy(each, sample.instances.get(n))]
         modest: defaultdict[str, list[str]] = defaultdict(list)
         for name, request in requests.items():
-            if name not in greedy and name not in self.offences:
+            if name not in greedy and name not in self.noisy_neighbours:
                 modest[request.pool].append(name)
-        for name, offence in list(self.offences.items()):
+        for name, noisy in list(self.noisy_neighbours.items()):
             if name in greedy:
-                offence.last_seen = sample.time
+                noisy.last_seen = sample.time
             has_neighbours = name in requests and modest[requests[name].pool]
-            if not has_neighbours or sample.time - offence.last_seen >= CALM_SECONDS:
-                del self.offences[name]
+            if not has_neighbours or sample.time - noisy.last_seen >= CALM_SECONDS:
+                del self.noisy_neighbours[name]
         strikes, self._strikes = self._strikes, {}
         for name in greedy:
-            neighbours = [n for n in modest[requests[name].pool] if _can_meet(ledger, name, n)]
+            neighbours = [n for n in modest[requests[name].pool] if _can_meet(node_state, name, n)]
             felt = total(sample.instances[n] for n in neighbours if n in sample.instances)
-            if felt.delayed and name not in self.offences:
+            if felt.delayed and name not in self.noisy_neighbours:
                 self._strikes[name] = strikes.get(name, 0) + 1
                 if self._strikes[name] >= _STRIKES:
                     why = _accusation(name, requests[name], sample.instances[name], felt)
-                    self.offences[name] = Offence(why, sample.time)
+                    self.noisy_neighbours[name] = NoisyNeighbour(why, sample.time)
 
 
 def _is_greedy(request: Request, usage: Usage | None) -> bool:
@@ -65,6 +67,6 @@ def pool_of(instance: str) -> str:
     return f"{ISOLATION}-{instance}"
 
 
-def _can_meet(ledger: Ledger, one: str, other: str) -> bool:
-    first, second = ledger.grants[one].nodes, ledger.grants[other].nodes
+def _can_meet(node_state: NodeState, one: str, other: str) -> bool:
+    first, second = node_state.allocations[one].numa_nodes, node_state.allocations[other].numa_nodes
     return not (first and second and first.isdisjoint(second))

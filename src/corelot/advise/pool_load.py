@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from corelot.advise.pool_sizing import Load
+from corelot.advise.pool_sizing import PoolLoad
 from corelot.advise.usage import Sample, Usage, total
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.layout import Pools
 from corelot.model.quantity import MILLI
 from corelot.model.workload import SHARE
 
 
-class Situation(Struct, frozen=True, kw_only=True):
-    ledger: Ledger
+class SizingInput(Struct, frozen=True, kw_only=True):
+    node_state: NodeState
     pools: Pools = {}
     ramping: frozenset[str] = frozenset()
     overlap: bool = True
@@ -24,41 +24,43 @@ class Situation(Struct, frozen=True, kw_only=True):
     """Instances that are never isolated."""
 
 
-class Part(NamedTuple):
+class PoolPart(NamedTuple):
     """The members of a pool that are bound to one NUMA node, or those that are bound to none."""
 
     pool: str
-    node: int | None = None
+    numa_node: int | None = None
 
 
-def loads(situation: Situation, sample: Sample, moved: Mapping[str, str]) -> dict[Part, Load]:
+def loads(
+    sizing_input: SizingInput, sample: Sample, moved: Mapping[str, str]
+) -> dict[PoolPart, PoolLoad]:
     """Sum the shared work by part. `moved` has the instances that are outside their own pools."""
-    ledger = situation.ledger
-    members: defaultdict[Part, list[tuple[float, Usage | None, bool]]] = defaultdict(list)
-    for name, grant in ledger.grants.items():
-        if grant.request.emulator:
-            members[Part(SHARE)].append((0.0, sample.emulators.get(name), False))
-        if not ledger.shares(grant.request):
+    node_state = sizing_input.node_state
+    members: defaultdict[PoolPart, list[tuple[float, Usage | None, bool]]] = defaultdict(list)
+    for name, allocation in node_state.allocations.items():
+        if allocation.request.pins_vcpus:
+            members[PoolPart(SHARE)].append((0.0, sample.emulators.get(name), False))
+        if not node_state.shares(allocation.request):
             continue
-        pool, usage = moved.get(name, grant.request.pool), sample.instances.get(name)
-        ramping, due = name in situation.ramping, grant.millicores
-        nodes = [node for node in due if node in ledger.cells]
+        pool, usage = moved.get(name, allocation.request.pool), sample.instances.get(name)
+        ramping, due = name in sizing_input.ramping, allocation.millicores
+        nodes = [node for node in due if node in node_state.numa_free]
         if not nodes:
-            members[Part(pool)].append((grant.request.millicores / MILLI, usage, ramping))
+            members[PoolPart(pool)].append((allocation.request.millicores / MILLI, usage, ramping))
         for node in nodes:
             fraction = due[node] / sum(due.values()) if any(due.values()) else 1 / len(due)
-            members[Part(pool, node)].append(
+            members[PoolPart(pool, node)].append(
                 (due[node] / MILLI, usage and usage * fraction, ramping)
             )
     # Other processes run wherever there is room, so `share` keeps that room for them.
-    if any(usage for _, usage, _ in members.get(Part(SHARE), ())):
-        members[Part(SHARE)].append((0.0, Usage(sample.unmanaged), False))
+    if any(usage for _, usage, _ in members.get(PoolPart(SHARE), ())):
+        members[PoolPart(SHARE)].append((0.0, Usage(sample.unmanaged), False))
     return {part: _load(each) for part, each in members.items()}
 
 
-def _load(members: list[tuple[float, Usage | None, bool]]) -> Load:
+def _load(members: list[tuple[float, Usage | None, bool]]) -> PoolLoad:
     measured = [usage for _, usage, _ in members if usage]
-    return Load(
+    return PoolLoad(
         requested=sum(request for request, _, _ in members),
         usage=total(measured) if measured else None,
         unmeasured=sum(request for request, usage, _ in members if not usage),

@@ -13,7 +13,7 @@ _SHRINK_PARTS = 4  # One step gives up this part of the excess, and at least a c
 _ROOM_WHEN_DELAYED = 1.25
 
 
-class Load(Struct, frozen=True, kw_only=True):
+class PoolLoad(Struct, frozen=True, kw_only=True):
     """What the members ask and do, in CPUs."""
 
     requested: float = 0.0
@@ -25,28 +25,28 @@ class Load(Struct, frozen=True, kw_only=True):
     """How far those that ramp up are below their requests."""
 
 
-class Change(Struct, frozen=True):
+class SizeChange(Struct, frozen=True):
     time: float
     before: int
     why: str
 
 
 @dataclass
-class Gauge:
+class PoolSizer:
     size: int
-    change: Change
+    change: SizeChange
     need: float = 0.0
     _forecast: Forecast | None = None
     _watched_since: float = 0.0
     _most_needed: float = 0.0
 
     @classmethod
-    def starting(cls, now: float, load: Load) -> "Gauge":
+    def starting(cls, now: float, load: PoolLoad) -> "PoolSizer":
         size = _cpus(load.requested)
         why = f"its members request {load.requested:.3g}"
-        return cls(size, Change(now, size, why), _watched_since=now)
+        return cls(size, SizeChange(now, size, why), _watched_since=now)
 
-    def propose(self, now: float, load: Load, core: int) -> tuple[int, str]:
+    def propose(self, now: float, load: PoolLoad, core: int) -> tuple[int, str]:
         """Take in a sample. Return the size that it calls for, and why if that is another."""
         self.need, why = self._estimate(load)
         self._most_needed = max(self._most_needed, self.need)
@@ -63,9 +63,9 @@ class Gauge:
 
     def resize(self, now: float, size: int, why: str) -> None:
         if size != self.size:
-            self.size, self.change = size, Change(now, self.size, why)
+            self.size, self.change = size, SizeChange(now, self.size, why)
 
-    def _estimate(self, load: Load) -> tuple[float, str]:
+    def _estimate(self, load: PoolLoad) -> tuple[float, str]:
         if (usage := load.usage) is None:
             return (
                 load.unmeasured,

@@ -18,7 +18,7 @@ _ALWAYS_WAITING = 0.9
 _READINGS_PER_BASELINE, _READINGS_AFTER_CUT = 120, 8
 
 
-class Load(NamedTuple):
+class CgroupLoad(NamedTuple):
     """That of a cgroup outside the unit's slice."""
 
     waiting: float = 0.0
@@ -27,21 +27,21 @@ class Load(NamedTuple):
     """In CPUs."""
 
 
-class Reading(NamedTuple):
+class QuotaReading(NamedTuple):
     """What happened on a unit's CPUs since the last reading."""
 
     cpus: int
     used: float
     spare: float
     """The CPUs that were idle, or ran work that yields to the unit."""
-    others: Mapping[str, Load]
+    others: Mapping[str, CgroupLoad]
 
 
-class Throttle(NamedTuple):
+class UnitQuota(NamedTuple):
     """A unit's quota, and what the next decision needs to know."""
 
     quota: float | None = None
-    baselines: Mapping[str, Load] = {}
+    baselines: Mapping[str, CgroupLoad] = {}
     """How the others fared while the unit hardly ran."""
     age: int = 0
     """The readings since then."""
@@ -49,43 +49,43 @@ class Throttle(NamedTuple):
     """The readings for which the quota is not to rise while others wait. Each try costs them."""
 
 
-def adjust(last: Throttle, reading: Reading) -> Throttle:
+def adjust(last: UnitQuota, reading: QuotaReading) -> UnitQuota:
     # A new quota takes a moment, and the kernel lets threads overrun it until the next tick.
     held_back = reading.used <= LEAST_QUOTA * (2 if last.quota == LEAST_QUOTA else 1)
     baselines = {
-        name: _baseline(last.baselines.get(name, Load()), load, held_back=held_back)
+        name: _baseline(last.baselines.get(name, CgroupLoad()), load, held_back=held_back)
         for name, load in reading.others.items()
     }
     excused = any(each.waiting > _TOLERATED + LEAST_QUOTA for each in baselines.values())
     age = last.age + 1 if excused and not held_back else 0
     if age > _READINGS_PER_BASELINE:  # By now the unit may be the cause after all.
-        return Throttle(LEAST_QUOTA, baselines)
+        return UnitQuota(LEAST_QUOTA, baselines)
     harm = max((_harm(baselines[name], now) for name, now in reading.others.items()), default=0.0)
     waiting = max((each.waiting for each in reading.others.values()), default=0.0)
     used = min(reading.used, last.quota or reading.used)
     if harm > _TOLERATED:
         quota = max(used * _AIMED_AT / harm, LEAST_QUOTA)
-        return Throttle(quota, baselines, age, _READINGS_AFTER_CUT)
+        return UnitQuota(quota, baselines, age, _READINGS_AFTER_CUT)
     if waiting > _TOLERATED + LEAST_QUOTA and reading.spare < _KEPT_SPARE / 2:
-        return Throttle(max(used / 2, LEAST_QUOTA), baselines, age)
+        return UnitQuota(max(used / 2, LEAST_QUOTA), baselines, age)
     if last.quota is None or (last.delay and waiting >= _AIMED_AT):
-        return Throttle(last.quota, baselines, age, max(last.delay - 1, 0))
-    return Throttle(_raised(last.quota, reading, harm, waiting), baselines, age)
+        return UnitQuota(last.quota, baselines, age, max(last.delay - 1, 0))
+    return UnitQuota(_raised(last.quota, reading, harm, waiting), baselines, age)
 
 
-def _baseline(known: Load, now: Load, *, held_back: bool) -> Load:
+def _baseline(known: CgroupLoad, now: CgroupLoad, *, held_back: bool) -> CgroupLoad:
     if held_back:  # Waiting varies, so this leans towards its peaks.
-        return Load(max(now.waiting, (known.waiting + now.waiting) / 2), now.used)
+        return CgroupLoad(max(now.waiting, (known.waiting + now.waiting) / 2), now.used)
     return known._replace(waiting=known.waiting / 2) if now.waiting < known.waiting / 2 else known
 
 
-def _harm(baseline: Load, now: Load) -> float:
+def _harm(baseline: CgroupLoad, now: CgroupLoad) -> float:
     # One that waits all the time cannot wait more. It shows by getting less.
     lost = (baseline.used - now.used) / max(baseline.used, 1) * (now.waiting > _ALWAYS_WAITING)
     return max(now.waiting - baseline.waiting, lost)
 
 
-def _raised(quota: float, reading: Reading, harm: float, waiting: float) -> float | None:
+def _raised(quota: float, reading: QuotaReading, harm: float, waiting: float) -> float | None:
     used = min(reading.used, quota)
     raised = quota * 2 if harm < _AIMED_AT else max(quota * 1.1, quota + _AIMED_AT)
     if waiting >= _AIMED_AT or used < quota / 2:  # Else it competes only with its own slice.

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from corelot.agent.client import Client, Json
-from corelot.agent.daemon import Options, serve
+from corelot.agent.daemon import AgentOptions, serve
 from corelot.agent.home import Home
 from corelot.agent.locks import AlreadyRunningError
-from corelot.formats.config.apply_request import read_manifest
-from corelot.host.platform import system
+from corelot.formats.config.apply_request import read_apply_request
+from corelot.host.platform import platform
 from corelot.model.errors import CorelotError, InputError
 
 
@@ -32,10 +32,10 @@ def _ready(status: Json) -> None:
 
 
 def _main(home: Home) -> None:
-    manifest, starters = read_manifest(json.load(sys.stdin)), (os.getppid(), os.getpid())
-    options = Options(starters=starters, limitations=system.detach())
+    apply_request, starters = read_apply_request(json.load(sys.stdin)), (os.getppid(), os.getpid())
+    options = AgentOptions(starters=starters, limitations=platform.detach())
     try:
-        serve(home, manifest, _ready, options)
+        serve(home, apply_request, _ready, options)
     except AlreadyRunningError:
         if not Client(home).is_running():
             raise

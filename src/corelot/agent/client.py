@@ -12,10 +12,10 @@ from contextlib import closing, suppress
 from typing import Any
 
 from corelot.agent.home import Home
-from corelot.host.cli_platform import Connection, access
+from corelot.host.cli_platform import Connection, cli_platform
 from corelot.host.enforcer import ProcessId
 from corelot.host.environment import for_corelot, path_and_locale
-from corelot.model.errors import CorelotError, InputError, harmless
+from corelot.model.errors import CorelotError, InputError, escape_control_chars
 
 Json = dict[str, Any]
 
@@ -91,7 +91,7 @@ class Client:
     def wait_for_end(self, agent: ProcessId) -> None:
         """Wait for an agent that has said that it ends, so that the next finds the home free."""
         deadline = time.monotonic() + _LONGEST_SILENCE
-        while access.is_alive(agent):
+        while cli_platform.is_alive(agent):
             if time.monotonic() > deadline:
                 raise HungAgentError(f"the agent, process {agent.pid}, does not end; kill it")
             time.sleep(0.01)
@@ -99,13 +99,13 @@ class Client:
     def _spawn(self, settings: Json) -> bool:
         command = [sys.executable, "-P", "-m", "corelot.agent", str(self.home.path)]
         try:
-            log = access.open_private(self.home.agent_log, os.O_WRONLY | os.O_APPEND)
+            log = cli_platform.open_private(self.home.agent_log, os.O_WRONLY | os.O_APPEND)
         except OSError:  # The disk has no inode left, and `down` has to work all the same.
             log = os.open(os.devnull, os.O_WRONLY)
         try:
             # It answers on standard output once it serves.
             given = json.dumps(settings).encode()
-            answer = access.start_detached(command, given, log, _for_the_agent(os.environ))
+            answer = cli_platform.start_detached(command, given, log, _for_the_agent(os.environ))
         finally:
             os.close(log)
         if not answer:
@@ -122,7 +122,7 @@ class Client:
         began = time.monotonic()
         while (waited := time.monotonic() - began) < seconds:
             try:
-                return access.connect(self.home.socket, seconds)
+                return cli_platform.connect(self.home.socket, seconds)
             except (FileNotFoundError, ConnectionRefusedError):
                 if not self._is_socket_due(waited):
                     raise NoAgentError(f"no agent is running in {self.home.path}") from None
@@ -139,14 +139,14 @@ class Client:
         if pid_file := self.home.read_pid_file():
             return pid_file.serves
         # With no pid file it is starting or ending, or has lost that file too.
-        holder = access.holder_of_name(self.home.name)
+        holder = cli_platform.name_lock_holder(self.home.name)
         if holder is None or holder.pid == os.getpid():
             return False
-        return waited < _REPAIR_SECONDS or access.is_stopped(holder)
+        return waited < _REPAIR_SECONDS or cli_platform.is_stopped(holder)
 
     def _agent(self) -> ProcessId | None:
         pid_file = self.home.read_pid_file()
-        return pid_file.process if pid_file else access.holder_of_name(self.home.name)
+        return pid_file.process if pid_file else cli_platform.name_lock_holder(self.home.name)
 
     def _watchdog(self, longest: int) -> Callable[[], None]:
         """Return what reports an agent that answers nobody, and in the end gives up on it."""
@@ -156,7 +156,7 @@ class Client:
             nonlocal silent
             silent = 0 if self._answers() else silent + _HUNG_SECONDS
             holder = self._agent()
-            if silent > longest or (silent and holder and access.is_stopped(holder)):
+            if silent > longest or (silent and holder and cli_platform.is_stopped(holder)):
                 raise self._hung(silent)
             if silent == _HUNG_SECONDS:  # It may only be waiting for systemd, or for a disk.
                 _warn(f"{self._silence(silent)}; waiting up to {longest} s")
@@ -183,7 +183,7 @@ class Client:
 
     def _hung(self, seconds: int) -> HungAgentError:
         holder = self._agent()
-        if holder and access.is_stopped(holder):
+        if holder and cli_platform.is_stopped(holder):
             remedy = f"it is stopped, so run `kill -CONT {holder.pid}`"
         else:
             remedy = "if that lasts, kill it: workloads run on, and the next agent adopts them"
@@ -192,8 +192,8 @@ class Client:
 
 def _for_the_agent(env: Mapping[str, str]) -> dict[str, str]:
     """It outlives this command, whose environment may hold secrets."""
-    return access.login_variables() | for_corelot(env) | path_and_locale(env)
+    return cli_platform.login_variables() | for_corelot(env) | path_and_locale(env)
 
 
 def _warn(message: str) -> None:
-    print(f"corelot: {harmless(message)}", file=sys.stderr)
+    print(f"corelot: {escape_control_chars(message)}", file=sys.stderr)

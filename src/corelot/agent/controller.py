@@ -6,13 +6,20 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from corelot.agent.neighbours import Board, Neighbours
+from corelot.agent.neighbours import CpuClaimRegistry, Neighbours
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store
-from corelot.host.conflicts import Quarrels, complaint
-from corelot.host.enforcer import AGENT, BaseEnforcer, Confinement, Enforcer, Outcome, Services
-from corelot.host.platform import Machine, system
+from corelot.host.conflicts import ConflictBackoff, conflict_message
+from corelot.host.enforcer import (
+    AGENT,
+    BaseEnforcer,
+    Enforcer,
+    EnforceResult,
+    ResourceSpec,
+    UnitManager,
+)
+from corelot.host.platform import Machine, platform
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import explain
 
@@ -22,20 +29,20 @@ Listener = Callable[[State, State], None]
 _STORE = "the state file"
 
 
-class BaseCore:
+class BaseController:
     def __init__(
         self, state: State, store: Store, enforcer: BaseEnforcer, machine: Machine
     ) -> None:
         self.state, self.enforcer = state, enforcer
         self.store, self._machine = store, machine
-        self._process = system.identify(os.getpid())
+        self._process = platform.identify(os.getpid())
         self._changed = asyncio.Event()
         self.listeners: list[Listener] = []
-        self.wanted: dict[str, Confinement] = {}
+        self.wanted: dict[str, ResourceSpec] = {}
         self.problems: dict[str, str] = {}
         """What is wrong now, by what it is wrong with."""
         self.repairs = 0
-        self._quarrels = Quarrels()
+        self._conflicts = ConflictBackoff()
 
     def commit(self, new: State) -> None:
         """If the new state cannot be stored, this raises and nothing has changed."""
@@ -44,10 +51,10 @@ class BaseCore:
         finally:
             self.note(_STORE, self.store.problem)
         old, self.state = self.state, new
-        before, self.wanted = self.wanted, self._confinements()
+        before, self.wanted = self.wanted, self._resource_specs()
         for name in before.keys() - self.wanted.keys():
             self.note(name, None)
-            self._quarrels.forget(name)
+            self._conflicts.forget(name)
         # A new process is confined by whoever started it, once the others have made way.
         self.converge(n for n, each in self.wanted.items() if before.get(n, each) != each)
         for listener in self.listeners:
@@ -64,23 +71,23 @@ class BaseCore:
 
     def follow_machine(self) -> None:
         topology = self._machine.topology(*self.enforcer.usable())
-        if topology is not self.state.ledger.capacity.topology:
+        if topology is not self.state.node_state.allocatable.topology:
             log.info("the machine changed; its usable CPUs are %s", topology.cpus)
-            self.commit(transitions.refitted(self.state, topology, self.state.settings))
+            self.commit(transitions.with_topology(self.state, topology, self.state.settings))
 
-    def mend_store(self) -> None:
-        self.store.mend()
+    def repair_store(self) -> None:
+        self.store.repair()
         self.note(_STORE, self.store.problem)
 
     def repair(self, names: Iterable[str]) -> None:
-        outcome = self.converge(set(names) - self._quarrels.yielded())
+        outcome = self.converge(set(names) - self._conflicts.yielded())
         for name in outcome.changed:
             log.info("%s: repaired its settings", name)
             self.repairs += 1
         for name in outcome.changed - outcome.routine:
-            self._quarrels.repaired(name)
-            if name in self._quarrels.yielded():
-                self.note(name, complaint("its settings", system.rivals()))
+            self._conflicts.repaired(name)
+            if name in self._conflicts.yielded():
+                self.note(name, conflict_message("its settings", platform.rivals()))
 
     def note(self, subject: str, problem: str | None) -> None:
         """Record a problem, or that it is over. Each is logged once."""
@@ -90,23 +97,23 @@ class BaseCore:
             self.problems[subject] = problem
             log.warning("%s: %s", subject, problem)
 
-    def converge(self, names: Iterable[str]) -> Outcome:
+    def converge(self, names: Iterable[str]) -> EnforceResult:
         wanted = {name: self.wanted[name] for name in names if name in self.wanted}
         if not wanted:
-            return Outcome()
+            return EnforceResult()
         try:
             outcome = self.enforcer.converge(wanted)
         except OSError as error:
-            outcome = Outcome(problems=dict.fromkeys(wanted, explain(error)))
-        for name in wanted.keys() - self._quarrels.yielded():
+            outcome = EnforceResult(problems=dict.fromkeys(wanted, explain(error)))
+        for name in wanted.keys() - self._conflicts.yielded():
             self.note(name, outcome.problems.get(name))
         return outcome
 
-    def _confinements(self) -> dict[str, Confinement]:
-        return {**self.state.confinements(), AGENT: self.state.own_confinement(self._process)}
+    def _resource_specs(self) -> dict[str, ResourceSpec]:
+        return {**self.state.resource_specs(), AGENT: self.state.own_resource_spec(self._process)}
 
 
-class Core(BaseCore):
+class Controller(BaseController):
     """That of an agent with processes of its own."""
 
     enforcer: Enforcer
@@ -118,8 +125,8 @@ class Core(BaseCore):
         enforcer: Enforcer,
         machine: Machine,
         *,
-        board: Board | None = None,
-        units: Services | None = None,
+        board: CpuClaimRegistry | None = None,
+        units: UnitManager | None = None,
     ) -> None:
         super().__init__(state, store, enforcer, machine)
         self.units, self._neighbours = units, Neighbours(board, self._process)
@@ -127,7 +134,7 @@ class Core(BaseCore):
     def commit(self, new: State) -> None:
         if not new.dedicated <= (held := self.state.dedicated):
             with self._neighbours.locked():
-                new = self._neighbours.heed(new, keeping=held)
+                new = self._neighbours.exclude_neighbour_cpus(new, keeping=held)
                 self._neighbours.post(new)
         super().commit(new)
         self._neighbours.post(self.state)
@@ -152,24 +159,24 @@ class Core(BaseCore):
         """Adopt the processes of the last agent, and finish whatever it left half applied."""
         processes = {name: each.process for name, each in self.state.instances.items()}
         in_use = CpuSet.union(
-            self.state.ledger.kept_for(grant)
-            for name, grant in self.state.ledger.grants.items()
-            if (process := processes[name]) and system.is_alive(process)
+            self.state.node_state.kept_for(allocation)
+            for name, allocation in self.state.node_state.allocations.items()
+            if (process := processes[name]) and platform.is_alive(process)
         )
         with self._neighbours.locked():
-            self.state = self._neighbours.heed(self.state, keeping=in_use)
+            self.state = self._neighbours.exclude_neighbour_cpus(self.state, keeping=in_use)
             self._neighbours.post(self.state)
         self.store.save(self.state)
-        self.wanted = self._confinements()
-        for name, confinement in self.wanted.items():
+        self.wanted = self._resource_specs()
+        for name, spec in self.wanted.items():
             if name != AGENT:
-                self.enforcer.adopt(name, confinement)
+                self.enforcer.adopt(name, spec)
         await self.enforcer.enter(AGENT, self.wanted[AGENT])
         self.converge(self.wanted)
 
     def _follow_neighbours(self) -> None:
         if (
-            new := self._neighbours.heed(self.state, keeping=self.state.dedicated)
+            new := self._neighbours.exclude_neighbour_cpus(self.state, keeping=self.state.dedicated)
         ) is not self.state:
             self.commit(new)
         self._neighbours.post(self.state, check=True)

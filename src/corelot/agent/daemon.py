@@ -13,17 +13,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from corelot.agent.api.commands import FILES, Service, check_supported
+from corelot.agent.api.commands import FILES, CommandService, check_supported
 from corelot.agent.api.monitoring import Monitoring
-from corelot.agent.api.server import Api, listen
-from corelot.agent.controller import Core
+from corelot.agent.api.server import ApiServer, listen
+from corelot.agent.controller import Controller
 from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
 from corelot.agent.local_cluster import LocalCluster
 from corelot.agent.locks import AlreadyRunningError, Locks
-from corelot.agent.loops.advice import Advising
-from corelot.agent.loops.features import Surroundings
-from corelot.agent.loops.power import Powering
+from corelot.agent.loops.advice import AdviceLoop
+from corelot.agent.loops.features import HostFeatures
+from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
 from corelot.agent.process.environment import Environment, with_applier
@@ -32,15 +32,15 @@ from corelot.agent.process.supervisor import Supervisor
 from corelot.agent.state import power as power_transitions, reclaim, transitions
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store, Stored
-from corelot.formats.config.apply_request import Manifest, read_manifest
+from corelot.formats.config.apply_request import ApplyRequest, read_apply_request
 from corelot.formats.report.entries import Json
 from corelot.host.enforcer import Enforcer
 from corelot.host.environment import path_and_locale
-from corelot.host.platform import system, tsc_needed_by
+from corelot.host.platform import platform, tsc_needed_by
 from corelot.model.errors import CorelotError, InputError, explain
-from corelot.model.extras import needing
+from corelot.model.extras import requires_extra
 from corelot.model.node import AgentSettings
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ _Loop = Callable[[], Coroutine[None, None, None]]
 
 
 @dataclass(frozen=True)
-class Options:
+class AgentOptions:
     """How an agent was started."""
 
     advisor: Path | None = None
@@ -63,13 +63,16 @@ class Options:
 
 
 def serve(
-    home: Home, manifest: Manifest, ready: Callable[[Json], None], options: Options = Options()
+    home: Home,
+    apply_request: ApplyRequest,
+    ready: Callable[[Json], None],
+    options: AgentOptions = AgentOptions(),
 ) -> None:
     """Run until `down` or a signal."""
     with closing(Locks(home)) as locks:
         locks.wait_for()
         with locks.store() as store:
-            asyncio.run(_Daemon(home, locks, store, options).run(manifest, ready))
+            asyncio.run(_Daemon(home, locks, store, options).run(apply_request, ready))
 
 
 def resume(home: Home) -> bool:
@@ -77,103 +80,117 @@ def resume(home: Home) -> bool:
     with closing(Locks(home)) as locks:
         if not locks.take():
             return False
-        home.write_pid_file(PidFile(system.identify(os.getpid()), serves=False))
+        home.write_pid_file(PidFile(platform.identify(os.getpid()), serves=False))
         with locks.store() as store:
-            asyncio.run(_Daemon(home, locks, store, Options()).resume())
+            asyncio.run(_Daemon(home, locks, store, AgentOptions()).resume())
     return True
 
 
 class _Daemon:
-    def __init__(self, home: Home, locks: Locks, store: Store, options: Options) -> None:
+    def __init__(self, home: Home, locks: Locks, store: Store, options: AgentOptions) -> None:
         self._home, self._locks, self._store, self._options = home, locks, store, options
         self._advisor = options.advisor
-        self._launcher = system.launcher(home.folders)
+        self._launcher = platform.launcher(home.folders)
         self._environment = Environment(home, in_background=bool(options.starters))
         self._finished = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
         self._enforcer: Enforcer | None = None
-        self._powering: Powering | None = None
-        self._surroundings = Surroundings()
+        self._power_reconciler: PowerReconciler | None = None
+        self._features = HostFeatures()
 
-    async def run(self, manifest: Manifest, ready: Callable[[Json], None]) -> None:
-        system.on_ending_signal(self._finished.set)
+    async def run(self, apply_request: ApplyRequest, ready: Callable[[Json], None]) -> None:
+        platform.on_ending_signal(self._finished.set)
         async with AsyncExitStack() as stack:
-            core, powering = self._assemble(manifest, stack)
-            cluster, reconciler = LocalCluster(core), Reconciler(core, self._home)
-            advising = Advising(core, from_outside=self._advisor is not None)
-            outside = await self._meet_advisor(core, advising, stack)
-            supervisor = Supervisor(core, self._home, self._launcher, self._environment)
-            service = Service(
-                core, cluster.runner, reconciler, advising, powering, self._surroundings, supervisor
+            controller, power_reconciler = self._assemble(apply_request, stack)
+            cluster, reconciler = LocalCluster(controller), Reconciler(controller, self._home)
+            advice_loop = AdviceLoop(controller, from_outside=self._advisor is not None)
+            outside = await self._meet_advisor(controller, advice_loop, stack)
+            supervisor = Supervisor(controller, self._home, self._launcher, self._environment)
+            service = CommandService(
+                controller,
+                cluster.runner,
+                reconciler,
+                advice_loop,
+                power_reconciler,
+                self._features,
+                supervisor,
             )
             monitoring = Monitoring(service)
             stack.push_async_callback(monitoring.listen, None)
-            await self._serve_metrics(core, monitoring, reconciler)
-            await core.take_over()
-            self._surroundings.start(core)
-            if not core.state.settings.observe:
-                powering.start()
-            core.listeners.append(lambda _, __: self._inform_launcher(core))
-            self._inform_launcher(core)
-            api = Api(service, monitoring, self._leave, self._shut_down)
-            await self._listen(core, api, reconciler, stack)
-            self._announce(core, service, ready)
-            loops = supervisor.run, cluster.runner.run, reconciler.run, advising.run
-            await self._work(*loops, powering.run, powering.meter, self._surroundings.run, *outside)
+            await self._serve_metrics(controller, monitoring, reconciler)
+            await controller.take_over()
+            self._features.start(controller)
+            if not controller.state.settings.observe:
+                power_reconciler.start()
+            controller.listeners.append(lambda _, __: self._inform_launcher(controller))
+            self._inform_launcher(controller)
+            api = ApiServer(service, monitoring, self._leave, self._shut_down)
+            await self._listen(controller, api, reconciler, stack)
+            self._announce(controller, service, ready)
+            loops = supervisor.run, cluster.runner.run, reconciler.run, advice_loop.run
+            await self._work(
+                *loops, power_reconciler.run, power_reconciler.meter, self._features.run, *outside
+            )
             if self._enforcer:  # Advice ends with the agent, and so do its short pauses.
-                core.commit(reclaim.uncurbed(core.state))
-                if not _has_paused(core):
+                controller.commit(reclaim.unsuppressed(controller.state))
+                if not _has_paused(controller):
                     self._launcher.on_agent_exit(())
 
     async def resume(self) -> None:
         async def until_none_is_paused() -> None:
-            await core.until(lambda _: not _has_paused(core))
+            await controller.until(lambda _: not _has_paused(controller))
             self._finished.set()
 
         async with AsyncExitStack() as stack:
             # An agent that starts kills this process, and may then fail itself.
             self._launcher.on_agent_exit(self._command("resume"))
             stack.callback(self._launcher.on_agent_exit, ())
-            core, _ = self._assemble(read_manifest({}), stack)
-            core.state = replace(core.state, unattended=True)
-            supervisor = Supervisor(core, self._home, self._launcher, self._environment)
+            controller, _ = self._assemble(read_apply_request({}), stack)
+            controller.state = replace(controller.state, unattended=True)
+            supervisor = Supervisor(controller, self._home, self._launcher, self._environment)
             supervisor.may_start = False
-            await core.take_over()
-            self._surroundings.start(core)
-            if core.units:  # Nobody would end a slice's idle weight when other work starts in it.
-                core.units.restore_all_but(core.state.units)
+            await controller.take_over()
+            self._features.start(controller)
+            if (
+                controller.units
+            ):  # Nobody would end a slice's idle weight when other work starts in it.
+                controller.units.restore_all_but(controller.state.units)
             log.info("no agent is running, so process %d ends pauses as CPUs get free", os.getpid())
-            await self._work(until_none_is_paused, supervisor.run, Reconciler(core, self._home).run)
+            await self._work(
+                until_none_is_paused, supervisor.run, Reconciler(controller, self._home).run
+            )
 
-    async def _serve_metrics(self, core: Core, monitoring: Monitoring, rounds: Reconciler) -> None:
+    async def _serve_metrics(
+        self, controller: Controller, monitoring: Monitoring, rounds: Reconciler
+    ) -> None:
         """A stored port may be taken by now, and `down` must work all the same."""
 
         async def try_again() -> None:
-            if _METRICS in core.problems:
+            if _METRICS in controller.problems:
                 with suppress(InputError):
-                    await monitoring.listen(core.state.settings.metrics)
-                    core.note(_METRICS, None)
+                    await monitoring.listen(controller.state.settings.metrics)
+                    controller.note(_METRICS, None)
 
         try:
-            await monitoring.listen(core.state.settings.metrics)
+            await monitoring.listen(controller.state.settings.metrics)
         except InputError as error:
-            if core.state.settings.metrics != self._store.load().header.settings.metrics:
+            if controller.state.settings.metrics != self._store.load().header.settings.metrics:
                 raise
-            core.note(_METRICS, str(error))
+            controller.note(_METRICS, str(error))
             rounds.before_each.append(try_again)
 
     async def _listen(
-        self, core: Core, api: Api, reconciler: Reconciler, stack: AsyncExitStack
+        self, controller: Controller, api: ApiServer, reconciler: Reconciler, stack: AsyncExitStack
     ) -> None:
         listen_again = await listen(self._home, api.routes(), stack)
-        limited = bool(self._options.starters) and system.is_limited()
-        pid_file = PidFile(system.identify(os.getpid()), serves=True, limited=limited)
-        repair = HomeRepair(core, self._home, self._locks, pid_file, listen_again)
+        limited = bool(self._options.starters) and platform.has_inherited_limits()
+        pid_file = PidFile(platform.identify(os.getpid()), serves=True, limited=limited)
+        repair = HomeRepair(controller, self._home, self._locks, pid_file, listen_again)
         # Before the socket goes, or commands would wait for it to come back.
         stack.callback(self._home.pid_file.unlink, missing_ok=True)
 
         async def keep_home() -> None:
-            if not core.has_work and not self._home.path.exists():
+            if not controller.has_work and not self._home.path.exists():
                 self._finished.set()  # Whoever deleted it is done with us.
                 return
             try:
@@ -184,24 +201,28 @@ class _Daemon:
 
         reconciler.before_each.append(keep_home)
 
-    def _announce(self, core: Core, service: Service, ready: Callable[[Json], None]) -> None:
-        log.info("corelot %s is up, enforcing by %s", __version__, core.enforcer.method)
+    def _announce(
+        self, controller: Controller, service: CommandService, ready: Callable[[Json], None]
+    ) -> None:
+        log.info("corelot %s is up, enforcing by %s", __version__, controller.enforcer.method)
         if limitations := " and ".join(self._options.limitations):
             service.warnings.append(
                 f"the command that started the agent passed on {limitations}, which it may not "
                 "lift; an `apply` that is free of that replaces the agent"
             )
-        for warning in (*core.enforcer.shortcomings, *service.warnings):
+        for warning in (*controller.enforcer.warnings, *service.warnings):
             log.warning("%s", warning)
         if error := self._options.bad_files:
-            core.note(FILES, f"{error}. It goes on with its stored state; mend and apply them")
+            controller.note(
+                FILES, f"{error}. It goes on with its stored state; mend and apply them"
+            )
         ready(service.status())
-        self._surroundings.ready()
+        self._features.ready()
 
-    def _inform_launcher(self, core: Core) -> None:
+    def _inform_launcher(self, controller: Controller) -> None:
         """Ahead of any pause, since the agent can be killed at any moment."""
-        may_pause = any(each.idle or each.paused for each in core.wanted.values())
-        is_needed = may_pause and not core.state.settings.observe
+        may_pause = any(each.idle or each.paused for each in controller.wanted.values())
+        is_needed = may_pause and not controller.state.settings.observe
         self._launcher.on_agent_exit(self._command("resume") if is_needed else ())
         self._launcher.follow_agent()
 
@@ -209,39 +230,43 @@ class _Daemon:
         return [sys.executable, "-P", "-m", f"corelot.agent.{module}", str(self._home.path)]
 
     async def _meet_advisor(
-        self, core: Core, advising: Advising, stack: AsyncExitStack
+        self, controller: Controller, advice_loop: AdviceLoop, stack: AsyncExitStack
     ) -> list[_Loop]:
         if self._advisor is None:
             return []
-        if system.KIND is not System.LINUX:
+        if platform.KIND is not OperatingSystem.LINUX:
             raise InputError("--advisor needs Unix sockets, which only Linux has; leave it out")
-        advising.check_settings(core.state)
-        with needing("grpc"):
-            from corelot.agent.katalyst.plugin import Plugin
-        plugin = await stack.enter_async_context(Plugin(core, advising, self._advisor))
+        advice_loop.check_settings(controller.state)
+        with requires_extra("grpc"):
+            from corelot.agent.katalyst.plugin import KatalystPlugin
+        plugin = await stack.enter_async_context(
+            KatalystPlugin(controller, advice_loop, self._advisor)
+        )
         return [plugin.run]
 
-    def _assemble(self, manifest: Manifest, stack: AsyncExitStack) -> tuple[Core, Powering]:
-        stored, boot = self._store.load(), system.boot_id()
+    def _assemble(
+        self, apply_request: ApplyRequest, stack: AsyncExitStack
+    ) -> tuple[Controller, PowerReconciler]:
+        stored, boot = self._store.load(), platform.boot_id()
         if any(each.pod for each in stored.instances.values()):
             raise CorelotError(
                 f"{self._home.path} belongs to `corelot kube agent`; "
                 "run `corelot kube release` first, or set CORELOT_HOME"
             )
-        settings, kept = manifest.settings(stored.header.settings), stored.header.settings
-        check_supported(manifest.workloads, settings)
+        settings, kept = apply_request.settings(stored.header.settings), stored.header.settings
+        check_supported(apply_request.workloads, settings)
         if (
             settings.cgroup_root != kept.cgroup_root
             and stored.header.boot == boot
-            and stored.grants
+            and stored.allocations
         ):
             log.warning("the new cgroup_root takes effect after `corelot down`")
             settings = replace(settings, cgroup_root=kept.cgroup_root)
         self._enforcer = self._open_enforcer(stored, settings, boot)
         stack.callback(self._leave_if_unneeded)
-        machine = system.live_machine()
+        machine = platform.live_machine()
         topology = machine.topology(*self._enforcer.usable())
-        workloads = [*manifest.workloads, *(each.wanted for each in stored.instances.values())]
+        workloads = [*apply_request.workloads, *(each.wanted for each in stored.instances.values())]
         recovered = partial(
             recover,
             stored,
@@ -249,45 +274,47 @@ class _Daemon:
             node=socket.gethostname(),
             boot=boot,
             host_tsc=tsc_needed_by(workloads),
-            os=system.KIND,
+            os=platform.KIND,
         )
-        state, changes = transitions.apply(before := recovered(settings), manifest.workloads)
+        state, changes = transitions.apply(before := recovered(settings), apply_request.workloads)
         state = with_applier(state, changes, path_and_locale(os.environ))
         check_commands(before, state, changes, self._launcher, self._environment)
-        if settings != kept or manifest.workloads:
+        if settings != kept or apply_request.workloads:
             power_transitions.check_change(recovered(kept), state)
-        board, units = self._surroundings.board, self._surroundings.units
-        check_units(units, stored.instances, manifest.workloads, self._enforcer.root)
-        core = Core(state, self._store, self._enforcer, machine, board=board, units=units)
-        self._powering = Powering(core, self._store, stored.power)
-        return core, self._powering
+        board, units = self._features.board, self._features.units
+        check_units(units, stored.instances, apply_request.workloads, self._enforcer.root)
+        controller = Controller(
+            state, self._store, self._enforcer, machine, board=board, units=units
+        )
+        self._power_reconciler = PowerReconciler(controller, self._store, stored.power)
+        return controller, self._power_reconciler
 
     def _open_enforcer(self, stored: Stored, settings: AgentSettings, boot: str) -> Enforcer:
         name = self._home.name
         this_boot = stored.header.boot == boot
-        if system.KIND is System.LINUX:
-            from corelot.agent.loops.linux_features import LinuxSurroundings
+        if platform.KIND is OperatingSystem.LINUX:
+            from corelot.agent.loops.linux_features import LinuxFeatures
 
-            self._surroundings = LinuxSurroundings(
+            self._features = LinuxFeatures(
                 name, str(self._home.path), self._store, boot, observe=settings.observe
             )
         if settings.observe:
-            if this_boot and stored.grants and not stored.header.settings.observe:
+            if this_boot and stored.allocations and not stored.header.settings.observe:
                 raise InputError("agent.observe: settings are in force; run `corelot down` first")
-            return self._surroundings.observer(name, self._command("shutdown"))
+            return self._features.observer(name, self._command("shutdown"))
         processes = filter(None, (each.own_process for each in stored.instances.values()))
-        enforcer = system.open_enforcer(
+        enforcer = platform.open_enforcer(
             name,
             # A copy from an earlier boot names those of the home that it was copied from.
             stored=root if (root := stored.cgroups) and (this_boot or root.name == name) else None,
             setting=settings.cgroup_root,
             ours={os.getpid(), *self._options.starters},
-            adopting=this_boot and any(map(system.is_alive, processes)),
+            adopting=this_boot and any(map(platform.is_alive, processes)),
             rebooted=stored.header.boot not in ("", boot),
             remember=self._store.save_cgroups,
             on_shutdown=self._command("shutdown"),
         )
-        return self._surroundings.around(enforcer)
+        return self._features.around(enforcer)
 
     async def _work(self, *loops: _Loop) -> None:
         """A loop that fails ends the agent, rather than leave it half alive. Workloads run on."""
@@ -304,8 +331,11 @@ class _Daemon:
         """Restore the machine and forget everything. Return what could not be restored."""
         self._end_loops()
         self._finished.set()
-        powering, self._powering = self._powering, None
-        warnings = [*(powering.restore() if powering else ()), *self._surroundings.restore()]
+        power_reconciler, self._power_reconciler = self._power_reconciler, None
+        warnings = [
+            *(power_reconciler.restore() if power_reconciler else ()),
+            *self._features.restore(),
+        ]
         if self._enforcer:
             self._close_enforcer()
             self._store.clear(keeping=keeping)
@@ -339,5 +369,7 @@ class _Daemon:
                 log.warning("cannot remove its cgroups: %s", explain(error))
 
 
-def _has_paused(core: Core) -> bool:
-    return not core.state.settings.observe and any(each.paused for each in core.wanted.values())
+def _has_paused(controller: Controller) -> bool:
+    return not controller.state.settings.observe and any(
+        each.paused for each in controller.wanted.values()
+    )

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.host.enforcer import ProcessId
 from corelot.host.launcher import Folders
 from corelot.model.errors import CorelotError
@@ -40,7 +40,7 @@ class Home:
 
     @classmethod
     def from_environment(cls) -> "Home":
-        return cls(Path(os.environ.get("CORELOT_HOME") or access.default_home()))
+        return cls(Path(os.environ.get("CORELOT_HOME") or cli_platform.default_home()))
 
     @cached_property
     def name(self) -> str:
@@ -50,7 +50,7 @@ class Home:
     @cached_property
     def runtime(self) -> Path:
         """It has what must outlast the home itself, for as long as anything runs or is changed."""
-        return access.runtime_folder(self.name) or self.path / "run"
+        return cli_platform.runtime_folder(self.name) or self.path / "run"
 
     @property
     def runtime_spare(self) -> Path:
@@ -74,43 +74,43 @@ class Home:
     def prepare(self) -> None:
         """Create it. Whoever can write the state chooses what the agent runs, so check that too."""
         try:
-            access.make_private_folder(self.path)
-            if not access.is_ours(self.path, alone=False):
+            cli_platform.make_private_folder(self.path)
+            if not cli_platform.is_ours(self.path, alone=False):
                 raise self._not_ours(self.path)
             for folder in (folders := (self.logs, self.gates, self.monitors)):
-                access.make_private_folder(folder)
+                cli_platform.make_private_folder(folder)
             files = *self.path.glob("*.db*"), *self.path.glob("*.lock")
             for entry in (*folders, *files, self.agent_log):
                 with suppress(FileNotFoundError):
-                    if not access.is_ours(entry, alone=True):
+                    if not cli_platform.is_ours(entry, alone=True):
                         raise self._not_ours(entry)
         except OSError as error:
             cause = f"cannot use {self.path}: {error.strerror}"
             raise CorelotError(f"{cause}; set CORELOT_HOME to a folder of your own") from None
 
     def prepare_runtime(self) -> None:
-        access.make_private_folder(self.runtime)
-        if not access.is_ours(self.runtime, alone=True):
+        cli_platform.make_private_folder(self.runtime)
+        if not cli_platform.is_ours(self.runtime, alone=True):
             raise CorelotError(f"{self.runtime} is another user's, or open to others; try again")
 
     def lock(self, name: str, *, wait: bool) -> int | None:
         """Take a lock that lasts until its descriptor is closed, or return None if it is held."""
-        descriptor = access.open_private(self.path / f"{name}.lock", os.O_RDWR)
-        if access.lock(descriptor, wait=wait):
+        descriptor = cli_platform.open_private(self.path / f"{name}.lock", os.O_RDWR)
+        if cli_platform.lock(descriptor, wait=wait):
             return descriptor
         os.close(descriptor)
         return None
 
     def write_pid_file(self, content: PidFile) -> None:
         row = content.process.pid, content.process.started, content.serves, content.limited
-        with open(access.open_private(self.pid_file, os.O_WRONLY | os.O_TRUNC), "w") as file:
+        with open(cli_platform.open_private(self.pid_file, os.O_WRONLY | os.O_TRUNC), "w") as file:
             json.dump(row, file)
 
     def read_pid_file(self) -> PidFile | None:
         """Return nothing unless its process lives."""
         with suppress(OSError, ValueError, TypeError):
             pid, started, serves, limited = json.loads(self.pid_file.read_bytes())
-            if access.is_alive(process := ProcessId(pid, started)):
+            if cli_platform.is_alive(process := ProcessId(pid, started)):
                 return PidFile(process, serves, limited)
         return None
 

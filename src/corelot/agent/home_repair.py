@@ -5,10 +5,10 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.agent.home import Home, PidFile
 from corelot.agent.locks import AlreadyRunningError, Locks
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.model.errors import CorelotError, explain
 
 log = logging.getLogger(__name__)
@@ -19,13 +19,13 @@ class HomeRepair:
 
     def __init__(
         self,
-        core: BaseCore,
+        controller: BaseController,
         home: Home,
         locks: Locks,
         pid_file: PidFile,
         listen_again: Callable[[], Awaitable[None]],
     ) -> None:
-        self._core, self._home, self._locks = core, home, locks
+        self._controller, self._home, self._locks = controller, home, locks
         self._pid_file, self._listen_again = pid_file, listen_again
         home.write_pid_file(pid_file)
         self._watched = home.socket, home.pid_file, home.logs, home.agent_log, *locks.paths
@@ -44,7 +44,7 @@ class HomeRepair:
             raise
         except (OSError, CorelotError) as error:
             problem = f"cannot restore it: {explain(error)}"
-        self._core.note("the home", problem)
+        self._controller.note("the home", problem)
 
     async def _repair(self, lost: set[Path]) -> None:
         home = self._home
@@ -52,10 +52,10 @@ class HomeRepair:
             raise AlreadyRunningError(home)
         home.write_pid_file(self._pid_file)
         if home.agent_log in lost and self._logs_there:
-            descriptor = access.open_private(home.agent_log, os.O_WRONLY | os.O_APPEND)
+            descriptor = cli_platform.open_private(home.agent_log, os.O_WRONLY | os.O_APPEND)
             os.dup2(descriptor, 2)
             os.close(descriptor)
-        self._core.mend_store()
+        self._controller.repair_store()
         if home.socket in lost:
             await self._listen_again()
         if restored := sorted(map(str, lost - {home.agent_log})):

@@ -3,38 +3,42 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.database import StoreError
-from corelot.auction.types import Bidder
+from corelot.auction.types import NodeInfo
 from corelot.daemon.cluster import Commit
-from corelot.daemon.queue import Report, Runner
+from corelot.daemon.queue import RoundResult, SchedulingQueue
 from corelot.model.refusal import Refusal
 
 
 class LocalCluster:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self.runner = Runner(self, self._take_report, rules=core.state.settings.rules)
-        self.runner.submit([each.item for each in _queued(core.state).values()])
-        core.listeners.append(self._follow)
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self.runner = SchedulingQueue(
+            self, self._take_report, rules=controller.state.settings.rules
+        )
+        self.runner.submit([each.item for each in _queued(controller.state).values()])
+        controller.listeners.append(self._follow)
 
     async def nodes(self) -> Sequence[str]:
-        return [self._core.state.node]
+        return [self._controller.state.node]
 
-    async def state(self, node: str) -> Bidder:
-        return self._core.state.bidder()
+    async def state(self, node: str) -> NodeInfo:
+        return self._controller.state.node_info()
 
     async def commit(self, commit: Commit) -> Mapping[str, Refusal]:
-        with self._core.admitting():
-            state, refused = transitions.award(self._core.state, [item for item, _ in commit.work])
-            self._core.commit(state)
+        with self._controller.admitting():
+            state, refused = transitions.award(
+                self._controller.state, [item for item, _ in commit.work]
+            )
+            self._controller.commit(state)
         return refused
 
     async def settle(self, commit: Commit) -> Iterable[str]:
-        return self._core.state.ledger.grants
+        return self._controller.state.node_state.allocations
 
     def _follow(self, old: State, new: State) -> None:
         before, after = _queued(old), _queued(new)
@@ -45,10 +49,10 @@ class LocalCluster:
         if after and _has_more_room(old, new):
             self.runner.room_appeared()
 
-    def _take_report(self, report: Report) -> None:
+    def _take_report(self, report: RoundResult) -> None:
         if report.refused:
             with suppress(StoreError):
-                self._core.commit(transitions.refused(self._core.state, report.refused))
+                self._controller.commit(transitions.refused(self._controller.state, report.refused))
 
 
 def _queued(state: State) -> dict[str, Instance]:
@@ -56,10 +60,11 @@ def _queued(state: State) -> dict[str, Instance]:
 
 
 def _has_more_room(old: State, new: State) -> bool:
-    if new.settings.rules.max_starting > 0 and new.bidder().starting < old.bidder().starting:
+    if new.settings.rules.max_starting > 0 and new.node_info().starting < old.node_info().starting:
         return True
-    if new.ledger.withheld < old.ledger.withheld:
+    if new.node_state.withheld < old.node_state.withheld:
         return True
-    return new.ledger.capacity is not old.ledger.capacity or any(
-        new.ledger.grants.get(name) is not grant for name, grant in old.ledger.grants.items()
+    return new.node_state.allocatable is not old.node_state.allocatable or any(
+        new.node_state.allocations.get(name) is not allocation
+        for name, allocation in old.node_state.allocations.items()
     )

@@ -13,19 +13,19 @@ from corelot.agent.store.database import StoreError
 from corelot.agent.store.repair import open_store
 from corelot.agent.store.state_store import Store
 from corelot.daemon.logging import log_to_standard_error
-from corelot.host.cli_platform import access
-from corelot.host.platform import system
+from corelot.host.cli_platform import cli_platform
+from corelot.host.platform import platform
 from corelot.model.errors import CorelotError
 
 _LOCK = "agent.lock"
-_PATIENCE_SECONDS, _RETRY_SECONDS = 60, 0.05
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 60, 0.05
 
 
 class AlreadyRunningError(CorelotError):
     """Another agent has the home."""
 
     def __init__(self, home: Home) -> None:
-        holder = access.holder_of_name(home.name)
+        holder = cli_platform.name_lock_holder(home.name)
         which = f", as process {holder.pid}" if holder and holder.pid != os.getpid() else ""
         super().__init__(f"an agent is running in {home.path} already{which}")
 
@@ -44,7 +44,7 @@ class Locks:
 
     def take(self) -> bool:
         """Also take them anew where their files have been deleted."""
-        self._free_name = self._free_name or access.take_name(self._home.name)
+        self._free_name = self._free_name or cli_platform.lock_name(self._home.name)
         if not self._free_name:
             return False
         self._home.prepare()
@@ -56,10 +56,10 @@ class Locks:
 
     def wait_for(self) -> None:
         """Wait for an agent that is coming or going, and end what stood in for the last."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not self.take():
             if (holder := self._home.read_pid_file()) and not holder.serves:
-                with closing(system.watch(holder.process)) as watch:
+                with closing(platform.watch(holder.process)) as watch:
                     watch.kill()
             elif Client(self._home).is_running() or time.monotonic() > deadline:
                 raise AlreadyRunningError(self._home)
@@ -102,8 +102,8 @@ class Locks:
     def _take(self, path: Path) -> bool:
         # It may be deleted between opening and locking, so look again afterwards.
         while not self._holds(path):
-            descriptor = access.open_private(path, os.O_RDWR)
-            if not access.lock(descriptor, wait=False):
+            descriptor = cli_platform.open_private(path, os.O_RDWR)
+            if not cli_platform.lock(descriptor, wait=False):
                 os.close(descriptor)
                 return False
             if path in self._descriptors:
@@ -118,7 +118,7 @@ class Locks:
 
 
 @contextmanager
-def occupy(home: Home) -> Iterator[Store]:
+def lock_home(home: Home) -> Iterator[Store]:
     """Become the one agent of a home, with no runtime folder: on Kubernetes that would not last."""
     home.prepare()
     if home.lock("agent", wait=False) is None:  # Held until the process ends, however it does.

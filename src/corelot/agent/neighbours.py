@@ -6,23 +6,23 @@ from typing import Protocol
 
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
-from corelot.host.enforcer import Claim, ProcessId
+from corelot.host.enforcer import CpuClaim, ProcessId
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import explain
 
 
-class Board(Protocol):
+class CpuClaimRegistry(Protocol):
     def others(self) -> CpuSet: ...
-    def post(self, claims: Sequence[Claim]) -> None: ...
+    def post(self, claims: Sequence[CpuClaim]) -> None: ...
     def locked(self) -> AbstractContextManager[None]: ...
 
 
 class Neighbours:
-    def __init__(self, board: Board | None, agent: ProcessId) -> None:
+    def __init__(self, board: CpuClaimRegistry | None, agent: ProcessId) -> None:
         """Without a board there are none."""
         self._board, self._agent = board, agent
         self._theirs, self._locked, self._failure = EMPTY, False, ""
-        self._posted: list[Claim] | None = None
+        self._posted: list[CpuClaim] | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -34,12 +34,12 @@ class Neighbours:
                 stack.callback(setattr, self, "_locked", False)
             yield
 
-    def heed(self, state: State, *, keeping: CpuSet) -> State:
+    def exclude_neighbour_cpus(self, state: State, *, keeping: CpuSet) -> State:
         """Return the state with room made for them: the very same one if it has that."""
         self._theirs = EMPTY
         if self._board and not state.settings.ignore_neighbours:
             self._theirs = self._board.others()
-        return transitions.beside(state, self._theirs - keeping)
+        return transitions.with_neighbours(state, self._theirs - keeping)
 
     def post(self, state: State, *, check: bool = False) -> None:
         """`check` also mends what was posted before."""
@@ -52,12 +52,12 @@ class Neighbours:
                 self._failure = f"cannot tell them of dedicated CPUs: {explain(error)}"
 
     def problem(self, state: State) -> str | None:
-        if both := self._theirs & (state.dedicated | state.ledger.open):
+        if both := self._theirs & (state.dedicated | state.node_state.unallocated):
             return f"one has dedicated CPUs {both}, which work here cannot do without"
         return self._failure or None
 
-    def _claims(self, state: State) -> Iterator[Claim]:
-        for name, grant in state.ledger.grants.items():
-            if grant.cpus:
+    def _claims(self, state: State) -> Iterator[CpuClaim]:
+        for name, allocation in state.node_state.allocations.items():
+            if allocation.cpus:
                 holders = filter(None, (self._agent, state.instances[name].process))
-                yield Claim(state.ledger.kept_for(grant), tuple(holders))
+                yield CpuClaim(state.node_state.kept_for(allocation), tuple(holders))

@@ -8,38 +8,38 @@ from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Exit
 from corelot.agent.state.recovery import recover
-from corelot.agent.store.repair import Survey, any_alive, survey
+from corelot.agent.store.repair import StateFiles, any_alive, inspect_state_files
 from corelot.agent.store.state_store import Stored
 from corelot.formats.report.entries import Json
-from corelot.host.launcher import Notes
-from corelot.host.platform import system
-from corelot.model.node_constraints import System
+from corelot.host.launcher import ExitRecords
+from corelot.host.platform import platform
+from corelot.model.node_constraints import OperatingSystem
 
 _UNTIL_A_CPU_IS_FREE = "the last agent paused it; it runs again once a CPU is free for it"
 
 
 def left_behind(home: Home) -> Stored | None:
     """Return the state of an agent that ended without `down`, if there was one."""
-    found = survey(home)
+    found = inspect_state_files(home)
     stored = found.stored
     is_left = found.damage or not stored.is_clear or stored.header.settings.sets_power
-    return stored if is_left or home.runtime.exists() or system.has_cgroups(home.name) else None
+    return stored if is_left or home.runtime.exists() or platform.has_cgroups(home.name) else None
 
 
 def has_processes(home: Home) -> bool:
-    return any_alive(survey(home).stored)
+    return any_alive(inspect_state_files(home).stored)
 
 
 def stored_status(home: Home) -> Json:
-    found = survey(home)
+    found = inspect_state_files(home)
     state = _state_of(home, found.stored)
     document = status_document(
         state, {"pid": None, "warnings": [], "problems": _problems(home, found)}
     )
-    for name, entry in document["placed"].items() if state.os is System.LINUX else ():
+    for name, entry in document["placed"].items() if state.os is OperatingSystem.LINUX else ():
         if (instance := state.instances[name]).process and entry["state"] in ("running", "paused"):
             # The kernel may differ from what a new agent would decide.
-            paused = system.is_paused(name, instance.process, instance.unit, found.stored.cgroups)
+            paused = platform.is_paused(name, instance.process, instance.unit, found.stored.cgroups)
             if paused:
                 entry |= {"state": "paused", "cpus": "", "paused_for": _UNTIL_A_CPU_IS_FREE}
             else:
@@ -49,31 +49,31 @@ def stored_status(home: Home) -> Json:
 
 def stored_state(home: Home) -> State:
     """Return what a new agent would find, and store nothing."""
-    return _state_of(home, survey(home).stored)
+    return _state_of(home, inspect_state_files(home).stored)
 
 
 def _state_of(home: Home, stored: Stored) -> State:
     state = recover(
         stored,
         stored.header.settings,
-        system.read_live().restricted_to(*system.permitted()),
+        platform.read_live().restricted_to(*platform.permitted()),
         node=socket.gethostname(),
-        boot=system.boot_id(),
-        os=system.KIND,
+        boot=platform.boot_id(),
+        os=platform.KIND,
     )
-    notes = Notes(home.folders)
+    notes = ExitRecords(home.folders)
     for name, instance in state.instances.items():
-        if (process := instance.own_process) and not system.is_alive(process):
+        if (process := instance.own_process) and not platform.is_alive(process):
             how = Exit(notes.exit_status(process), ran=not notes.never_ran(process))
             state = transitions.ended(state, name, how)
     return state
 
 
-def _problems(home: Home, found: Survey) -> list[str]:
+def _problems(home: Home, found: StateFiles) -> list[str]:
     if found.copy:
         return [found.copy]
     problems = [f"{found.damage}; the next agent recovers what it can"] if found.damage else []
-    if not found.stored.cgroups and system.has_cgroups(home.name):
+    if not found.stored.cgroups and platform.has_cgroups(home.name):
         problems.append(
             "the state is lost, and work may still run in its cgroups; "
             "`apply` adopts that, and `down` stops it"

@@ -13,7 +13,7 @@ from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.topology import Topology
 
 
-class Units:
+class TopologyMasks:
     """A topology as bare masks. Admission runs these loops tens of thousands of times a second."""
 
     def __init__(self, topology: Topology) -> None:
@@ -34,7 +34,7 @@ class Units:
         )
 
 
-def packed(units: Units, free: CpuSet, count: int, *, by_cache: bool = False) -> CpuSet:
+def packed(units: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False) -> CpuSet:
     """Take whole sockets and nodes, whole cores, then single CPUs, as the kubelet does."""
     pick = _Pick(units, free, count)
     pick.whole_nodes_and_sockets()
@@ -43,7 +43,7 @@ def packed(units: Units, free: CpuSet, count: int, *, by_cache: bool = False) ->
     return pick.finish_within(pick.inner_units)
 
 
-def spread(units: Units, free: CpuSet, count: int) -> CpuSet:
+def spread(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     """Like `packed`, but take one thread of each core of a socket before a second of any."""
     pick = _Pick(units, free, count)
     pick.whole_nodes_and_sockets()
@@ -54,7 +54,7 @@ def spread(units: Units, free: CpuSet, count: int) -> CpuSet:
     return pick.taken
 
 
-def distributed(units: Units, free: CpuSet, count: int, *, group: int = 1) -> CpuSet:
+def distributed(units: TopologyMasks, free: CpuSet, count: int, *, group: int = 1) -> CpuSet:
     """Split evenly, `group` CPUs at a time, over the fewest NUMA nodes that allow it."""
     if count % group:
         return packed(units, free, count)
@@ -69,7 +69,9 @@ def distributed(units: Units, free: CpuSet, count: int, *, group: int = 1) -> Cp
     return packed(units, free, count)
 
 
-def for_bound_block(units: Units, free: CpuSet, count: int, *, by_cache: bool = False) -> CpuSet:
+def for_bound_block(
+    units: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False
+) -> CpuSet:
     """Take whole sockets, whole cores, then single CPUs: a pool's part of one NUMA node."""
     pick = _Pick(units, free, count)
     pick.whole(pick.fullest_first(units.sockets))
@@ -78,7 +80,7 @@ def for_bound_block(units: Units, free: CpuSet, count: int, *, by_cache: bool = 
     return pick.finish_within(lambda: pick.fullest_first(units.sockets))
 
 
-def numa_balanced(units: Units, free: CpuSet, count: int) -> CpuSet:
+def numa_balanced(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     """Take a core from each NUMA node in turn: a pool's part that may lie anywhere."""
     pick = _Pick(units, free, count)
     while pick.need:
@@ -91,7 +93,7 @@ def numa_balanced(units: Units, free: CpuSet, count: int) -> CpuSet:
     return pick.taken
 
 
-def beside(units: Units, free: CpuSet, count: int, neighbours: CpuSet) -> CpuSet:
+def beside(units: TopologyMasks, free: CpuSet, count: int, neighbours: CpuSet) -> CpuSet:
     """Fill the caches and NUMA nodes that `neighbours` are in, so that others stay empty."""
     pick = _Pick(units, free, count)
     rooms = [node & cache for node in units.nodes for cache in (*units.caches, ~sum(units.caches))]
@@ -110,7 +112,7 @@ def beside(units: Units, free: CpuSet, count: int, neighbours: CpuSet) -> CpuSet
     return pick.taken
 
 
-def least_useful(units: Units, free: CpuSet, count: int) -> CpuSet:
+def least_useful(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     """Take what dedicated work would miss least: threads of broken cores, then the last cores."""
     whole = units.topology.whole_cores(free).mask
     taken, broken = 0, free.mask & ~whole
@@ -135,7 +137,7 @@ def _helpings(nodes: list[int], groups: int, group: int) -> list[tuple[int, int]
 class _Pick:
     """A selection under way."""
 
-    def __init__(self, units: Units, free: CpuSet, count: int) -> None:
+    def __init__(self, units: TopologyMasks, free: CpuSet, count: int) -> None:
         if count > len(free):
             raise ValueError(f"cannot choose {count} of the CPUs {free}")
         self.units, self.free, self.need = units, free.mask, count

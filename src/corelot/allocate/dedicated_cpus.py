@@ -5,14 +5,14 @@ from functools import lru_cache, partial
 from itertools import product
 
 from corelot.allocate import cpu_selection
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.cpu_selection import Units
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.cpu_selection import TopologyMasks
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import allowed_cpus
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.workload import Request, Selection
 
-_SELECTORS: dict[Selection, Callable[[Units, CpuSet, int], CpuSet]] = {
+_SELECTORS: dict[Selection, Callable[[TopologyMasks, CpuSet, int], CpuSet]] = {
     Selection.PACKED: cpu_selection.packed,
     Selection.CACHE: partial(cpu_selection.packed, by_cache=True),
     Selection.SPREAD: cpu_selection.spread,
@@ -25,20 +25,20 @@ NO_TIERS: Tiers = ()
 _CPU_ZERO = 1
 
 
-def tiers_of(ledger: Ledger, own: CpuSet = EMPTY) -> Tiers:
+def tiers_of(node_state: NodeState, own: CpuSet = EMPTY) -> Tiers:
     """Rank the CPUs: free cores, then the core of CPU 0, then siblings of other dedicated work.
 
     Siblings share execution units, and the kernel keeps timers and interrupts on CPU 0 that it
-    cannot move. `own` has those of the ledger's exclusive CPUs that are the workload's itself.
+    cannot move. `own` has those of the node state's exclusive CPUs that are the workload's itself.
     """
-    capacity = ledger.capacity
-    others = (ledger.held.mask & ~own.mask) | capacity.offer.elsewhere.mask
-    apart = ~capacity.topology.with_siblings(CpuSet(others)).mask if others else -1
-    return apart & ~capacity.units.core_zero, apart & ~_CPU_ZERO, apart, apart | ~_CPU_ZERO
+    allocatable = node_state.allocatable
+    others = (node_state.held.mask & ~own.mask) | allocatable.node_config.neighbour_cpus.mask
+    apart = ~allocatable.topology.with_siblings(CpuSet(others)).mask if others else -1
+    return apart & ~allocatable.masks.core_zero, apart & ~_CPU_ZERO, apart, apart | ~_CPU_ZERO
 
 
 def narrowed(
-    capacity: Capacity, request: Request, tiers: Tiers, free: CpuSet, count: int, held: CpuSet
+    allocatable: Allocatable, request: Request, tiers: Tiers, free: CpuSet, count: int, held: CpuSet
 ) -> tuple[CpuSet, CpuSet]:
     """Return the best of the free CPUs that suffice, and those of them to begin with.
 
@@ -55,70 +55,72 @@ def narrowed(
         sure = wider
     best = CpuSet(choice)
     if request.whole_cores:
-        best = capacity.topology.with_siblings(best) & free
+        best = allocatable.topology.with_siblings(best) & free
     return best, CpuSet(sure or (choice if shrinks else 0))
 
 
 def takeable(
-    ledger: Ledger, request: Request, *, nodes: NodeSet = EMPTY, keeping: CpuSet = EMPTY
+    node_state: NodeState, request: Request, *, nodes: NumaSet = EMPTY, keeping: CpuSet = EMPTY
 ) -> CpuSet:
     """Return the open CPUs, of `nodes` if given, less enough on each for its bound shared work.
 
     Shared work is left the last tier's CPUs, of those the slowest, and those in `keeping` only if
     there are no others.
     """
-    capacity, topology = ledger.capacity, ledger.capacity.topology
-    usable = ledger.open & capacity.cpus_on(nodes) if nodes else ledger.open
+    allocatable, topology = node_state.allocatable, node_state.allocatable.topology
+    usable = (
+        node_state.unallocated & allocatable.cpus_on(nodes) if nodes else node_state.unallocated
+    )
     if request.power:
-        usable &= allowed_cpus(capacity, request.power)
+        usable &= allowed_cpus(allocatable, request.power)
     if request.whole_cores:
         usable = topology.whole_cores(usable)
-    if not ledger.demand.members:
+    if not node_state.demand.members:
         return usable
-    return _less_floors(ledger, request, usable, nodes, keeping)
+    return _less_floors(node_state, request, usable, nodes, keeping)
 
 
 def _less_floors(
-    ledger: Ledger, request: Request, usable: CpuSet, nodes: NodeSet, keeping: CpuSet
+    node_state: NodeState, request: Request, usable: CpuSet, nodes: NumaSet, keeping: CpuSet
 ) -> CpuSet:
-    capacity, topology = ledger.capacity, ledger.capacity.topology
+    allocatable, topology = node_state.allocatable, node_state.allocatable.topology
     order: list[int] = []
     rest = usable.mask
-    for node in nodes or ledger.cells:
-        if not (demand := ledger.cells[node].demand).members:
+    for node in nodes or node_state.numa_free:
+        if not (demand := node_state.numa_free[node].demand).members:
             continue
-        order = order or _worst_first(ledger, request, keeping)
-        on_node = ledger.open.mask & capacity.cells[node].cpus.mask
+        order = order or _worst_first(node_state, request, keeping)
+        on_node = node_state.unallocated.mask & allocatable.numa[node].cpus.mask
         short = demand.floor - (on_node & ~rest).bit_count()
         for part in order:
             if short <= 0:
                 break
             if free := on_node & rest & part:
                 if free.bit_count() > short:
-                    free = cpu_selection.least_useful(capacity.units, CpuSet(free), short).mask
+                    free = cpu_selection.least_useful(allocatable.masks, CpuSet(free), short).mask
                 if request.whole_cores:
                     free = topology.with_siblings(CpuSet(free)).mask
                 rest, short = rest & ~free, short - free.bit_count()
     return CpuSet(rest)
 
 
-def _worst_first(ledger: Ledger, request: Request, keeping: CpuSet) -> list[int]:
-    topology = ledger.capacity.topology
+def _worst_first(node_state: NodeState, request: Request, keeping: CpuSet) -> list[int]:
+    topology = node_state.allocatable.topology
     kept = topology.with_siblings(keeping) if request.whole_cores else keeping
-    outside = [*(~tier for tier in reversed(tiers_of(ledger, keeping))), -1]
+    outside = [*(~tier for tier in reversed(tiers_of(node_state, keeping))), -1]
     kinds = [*(kind.mask for kind in reversed(topology.core_types)), -1]
     return [*(part & kind & ~kept.mask for part in outside for kind in kinds), -1]
 
 
 def choose_cpus(
-    capacity: Capacity, request: Request, free: CpuSet, count: int, *, held: CpuSet = EMPTY
+    allocatable: Allocatable, request: Request, free: CpuSet, count: int, *, held: CpuSet = EMPTY
 ) -> CpuSet:
     """Return `count` of the free CPUs: those `held` already, then the nearest and fastest."""
-    topology = capacity.topology
-    way = capacity.units, request.selection, request.whole_cores
+    topology = allocatable.topology
+    way = allocatable.masks, request.selection, request.whole_cores
     if held or topology.core_types:
         chosen = EMPTY
-        rings = _rings(capacity, request, held) if held else ()
+        rings = _rings(allocatable, request, held) if held else ()
         for ring, kind in product((*rings, free), (*topology.core_types, free)):
             candidates = (free & ring & kind) - chosen
             if wanted := min(count - len(chosen), len(candidates)):
@@ -128,12 +130,12 @@ def choose_cpus(
     return topology.with_siblings(chosen) & free if request.whole_cores else chosen
 
 
-def _rings(capacity: Capacity, request: Request, held: CpuSet) -> list[CpuSet]:
+def _rings(allocatable: Allocatable, request: Request, held: CpuSet) -> list[CpuSet]:
     """Return ever wider surroundings of the CPUs that a workload holds."""
-    topology = capacity.topology
+    topology = allocatable.topology
     cores = topology.with_siblings(held)
     caches = CpuSet.union(cache for cache in topology.llcs if cache & held)
-    nodes = capacity.cpus_on(topology.nodes_of(held))
+    nodes = allocatable.cpus_on(topology.nodes_of(held))
     if request.selection is Selection.SPREAD:
         return [held, nodes - cores, nodes]
     if request.selection is Selection.DISTRIBUTED:
@@ -142,7 +144,9 @@ def _rings(capacity: Capacity, request: Request, held: CpuSet) -> list[CpuSet]:
 
 
 @lru_cache(maxsize=4096)  # In a large auction, the nodes of one model pass through the same states.
-def aligned(units: Units, way: Selection, whole_cores: bool, free: int, count: int) -> CpuSet:
+def aligned(
+    units: TopologyMasks, way: Selection, whole_cores: bool, free: int, count: int
+) -> CpuSet:
     """Select, and if that straddles more NUMA nodes than it must, select again within fewer."""
     if way is Selection.DISTRIBUTED:
         group = units.topology.threads_per_core if whole_cores else 1

@@ -1,58 +1,62 @@
 """What a request's site comes to on one machine, and why it cannot be had there."""
 
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.wording import join
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import suggest
 from corelot.model.refusal import Reason, Refusal, counted
 from corelot.model.topology import Topology
-from corelot.model.workload import NumaPolicy, Request, Site
+from corelot.model.workload import ExplicitPlacement, NumaPolicy, Request
 
 _MOST_NAMED = 4
 
 
-def nodes_for(capacity: Capacity, request: Request, held: NodeSet) -> NodeSet | Refusal:
+def nodes_for(allocatable: Allocatable, request: Request, held: NumaSet) -> NumaSet | Refusal:
     """Return the very NUMA nodes that it must have, or none if its site leaves them open."""
-    site, topology = request.site or Site(), capacity.topology
-    nodes = named_nodes(capacity, site)
+    explicit, topology = request.explicit or ExplicitPlacement(), allocatable.topology
+    nodes = named_nodes(allocatable, explicit)
     # A card loses its name when its user hands it to vfio-pci, and is still where it was.
-    if site.near and not held and _lacks(topology, site.near):
-        return Refusal(Reason.DEVICE, lambda: _explain_device(topology, site.near))
-    if absent := NodeSet.of(node for node in nodes if node not in capacity.cells):
-        has = NodeSet.of(capacity.cells)
+    if explicit.near and not held and _lacks(topology, explicit.near):
+        return Refusal(Reason.DEVICE, lambda: _explain_device(topology, explicit.near))
+    if absent := NumaSet.of(node for node in nodes if node not in allocatable.numa):
+        has = NumaSet.of(allocatable.numa)
         return Refusal(Reason.NUMA, lambda: f"needs NUMA node {absent}; the machine has {has}")
-    if site.near and _lacks(topology, site.near):
+    if explicit.near and _lacks(topology, explicit.near):
         nodes = held
-    if not site.cpus:
+    if not explicit.cpus:
         return nodes
-    own = NodeSet.of(n for n, cell in capacity.cells.items() if cell.node.cpus & site.cpus)
+    own = NumaSet.of(
+        n for n, cell in allocatable.numa.items() if cell.numa_node.cpus & explicit.cpus
+    )
     if not nodes and request.numa is NumaPolicy.ANY:
         return EMPTY
     nodes = nodes or own
-    within = CpuSet.union(capacity.cells[node].node.cpus for node in nodes)
-    if outside := (site.cpus & topology.cpus) - within:
+    within = CpuSet.union(allocatable.numa[node].numa_node.cpus for node in nodes)
+    if outside := (explicit.cpus & topology.cpus) - within:
         where = where_is(request, nodes) if nodes else "a NUMA node"
         return Refusal(
-            Reason.NUMA, lambda: f"needs CPU {site.cpus} on {where}; CPU {outside} is not on it"
+            Reason.NUMA, lambda: f"needs CPU {explicit.cpus} on {where}; CPU {outside} is not on it"
         )
     return nodes
 
 
-def named_nodes(capacity: Capacity, site: Site) -> NodeSet:
-    return site.numa_nodes or _device_nodes(capacity, site.near)
+def named_nodes(allocatable: Allocatable, explicit: ExplicitPlacement) -> NumaSet:
+    return explicit.numa_nodes or _device_nodes(allocatable, explicit.near)
 
 
-def where_is(request: Request, nodes: NodeSet) -> str:
-    near = request.site.near if request.site else ""
+def where_is(request: Request, nodes: NumaSet) -> str:
+    near = request.explicit.near if request.explicit else ""
     return f"NUMA node {nodes}" + f", near {near}" * bool(near)
 
 
-def check_cpus(ledger: Ledger, request: Request, site: Site) -> Refusal | None:
+def check_cpus(
+    node_state: NodeState, request: Request, explicit: ExplicitPlacement
+) -> Refusal | None:
     """Say why the CPUs that a site names are not free, if they are not."""
-    capacity, cpus = ledger.capacity, site.cpus
-    topology = capacity.topology
-    free = ledger.among_isolated().open if site.isolated else ledger.open
+    allocatable, cpus = node_state.allocatable, explicit.cpus
+    topology = allocatable.topology
+    free = node_state.among_isolated().unallocated if explicit.isolated else node_state.unallocated
     split = topology.with_siblings(cpus) - cpus if request.whole_cores else EMPTY
     if cpus <= free and not split:
         return None
@@ -60,29 +64,29 @@ def check_cpus(ledger: Ledger, request: Request, site: Site) -> Refusal | None:
     def cause() -> str:
         if absent := cpus - topology.cpus:
             return f"CPU {absent} is not among the machine's usable ones, {topology.cpus}"
-        if theirs := cpus & capacity.offer.elsewhere:
+        if theirs := cpus & allocatable.node_config.neighbour_cpus:
             return f"another agent has dedicated CPU {theirs}"
-        if reserved := cpus - capacity.eligible - capacity.isolated:
+        if reserved := cpus - allocatable.eligible - allocatable.isolated:
             return f"CPU {reserved} is reserved; change reserved_cpus"
-        if site.isolated and (plain := cpus - capacity.isolated):
+        if explicit.isolated and (plain := cpus - allocatable.isolated):
             return f"CPU {plain} is not isolated; the kernel isolates {topology.isolated or 'none'}"
-        if not site.isolated and (isolated := cpus & capacity.isolated):
+        if not explicit.isolated and (isolated := cpus & allocatable.isolated):
             return f"CPU {isolated} is isolated by the kernel; add `isolated: true`"
         if split:
             return f"whole cores would take CPU {split} too"
-        return _owners(ledger, cpus - free)
+        return _owners(node_state, cpus - free)
 
     return Refusal(Reason.CPU, lambda: f"needs CPU {cpus}; {cause()}")
 
 
-def doubt_about(capacity: Capacity, device: str, bound_to: NodeSet) -> str:
+def doubt_about(allocatable: Allocatable, device: str, bound_to: NumaSet) -> str:
     """Return why placed work may not be near its device, if it may not be."""
-    topology = capacity.topology
+    topology = allocatable.topology
     if topology.devices is None:
         cause = "the machine's description lists no devices"
     elif _lacks(topology, device):
         return f"the machine no longer has a device called {device}; the work stays where it was"
-    elif not (nodes := _device_nodes(capacity, device)):
+    elif not (nodes := _device_nodes(allocatable, device)):
         cause = "the machine does not report one"
     elif nodes != bound_to:
         return f"{device} is on NUMA node {nodes} now; stop the work and apply it again to follow"
@@ -91,11 +95,11 @@ def doubt_about(capacity: Capacity, device: str, bound_to: NodeSet) -> str:
     return f"`near` has no effect, since the NUMA node of {device} is not known: {cause}"
 
 
-def _device_nodes(capacity: Capacity, name: str) -> NodeSet:
+def _device_nodes(allocatable: Allocatable, name: str) -> NumaSet:
     """A bond can have cards on several nodes. If one's is not known, neither is the bond's."""
-    nodes = [device.node for device in capacity.topology.devices_by_name.get(name, ())]
-    known = [node for node in nodes if node is not None and node in capacity.cells]
-    return NodeSet.of(known) if len(known) == len(nodes) else EMPTY
+    nodes = [device.numa_node for device in allocatable.topology.devices_by_name.get(name, ())]
+    known = [node for node in nodes if node is not None and node in allocatable.numa]
+    return NumaSet.of(known) if len(known) == len(nodes) else EMPTY
 
 
 def _lacks(topology: Topology, name: str) -> bool:
@@ -110,12 +114,12 @@ def _explain_device(topology: Topology, name: str) -> str:
     return f"needs to be near {name}; {has}{advice}"
 
 
-def _owners(ledger: Ledger, taken: CpuSet) -> str:
-    capacity, parts = ledger.capacity, []
-    for name, grant in sorted(ledger.grants.items()):
-        theirs = ledger.kept_for(grant)
-        if grant.request.numa is NumaPolicy.EXCLUSIVE:
-            theirs |= capacity.among_isolated.cpus_on(grant.nodes)
+def _owners(node_state: NodeState, taken: CpuSet) -> str:
+    allocatable, parts = node_state.allocatable, []
+    for name, allocation in sorted(node_state.allocations.items()):
+        theirs = node_state.kept_for(allocation)
+        if allocation.request.numa is NumaPolicy.EXCLUSIVE:
+            theirs |= allocatable.among_isolated.cpus_on(allocation.numa_nodes)
         if theirs & taken:
             parts.append(f"CPU {theirs & taken} is {name}'s")
     if len(parts) > _MOST_NAMED:

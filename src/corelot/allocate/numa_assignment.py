@@ -1,6 +1,6 @@
 """What a scheduler fixes for a machine that it does not run on: amounts by NUMA node, no CPU ids.
 
-Both ends turn a promise into a grant with the same code. It only steers admission, so one that is
+Both ends turn a promise into an allocation with the same code. It only steers admission, so one that is
 forged or out of date can get no more than the request.
 """
 
@@ -8,73 +8,87 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from corelot.allocate.admission import admit, regrant
+from corelot.allocate.admission import admit, readmit
 from corelot.allocate.allocatable import NO_NODE
 from corelot.allocate.dedicated_cpus import choose_cpus, narrowed, takeable, tiers_of
-from corelot.allocate.node_state import Grant, Ledger
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.allocate.node_state import Allocation, NodeState
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal, counted
 from corelot.model.workload import NumaPolicy, Qos, Request
 
 CPU = "cpu"
 
-Promise = Mapping[int, Mapping[str, int]]
+NumaAssignment = Mapping[int, Mapping[str, int]]
 """By NUMA node: millicores under `cpu`, and bytes by kind of memory."""
 
 
-def promise_of(grant: Grant) -> Promise:
-    nodes = sorted({*grant.nodes, *grant.millicores} - {NO_NODE})
-    return {n: {CPU: grant.millicores.get(n, 0), **grant.amounts.get(n, {})} for n in nodes}
+def assignment_of(allocation: Allocation) -> NumaAssignment:
+    nodes = sorted({*allocation.numa_nodes, *allocation.millicores} - {NO_NODE})
+    return {
+        n: {CPU: allocation.millicores.get(n, 0), **allocation.amounts.get(n, {})} for n in nodes
+    }
 
 
-def redeem(ledger: Ledger, request: Request, promise: Promise) -> Grant | Refusal:
+def admit_assigned(
+    node_state: NodeState, request: Request, numa_assignment: NumaAssignment
+) -> Allocation | Refusal:
     """Admit a request on the NUMA nodes that were promised, and on no others."""
-    if absent := sorted(promise.keys() - ledger.cells.keys()):
+    if absent := sorted(numa_assignment.keys() - node_state.numa_free.keys()):
         return _broken(f"was promised NUMA node {absent[0]}, which the machine does not have")
-    nodes = EMPTY if request.numa is NumaPolicy.ANY else NodeSet.of(promise)
+    nodes = EMPTY if request.numa is NumaPolicy.ANY else NumaSet.of(numa_assignment)
     if request.numa is NumaPolicy.EXCLUSIVE:
-        least = admit(Ledger.empty(ledger.capacity), request)
-        if isinstance(least, Grant) and len(nodes) > len(least.nodes):
+        least = admit(NodeState.empty(node_state.allocatable), request)
+        if isinstance(least, Allocation) and len(nodes) > len(least.numa_nodes):
             return _broken(
-                f"was promised {len(nodes)} whole NUMA nodes, and needs {len(least.nodes)}"
+                f"was promised {len(nodes)} whole NUMA nodes, and needs {len(least.numa_nodes)}"
             )
     picks = request.qos is Qos.DEDICATED and request.numa is not NumaPolicy.EXCLUSIVE
-    cpus = _promised_cpus(ledger, request, promise) if picks else EMPTY
+    cpus = _assigned_cpus(node_state, request, numa_assignment) if picks else EMPTY
     if isinstance(cpus, Refusal):
         return cpus
-    grant = regrant(ledger, Grant(request=request, cpus=cpus, nodes=nodes), request)
-    if isinstance(grant, Refusal) or len(nodes) < 2 or request.numa is NumaPolicy.EXCLUSIVE:
-        return grant
-    return _split_as_promised(ledger, grant, promise)
+    allocation = readmit(
+        node_state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request
+    )
+    if isinstance(allocation, Refusal) or len(nodes) < 2 or request.numa is NumaPolicy.EXCLUSIVE:
+        return allocation
+    return _split_as_assigned(node_state, allocation, numa_assignment)
 
 
-def _promised_cpus(ledger: Ledger, request: Request, promise: Promise) -> CpuSet | Refusal:
+def _assigned_cpus(
+    node_state: NodeState, request: Request, numa_assignment: NumaAssignment
+) -> CpuSet | Refusal:
     """After a resize the promise is for more or fewer, and admission makes up the difference."""
     cpus = EMPTY
-    for node, amounts in promise.items():
-        free = takeable(ledger, request, nodes=NodeSet.of([node]))
+    for node, amounts in numa_assignment.items():
+        free = takeable(node_state, request, nodes=NumaSet.of([node]))
         count = min(amounts.get(CPU, 0) // MILLI, request.millicores // MILLI - len(cpus))
         if count > len(free):
             promised = f"was promised {counted(count, 'CPU')} on NUMA node {node}"
             return _broken(f"{promised}, which has {len(free)} free")
         if count > 0:
-            free, first = narrowed(ledger.capacity, request, tiers_of(ledger), free, count, EMPTY)
-            cpus |= choose_cpus(ledger.capacity, request, free, count, held=first)
+            free, first = narrowed(
+                node_state.allocatable, request, tiers_of(node_state), free, count, EMPTY
+            )
+            cpus |= choose_cpus(node_state.allocatable, request, free, count, held=first)
     return cpus
 
 
-def _split_as_promised(ledger: Ledger, grant: Grant, promise: Promise) -> Grant:
+def _split_as_assigned(
+    node_state: NodeState, allocation: Allocation, numa_assignment: NumaAssignment
+) -> Allocation:
     """Admission's own split over several nodes depends on who came first."""
-    wanted = grant.request.numa_amounts
-    amounts = {node: {kind: own.get(kind, 0) for kind in wanted} for node, own in promise.items()}
+    wanted = allocation.request.numa_amounts
+    amounts = {
+        node: {kind: own.get(kind, 0) for kind in wanted} for node, own in numa_assignment.items()
+    }
     adds_up = all(sum(own[kind] for own in amounts.values()) == n for kind, n in wanted.items())
     fits = all(
-        size <= ledger.cells[node].amounts.get(kind, 0)
+        size <= node_state.numa_free[node].amounts.get(kind, 0)
         for node, own in amounts.items()
         for kind, size in own.items()
     )
-    return replace(grant, amounts=amounts) if adds_up and fits else grant
+    return replace(allocation, amounts=amounts) if adds_up and fits else allocation
 
 
 def _broken(message: str) -> Refusal:

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from corelot.auction.order import Lots, lots
-from corelot.auction.strategy import OneNode, neighbourhood_for, sell
-from corelot.auction.types import Bidder, Item, Result
+from corelot.auction.order import Groups, ordered_groups_of
+from corelot.auction.strategy import OneNode, place_all, pod_filter_for
+from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.settings import Rules, Strategy
+from corelot.model.settings import AuctionConfig, StrategyName
 
-Auctioneer = Callable[[Lots, Sequence[Bidder], Rules], Result]
-
-
-def hold_auction(items: Iterable[Item], bidders: Sequence[Bidder], rules: Rules) -> Result:
-    return strategy_for(len(bidders), rules)(lots(items), bidders, rules)
+AuctionFunction = Callable[[Groups, Sequence[NodeInfo], AuctionConfig], AuctionResult]
 
 
-def strategy_for(nodes: int, rules: Rules) -> Auctioneer:
+def hold_auction(
+    items: Iterable[PendingInstance], node_infos: Sequence[NodeInfo], rules: AuctionConfig
+) -> AuctionResult:
+    return strategy_for(len(node_infos), rules)(ordered_groups_of(items), node_infos, rules)
+
+
+def strategy_for(nodes: int, rules: AuctionConfig) -> AuctionFunction:
     """NumPy is loaded here, and only for several nodes, so one machine's agent stays small.
 
     With one node there is no machine to save or to choose, so the strategies do the same.
     """
     if nodes <= 1:
         return _one_node if nodes else _no_nodes
-    if rules.strategy is Strategy.PACK:
+    if rules.strategy is StrategyName.PACK:
         from corelot.auction.pack.strategy import pack
 
         return pack
@@ -31,10 +33,16 @@ def strategy_for(nodes: int, rules: Rules) -> Auctioneer:
     return spread
 
 
-def _one_node(ordered: Lots, bidders: Sequence[Bidder], rules: Rules) -> Result:
-    return sell(ordered, OneNode(bidders[0]), bidders, rules, neighbourhood_for(ordered, bidders))
+def _one_node(
+    ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig
+) -> AuctionResult:
+    return place_all(
+        ordered, OneNode(node_infos[0]), node_infos, rules, pod_filter_for(ordered, node_infos)
+    )
 
 
-def _no_nodes(ordered: Lots, bidders: Sequence[Bidder], rules: Rules) -> Result:
+def _no_nodes(
+    ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig
+) -> AuctionResult:
     refusal = Refusal(Reason.NO_NODES, lambda: "there is no node to place it on")
-    return Result({}, {item.name: refusal for lot in ordered for item in lot}, {})
+    return AuctionResult({}, {item.name: refusal for lot in ordered for item in lot}, {})

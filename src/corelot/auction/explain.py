@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from corelot.auction.filters import fit, mismatch
 from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, Shares, ranks, shares_with
-from corelot.auction.strategy import banned, neighbourhood_for
-from corelot.auction.types import Bidder, Item, Result
+from corelot.auction.strategy import banned, pod_filter_for
+from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.workload import WorkloadType
 
 
@@ -26,57 +26,67 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Explanation:
     candidates: list[Candidate]
     """The nodes that would have taken it: the winner, then the others as `spread` ranks them."""
     refused: Counter[Reason]
 
 
-def replay_turn(
-    name: str, items: Mapping[str, Item], bidders: Sequence[Bidder], rules: Rules, result: Result
-) -> Turn:
+def explain_placement(
+    name: str,
+    items: Mapping[str, PendingInstance],
+    node_infos: Sequence[NodeInfo],
+    rules: AuctionConfig,
+    result: AuctionResult,
+) -> Explanation:
     workload = items[name].workload
     is_task = workload.type is WorkloadType.TASK
-    ledgers = {bidder.name: bidder.ledger for bidder in bidders}
-    starting = Counter({bidder.name: bidder.starting for bidder in bidders})
+    node_states = {node_info.name: node_info.node_state for node_info in node_infos}
+    starting = Counter({node_info.name: node_info.starting for node_info in node_infos})
     rivals = Counter(
-        {b.name: b.tasks if is_task else b.instances.get(workload.name, 0) for b in bidders}
+        {b.name: b.tasks if is_task else b.instances.get(workload.name, 0) for b in node_infos}
     )
-    around = neighbourhood_for([list(items.values())], bidders)
-    positions = {bidder.name: position for position, bidder in enumerate(bidders)}
-    for earlier, award in result.awards.items():
+    around = pod_filter_for([list(items.values())], node_infos)
+    positions = {node_info.name: position for position, node_info in enumerate(node_infos)}
+    for earlier, assignment in result.assignments.items():
         if earlier == name:
             break
         other = items[earlier].workload
-        ledgers[award.node] = ledgers[award.node].with_grant(earlier, award.grant)
-        starting[award.node] += 1
+        node_states[assignment.node] = node_states[assignment.node].with_allocation(
+            earlier, assignment.allocation
+        )
+        starting[assignment.node] += 1
         if around:
-            around.count(items[earlier].pod, positions[award.node], 1)
+            around.count(items[earlier].pod, positions[assignment.node], 1)
         if (other.type is WorkloadType.TASK) == is_task and (
             is_task or other.name == workload.name
         ):
-            rivals[award.node] += 1
+            rivals[assignment.node] += 1
     in_zone: Counter[str] = Counter()
-    for bidder in bidders if not is_task else ():
-        in_zone[bidder.traits.zone] += rivals[bidder.name]
-    turn, bans = Turn([], Counter()), around.bans(items[name]) if around else ()
-    for bidder, rank in zip(bidders, ranks(bidders), strict=True):
-        node, zone, ledger = bidder.name, bidder.traits.zone, ledgers[bidder.name]
+    for node_info in node_infos if not is_task else ():
+        in_zone[node_info.attributes.zone] += rivals[node_info.name]
+    turn, bans = Explanation([], Counter()), around.bans(items[name]) if around else ()
+    for node_info, rank in zip(node_infos, ranks(node_infos), strict=True):
+        node, zone, node_state = (
+            node_info.name,
+            node_info.attributes.zone,
+            node_states[node_info.name],
+        )
         answer = (
-            mismatch(node, bidder.traits, workload.needs)
+            mismatch(node, node_info.attributes, workload.constraints)
             or banned(bans, positions[node])
-            or fit(ledger, workload.request)
+            or fit(node_state, workload.request)
         )
         if isinstance(answer, Refusal):
             turn.refused[answer.reason] += 1
             continue
-        shares = shares_with(ledger, workload.request)
+        shares = shares_with(node_state, workload.request)
         score = sum(shares) / DIVISOR + starting[node] * rules.starting_weight
         score += rivals[node] * RIVAL_WEIGHT + (0 if is_task else rank * rules.first_fit_weight)
         candidate = Candidate(
             node, zone, in_zone[zone], rivals[node], starting[node], shares, score
         )
         turn.candidates.append(candidate)
-    winner = result.awards[name].node
+    winner = result.assignments[name].node
     turn.candidates.sort(key=lambda each: (each.node != winner, each.in_zone, each.score))
     return turn

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corelot.auction.filters import label
-from corelot.auction.types import Bidder
-from corelot.model.node_constraints import Needs, NodeTerms, Operator, Requirement, Taint
+from corelot.auction.types import NodeInfo
+from corelot.model.node_constraints import NodeConstraints, NodeTerms, Operator, Requirement, Taint
 from corelot.model.refusal import Reason
 from corelot.model.tsc import whole_khz
 
 Mask = NDArray[np.bool_]
 T = TypeVar("T", bound=Hashable)
 
-_CACHED_NEEDS = 1024
+_CACHED_CONSTRAINTS = 1024
 
 
 class Column(Generic[T]):
@@ -36,48 +36,52 @@ class Column(Generic[T]):
         return wanted[self.codes]
 
 
-class Matcher:
-    def __init__(self, bidders: Sequence[Bidder]) -> None:
-        self._bidders = bidders
-        self._systems = Column(bidder.traits.os for bidder in bidders)
-        self._taints = Column(bidder.traits.taints for bidder in bidders)
+class FilterMasks:
+    def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
+        self._node_infos = node_infos
+        self._systems = Column(node_info.attributes.os for node_info in node_infos)
+        self._taints = Column(node_info.attributes.taints for node_info in node_infos)
         self.column = cache(self._read_label)
-        self.steps = lru_cache(_CACHED_NEEDS)(self._steps)
+        self.steps = lru_cache(_CACHED_CONSTRAINTS)(self._steps)
 
-    def allowed(self, needs: Needs) -> Mask:
-        return self.steps(needs)[-1][1]
+    def allowed(self, constraints: NodeConstraints) -> Mask:
+        return self.steps(constraints)[-1][1]
 
-    def selected(self, needs: Needs) -> Mask:
-        return dict(self.steps(needs))[Reason.SELECTOR]
+    def selected(self, constraints: NodeConstraints) -> Mask:
+        return dict(self.steps(constraints))[Reason.SELECTOR]
 
-    def tolerated(self, needs: Needs) -> Mask:
+    def tolerated(self, constraints: NodeConstraints) -> Mask:
         def tolerates(taints: tuple[Taint, ...]) -> bool:
-            return all(any(each.covers(taint) for each in needs.tolerations) for taint in taints)
+            return all(
+                any(each.covers(taint) for each in constraints.tolerations) for taint in taints
+            )
 
         return self._taints.where(tolerates)
 
-    def _steps(self, needs: Needs) -> list[tuple[Reason, Mask]]:
+    def _steps(self, constraints: NodeConstraints) -> list[tuple[Reason, Mask]]:
         """Return the nodes that are still in after each check."""
-        system = self._systems.where(lambda found: needs.os in (None, found))
+        system = self._systems.where(lambda found: constraints.os in (None, found))
         selected = system.copy()
-        for key, value in needs.selector:
+        for key, value in constraints.selector:
             selected &= self.column(key).among([value])
-        if needs.terms is not None:
-            selected &= self._meeting(needs.terms)
-        allowed = selected & self.tolerated(needs)
+        if constraints.terms is not None:
+            selected &= self._meeting(constraints.terms)
+        allowed = selected & self.tolerated(constraints)
         steps = [(Reason.OS, system), (Reason.SELECTOR, selected), (Reason.TAINTS, allowed)]
-        if needs.agent:
-            allowed = allowed & np.array([bidder.traits.agent for bidder in self._bidders])
+        if constraints.agent:
+            allowed = allowed & np.array(
+                [node_info.attributes.agent for node_info in self._node_infos]
+            )
             steps.append((Reason.AGENT, allowed))
-        for terms in needs.volumes:
+        for terms in constraints.volumes:
             allowed = allowed & self._meeting(terms)
             steps.append((Reason.VOLUMES, allowed))
-        if needs.invtsc or needs.tsc_hz:
-            steps.append((Reason.TSC, allowed & self._giving(needs.tsc_hz)))
+        if constraints.invtsc or constraints.tsc_hz:
+            steps.append((Reason.TSC, allowed & self._giving(constraints.tsc_hz)))
         return steps
 
     def _meeting(self, terms: NodeTerms) -> Mask:
-        met = np.zeros(len(self._bidders), dtype=np.bool_)
+        met = np.zeros(len(self._node_infos), dtype=np.bool_)
         for term in filter(None, terms):
             met |= np.all([*map(self._holds, term)], axis=0)
         return met
@@ -89,7 +93,7 @@ class Matcher:
 
     @cached_property
     def _spans(self) -> NDArray[np.int64]:
-        spans = (b.traits.tsc.span if b.traits.tsc else range(0) for b in self._bidders)
+        spans = (b.attributes.tsc.span if b.attributes.tsc else range(0) for b in self._node_infos)
         return np.array([(span.start, span.stop) for span in spans], dtype=np.int64).T.copy()
 
     def _holds(self, requirement: Requirement) -> Mask:
@@ -101,5 +105,5 @@ class Matcher:
 
     def _read_label(self, key: str | None) -> Column[str | None]:
         return Column(
-            b.name if key is None else label(b.name, b.traits, key) for b in self._bidders
+            b.name if key is None else label(b.name, b.attributes, key) for b in self._node_infos
         )

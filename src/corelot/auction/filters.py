@@ -1,100 +1,102 @@
 """Whether one node takes one instance. Every strategy ends by asking this."""
 
 from corelot.allocate.admission import admit, resizable, resize
-from corelot.allocate.node_state import Grant, Ledger
-from corelot.model.node import HOSTNAME_LABEL, Traits
-from corelot.model.node_constraints import Needs, NodeTerms, Requirement, Taint
+from corelot.allocate.node_state import Allocation, NodeState
+from corelot.model.node import HOSTNAME_LABEL, NodeAttributes
+from corelot.model.node_constraints import NodeConstraints, NodeTerms, Requirement, Taint
 from corelot.model.quantity import MILLI, format_millicores
 from corelot.model.refusal import Reason, Refusal, counted
 from corelot.model.tsc import Tsc, format_rate, whole_khz
 from corelot.model.workload import Qos, Request
 
 
-def mismatch(node: str, traits: Traits, needs: Needs) -> Refusal | None:
+def mismatch(node: str, attributes: NodeAttributes, constraints: NodeConstraints) -> Refusal | None:
     """Return why a node can never take the workload, whatever room it has."""
-    if needs.unsupported:
-        return unsupported(needs)
-    if needs.os and needs.os is not traits.os:
-        return Refusal(Reason.OS, lambda: f"needs {needs.os}; the machine runs {traits.os}")
-    for key, value in needs.selector:
-        if (found := label(node, traits, key)) != value:
+    if constraints.unsupported:
+        return unsupported(constraints)
+    if constraints.os and constraints.os is not attributes.os:
+        return Refusal(
+            Reason.OS, lambda: f"needs {constraints.os}; the machine runs {attributes.os}"
+        )
+    for key, value in constraints.selector:
+        if (found := label(node, attributes, key)) != value:
             return _wrong_label(key, value, found)
-    if needs.terms is not None and not _meets(node, traits, needs.terms):
-        return _no_term_met(needs.terms)
-    for taint in traits.taints:
-        if not any(toleration.covers(taint) for toleration in needs.tolerations):
+    if constraints.terms is not None and not _meets(node, attributes, constraints.terms):
+        return _no_term_met(constraints.terms)
+    for taint in attributes.taints:
+        if not any(toleration.covers(taint) for toleration in constraints.tolerations):
             return _not_tolerated(taint)
-    return _lacks(node, traits, needs)
+    return _lacks(node, attributes, constraints)
 
 
-def _lacks(node: str, traits: Traits, needs: Needs) -> Refusal | None:
-    if needs.agent and not traits.agent:
+def _lacks(node: str, attributes: NodeAttributes, constraints: NodeConstraints) -> Refusal | None:
+    if constraints.agent and not attributes.agent:
         return Refusal(Reason.AGENT, lambda: "needs pinning; no corelot agent enforces there")
-    if unmet := [terms for terms in needs.volumes if not _meets(node, traits, terms)]:
+    if unmet := [terms for terms in constraints.volumes if not _meets(node, attributes, terms)]:
         return Refusal(
             Reason.VOLUMES, lambda: f"has a volume that {_no_term_met(unmet[0]).message}"
         )
-    if (needs.invtsc or needs.tsc_hz) and not keeps_time(traits.tsc, needs):
-        return Refusal(Reason.TSC, lambda: explain_rate(traits.tsc, needs.tsc_hz))
+    if (constraints.invtsc or constraints.tsc_hz) and not supports_tsc(attributes.tsc, constraints):
+        return Refusal(Reason.TSC, lambda: explain_rate(attributes.tsc, constraints.tsc_hz))
     return None
 
 
-def keeps_time(tsc: Tsc | None, needs: Needs) -> bool:
-    if needs.tsc_hz:
-        return tsc is not None and tsc.starts(needs.tsc_hz)
-    return tsc is not None or not needs.invtsc
+def supports_tsc(tsc: Tsc | None, constraints: NodeConstraints) -> bool:
+    if constraints.tsc_hz:
+        return tsc is not None and tsc.starts(constraints.tsc_hz)
+    return tsc is not None or not constraints.invtsc
 
 
-def unsupported(needs: Needs) -> Refusal:
-    fields = ", ".join(needs.unsupported)
+def unsupported(constraints: NodeConstraints) -> Refusal:
+    fields = ", ".join(constraints.unsupported)
     return Refusal(Reason.UNSUPPORTED, lambda: f"corelot cannot evaluate {fields}")
 
 
-def label(node: str, traits: Traits, key: str) -> str | None:
-    return traits.labels.get(key, node if key == HOSTNAME_LABEL else None)
+def label(node: str, attributes: NodeAttributes, key: str) -> str | None:
+    return attributes.labels.get(key, node if key == HOSTNAME_LABEL else None)
 
 
-def fit(ledger: Ledger, request: Request) -> Grant | Refusal:
-    return beyond_headroom(ledger, request) or admit(ledger, request)
+def fit(node_state: NodeState, request: Request) -> Allocation | Refusal:
+    return beyond_headroom(node_state, request) or admit(node_state, request)
 
 
-def regrant_for(ledger: Ledger, name: str, request: Request) -> Grant | Refusal:
+def readmit_for(node_state: NodeState, name: str, request: Request) -> Allocation | Refusal:
     """Fit a new request of a placed instance: where it is, unless that takes a new place."""
-    old = ledger.grants[name]
+    old = node_state.allocations[name]
     if request == old.request:
         return old
     if not resizable(old.request, request):
-        return fit(ledger.without(name), request)
+        return fit(node_state.without(name), request)
     grows = request.millicores > old.request.millicores
-    refusal = beyond_headroom(ledger.without(name), request) if grows else None
-    return refusal or resize(ledger, name, request)
+    refusal = beyond_headroom(node_state.without(name), request) if grows else None
+    return refusal or resize(node_state, name, request)
 
 
-def headroom(ledger: Ledger) -> int:
+def headroom(node_state: NodeState) -> int:
     """Return the millicores that reclaimed work may request of a node in all."""
-    return max(len(ledger.reclaimable) * MILLI - ledger.withheld, 0)
+    return max(len(node_state.reclaimable) * MILLI - node_state.withheld, 0)
 
 
-def beyond_headroom(ledger: Ledger, request: Request) -> Refusal | None:
+def beyond_headroom(node_state: NodeState, request: Request) -> Refusal | None:
     if request.qos is not Qos.RECLAIMED or not request.millicores:
         return None
-    if ledger.reclaimed + request.millicores <= headroom(ledger):
+    if node_state.reclaimed + request.millicores <= headroom(node_state):
         return None
 
     def explain() -> str:
-        spare = " to spare" if ledger.withheld else ""
+        spare = " to spare" if node_state.withheld else ""
         return (
             f"needs {counted(format_millicores(request.millicores), 'CPU')} of headroom; "
-            f"the reclaim pool has {format_millicores(headroom(ledger))}{spare}, "
-            f"and other reclaimed work requests {format_millicores(ledger.reclaimed)}"
+            f"the reclaim pool has {format_millicores(headroom(node_state))}{spare}, "
+            f"and other reclaimed work requests {format_millicores(node_state.reclaimed)}"
         )
 
     return Refusal(Reason.HEADROOM, explain)
 
 
-def _meets(node: str, traits: Traits, terms: NodeTerms) -> bool:
+def _meets(node: str, attributes: NodeAttributes, terms: NodeTerms) -> bool:
     def holds(each: Requirement) -> bool:
-        return each.holds_for(node if each.key is None else label(node, traits, each.key))
+        return each.holds_for(node if each.key is None else label(node, attributes, each.key))
 
     return any(term and all(map(holds, term)) for term in terms)
 

@@ -5,29 +5,29 @@ from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 
-from corelot.auction.types import Item
+from corelot.auction.types import PendingInstance
 from corelot.model.workload import Qos, Workload, WorkloadType
 
-Lots = list[list[Item]]
+Groups = list[list[PendingInstance]]
 _Class = tuple[bool, int, bool, int, int, bool]
 
 _memory = attrgetter("workload.request.memory")
 _FIXTURE, _FIRST_INSTANCE, _TASK, _OTHER_INSTANCE = range(4)
 
 
-def lots(items: Iterable[Item]) -> Lots:
+def ordered_groups_of(items: Iterable[PendingInstance]) -> Groups:
     """Put the items in order, as lots that are placed whole: a gang, or a single item.
 
     Of two items with one name the first is kept. Equals stay in the order of submission.
     """
     seen: set[str] = set()
-    classes: defaultdict[_Class, list[Item]] = defaultdict(list)
+    classes: defaultdict[_Class, list[PendingInstance]] = defaultdict(list)
     for item in items:
         if item.name not in seen:
             seen.add(item.name)
             classes[_class_of(item)].append(item)
-    found: Lots = []
-    gangs: dict[str, list[Item]] = {}
+    found: Groups = []
+    gangs: dict[str, list[PendingInstance]] = {}
     largest_first = (sorted(classes[each], key=_memory, reverse=True) for each in sorted(classes))
     for item in chain.from_iterable(largest_first):
         if not item.workload.gang:
@@ -44,16 +44,16 @@ def rank(workload: Workload) -> tuple[bool, int]:
     return workload.request.qos is Qos.RECLAIMED, -workload.priority
 
 
-def _class_of(item: Item) -> _Class:
+def _class_of(item: PendingInstance) -> _Class:
     """Every service gets one instance before any gets a second."""
     workload = item.workload
-    if item.fixture:  # It has only the one node to go to.
+    if item.node_bound:  # It has only the one node to go to.
         group, index = _FIXTURE, 0
     elif workload.type is WorkloadType.TASK:
         group, index = _TASK, 0
     else:
         group, index = (_OTHER_INSTANCE if item.index else _FIRST_INSTANCE), item.index
     # Work that could go anywhere must not take the only CPUs, or NUMA node, that another can use.
-    site = workload.request.site
-    has_choice = not item.fixture and not (site and site.cpus)
-    return *rank(workload), has_choice, group, index, site is None
+    explicit = workload.request.explicit
+    has_choice = not item.node_bound and not (explicit and explicit.cpus)
+    return *rank(workload), has_choice, group, index, explicit is None

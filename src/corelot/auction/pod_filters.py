@@ -7,10 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corelot.auction.filter_masks import Mask, Matcher
-from corelot.auction.types import Bidder, Item
-from corelot.model.node_constraints import Needs
-from corelot.model.pod_constraints import ANY_ADDRESS, HostPort, Kin, Persona, Spread, Term
+from corelot.auction.filter_masks import FilterMasks, Mask
+from corelot.auction.types import NodeInfo, PendingInstance
+from corelot.model.node_constraints import NodeConstraints
+from corelot.model.pod_constraints import (
+    ANY_ADDRESS,
+    HostPort,
+    PodAffinityTerm,
+    PodIdentity,
+    PodSelector,
+    TopologySpread,
+)
 from corelot.model.refusal import Reason, counted
 from corelot.model.selectors import SelectorIndex, fixed_labels
 
@@ -18,7 +25,7 @@ _Counts = NDArray[np.int64]
 _ByNode = Counter[int]
 
 
-class Ban(NamedTuple):
+class FilterResult(NamedTuple):
     reason: Reason
     allowed: Mask
     explain: Callable[[int], str]
@@ -28,30 +35,32 @@ class Ban(NamedTuple):
 class _Group(NamedTuple):
     """The pods that are all of these kin."""
 
-    kin: tuple[Kin, ...]
+    pod_selector: tuple[PodSelector, ...]
     lasting: bool = False
     """Only those that are not terminating."""
 
-    def includes(self, pod: Persona) -> bool:
-        return not (self.lasting and pod.terminating) and all(k.includes(pod) for k in self.kin)
+    def includes(self, pod: PodIdentity) -> bool:
+        return not (self.lasting and pod.terminating) and all(
+            k.includes(pod) for k in self.pod_selector
+        )
 
 
-class Neighbourhood:
-    def __init__(self, bidders: Sequence[Bidder]) -> None:
-        self._size, self._matcher = len(bidders), Matcher(bidders)
-        self._pods: dict[Persona, _ByNode] = {}
-        self._with_label: defaultdict[tuple[str, str], list[Persona]] = defaultdict(list)
+class PodFilter:
+    def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
+        self._size, self._matcher = len(node_infos), FilterMasks(node_infos)
+        self._pods: dict[PodIdentity, _ByNode] = {}
+        self._with_label: defaultdict[tuple[str, str], list[PodIdentity]] = defaultdict(list)
         self._ports: defaultdict[tuple[int, str], dict[str, _ByNode]] = defaultdict(dict)
         self._claims: Counter[str] = Counter()
-        self._averse: dict[Term, _ByNode] = {}
-        self._aversions: SelectorIndex[Term] = SelectorIndex()
+        self._averse: dict[PodAffinityTerm, _ByNode] = {}
+        self._anti_affinity: SelectorIndex[PodAffinityTerm] = SelectorIndex()
         self._members: dict[_Group, _ByNode] = {}
         self._groups: SelectorIndex[_Group] = SelectorIndex()
-        for node, bidder in enumerate(bidders):
-            for pod in bidder.pods:
+        for node, node_info in enumerate(node_infos):
+            for pod in node_info.pods:
                 self.count(pod, node, 1)
 
-    def count(self, pod: Persona | None, node: int, change: int) -> None:
+    def count(self, pod: PodIdentity | None, node: int, change: int) -> None:
         if pod is None:
             return
         if pod not in self._pods:
@@ -62,59 +71,70 @@ class Neighbourhood:
         for group in self._groups.selecting(pod.label_map):
             if group.includes(pod):
                 self._members[group][node] += change
-        for port in pod.ties.ports:
+        for port in pod.pod_constraints.ports:
             by_address = self._ports[port.number, port.protocol]
             by_address.setdefault(port.address, Counter())[node] += change
-        for claim in pod.ties.sole_claims:
+        for claim in pod.pod_constraints.sole_claims:
             self._claims[claim] += change
-        for term in pod.ties.aversions:
-            if term.kin.selector is not None and term not in self._averse:
-                self._aversions.add(term.kin.selector, term)
+        for term in pod.pod_constraints.anti_affinity:
+            if term.pod_selector.selector is not None and term not in self._averse:
+                self._anti_affinity.add(term.pod_selector.selector, term)
             self._averse.setdefault(term, Counter())[node] += change
 
-    def bans(self, item: Item) -> list[Ban]:
+    def bans(self, item: PendingInstance) -> list[FilterResult]:
         if (pod := item.pod) is None:
             return []
-        ties = pod.ties
+        pod_constraints = pod.pod_constraints
         bans = [
-            *map(self._for_port, ties.ports),
-            *(self._for_claim(claim) for claim in ties.sole_claims if self._claims[claim]),
-            *(self._for_spread(each, pod, item.workload.needs) for each in ties.spreads),
-            *self._for_attractions(pod),
-            *(self._for_aversion(term) for term in ties.aversions),
+            *map(self._for_port, pod_constraints.ports),
+            *(
+                self._for_claim(claim)
+                for claim in pod_constraints.sole_claims
+                if self._claims[claim]
+            ),
+            *(
+                self._for_spread(each, pod, item.workload.constraints)
+                for each in pod_constraints.spreads
+            ),
+            *self._for_affinity(pod),
+            *(self._for_anti_affinity(term) for term in pod_constraints.anti_affinity),
             *(
                 self._against(term)
-                for term in self._aversions.selecting(pod.label_map)
-                if term.kin.includes(pod)
+                for term in self._anti_affinity.selecting(pod.label_map)
+                if term.pod_selector.includes(pod)
             ),
         ]
         return [ban for ban in bans if not ban.allowed.all()]
 
-    def _for_port(self, port: HostPort) -> Ban:
+    def _for_port(self, port: HostPort) -> FilterResult:
         users = self._ports[port.number, port.protocol].items()
         clashing = (
             on for at, on in users if at == port.address or ANY_ADDRESS in (at, port.address)
         )
         message = f"needs host port {port.number}/{port.protocol}, which is taken"
-        return Ban(Reason.PORTS, self._per_node(clashing) == 0, _saying(message))
+        return FilterResult(Reason.PORTS, self._per_node(clashing) == 0, _saying(message))
 
-    def _for_claim(self, claim: str) -> Ban:
+    def _for_claim(self, claim: str) -> FilterResult:
         message = f"needs the ReadWriteOncePod claim {claim}, which another pod has"
-        return Ban(Reason.VOLUMES, np.zeros(self._size, dtype=np.bool_), _saying(message))
+        return FilterResult(Reason.VOLUMES, np.zeros(self._size, dtype=np.bool_), _saying(message))
 
-    def _for_spread(self, spread: Spread, pod: Persona, needs: Needs) -> Ban:
-        matcher, key, kin = self._matcher, spread.term.key, spread.term.kin
-        eligible = np.logical_and.reduce([self._has(each.term.key) for each in pod.ties.spreads])
-        if spread.heeds_affinity:
-            eligible = eligible & matcher.selected(needs)
-        if spread.heeds_taints:
-            eligible = eligible & matcher.tolerated(needs)
+    def _for_spread(
+        self, spread: TopologySpread, pod: PodIdentity, constraints: NodeConstraints
+    ) -> FilterResult:
+        matcher, key, pod_selector = self._matcher, spread.term.key, spread.term.pod_selector
+        eligible = np.logical_and.reduce(
+            [self._has(each.term.key) for each in pod.pod_constraints.spreads]
+        )
+        if spread.honours_affinity:
+            eligible = eligible & matcher.selected(constraints)
+        if spread.honours_taints:
+            eligible = eligible & matcher.tolerated(constraints)
         # An empty selector counts no pod, though it selects the newcomer.
-        lasting = self._census(_Group((kin,), lasting=True)) * bool(kin.selector)
+        lasting = self._census(_Group((pod_selector,), lasting=True)) * bool(pod_selector.selector)
         counts = self._per_domain(key, lasting * eligible)
         domains = len(np.unique(matcher.column(key).codes[eligible]))
         fewest = int(counts[eligible].min()) if domains >= max(spread.min_domains, 1) else 0
-        allowed = self._has(key) & (counts + kin.includes(pod) - fewest <= spread.max_skew)
+        allowed = self._has(key) & (counts + pod_selector.includes(pod) - fewest <= spread.max_skew)
 
         def explain(node: int) -> str:
             if not self._has(key)[node]:
@@ -124,36 +144,38 @@ class Neighbourhood:
                 f"{counted(int(counts[node]), 'such pod')}, and the emptiest counts as {fewest}"
             )
 
-        return Ban(Reason.SPREAD, allowed, explain)
+        return FilterResult(Reason.SPREAD, allowed, explain)
 
-    def _for_attractions(self, pod: Persona) -> Iterator[Ban]:
+    def _for_affinity(self, pod: PodIdentity) -> Iterator[FilterResult]:
         """Only a pod that meets all the terms counts for any of them."""
-        if not (terms := pod.ties.attractions):
+        if not (terms := pod.pod_constraints.affinity):
             return
-        friends = self._census(group := _Group(tuple(term.kin for term in terms)))
+        friends = self._census(group := _Group(tuple(term.pod_selector for term in terms)))
         near = [self._per_domain(term.key, friends) > 0 for term in terms]
         is_first = group.includes(pod) and not np.any(near)
         for term, allowed in zip(terms, near, strict=True):
-            message = f"needs a pod with {term.kin} in the same {term.key}"
-            yield Ban(
+            message = f"needs a pod with {term.pod_selector} in the same {term.key}"
+            yield FilterResult(
                 Reason.AFFINITY, self._has(term.key) if is_first else allowed, _saying(message)
             )
 
-    def _for_aversion(self, term: Term) -> Ban:
-        foes = self._census(_Group((term.kin,)))
-        message = f"avoids pods with {term.kin}, and there is one in the same {term.key}"
-        return Ban(Reason.AFFINITY, self._per_domain(term.key, foes) == 0, _saying(message))
+    def _for_anti_affinity(self, term: PodAffinityTerm) -> FilterResult:
+        foes = self._census(_Group((term.pod_selector,)))
+        message = f"avoids pods with {term.pod_selector}, and there is one in the same {term.key}"
+        return FilterResult(
+            Reason.AFFINITY, self._per_domain(term.key, foes) == 0, _saying(message)
+        )
 
-    def _against(self, term: Term) -> Ban:
+    def _against(self, term: PodAffinityTerm) -> FilterResult:
         allowed = self._per_domain(term.key, self._per_node([self._averse[term]])) == 0
-        message = f"a pod in the same {term.key} keeps away pods with {term.kin}"
-        return Ban(Reason.AFFINITY, allowed, _saying(message))
+        message = f"a pod in the same {term.key} keeps away pods with {term.pod_selector}"
+        return FilterResult(Reason.AFFINITY, allowed, _saying(message))
 
     def _census(self, group: _Group) -> _Counts:
         """A group is counted when it is first asked for, and then kept up to date."""
         if group not in self._members:
             members = self._members[group] = Counter[int]()
-            selector = group.kin[0].selector or ()
+            selector = group.pod_selector[0].selector or ()
             having = [self._with_label.get(each, []) for each in fixed_labels(selector).items()]
             for pod in filter(group.includes, min(having, key=len) if having else self._pods):
                 members.update(self._pods[pod])

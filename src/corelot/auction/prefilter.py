@@ -9,46 +9,50 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import millicores_for, offered
 from corelot.allocate.wording import reason_for
 from corelot.auction import site_measures
 from corelot.auction.filters import headroom
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason
-from corelot.model.workload import NumaPolicy, Qos, Request, Site
+from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
 
 Floats = NDArray[np.float64]
-Measure = Callable[[Ledger], float | list[int]]
+Measure = Callable[[NodeState], float | list[int]]
 
 
 class _Gauge:
     """One measure of every node, read again only for the nodes that changed since."""
 
-    def __init__(self, ledgers: Sequence[Ledger], changes: list[int], measure: Measure) -> None:
-        self._ledgers, self._changes, self._measure = ledgers, changes, measure
+    def __init__(
+        self, node_states: Sequence[NodeState], changes: list[int], measure: Measure
+    ) -> None:
+        self._node_states, self._changes, self._measure = node_states, changes, measure
         self._seen = len(changes)
         # Nodes last, so that each NUMA node's row is contiguous.
-        self._values = np.array([measure(ledger) for ledger in ledgers], dtype=np.float64).T.copy()
+        self._values = np.array(
+            [measure(node_state) for node_state in node_states], dtype=np.float64
+        ).T.copy()
 
     def read(self) -> Floats:
         if self._seen < len(self._changes):
             for node in set(self._changes[self._seen :]):
-                self._values[..., node] = self._measure(self._ledgers[node])
+                self._values[..., node] = self._measure(self._node_states[node])
             self._seen = len(self._changes)
         return self._values
 
 
-class Room:
-    def __init__(self, ledgers: Sequence[Ledger], changes: list[int]) -> None:
-        """`changes` gets a node's position appended whenever its ledger is replaced."""
-        self._ledgers, self._changes = ledgers, changes
-        self._most_cells = max(len(ledger.cells) for ledger in ledgers)
+class ResourcePrefilter:
+    def __init__(self, node_states: Sequence[NodeState], changes: list[int]) -> None:
+        """`changes` gets a node's position appended whenever its node state is replaced."""
+        self._node_states, self._changes = node_states, changes
+        self._most_cells = max(len(node_state.numa_free) for node_state in node_states)
         self._gauges: dict[object, _Gauge] = {}
         self._when_empty: dict[object, Floats] = {}
 
     def may_fit(self, request: Request) -> NDArray[np.bool_]:
-        fits = np.ones(len(self._ledgers), dtype=np.bool_)
+        fits = np.ones(len(self._node_states), dtype=np.bool_)
         for _, has, need in self._demands(request):
             fits &= has >= need
         if _chooses_nodes(request):
@@ -57,8 +61,8 @@ class Room:
 
     def could_ever_fit(self, request: Request) -> NDArray[np.bool_]:
         """Return the nodes that have its device, and the amounts when they are empty."""
-        fits = np.ones(len(self._ledgers), dtype=np.bool_)
-        if request.site:
+        fits = np.ones(len(self._node_states), dtype=np.bool_)
+        if request.explicit:
             fits &= self._passing(Reason.DEVICE, request) > 0
         for name, amount in request.amounts.items():
             fits &= self._read_empty(("amount", name), _amount(name)) >= float(amount)
@@ -68,7 +72,8 @@ class Room:
         """Return the nodes with any CPU that can have a power profile."""
         return (
             self._read_empty(
-                (Reason.POWER, profile), lambda ledger: len(offered(ledger.capacity, profile).able)
+                (Reason.POWER, profile),
+                lambda node_state: len(offered(node_state.allocatable, profile).able),
             )
             > 0
         )
@@ -81,61 +86,67 @@ class Room:
             yield Reason.NUMA, self._numa_coverage(request)
 
     def _demands(self, request: Request) -> Iterator[tuple[Reason, Floats, float]]:
-        site, isolated = request.site, request.isolated
+        explicit, isolated = request.explicit, request.isolated
         if request.qos is Qos.RECLAIMED and request.millicores:
             yield Reason.HEADROOM, self._read(Reason.HEADROOM, _headroom), request.millicores
-        if site:
-            yield from self._for_the_site(request, site)
+        if explicit:
+            yield from self._for_the_site(request, explicit)
         if (profile := request.power) and not isolated:
             measure: Measure = partial(millicores_for, name=profile)
             yield Reason.POWER, self._read((Reason.POWER, profile), measure), request.millicores
         if request.qos is not Qos.RECLAIMED and not isolated:
             # Half a millicore stands for a request of none, which still needs an open CPU.
-            measure = _for_vcpus if request.emulator else _CPU[request.qos]
+            measure = _for_vcpus if request.pins_vcpus else _CPU[request.qos]
             yield Reason.CPU, self._read(measure, measure), request.millicores or 0.5
         for name, amount in request.amounts.items():
             yield reason_for(name), self._read(("amount", name), _amount(name)), float(amount)
-        if site and (site.near or site.numa_nodes):
-            yield from self._on_its_nodes(request, site)
+        if explicit and (explicit.near or explicit.numa_nodes):
+            yield from self._on_its_nodes(request, explicit)
 
-    def _for_the_site(self, request: Request, site: Site) -> Iterator[tuple[Reason, Floats, float]]:
+    def _for_the_site(
+        self, request: Request, explicit: ExplicitPlacement
+    ) -> Iterator[tuple[Reason, Floats, float]]:
         for reason in (Reason.DEVICE, Reason.NUMA):
             yield reason, self._passing(reason, request), 1
-        if site.cpus:
-            measure: Measure = partial(site_measures.has_named_cpus, request, site)
-            yield Reason.CPU, self._read((site, request.whole_cores), measure), 1
-        for profile in dict.fromkeys((request.power, "")) if site.isolated else ():
+        if explicit.cpus:
+            measure: Measure = partial(site_measures.has_named_cpus, request, explicit)
+            yield Reason.CPU, self._read((explicit, request.whole_cores), measure), 1
+        for profile in dict.fromkeys((request.power, "")) if explicit.isolated else ():
             measure = partial(site_measures.isolated_millicores, profile)
             has = self._read(("isolated", profile), measure)
             yield Reason.POWER if profile else Reason.CPU, has, request.millicores
 
     def _passing(self, reason: Reason, request: Request) -> Floats:
         measure = partial(site_measures.passes, reason, request)
-        return self._read_empty((reason, request.site, request.numa), measure)
+        return self._read_empty((reason, request.explicit, request.numa), measure)
 
-    def _on_its_nodes(self, request: Request, site: Site) -> Iterator[tuple[Reason, Floats, float]]:
+    def _on_its_nodes(
+        self, request: Request, explicit: ExplicitPlacement
+    ) -> Iterator[tuple[Reason, Floats, float]]:
         if request.qos is not Qos.RECLAIMED and request.millicores:
-            measure: Measure = partial(site_measures.millicores_on_nodes, site)
-            yield Reason.NUMA, self._read(site, measure), request.millicores
+            measure: Measure = partial(site_measures.millicores_on_nodes, explicit)
+            yield Reason.NUMA, self._read(explicit, measure), request.millicores
         for name, amount in request.numa_amounts.items():
-            measure = partial(site_measures.amount_on_nodes, site, name)
-            yield Reason.NUMA, self._read((site, name), measure), float(amount)
+            measure = partial(site_measures.amount_on_nodes, explicit, name)
+            yield Reason.NUMA, self._read((explicit, name), measure), float(amount)
 
     def _numa_coverage(self, request: Request) -> Floats:
         """Judge the best NUMA node, or the best few where no single one could hold the request."""
-        needs: list[tuple[object, Measure, int]] = [
+        constraints: list[tuple[object, Measure, int]] = [
             (("cell", name), self._padded(_cell_amounts(name)), amount)
             for name, amount in request.numa_amounts.items()
         ]
         if request.qos is not Qos.RECLAIMED and request.millicores:
             kind = request.whole_cores, request.numa
-            needs.append((kind, self._padded(_cell_millicores(*kind)), request.millicores))
-        if not needs:
-            return np.ones(len(self._ledgers))
+            constraints.append((kind, self._padded(_cell_millicores(*kind)), request.millicores))
+        if not constraints:
+            return np.ones(len(self._node_states))
         usable = self._read_empty("usable", self._padded(_usable_cells))
-        now = np.array([self._read(key, measure) for key, measure, _ in needs])
-        empty = np.array([self._read_empty(key, measure) for key, measure, _ in needs]) * usable
-        need = np.array([amount for *_, amount in needs], dtype=np.float64).reshape(-1, 1, 1)
+        now = np.array([self._read(key, measure) for key, measure, _ in constraints])
+        empty = (
+            np.array([self._read_empty(key, measure) for key, measure, _ in constraints]) * usable
+        )
+        need = np.array([amount for *_, amount in constraints], dtype=np.float64).reshape(-1, 1, 1)
         coverage: Floats = (now / need).min(axis=0).max(axis=0)
         if len(wide := np.flatnonzero((empty / need).min(axis=0).max(axis=0) < 1)):
             coverage[wide] = _wide_coverage(now[..., wide], empty[..., wide], need)
@@ -143,22 +154,24 @@ class Room:
 
     def _read(self, key: object, measure: Measure) -> Floats:
         if key not in self._gauges:
-            self._gauges[key] = _Gauge(self._ledgers, self._changes, measure)
+            self._gauges[key] = _Gauge(self._node_states, self._changes, measure)
         return self._gauges[key].read()
 
     def _read_empty(self, key: object, measure: Measure) -> Floats:
         if key not in self._when_empty:
-            empties = [Ledger.empty(ledger.capacity) for ledger in self._ledgers]
+            empties = [NodeState.empty(node_state.allocatable) for node_state in self._node_states]
             self._when_empty[key] = _Gauge(empties, [], measure).read()
         return self._when_empty[key]
 
-    def _padded(self, measure: Callable[[Ledger], list[int]]) -> Measure:
-        return lambda ledger: measure(ledger) + [0] * (self._most_cells - len(ledger.cells))
+    def _padded(self, measure: Callable[[NodeState], list[int]]) -> Measure:
+        return lambda node_state: (
+            measure(node_state) + [0] * (self._most_cells - len(node_state.numa_free))
+        )
 
 
 def _chooses_nodes(request: Request) -> bool:
     """Tell whether it is bound to whichever NUMA nodes have the room, and ordinary CPUs there."""
-    return request.numa is not NumaPolicy.ANY and not request.site
+    return request.numa is not NumaPolicy.ANY and not request.explicit
 
 
 def _wide_coverage(now: Floats, empty: Floats, need: Floats) -> Floats:
@@ -172,41 +185,53 @@ def _wide_coverage(now: Floats, empty: Floats, need: Floats) -> Floats:
     return found
 
 
-def _headroom(ledger: Ledger) -> int:
-    return headroom(ledger) - ledger.reclaimed
+def _headroom(node_state: NodeState) -> int:
+    return headroom(node_state) - node_state.reclaimed
 
 
-def _for_shared(ledger: Ledger) -> float:
-    return max(ledger.free_millicores, 0.5) if ledger.open else 0
+def _for_shared(node_state: NodeState) -> float:
+    return max(node_state.free_millicores, 0.5) if node_state.unallocated else 0
 
 
-def _for_vcpus(ledger: Ledger) -> int:
-    return (len(ledger.open) - max(ledger.demand.floor, 1)) * MILLI
+def _for_vcpus(node_state: NodeState) -> int:
+    return (len(node_state.unallocated) - max(node_state.demand.floor, 1)) * MILLI
 
 
 _CPU: dict[Qos, Measure] = {
-    Qos.DEDICATED: lambda ledger: (len(ledger.open) - ledger.demand.floor) * MILLI,
+    Qos.DEDICATED: lambda node_state: (
+        (len(node_state.unallocated) - node_state.demand.floor) * MILLI
+    ),
     Qos.SHARED: _for_shared,
-    Qos.SYSTEM: lambda ledger: np.inf if ledger.capacity.reserved else _for_shared(ledger),
+    Qos.SYSTEM: lambda node_state: (
+        np.inf if node_state.allocatable.reserved else _for_shared(node_state)
+    ),
 }
 
 
 def _amount(name: str) -> Measure:
-    return lambda ledger: ledger.amounts.get(name, 0)
+    return lambda node_state: node_state.amounts.get(name, 0)
 
 
-def _cell_amounts(name: str) -> Callable[[Ledger], list[int]]:
-    return lambda ledger: [room.amounts.get(name, 0) for room in ledger.cells.values()]
+def _cell_amounts(name: str) -> Callable[[NodeState], list[int]]:
+    return lambda node_state: [room.amounts.get(name, 0) for room in node_state.numa_free.values()]
 
 
-def _cell_millicores(whole_cores: bool, policy: NumaPolicy) -> Callable[[Ledger], list[int]]:
-    def measure(ledger: Ledger) -> list[int]:
-        capacity, found = ledger.capacity, []
-        usable = capacity.topology.whole_cores(ledger.open) if whole_cores else ledger.open
-        for cell, room in zip(capacity.cells.values(), ledger.cells.values(), strict=True):
-            free = (cell.cpus.mask & ledger.open.mask).bit_count() * MILLI - room.demand.millicores
+def _cell_millicores(whole_cores: bool, policy: NumaPolicy) -> Callable[[NodeState], list[int]]:
+    def measure(node_state: NodeState) -> list[int]:
+        allocatable, found = node_state.allocatable, []
+        usable = (
+            allocatable.topology.whole_cores(node_state.unallocated)
+            if whole_cores
+            else node_state.unallocated
+        )
+        for cell, room in zip(
+            allocatable.numa.values(), node_state.numa_free.values(), strict=True
+        ):
+            free = (
+                cell.cpus.mask & node_state.unallocated.mask
+            ).bit_count() * MILLI - room.demand.millicores
             in_use = policy is NumaPolicy.EXCLUSIVE and (
-                room.tenants or not cell.cpus <= ledger.open
+                room.tenants or not cell.cpus <= node_state.unallocated
             )
             found.append(
                 0 if in_use else min(free, (cell.cpus.mask & usable.mask).bit_count() * MILLI)
@@ -216,6 +241,8 @@ def _cell_millicores(whole_cores: bool, policy: NumaPolicy) -> Callable[[Ledger]
     return measure
 
 
-def _usable_cells(ledger: Ledger) -> list[int]:
-    capacity = ledger.capacity
-    return [bool(cell.cpus) and n in capacity.memory_nodes for n, cell in capacity.cells.items()]
+def _usable_cells(node_state: NodeState) -> list[int]:
+    allocatable = node_state.allocatable
+    return [
+        bool(cell.cpus) and n in allocatable.memory_nodes for n, cell in allocatable.numa.items()
+    ]

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from corelot.allocate.node_state import Grant
-from corelot.auction.filter_masks import Matcher
+from corelot.allocate.node_state import Allocation
+from corelot.auction.filter_masks import FilterMasks
 from corelot.auction.filters import fit, mismatch, unsupported
-from corelot.auction.pod_filters import Ban
-from corelot.auction.prefilter import Floats, Room
+from corelot.auction.pod_filters import FilterResult
+from corelot.auction.prefilter import Floats, ResourcePrefilter
 from corelot.auction.strategy import banned
-from corelot.auction.types import Bidder, Item, Verdict
-from corelot.model.node_constraints import Needs
+from corelot.auction.types import NodeInfo, PendingInstance, Unschedulable
+from corelot.model.node_constraints import NodeConstraints
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import NumaPolicy, Qos, Request
 
@@ -34,27 +34,27 @@ _LACKS = {
 }
 
 
-class Fleet:
-    def __init__(self, bidders: Sequence[Bidder]) -> None:
-        self.bidders = bidders
-        self.ledgers = [bidder.ledger for bidder in bidders]
+class ClusterSnapshot:
+    def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
+        self.node_infos = node_infos
+        self.node_states = [node_info.node_state for node_info in node_infos]
         self.changes: list[int] = []
-        """The position of a node, each time that its ledger changed."""
-        self.matcher = Matcher(bidders)
+        """The position of a node, each time that its node state changed."""
+        self.matcher = FilterMasks(node_infos)
         # Nodes only fill up, so a refusal holds until something is taken back.
-        self._hopeless: dict[tuple[Needs, Request], Refusal] = {}
+        self._hopeless: dict[tuple[NodeConstraints, Request], Refusal] = {}
         self._turned_down: dict[Request, list[int]] = {}
 
     @cached_property
-    def room(self) -> Room:
-        return Room(self.ledgers, self.changes)
+    def room(self) -> ResourcePrefilter:
+        return ResourcePrefilter(self.node_states, self.changes)
 
-    def give(self, item: Item, node: int, grant: Grant) -> None:
-        self.ledgers[node] = self.ledgers[node].with_grant(item.name, grant)
+    def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
+        self.node_states[node] = self.node_states[node].with_allocation(item.name, allocation)
         self.changes.append(node)
 
-    def take_back(self, item: Item, node: int) -> None:
-        self.ledgers[node] = self.ledgers[node].without(item.name)
+    def take_back(self, item: PendingInstance, node: int) -> None:
+        self.node_states[node] = self.node_states[node].without(item.name)
         self.changes.append(node)
         self._hopeless.clear()
         self._turned_down.clear()
@@ -68,29 +68,33 @@ class Fleet:
             np.putmask(scores, ~self.room.may_fit(request), np.inf)
             scores[self._turned_down.get(request, [])] = np.inf
 
-    def known_refusal(self, needs: Needs, request: Request) -> Refusal | None:
+    def known_refusal(self, constraints: NodeConstraints, request: Request) -> Refusal | None:
         """Return why no node takes the work, if that is clear without a search."""
-        if needs.unsupported:
-            return unsupported(needs)
-        return self._hopeless.get((needs, request)) if self._hopeless else None
+        if constraints.unsupported:
+            return unsupported(constraints)
+        return self._hopeless.get((constraints, request)) if self._hopeless else None
 
-    def refuse(self, needs: Needs, request: Request, bans: Sequence[Ban] = ()) -> Refusal:
+    def refuse(
+        self, constraints: NodeConstraints, request: Request, bans: Sequence[FilterResult] = ()
+    ) -> Refusal:
         """Say why no node takes the work, which the caller has found to be so."""
-        refusal = self._verdict(needs, request, bans)
+        refusal = self._verdict(constraints, request, bans)
         if not bans:
-            self._hopeless[needs, request] = refusal
+            self._hopeless[constraints, request] = refusal
         return refusal
 
-    def _verdict(self, needs: Needs, request: Request, bans: Sequence[Ban]) -> Verdict:
+    def _verdict(
+        self, constraints: NodeConstraints, request: Request, bans: Sequence[FilterResult]
+    ) -> Unschedulable:
         counts: Counter[Reason] = Counter()
-        left = np.ones(len(self.ledgers), dtype=np.bool_)
+        left = np.ones(len(self.node_states), dtype=np.bool_)
         # The nearest miss passes the most checks of its traits, and then has most of what is asked.
-        closeness = np.zeros(len(self.ledgers))
-        for reason, allowed in (*self.matcher.steps(needs), *(ban[:2] for ban in bans)):
+        closeness = np.zeros(len(self.node_states))
+        for reason, allowed in (*self.matcher.steps(constraints), *(ban[:2] for ban in bans)):
             counts[reason] += int(np.count_nonzero(left & ~allowed))
             passing = left & allowed
             left, closeness = passing, closeness + 2 * passing
-        least = np.ones(len(self.ledgers))
+        least = np.ones(len(self.node_states))
         for reason, coverage in self.room.coverages(request):
             counts[reason] += int(np.count_nonzero(left & (coverage < 1)))
             left, least = left & (coverage >= 1), np.minimum(least, coverage)
@@ -99,11 +103,11 @@ class Fleet:
         counts[Reason.CPU if by_cpu else Reason.NUMA] += int(np.count_nonzero(left))
         closeness += np.maximum(least, 0) + _TIE_BREAK * self.room.could_ever_fit(request)
         node = int(closeness.argmax())
-        bidder = self.bidders[node]
+        node_info = self.node_infos[node]
         nearest = (
-            mismatch(bidder.name, bidder.traits, needs)
+            mismatch(node_info.name, node_info.attributes, constraints)
             or banned(bans, node)
-            or fit(self.ledgers[node], request)
+            or fit(self.node_states[node], request)
         )
         assert isinstance(nearest, Refusal)
         found = {reason: count for reason, count in counts.most_common() if count}
@@ -112,7 +116,7 @@ class Fleet:
             tally = (f"{n:,} {_LACKS.get(why, f'short of {why}')}" for why, n in found.items())
             return (
                 f"fits none of {sum(found.values()):,} nodes ({', '.join(tally)}); "
-                f"on the nearest miss, {bidder.name}: {nearest.message}"
+                f"on the nearest miss, {node_info.name}: {nearest.message}"
             )
 
-        return Verdict(nearest.reason, explain, found, bidder.name)
+        return Unschedulable(nearest.reason, explain, found, node_info.name)

@@ -7,136 +7,156 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.auction.filters import fit, mismatch
-from corelot.auction.types import Award, Bidder, Item, Result, Verdict
+from corelot.auction.types import (
+    Assignment,
+    AuctionResult,
+    NodeInfo,
+    PendingInstance,
+    Unschedulable,
+)
 from corelot.model.refusal import Reason, Refusal, counted
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 
 if TYPE_CHECKING:  # It loads NumPy.
-    from corelot.auction.pod_filters import Ban, Neighbourhood
+    from corelot.auction.pod_filters import FilterResult, PodFilter
 
 
-class Market(Protocol):
-    """The nodes during one auction. They are known by their position among the bidders."""
+class Strategy(Protocol):
+    """The nodes during one auction. They are known by their position among the nodes."""
 
     @property
-    def ledgers(self) -> list[Ledger]: ...
+    def node_states(self) -> list[NodeState]: ...
 
-    def find(self, item: Item, bans: Sequence[Ban] = ()) -> tuple[int, Grant] | Refusal:
-        """Return the best node for an item and what it would grant, and change nothing."""
+    def find(
+        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+    ) -> tuple[int, Allocation] | Refusal:
+        """Return the best node for an item and what it would allocation, and change nothing."""
 
-    def give(self, item: Item, node: int, grant: Grant) -> None: ...
+    def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None: ...
 
-    def take_back(self, item: Item, node: int) -> None: ...
+    def take_back(self, item: PendingInstance, node: int) -> None: ...
 
 
 class OneNode:
     """With nothing to choose between, there is no score, and no need to load NumPy."""
 
-    def __init__(self, bidder: Bidder) -> None:
-        self._bidder = bidder
-        self.ledgers = [bidder.ledger]
+    def __init__(self, node_info: NodeInfo) -> None:
+        self._node_info = node_info
+        self.node_states = [node_info.node_state]
 
-    def find(self, item: Item, bans: Sequence[Ban] = ()) -> tuple[int, Grant] | Refusal:
-        bidder, workload = self._bidder, item.workload
+    def find(
+        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+    ) -> tuple[int, Allocation] | Refusal:
+        node_info, workload = self._node_info, item.workload
         answer = (
-            mismatch(bidder.name, bidder.traits, workload.needs)
+            mismatch(node_info.name, node_info.attributes, workload.constraints)
             or banned(bans, 0)
-            or fit(self.ledgers[0], workload.request)
+            or fit(self.node_states[0], workload.request)
         )
         return answer if isinstance(answer, Refusal) else (0, answer)
 
-    def give(self, item: Item, node: int, grant: Grant) -> None:
-        self.ledgers[node] = self.ledgers[node].with_grant(item.name, grant)
+    def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
+        self.node_states[node] = self.node_states[node].with_allocation(item.name, allocation)
 
-    def take_back(self, item: Item, node: int) -> None:
-        self.ledgers[node] = self.ledgers[node].without(item.name)
+    def take_back(self, item: PendingInstance, node: int) -> None:
+        self.node_states[node] = self.node_states[node].without(item.name)
 
 
-def sell(
-    ordered: Iterable[list[Item]],
-    market: Market,
-    bidders: Sequence[Bidder],
-    rules: Rules,
-    around: Neighbourhood | None = None,
-) -> Result:
+def place_all(
+    ordered: Iterable[list[PendingInstance]],
+    strategy: Strategy,
+    node_infos: Sequence[NodeInfo],
+    rules: AuctionConfig,
+    around: PodFilter | None = None,
+) -> AuctionResult:
     """Place the lots one at a time, each seeing those before it, and each whole or not at all."""
-    names = [bidder.name for bidder in bidders]
-    starting = already_starting(bidders, rules)
-    awards: dict[str, Award] = {}
+    names = [node_info.name for node_info in node_infos]
+    starting = already_starting(node_infos, rules)
+    assignments: dict[str, Assignment] = {}
     refusals: dict[str, Refusal] = {}
     if around:
-        market, ordered = _Neighbourly(market, around), _with_second_tries(ordered, refusals)
+        strategy, ordered = _WithPodFilter(strategy, around), _with_second_tries(ordered, refusals)
     for lot in ordered:
-        if 0 < rules.max_starting < starting + len(awards) + len(lot):
-            refusal = _too_many_starting(starting + len(awards), len(lot), rules.max_starting)
+        if 0 < rules.max_starting < starting + len(assignments) + len(lot):
+            refusal = _too_many_starting(starting + len(assignments), len(lot), rules.max_starting)
             refusals.update((item.name, refusal) for item in lot)
             continue
         given: list[int] = []
         for item in lot:
-            found = market.find(item)
+            found = strategy.find(item)
             if isinstance(found, Refusal):
                 for member, node in zip(lot, given, strict=False):
-                    market.take_back(member, node)
-                    del awards[member.name]
+                    strategy.take_back(member, node)
+                    del assignments[member.name]
                 refusal = _gang_fails(len(given), len(lot), found) if given else found
                 refusals.update((member.name, refusal) for member in lot)
                 break
-            node, grant = found
-            market.give(item, node, grant)
+            node, allocation = found
+            strategy.give(item, node, allocation)
             given.append(node)
-            awards[item.name] = Award(names[node], grant)
-    return Result(awards, refusals, dict(zip(names, market.ledgers, strict=True)))
+            assignments[item.name] = Assignment(names[node], allocation)
+    return AuctionResult(assignments, refusals, dict(zip(names, strategy.node_states, strict=True)))
 
 
-def neighbourhood_for(
-    ordered: Iterable[list[Item]], bidders: Sequence[Bidder]
-) -> Neighbourhood | None:
+def pod_filter_for(
+    ordered: Iterable[list[PendingInstance]], node_infos: Sequence[NodeInfo]
+) -> PodFilter | None:
     """Return None if no pod's place depends on another's, as in most batches."""
     pods = {item.pod for item in chain.from_iterable(ordered) if item.pod}
     if not pods:
         return None
-    aversions = {term.kin for b in bidders for pod in b.pods for term in pod.ties.aversions}
-    if not any(pod.ties or any(kin.includes(pod) for kin in aversions) for pod in pods):
+    anti_affinity = {
+        term.pod_selector
+        for b in node_infos
+        for pod in b.pods
+        for term in pod.pod_constraints.anti_affinity
+    }
+    if not any(
+        pod.pod_constraints or any(pod_selector.includes(pod) for pod_selector in anti_affinity)
+        for pod in pods
+    ):
         return None
-    from corelot.auction.pod_filters import Neighbourhood
+    from corelot.auction.pod_filters import PodFilter
 
-    return Neighbourhood(bidders)
+    return PodFilter(node_infos)
 
 
-def banned(bans: Iterable[Ban], node: int) -> Refusal | None:
+def banned(bans: Iterable[FilterResult], node: int) -> Refusal | None:
     for ban in bans:
         if not ban.allowed[node]:
             return Refusal(ban.reason, partial(ban.explain, node))
     return None
 
 
-class _Neighbourly:
+class _WithPodFilter:
     """A market in which each pod sees the winners before it."""
 
-    def __init__(self, market: Market, around: Neighbourhood) -> None:
-        self._market, self._around = market, around
+    def __init__(self, strategy: Strategy, around: PodFilter) -> None:
+        self._strategy, self._around = strategy, around
 
     @property
-    def ledgers(self) -> list[Ledger]:
-        return self._market.ledgers
+    def node_states(self) -> list[NodeState]:
+        return self._strategy.node_states
 
-    def find(self, item: Item, bans: Sequence[Ban] = ()) -> tuple[int, Grant] | Refusal:
-        return self._market.find(item, [*bans, *self._around.bans(item)])
+    def find(
+        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+    ) -> tuple[int, Allocation] | Refusal:
+        return self._strategy.find(item, [*bans, *self._around.bans(item)])
 
-    def give(self, item: Item, node: int, grant: Grant) -> None:
-        self._market.give(item, node, grant)
+    def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
+        self._strategy.give(item, node, allocation)
         self._around.count(item.pod, node, 1)
 
-    def take_back(self, item: Item, node: int) -> None:
-        self._market.take_back(item, node)
+    def take_back(self, item: PendingInstance, node: int) -> None:
+        self._strategy.take_back(item, node)
         self._around.count(item.pod, node, -1)
 
 
 def _with_second_tries(
-    ordered: Iterable[list[Item]], refusals: dict[str, Refusal]
-) -> Iterator[list[Item]]:
+    ordered: Iterable[list[PendingInstance]], refusals: dict[str, Refusal]
+) -> Iterator[list[PendingInstance]]:
     """A pod that wants company, or an even spread, may fit once later ones are placed."""
     waiting = list(ordered)
     while True:
@@ -147,14 +167,14 @@ def _with_second_tries(
         waiting = [
             lot
             for lot in refused
-            if (pod := lot[0].pod) and (pod.ties.attractions or pod.ties.spreads)
+            if (pod := lot[0].pod) and (pod.pod_constraints.affinity or pod.pod_constraints.spreads)
         ]
         for item in chain.from_iterable(waiting):
             del refusals[item.name]
 
 
-def already_starting(bidders: Sequence[Bidder], rules: Rules) -> int:
-    return rules.starting_elsewhere + sum(bidder.starting for bidder in bidders)
+def already_starting(node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> int:
+    return rules.starting_elsewhere + sum(node_info.starting for node_info in node_infos)
 
 
 def _too_many_starting(starting: int, more: int, limit: int) -> Refusal:
@@ -169,6 +189,6 @@ def _gang_fails(fitted: int, size: int, cause: Refusal) -> Refusal:
     def explain() -> str:
         return f"only {fitted} of its gang of {size} fit; the next: {cause.message}"
 
-    if isinstance(cause, Verdict):
-        return Verdict(Reason.GANG, explain, cause.counts, cause.nearest)
+    if isinstance(cause, Unschedulable):
+        return Unschedulable(Reason.GANG, explain, cause.counts, cause.nearest)
     return Refusal(Reason.GANG, explain)

@@ -4,75 +4,77 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from corelot.allocate.node_state import Grant, Ledger
-from corelot.allocate.numa_assignment import Promise
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
-from corelot.model.node import Traits
-from corelot.model.pod_constraints import Persona
+from corelot.allocate.node_state import Allocation, NodeState
+from corelot.allocate.numa_assignment import NumaAssignment
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
+from corelot.model.node import NodeAttributes
+from corelot.model.pod_constraints import PodIdentity
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import Workload
 
 
-class Item(Struct, frozen=True, eq=False, gc=False):
+class PendingInstance(Struct, frozen=True, eq=False, gc=False):
     """An instance that needs a place."""
 
     name: str
     workload: Workload
     index: int
-    fixture: bool = False
+    node_bound: bool = False
     """It comes and goes with its node, as a DaemonSet's pod does, and is no reason to keep that."""
-    pod: Persona | None = None
+    pod: PodIdentity | None = None
 
 
-class Running(Struct, frozen=True, eq=False):
+class RunningInstance(Struct, frozen=True, eq=False):
     """An instance that is on a node before the auction begins."""
 
-    item: Item
+    item: PendingInstance
     node: str
     cpus: CpuSet = EMPTY
     """The exclusive CPUs that it really has, if they are known."""
-    nodes: NodeSet = EMPTY
+    numa_nodes: NumaSet = EMPTY
     """Likewise the NUMA nodes that it is bound to."""
     starting: bool = False
     movable: bool = True
     """False for what ends with its node."""
-    promise: Promise | None = None
+    numa_assignment: NumaAssignment | None = None
     """What our scheduler fixed for it."""
 
 
-class Bidder(Struct, frozen=True, eq=False):
+class NodeInfo(Struct, frozen=True, eq=False):
     """A node as it is when the auction begins."""
 
     name: str
-    traits: Traits
-    ledger: Ledger
+    attributes: NodeAttributes
+    node_state: NodeState
     instances: Mapping[str, int] = {}
     """How many it runs of each workload that is not a task."""
     tasks: int = 0
     starting: int = 0
-    fixtures: frozenset[str] = frozenset()
-    pods: Sequence[Persona] = ()
+    node_bound_count: frozenset[str] = frozenset()
+    pods: Sequence[PodIdentity] = ()
 
 
-class Award(Struct, frozen=True, gc=False):
+class Assignment(Struct, frozen=True, gc=False):
     node: str
-    grant: Grant
+    allocation: Allocation
 
 
-class Verdict(Refusal, frozen=True, eq=False):
+class Unschedulable(Refusal, frozen=True, eq=False):
     """The refusal of many nodes. Its reason is that of the node that came nearest."""
 
     counts: Mapping[Reason, int]
     nearest: str
 
 
-class Result(Struct, frozen=True, eq=False):
-    awards: dict[str, Award]
+class AuctionResult(Struct, frozen=True, eq=False):
+    assignments: dict[str, Assignment]
     """By instance, in the order in which each node must admit them to choose the same CPUs."""
     refusals: dict[str, Refusal]
-    ledgers: dict[str, Ledger]
+    node_states: dict[str, NodeState]
     """By node, with the awards in them."""
 
 
-def items_of(workloads: Iterable[Workload]) -> list[Item]:
-    return [Item(w.instance_name(index), w, index) for w in workloads for index in w.indices]
+def items_of(workloads: Iterable[Workload]) -> list[PendingInstance]:
+    return [
+        PendingInstance(w.instance_name(index), w, index) for w in workloads for index in w.indices
+    ]

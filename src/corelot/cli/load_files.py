@@ -8,8 +8,8 @@ from corelot.cli.output import complain
 from corelot.formats.config.apply_request import check_runnable
 from corelot.formats.config.inputs import Inputs, read_inputs
 from corelot.formats.text.fields import FieldError, under
-from corelot.host.cli_platform import access
-from corelot.host.platform import system
+from corelot.host.cli_platform import cli_platform
+from corelot.host.platform import platform
 from corelot.library.local_machine import usable_topology
 from corelot.model.workload import Workload
 
@@ -30,12 +30,12 @@ def read_to_run(files: Iterable[str]) -> Inputs:
     for workload, origin in inputs.workloads:
         origin.check(partial(_check, workload))
     try:
-        system.check_settings(inputs.settings)
+        platform.check_settings(inputs.settings)
     except FieldError as error:
         raise inputs.origins["agent", str(error.path[0])].error(error.cause) from None
     topology = usable_topology(inputs)
     named = any(workload.request.power for workload, _ in inputs.workloads)
-    if named or inputs.objects or inputs.profiles or inputs.settings.offer.sets_power:
+    if named or inputs.objects or inputs.profiles or inputs.settings.node_config.sets_power:
         from corelot.cli.power_checks import check_power
 
         check_power(inputs, topology)
@@ -44,9 +44,9 @@ def read_to_run(files: Iterable[str]) -> Inputs:
 
 def _check(workload: Workload) -> None:
     check_runnable(workload)
-    access.check_foreign(workload)
+    cli_platform.check_foreign(workload)
     launch = workload.launch
     if launch.user:
-        under("user", access.check_user, launch.user)
+        under("user", cli_platform.check_user, launch.user)
     if launch.cwd and not os.path.isdir(launch.cwd):
         raise FieldError(f"there is no folder {launch.cwd}; create it first", "cwd")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from corelot.model.errors import InputError, harmless
+from corelot.model.errors import InputError, escape_control_chars
 
 OK, FAILED, BAD_INPUT, RUN_FAILED = 0, 1, 2, 125
 
@@ -37,4 +37,4 @@ def print_json(document: object) -> None:
 
 
 def complain(message: str) -> None:
-    print(f"corelot: {harmless(message)}", file=sys.stderr)
+    print(f"corelot: {escape_control_chars(message)}", file=sys.stderr)

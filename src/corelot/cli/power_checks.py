@@ -4,8 +4,8 @@ import socket
 
 from corelot.agent.home import Home
 from corelot.agent.state.instance import FINISHED
-from corelot.agent.store.repair import survey
-from corelot.allocate.allocatable import Capacity
+from corelot.agent.store.repair import inspect_state_files
+from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.power.admission import impossibility
 from corelot.cli.output import complain
 from corelot.formats.config.inputs import Inputs
@@ -30,19 +30,22 @@ def check_power(inputs: Inputs, topology: Topology) -> None:
     for kind in skipped:
         raise InputError(f"corelot cannot apply a {kind}; {_ONLY_FOR_PLAN}")
     power = PowerInputs(inputs, list(read_power_objects(objects, notes)))
-    stored = survey(Home.from_environment()).stored
+    stored = inspect_state_files(Home.from_environment()).stored
     earlier = stored.header.settings
     settings = inputs.settings if "agent" in inputs.sections else earlier
     power.add_earlier(earlier.power_objects)
     power.check_names()
     here = Node(
-        name=socket.gethostname(), topology=topology, offer=settings.offer, traits=settings.traits
+        name=socket.gethostname(),
+        topology=topology,
+        node_config=settings.node_config,
+        attributes=settings.attributes,
     )
     [here] = power.equip([here], ())
-    capacity = Capacity.of(topology, here.offer)
-    power.check_node(here.name, capacity)
+    allocatable = Allocatable.of(topology, here.node_config)
+    power.check_node(here.name, allocatable)
     for workload, origin in inputs.workloads:
-        if workload.request.power and (cause := impossibility(capacity, workload.request.power)):
+        if workload.request.power and (cause := impossibility(allocatable, workload.request.power)):
             raise origin.error(cause, "power")
     staying = {
         name: each.wanted.request.power
@@ -50,7 +53,7 @@ def check_power(inputs: Inputs, topology: Topology) -> None:
         if each.wanted.request.power and each.phase not in FINISHED
         if each.workload.name not in inputs.entries
     }
-    power.check_stored(here.name, capacity, staying)
+    power.check_stored(here.name, allocatable, staying)
     for note in (*notes.lines(), *power.notes):
         complain(note)
     inputs.power_objects = power.written

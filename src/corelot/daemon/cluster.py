@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from corelot.allocate.node_state import Grant
-from corelot.auction.types import Bidder, Item
+from corelot.allocate.node_state import Allocation
+from corelot.auction.types import NodeInfo, PendingInstance
 from corelot.model.refusal import Refusal
 
 
@@ -16,7 +16,7 @@ class Commit:
     id: str
     trace: str
     node: str
-    work: Sequence[tuple[Item, Grant]]
+    work: Sequence[tuple[PendingInstance, Allocation]]
 
 
 class Cluster(Protocol):
@@ -24,7 +24,7 @@ class Cluster(Protocol):
 
     async def nodes(self) -> Sequence[str]: ...
 
-    async def state(self, node: str) -> Bidder: ...
+    async def state(self, node: str) -> NodeInfo: ...
 
     async def commit(self, commit: Commit) -> Mapping[str, Refusal]:
         """Start the work on its node, and return what the node refuses."""
@@ -37,7 +37,7 @@ class Cluster(Protocol):
 
 
 @dataclass(frozen=True)
-class Patience:
+class Backoff:
     """In seconds."""
 
     grace: float = 0.25

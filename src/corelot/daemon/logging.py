@@ -3,14 +3,14 @@
 import logging
 import sys
 
-from corelot.model.errors import harmless
+from corelot.model.errors import escape_control_chars
 
 
 class _Formatter(logging.Formatter):
     """Messages quote pods, peers and processes, none of which may forge a line."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return "\n    ".join(map(harmless, super().format(record).split("\n")))
+        return "\n    ".join(map(escape_control_chars, super().format(record).split("\n")))
 
 
 def log_to_standard_error() -> None:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from corelot.auction.types import Bidder
-from corelot.daemon.cluster import Cluster, Patience
+from corelot.auction.types import NodeInfo
+from corelot.daemon.cluster import Backoff, Cluster
 
 log = logging.getLogger(__name__)
 
@@ -17,14 +17,14 @@ T = TypeVar("T")
 _STRAGGLER = 3  # Times as long as the first answer took.
 
 
-async def insist(
-    call: Callable[[], Awaitable[T]], patience: Patience, failed: Callable[[Exception], None]
+async def retry_forever(
+    call: Callable[[], Awaitable[T]], backoff: Backoff, failed: Callable[[Exception], None]
 ) -> T:
     """Call until there is an answer, each time with a deadline and after a longer pause."""
-    retries = patience.retries()
+    retries = backoff.retries()
     while True:
         try:
-            async with asyncio.timeout(patience.deadline):
+            async with asyncio.timeout(backoff.deadline):
                 return await call()
         except Exception as error:  # noqa: BLE001 - whatever a node does, the runner goes on.
             failed(error)
@@ -33,31 +33,31 @@ async def insist(
 
 @dataclass(frozen=True)
 class _Answer:
-    state: Bidder
+    state: NodeInfo
     when: float
     epoch: int
     """How often room had appeared when it was asked for."""
 
 
 @dataclass(frozen=True)
-class Attendance:
-    bidders: list[Bidder]
+class NodeSnapshots:
+    node_infos: list[NodeInfo]
     unseen: frozenset[str]
     """The nodes that are away, or whose state is from before room last appeared."""
     starting_elsewhere: int
 
 
-class Roster:
-    def __init__(self, cluster: Cluster, patience: Patience, on_return: Callable[[], None]) -> None:
-        self._cluster, self._patience, self._on_return = cluster, patience, on_return
+class NodePoller:
+    def __init__(self, cluster: Cluster, backoff: Backoff, on_return: Callable[[], None]) -> None:
+        self._cluster, self._backoff, self._on_return = cluster, backoff, on_return
         self._fetches: dict[str, asyncio.Task[None]] = {}
-        self._errands: dict[str, asyncio.Task[None]] = {}
+        self._pending_commits: dict[str, asyncio.Task[None]] = {}
         self._answers: dict[str, _Answer] = {}
         self._starting: dict[str, int] = {}
         self._slow: set[str] = set()
         self._awaited: set[str] = set()
         self._progress = asyncio.Event()
-        self._epoch, self._grace = 0, patience.grace
+        self._epoch, self._grace = 0, backoff.grace
         self.returned: set[str] = set()
         """The nodes that have something new to offer since the last round."""
         self.failed_requests = 0
@@ -66,8 +66,10 @@ class Roster:
         """Room has appeared, which no state that was asked for until now shows."""
         self._epoch += 1
 
-    async def gather(self) -> Attendance:
-        names = await insist(self._cluster.nodes, self._patience, warn_of("listing the nodes"))
+    async def gather(self) -> NodeSnapshots:
+        names = await retry_forever(
+            self._cluster.nodes, self._backoff, warn_of("listing the nodes")
+        )
         self._forget_all_but(set(names))
         asked = [name for name in names if self._needs_asking(name)]
         for name in asked:
@@ -79,36 +81,38 @@ class Roster:
         present = {name: self._answers[name] for name in names if self._has_answer(name)}
         current = {name for name, answer in present.items() if answer.epoch == self._epoch}
         self.returned -= current
-        return Attendance(
+        return NodeSnapshots(
             [answer.state for answer in present.values()],
             frozenset(names) - current,
             sum(count for name, count in self._starting.items() if name not in present),
         )
 
-    def send_away(self, node: str, errand: Coroutine[None, None, None], starts: int) -> None:
+    def send_away(
+        self, node: str, pending_commit: Coroutine[None, None, None], starts: int
+    ) -> None:
         """Leave a node out of all rounds until an errand that changes its state is done."""
         if fetch := self._fetches.pop(node, None):
             fetch.cancel()
         self._answers.pop(node, None)
         self._starting[node] = self._starting.get(node, 0) + starts
-        task = self._errands[node] = asyncio.create_task(errand)
-        task.add_done_callback(lambda _: self._come_back(node, self._errands))
+        task = self._pending_commits[node] = asyncio.create_task(pending_commit)
+        task.add_done_callback(lambda _: self._come_back(node, self._pending_commits))
 
-    async def wait_for_errands(self, nodes: Iterable[str]) -> None:
-        self._awaited = {node for node in nodes if node in self._errands} - self._slow
+    async def wait_for_commits(self, nodes: Iterable[str]) -> None:
+        self._awaited = {node for node in nodes if node in self._pending_commits} - self._slow
         await self._wait(self._grace, until=lambda: not self._awaited)
         self._slow |= self._awaited
 
     def close(self) -> None:
-        for task in (*self._fetches.values(), *self._errands.values()):
+        for task in (*self._fetches.values(), *self._pending_commits.values()):
             task.cancel()
 
     def _has_answer(self, node: str) -> bool:
         answer = self._answers.get(node)
-        return answer is not None and _now() - answer.when < self._patience.deadline
+        return answer is not None and _now() - answer.when < self._backoff.deadline
 
     def _needs_asking(self, node: str) -> bool:
-        if node in self._fetches or node in self._errands:
+        if node in self._fetches or node in self._pending_commits:
             return False
         late = node in self.returned and node in self._slow and self._has_answer(node)
         return not (late and self._answers[node].epoch == self._epoch)
@@ -117,9 +121,9 @@ class Roster:
         """A straggler is slow beside the others, so the grace follows the first answer."""
         self._awaited, began = set(asked) - self._slow, _now()
         await self._wait(
-            self._patience.deadline, until=lambda: not self._awaited or bool(self._answers)
+            self._backoff.deadline, until=lambda: not self._awaited or bool(self._answers)
         )
-        self._grace = max(self._patience.grace, _STRAGGLER * (_now() - began))
+        self._grace = max(self._backoff.grace, _STRAGGLER * (_now() - began))
         await self._wait(began + self._grace - _now(), until=lambda: not self._awaited)
         self._slow |= self._awaited
 
@@ -142,7 +146,7 @@ class Roster:
             self._stop_waiting_for(node)
 
         began = _now()
-        answer = self._answers[node] = await insist(ask, self._patience, failed)
+        answer = self._answers[node] = await retry_forever(ask, self._backoff, failed)
         self._starting[node] = answer.state.starting
         if _now() - began < self._grace:
             self._slow.discard(node)
@@ -162,7 +166,7 @@ class Roster:
         """Errands go on: a node that is missing from one listing may still have started work."""
         for node in self._fetches.keys() - names:
             self._fetches.pop(node).cancel()
-        for node in self._starting.keys() - names - self._errands.keys():
+        for node in self._starting.keys() - names - self._pending_commits.keys():
             del self._starting[node]
             self._answers.pop(node, None)
         self.returned &= names

@@ -31,7 +31,7 @@ _SCALARS = {
 }
 
 
-class GarbledError(CorelotError):
+class BadMessageError(CorelotError):
     pass
 
 
@@ -61,7 +61,7 @@ class Codec:
         try:
             message: M = self._read(kind, self._classes[kind].FromString(data))
         except DecodeError:
-            raise GarbledError("the bytes are no message of this protocol") from None
+            raise BadMessageError("the bytes are no message of this protocol") from None
         return message
 
     def _read(self, kind: Any, source: Any) -> Any:

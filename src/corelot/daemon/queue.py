@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.auction.batch import hold_auction
 from corelot.auction.order import rank
-from corelot.auction.types import Item
-from corelot.daemon.cluster import Cluster, Commit, Patience
-from corelot.daemon.node_poller import Roster, insist, warn_of
+from corelot.auction.types import PendingInstance
+from corelot.daemon.cluster import Backoff, Cluster, Commit
+from corelot.daemon.node_poller import NodePoller, retry_forever, warn_of
 from corelot.model.errors import CorelotError
 from corelot.model.refusal import Refusal
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.workload import WorkloadType
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class QueueFullError(CorelotError):
 
 
 @dataclass(frozen=True)
-class Report:
+class RoundResult:
     trace: str
     placed: Mapping[str, str] = field(default_factory=dict)
     """The node of each instance."""
@@ -38,7 +38,7 @@ class Report:
 
 
 @dataclass
-class Tally:
+class QueueMetrics:
     rounds: int = 0
     fetch_seconds: float = 0.0
     """Of the last round, like `auction_seconds`."""
@@ -47,38 +47,38 @@ class Tally:
     failed: Counter[WorkloadType] = field(default_factory=Counter)
 
 
-class Runner:
+class SchedulingQueue:
     def __init__(
         self,
         cluster: Cluster,
-        report: Callable[[Report], None],
+        report: Callable[[RoundResult], None],
         *,
-        rules: Rules = Rules(),  # noqa: B008 - immutable
-        patience: Patience = Patience(),  # noqa: B008
+        rules: AuctionConfig = AuctionConfig(),  # noqa: B008 - immutable
+        backoff: Backoff = Backoff(),  # noqa: B008
         most_queued: int = 100_000,
         most_in_round: int | None = None,
     ) -> None:
         """A round holds the event loop. With `most_in_round`, the lower priorities wait a turn."""
         self._cluster, self._report = cluster, report
-        self._patience, self._most_queued = patience, most_queued
+        self._backoff, self._most_queued = backoff, most_queued
         self._most_in_round = most_in_round
-        self.rules, self.tally = rules, Tally()
+        self.rules, self.tally = rules, QueueMetrics()
         self._wake = asyncio.Event()
-        self.roster = Roster(cluster, patience, self._wake.set)
-        self._batch: dict[str, Item] = {}
+        self.poller = NodePoller(cluster, backoff, self._wake.set)
+        self._batch: dict[str, PendingInstance] = {}
         self._trace: str | None = None
         # Refused work, with the nodes that it has not been offered to because they were away.
-        self._parked: dict[str, tuple[Item, frozenset[str]]] = {}
+        self._parked: dict[str, tuple[PendingInstance, frozenset[str]]] = {}
         self._room_appeared = False
         # Work on its way to a node, as it is to be auctioned again; None if it was withdrawn.
-        self._committing: dict[str, Item | None] = {}
+        self._committing: dict[str, PendingInstance | None] = {}
         self._penalties: dict[str, Iterator[float]] = {}
 
     @property
     def queued(self) -> int:
         return len(self._batch) + len(self._parked) + len(self._committing)
 
-    def submit(self, items: Collection[Item], trace: str | None = None) -> None:
+    def submit(self, items: Collection[PendingInstance], trace: str | None = None) -> None:
         """Queue all of the items for the next round, or none. This never waits."""
         queues = self._batch, self._parked, self._committing
         new = {item.name for item in items if not any(item.name in queue for queue in queues)}
@@ -103,7 +103,7 @@ class Runner:
     def room_appeared(self) -> None:
         """Try waiting work again. A node that joins is a reason to, as well."""
         self._room_appeared = True
-        self.roster.outdate()
+        self.poller.outdate()
         self._wake.set()
 
     async def run(self) -> None:
@@ -114,50 +114,52 @@ class Runner:
                     self._wake.clear()
                 await self._round()
         finally:
-            self.roster.close()
+            self.poller.close()
 
     def _round_is_due(self) -> bool:
         if self._batch or (self._room_appeared and self._parked):
             return True
-        back = self.roster.returned
+        back = self.poller.returned
         return any(not missed.isdisjoint(back) for _, missed in self._parked.values())
 
     async def _round(self) -> None:
         everything, self._room_appeared = self._room_appeared, False
         began = time.perf_counter()
-        attendance = await self.roster.gather()
-        absent = attendance.unseen
+        snapshots = await self.poller.gather()
+        absent = snapshots.unseen
         fetched = time.perf_counter()
         # Only now, so that what arrived during the fetch joins this round.
         items, missed = self._drain(absent, everything=everything)
         trace, self._trace = self._trace or secrets.token_hex(8), None
         if not items:
             return
-        rules = replace(self.rules, starting_elsewhere=attendance.starting_elsewhere)
-        result = hold_auction(items.values(), attendance.bidders, rules)
+        rules = replace(self.rules, starting_elsewhere=snapshots.starting_elsewhere)
+        result = hold_auction(items.values(), snapshots.node_infos, rules)
         self.tally.rounds += 1
         self.tally.fetch_seconds = fetched - began
         self.tally.auction_seconds = time.perf_counter() - fetched
-        log.debug("round %s: %d won, %d refused", trace, len(result.awards), len(result.refusals))
+        log.debug(
+            "round %s: %d won, %d refused", trace, len(result.assignments), len(result.refusals)
+        )
         for name in result.refusals:
             self._parked[name] = items[name], missed.get(name, absent)
             self.tally.failed[items[name].workload.type] += 1
-        won: defaultdict[str, list[tuple[Item, Grant]]] = defaultdict(list)
-        for name, award in result.awards.items():
-            won[award.node].append((items[name], award.grant))
+        won: defaultdict[str, list[tuple[PendingInstance, Allocation]]] = defaultdict(list)
+        for name, award in result.assignments.items():
+            won[award.node].append((items[name], award.allocation))
             self._committing[name] = items[name]
         for node, work in won.items():
             commit = Commit(secrets.token_hex(8), trace, node, work)
-            self.roster.send_away(node, self._deliver(commit), len(work))
+            self.poller.send_away(node, self._deliver(commit), len(work))
         if result.refusals:
-            self._report(Report(trace, refused=result.refusals))
-        await self.roster.wait_for_errands(won)
+            self._report(RoundResult(trace, refused=result.refusals))
+        await self.poller.wait_for_commits(won)
         if len(items) == self._most_in_round:
-            await asyncio.sleep(self._patience.first_retry)
+            await asyncio.sleep(self._backoff.first_retry)
 
     def _drain(
         self, absent: frozenset[str], *, everything: bool
-    ) -> tuple[dict[str, Item], dict[str, frozenset[str]]]:
+    ) -> tuple[dict[str, PendingInstance], dict[str, frozenset[str]]]:
         """Take the work for this round, and say which nodes each will still have missed."""
         items, still_missed = {}, {}
         for name, (item, missed) in list(self._parked.items()):
@@ -187,18 +189,18 @@ class Runner:
             # It keeps refusing what its state admits, and would win the same work again.
             await asyncio.sleep(next(self._penalties[commit.node]))
         else:
-            self._penalties[commit.node] = self._patience.retries()
+            self._penalties[commit.node] = self._backoff.retries()
 
     async def _outcome(self, commit: Commit) -> set[str]:
         names = {item.name for item, _ in commit.work}
         failed = warn_of(f"commit {commit.id} to {commit.node}")
         try:
-            async with asyncio.timeout(self._patience.deadline):
+            async with asyncio.timeout(self._backoff.deadline):
                 return names.difference(await self._cluster.commit(commit))
         except Exception as error:  # noqa: BLE001 - whatever a node does, the runner goes on.
             failed(error)
         # It may have started any of them. Only the node can tell, however long that takes.
-        settled = await insist(lambda: self._cluster.settle(commit), self._patience, failed)
+        settled = await retry_forever(lambda: self._cluster.settle(commit), self._backoff, failed)
         return names.intersection(settled)
 
     def _conclude(self, commit: Commit, started: set[str]) -> None:
@@ -211,4 +213,6 @@ class Runner:
                 self._trace = self._trace or commit.trace
                 self._wake.set()
         if started:
-            self._report(Report(commit.trace, placed=dict.fromkeys(sorted(started), commit.node)))
+            self._report(
+                RoundResult(commit.trace, placed=dict.fromkeys(sorted(started), commit.node))
+            )

@@ -14,7 +14,7 @@ _ON = ("", "on", "yes", "true", "y")
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9}
 
 
-class Said(NamedTuple):
+class QemuArgs(NamedTuple):
     invtsc: bool
     reenlightenment: bool
     tsc_hz: int | None
@@ -24,12 +24,12 @@ class Said(NamedTuple):
     daemonizes: bool
 
 
-def read_command(command: Sequence[str]) -> Said:
+def read_command(command: Sequence[str]) -> QemuArgs:
     """Only the options that are arguments themselves are seen, not those inside a script."""
     cpu, smp = (dict(_properties(command, option)) for option in ("cpu", "smp"))
     options = {_option(argument) for argument in command[1:]}
     rate = cpu.get("tsc-frequency") or cpu.get("tsc-freq")
-    return Said(
+    return QemuArgs(
         invtsc=cpu.get("invtsc", "off") in _ON,
         reenlightenment=cpu.get("hv-reenlightenment", "off") in _ON,
         tsc_hz=_rate(rate) if rate else None,

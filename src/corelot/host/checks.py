@@ -7,14 +7,14 @@ from corelot.model.tsc import Tsc
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     name: str
     ok: bool
     found: str
     remedy: str = ""
 
 
-class Discovery(NamedTuple):
+class TscDiscovery(NamedTuple):
     tsc: Tsc | None
     source: str
     """What told the rate, or else why nothing did."""

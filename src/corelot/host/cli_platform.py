@@ -19,7 +19,7 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-class Access(Protocol):
+class CliPlatform(Protocol):
     def default_home(self) -> Path: ...
 
     def runtime_folder(self, name: str) -> Path | None:
@@ -45,10 +45,10 @@ class Access(Protocol):
     def lock(self, descriptor: int, *, wait: bool) -> bool:
         """Lock a file until it is closed, or return False if it is held."""
 
-    def take_name(self, name: str) -> Callable[[], None] | None:
+    def lock_name(self, name: str) -> Callable[[], None] | None:
         """Take a lock that no deleted file undoes. Return what frees it, or None if it is held."""
 
-    def holder_of_name(self, name: str) -> ProcessId | None: ...
+    def name_lock_holder(self, name: str) -> ProcessId | None: ...
 
     def is_missing(self, workload: Workload) -> bool:
         """Tell whether its program is plainly not there."""
@@ -67,11 +67,11 @@ class Access(Protocol):
     def check_user(self, name: str) -> None:
         """Raise `InputError` unless we can start work as that user."""
 
-    def become(self, workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:
+    def exec_command(self, workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:
         """Run the command in this process's place. Return its status, and why it did not start."""
 
 
-def _choose() -> Access:
+def _choose() -> CliPlatform:
     if os.name == "nt":  # Unlike `sys.platform`, this has mypy check both on any system.
         from corelot.host.windows import cli_platform as windows
 
@@ -81,4 +81,4 @@ def _choose() -> Access:
     return linux
 
 
-access = _choose()
+cli_platform = _choose()

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 
-REPAIRS, TRUCE_SECONDS = 4, 600.0
+REPAIRS, BACKOFF_SECONDS = 4, 600.0
 
 _FORGOTTEN_AFTER_SECONDS = 120.0
 
 
-class Quarrels:
+class ConflictBackoff:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._repairs: dict[str, tuple[int, float]] = {}
@@ -18,7 +18,7 @@ class Quarrels:
         now = self._clock()
         self._repairs = {name: each for name, each in self._repairs.items() if each[1] > now}
         count = self._repairs.get(subject, (0, now))[0] + 1
-        lasts = TRUCE_SECONDS if count >= REPAIRS else _FORGOTTEN_AFTER_SECONDS
+        lasts = BACKOFF_SECONDS if count >= REPAIRS else _FORGOTTEN_AFTER_SECONDS
         self._repairs[subject] = count, now + lasts
 
     def forget(self, subject: str) -> None:
@@ -30,9 +30,9 @@ class Quarrels:
         return {name for name, (n, end) in self._repairs.items() if n >= REPAIRS and end > now}
 
 
-def complaint(what: str, suspects: list[str]) -> str:
+def conflict_message(what: str, suspects: list[str]) -> str:
     who = f" ({' or '.join(suspects)}?)" if suspects else ""
     return (
         f"another program{who} keeps rewriting {what}, "
-        f"so corelot leaves that alone for {TRUCE_SECONDS / 60:g} minutes"
+        f"so corelot leaves that alone for {BACKOFF_SECONDS / 60:g} minutes"
     )

@@ -8,7 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from corelot.advise.usage import Usage
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.workload import Limits
 
@@ -25,7 +25,7 @@ class ProcessId(Struct, frozen=True):
 NOBODY = ProcessId(0, 0)  # Stands for the process of a unit that does not run.
 
 
-class Claim(Struct, frozen=True):
+class CpuClaim(Struct, frozen=True):
     """CPUs that are dedicated for as long as one of these processes lives."""
 
     cpus: CpuSet
@@ -40,13 +40,13 @@ class ThreadPins(Struct, frozen=True):
     others: CpuSet
 
 
-class Confinement(Struct, frozen=True, kw_only=True):
+class ResourceSpec(Struct, frozen=True, kw_only=True):
     """What should hold for a process and all its descendants."""
 
     process: ProcessId
     cpus: CpuSet
     """Empty leaves the CPUs as they are: the kernel would read it as all of them."""
-    nodes: NodeSet
+    numa_nodes: NumaSet
     """Likewise."""
     millicores: int = 0
     """The request, from which its weight follows."""
@@ -63,15 +63,15 @@ class Confinement(Struct, frozen=True, kw_only=True):
 
 
 @dataclass
-class Outcome:
+class EnforceResult:
     changed: set[str] = field(default_factory=set)
     problems: dict[str, str] = field(default_factory=dict)
     routine: set[str] = field(default_factory=set)
     """Those of the changed that only grew a new branch, and that nobody had tampered with."""
 
-    def __or__(self, later: "Outcome") -> "Outcome":
+    def __or__(self, later: "EnforceResult") -> "EnforceResult":
         problems = later.problems | self.problems
-        return Outcome(self.changed | later.changed, problems, self.routine | later.routine)
+        return EnforceResult(self.changed | later.changed, problems, self.routine | later.routine)
 
     @contextmanager
     def noting(self, name: str) -> Iterator[None]:
@@ -98,32 +98,32 @@ class BaseEnforcer(Protocol):
         """The folder of the cgroup that holds everything, if there is one."""
 
     @property
-    def shortcomings(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What it cannot enforce here."""
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         """Return the CPUs and memory nodes that workloads can be given now."""
 
-    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+    def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         """Bring these up to date. A CPU leaves its old owner before it joins the new one."""
 
     def meter(self, name: str) -> Meter | None:
         """Return a new meter of the whole tree; None before it has entered."""
 
-    def memory_room(self) -> tuple[int, int] | None:
+    def free_memory_and_total(self) -> tuple[int, int] | None:
         """Return the bytes that workloads can still get, and the bytes there are in all."""
 
 
 class Enforcer(BaseEnforcer, Protocol):
     """One for processes that the agent starts and stops itself."""
 
-    def adopt(self, name: str, wanted: Confinement) -> None:
+    def adopt(self, name: str, wanted: ResourceSpec) -> None:
         """Take charge of a process that an earlier agent confined."""
 
-    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+    async def enter(self, name: str, wanted: ResourceSpec) -> list[str]:
         """Confine a process that has not yet run its command, or raise `CorelotError`.
 
-        Return what does not hold for this process, beyond the `shortcomings`.
+        Return what does not hold for this process, beyond the `warnings`.
         """
 
     def members(self, name: str) -> list[int]:
@@ -144,7 +144,7 @@ class Enforcer(BaseEnforcer, Protocol):
         """Undo what was set up for the agent itself."""
 
 
-class Services(Protocol):
+class UnitManager(Protocol):
     """Units that the system's service manager starts and stops."""
 
     def check(self, units: Mapping[str, str], new: Collection[str], root: str | None) -> None:
@@ -162,8 +162,8 @@ class Services(Protocol):
     def restore_all_but(self, placed: Mapping[str, str]) -> list[str]:
         """`placed` has units by instance. Say which of the others cannot be put back now."""
 
-    def tend(self) -> list[str]:
+    def reconcile(self) -> list[str]:
         """Do what is due each second for the units that run. Say what failed."""
 
-    def stop_tending(self) -> None:
+    def stop_reconciling(self) -> None:
         """Undo what must not last without an agent."""

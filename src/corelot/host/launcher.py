@@ -12,7 +12,7 @@ from corelot.model.workload import Workload
 
 MAX_LOG_BYTES = 10 * MIB
 
-Order = Any  # Only the gate of the same system reads it.
+ExecSpec = Any  # Only the gate of the same system reads it.
 
 
 class Folders(NamedTuple):
@@ -28,7 +28,7 @@ class Folders(NamedTuple):
         return self.runtime / "exits"
 
 
-class Watch(Protocol):
+class ProcessHandle(Protocol):
     """One process, our child or not."""
 
     process: ProcessId
@@ -49,20 +49,20 @@ class Watch(Protocol):
     def close(self) -> None: ...
 
 
-class Gate(Protocol):
+class HeldProcess(Protocol):
     """A new process that runs nothing until it is opened."""
 
     @property
-    def watch(self) -> Watch: ...
+    def watch(self) -> ProcessHandle: ...
 
-    async def open(self, order: Order) -> str:
+    async def open(self, order: ExecSpec) -> str:
         """Let the command run. Return why it could not, or nothing."""
 
     def close(self) -> None:
         """Let go of the process. If it is still at the gate, it leaves its note and exits."""
 
 
-class Notes:
+class ExitRecords:
     """The files that tell an agent what became of processes while it was not looking.
 
     A gate that was never opened leaves one named after its pid. A command that ended leaves one
@@ -96,20 +96,20 @@ class Notes:
 class Launcher(Protocol):
     """Starts processes in such a way that they outlive the agent."""
 
-    notes: Notes
+    notes: ExitRecords
 
     async def run(self) -> None:
         """Look after whatever stands in for the agent when that has gone."""
 
-    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
+    async def gate(self, name: str, passed: Iterable[int]) -> HeldProcess:
         """The command writes to the instance's log, and inherits the descriptors in `passed`."""
 
     def order(
         self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
-    ) -> Order:
+    ) -> ExecSpec:
         """`own` has the variables that say where it runs."""
 
-    def check(self, order: Order) -> str:
+    def check(self, order: ExecSpec) -> str:
         """Return why its command could not be started, as far as that shows without starting it."""
 
     async def flush(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The operating system that we run on. Each has a module `system` that is an `OperatingSystem`.
+"""The operating system that we run on. Each has a module `platform` that is a `Platform`.
 
 Features that only Linux has are refused elsewhere by `check_settings` and `access.check_foreign`,
 so their code uses `host.linux` directly. What the agent imports for them must load everywhere.
@@ -11,26 +11,26 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
-from corelot.host.checks import Discovery, Finding
+from corelot.host.checks import CheckResult, TscDiscovery
 from corelot.host.enforcer import Enforcer, Meter, ProcessId
-from corelot.host.launcher import Folders, Launcher, Watch
+from corelot.host.launcher import Folders, Launcher, ProcessHandle
 from corelot.host.linux.cgroup.root import CgroupRoot
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.node import AgentSettings
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
 from corelot.model.workload import Workload, WorkloadType
 
 
 class Machine(Protocol):
-    def topology(self, cpus: CpuSet, nodes: NodeSet) -> Topology:
+    def topology(self, cpus: CpuSet, nodes: NumaSet) -> Topology:
         """Return that part of the machine: the very same object while nothing changes."""
 
 
-class OperatingSystem(Protocol):
+class Platform(Protocol):
     @property
-    def KIND(self) -> System: ...  # noqa: N802
+    def KIND(self) -> OperatingSystem: ...  # noqa: N802
 
     @property
     def ENDING_SIGNALS(self) -> Sequence[int]: ...  # noqa: N802
@@ -40,7 +40,7 @@ class OperatingSystem(Protocol):
     def read_live(self) -> Topology:
         """Return all of it, whatever the caller is confined to."""
 
-    def permitted(self) -> tuple[CpuSet, NodeSet]: ...
+    def permitted(self) -> tuple[CpuSet, NumaSet]: ...
 
     def live_machine(self) -> Machine: ...
 
@@ -55,9 +55,9 @@ class OperatingSystem(Protocol):
     def numa_memory(self) -> dict[int, tuple[int, int]]:
         """Return the bytes that are available on each NUMA node, and of how many."""
 
-    def discover_tsc(self) -> Discovery: ...
+    def discover_tsc(self) -> TscDiscovery: ...
 
-    def diagnose(self, topology: Topology, settings: AgentSettings) -> list[Finding]: ...
+    def diagnose(self, topology: Topology, settings: AgentSettings) -> list[CheckResult]: ...
 
     def rivals(self) -> list[str]:
         """Return the running programs that are known to write what corelot writes."""
@@ -72,7 +72,7 @@ class OperatingSystem(Protocol):
 
     def is_alive(self, process: ProcessId) -> bool: ...
 
-    def watch(self, process: ProcessId) -> Watch: ...
+    def watch(self, process: ProcessId) -> ProcessHandle: ...
 
     def pipe_readers(self, pids: Collection[int]) -> dict[int, set[int]]:
         """Return those whose input is the output of others of them, each with those others."""
@@ -109,10 +109,10 @@ class OperatingSystem(Protocol):
         Return what this process may not get rid of.
         """
 
-    def is_limited(self) -> bool:
+    def has_inherited_limits(self) -> bool:
         """Tell whether this process has limits that it cannot lift, and that others may lack."""
 
-    def is_more_limited(self, pid: int) -> bool:
+    def has_stricter_limits(self, pid: int) -> bool:
         """Tell whether a process may do less than this one in some way, and more in none."""
 
     def on_ending_signal(self, callback: Callable[[], None]) -> None:
@@ -127,7 +127,7 @@ class OperatingSystem(Protocol):
         """Return the pid at the other end, and whether its user is ours, as the kernel knows."""
 
 
-def _choose() -> OperatingSystem:
+def _choose() -> Platform:
     if os.name == "nt":  # Unlike `sys.platform`, this has mypy check both on any system.
         from corelot.host.windows import platform as windows
 
@@ -137,10 +137,10 @@ def _choose() -> OperatingSystem:
     return linux
 
 
-system = _choose()
+platform = _choose()
 
 
 def tsc_needed_by(workloads: Iterable[Workload]) -> Tsc | None:
     """Asking creates a VM for a moment, so only a machine that is to run VMs is asked."""
     has_vms = any(each.type is WorkloadType.VM for each in workloads)
-    return system.discover_tsc().tsc if has_vms else None
+    return platform.discover_tsc().tsc if has_vms else None

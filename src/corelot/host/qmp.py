@@ -31,7 +31,7 @@ class Vcpu(NamedTuple):
     path: str
 
 
-class Monitor:
+class QmpClient:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -83,7 +83,7 @@ def listener(path: Path) -> Iterator[socket.socket]:
 
 
 @asynccontextmanager
-async def connect(path: Path) -> AsyncIterator[Monitor]:
+async def connect(path: Path) -> AsyncIterator[QmpClient]:
     """It waits as long as QEMU takes, so the caller sets a deadline."""
     try:
         with _address(path) as address:
@@ -91,7 +91,7 @@ async def connect(path: Path) -> AsyncIterator[Monitor]:
     except OSError as error:
         raise HungUpError(f"cannot reach its QMP socket: {error.strerror}") from None
     try:
-        monitor = Monitor(reader, writer)
+        monitor = QmpClient(reader, writer)
         await monitor.execute("qmp_capabilities")
         yield monitor
     finally:

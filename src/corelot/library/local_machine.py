@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from corelot.agent.client import Client
 from corelot.agent.home import Home
 from corelot.formats.config.inputs import Inputs
-from corelot.host.checks import Discovery
-from corelot.host.platform import system, tsc_needed_by
+from corelot.host.checks import TscDiscovery
+from corelot.host.platform import platform, tsc_needed_by
 from corelot.model.errors import CorelotError
 from corelot.model.node import Node
 from corelot.model.topology import Topology
@@ -18,26 +18,33 @@ from corelot.model.tsc import Tsc
 
 def usable_topology(inputs: Inputs) -> Topology:
     """Return the part of this machine that our cpuset allows."""
-    whole = system.read_live()
+    whole = platform.read_live()
     inputs.check_machine(whole)
-    return whole.restricted_to(*system.permitted())
+    return whole.restricted_to(*platform.permitted())
 
 
-def host_tsc(configured: Tsc | None = None) -> Discovery:
+def host_tsc(configured: Tsc | None = None) -> TscDiscovery:
     """Settings come first: those given, then those of an agent that is running."""
     with suppress(CorelotError, OSError):
         if not configured:
             [node] = Client(Home.from_environment()).status(patient=False)["nodes"].values()
             configured = Tsc(**node["tsc"]) if node.get("tsc_configured") else None
-    return Discovery(configured, "the agent's settings") if configured else system.discover_tsc()
+    return (
+        TscDiscovery(configured, "the agent's settings") if configured else platform.discover_tsc()
+    )
 
 
 def this_node(inputs: Inputs) -> Node:
     settings, topology = inputs.settings, usable_topology(inputs)
-    host = settings.traits.tsc or (
-        system.discover_tsc().tsc
+    host = settings.attributes.tsc or (
+        platform.discover_tsc().tsc
         if inputs.objects
         else tsc_needed_by(workload for workload, _ in inputs.workloads)
     )
-    traits = replace(settings.traits, tsc=host, os=system.KIND)
-    return Node(name=socket.gethostname(), topology=topology, offer=settings.offer, traits=traits)
+    attributes = replace(settings.attributes, tsc=host, os=platform.KIND)
+    return Node(
+        name=socket.gethostname(),
+        topology=topology,
+        node_config=settings.node_config,
+        attributes=attributes,
+    )

@@ -12,9 +12,9 @@ from corelot.formats.report.plan import explanation, instance_called, plan_docum
 from corelot.formats.report.topology import topology_document
 from corelot.formats.text.documents import Document, parse_documents
 from corelot.formats.topology.load import read_machine
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.library.local_machine import host_tsc
-from corelot.library.planning import question_from, timed_answer
+from corelot.library.planning import plan_input_from, timed_plan
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
 
@@ -24,7 +24,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 def topology(machine: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Describe a shape, a file or a folder, or else this machine."""
     if machine is None:
-        return _as_printed(topology_document(replace(system.read_live(), tsc=host_tsc().tsc)))
+        return _as_printed(topology_document(replace(platform.read_live(), tsc=host_tsc().tsc)))
     return _as_printed(topology_document(read_machine(os.fspath(machine))))
 
 
@@ -39,9 +39,9 @@ def plan(
     if not sources:
         raise InputError("there is nothing to plan; give the path of a file, or a mapping")
     inputs = read_inputs(_readable(source, n) for n, source in enumerate(sources, 1))
-    question, notes = question_from(inputs, [drain] if isinstance(drain, str) else list(drain))
-    instance = None if explain is None else instance_called(explain, question, "explain")
-    result, seconds = timed_answer(question)
+    plan_input, notes = plan_input_from(inputs, [drain] if isinstance(drain, str) else list(drain))
+    instance = None if explain is None else instance_called(explain, plan_input, "explain")
+    result, seconds = timed_plan(plan_input)
     document = plan_document(result, seconds)
     if instance:
         document["explain"] = explanation(instance, result)

@@ -109,6 +109,6 @@ class CpuSet:
         return f"CpuSet.parse({str(self)!r})"
 
 
-NodeSet = CpuSet  # Linux writes sets of NUMA nodes the same way.
+NumaSet = CpuSet  # Linux writes sets of NUMA nodes the same way.
 
 EMPTY = CpuSet()

@@ -31,7 +31,7 @@ class Device(Struct, frozen=True):
     """As in `0000:3b:00.0`; empty for one that is not on PCI."""
     names: tuple[str, ...] = ()
     """Its own, then those of bonds and VLANs above it. One that vfio-pci drives has none."""
-    node: int | None = None
+    numa_node: int | None = None
     """None when the firmware does not say."""
 
 

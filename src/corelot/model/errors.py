@@ -30,7 +30,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(choices[:_MOST_CHOICES])}{more}"
 
 
-def harmless(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     """Spell out control characters, so that no name or message can drive the terminal."""
     if text.isprintable():
         return text

@@ -3,20 +3,22 @@
 from msgspec import Struct
 
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.node_constraints import System, Taint
-from corelot.model.power import Bindings
+from corelot.model.node_constraints import OperatingSystem, Taint
+from corelot.model.power import PoolProfiles
 from corelot.model.power_objects import PowerObjects
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
 
 DEFAULT_SLOTS = 250
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 
-_NOTHING_BOUND = Bindings()
+_NOTHING_BOUND = PoolProfiles()
 
 
-class Offer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NodeConfig(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, rename={"neighbour_cpus": "elsewhere"}
+):
     """What the operator says a machine has, or keeps back, beyond what its topology tells."""
 
     reserved_cpus: CpuSet | None = None
@@ -29,10 +31,10 @@ class Offer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disk: int | None = None
     slots: int = DEFAULT_SLOTS
     resources: tuple[tuple[str, int], ...] = ()
-    power: Bindings = Bindings()
+    power: PoolProfiles = PoolProfiles()
     power_objects: PowerObjects = PowerObjects()
     """The profiles, and those of the other objects that select this node."""
-    elsewhere: CpuSet = EMPTY
+    neighbour_cpus: CpuSet = EMPTY
     """CPUs that other agents on the machine have dedicated."""
 
     @property
@@ -40,11 +42,11 @@ class Offer(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.power_objects) or self.power != _NOTHING_BOUND
 
 
-class Traits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NodeAttributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What workloads choose a node by."""
 
     zone: str = ""
-    os: System = System.LINUX
+    os: OperatingSystem = OperatingSystem.LINUX
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
     tsc: Tsc | None = None
@@ -56,11 +58,11 @@ class Traits(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Node(Struct, frozen=True, kw_only=True):
     name: str
     topology: Topology
-    offer: Offer = Offer()
-    traits: Traits = Traits()
+    node_config: NodeConfig = NodeConfig()
+    attributes: NodeAttributes = NodeAttributes()
 
 
-class Lending(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LendingConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How idle CPU is lent to reclaimed work. Times are in seconds."""
 
     ramp_up: float = 30.0
@@ -69,11 +71,17 @@ class Lending(Struct, frozen=True, kw_only=True, omit_defaults=True):
     evict_after: float = 60.0
 
 
-class AgentSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    offer: Offer = Offer()
-    traits: Traits = Traits()
-    rules: Rules = Rules()
-    lending: Lending = Lending()
+class AgentSettings(
+    Struct,
+    frozen=True,
+    kw_only=True,
+    omit_defaults=True,
+    rename={"node_config": "offer", "attributes": "traits"},
+):
+    node_config: NodeConfig = NodeConfig()
+    attributes: NodeAttributes = NodeAttributes()
+    rules: AuctionConfig = AuctionConfig()
+    lending: LendingConfig = LendingConfig()
     power_objects: PowerObjects = PowerObjects()
     """All that were applied, whichever node they select."""
     cgroup_root: str | None = None
@@ -86,4 +94,4 @@ class AgentSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def sets_power(self) -> bool:
-        return bool(self.power_objects) or self.offer.sets_power
+        return bool(self.power_objects) or self.node_config.sets_power

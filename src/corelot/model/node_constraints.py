@@ -5,7 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class System(StrEnum):
+class OperatingSystem(StrEnum):
     LINUX = "linux"
     WINDOWS = "windows"
 
@@ -78,7 +78,7 @@ NodeTerms = tuple[tuple[Requirement, ...], ...]
 """All of one term must hold. An empty term matches no node."""
 
 
-class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NodeConstraints(Struct, frozen=True, kw_only=True, omit_defaults=True):
     selector: tuple[tuple[str, str], ...] = ()
     terms: NodeTerms | None = None
     """Required node affinity."""
@@ -87,7 +87,7 @@ class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True):
     agent: bool = False
     """Whether it is of no use where nobody pins it."""
     tolerations: tuple[Toleration, ...] = ()
-    os: System | None = None
+    os: OperatingSystem | None = None
     invtsc: bool = False
     """A VM that cannot start without a fixed TSC rate."""
     tsc_hz: int | None = None

@@ -17,7 +17,7 @@ class HostPort(Struct, frozen=True):
     address: str = ANY_ADDRESS
 
 
-class Kin(Struct, frozen=True):
+class PodSelector(Struct, frozen=True):
     """The pods that a rule is about."""
 
     selector: Selector | None
@@ -25,7 +25,7 @@ class Kin(Struct, frozen=True):
     namespaces: tuple[str, ...]
     namespace_selector: Selector | None = None
 
-    def includes(self, pod: Persona) -> bool:
+    def includes(self, pod: PodIdentity) -> bool:
         if self.selector is None or not selects(self.selector, pod.label_map):
             return False
         return pod.namespace in self.namespaces or (
@@ -41,41 +41,41 @@ class Kin(Struct, frozen=True):
         )
 
 
-class Term(Struct, frozen=True):
+class PodAffinityTerm(Struct, frozen=True):
     """Nodes with the same value for the label `key` are one domain."""
 
-    kin: Kin
+    pod_selector: PodSelector
     key: str
 
 
-class Spread(Struct, frozen=True):
-    term: Term
+class TopologySpread(Struct, frozen=True):
+    term: PodAffinityTerm
     max_skew: int = 1
     min_domains: int = 1
-    heeds_affinity: bool = True
-    heeds_taints: bool = False
+    honours_affinity: bool = True
+    honours_taints: bool = False
 
 
-class Ties(Struct, frozen=True, kw_only=True):
+class PodConstraints(Struct, frozen=True, kw_only=True):
     ports: tuple[HostPort, ...] = ()
     sole_claims: tuple[str, ...] = ()
     """The claims that only one pod may use, each as NAMESPACE/NAME."""
-    attractions: tuple[Term, ...] = ()
-    aversions: tuple[Term, ...] = ()
-    spreads: tuple[Spread, ...] = ()
+    affinity: tuple[PodAffinityTerm, ...] = ()
+    anti_affinity: tuple[PodAffinityTerm, ...] = ()
+    spreads: tuple[TopologySpread, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(
-            self.ports or self.sole_claims or self.attractions or self.aversions or self.spreads
+            self.ports or self.sole_claims or self.affinity or self.anti_affinity or self.spreads
         )
 
 
-class Persona(Struct, frozen=True, kw_only=True, dict=True, cache_hash=True):
+class PodIdentity(Struct, frozen=True, kw_only=True, dict=True, cache_hash=True):
     namespace: str
     labels: tuple[tuple[str, str], ...] = ()
     namespace_labels: tuple[tuple[str, str], ...] = ()
     terminating: bool = False
-    ties: Ties = Ties()
+    pod_constraints: PodConstraints = PodConstraints()
 
     @cached_property
     def label_map(self) -> Labels:

@@ -30,7 +30,7 @@ class Speed(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return f"{mhz(self.khz)} MHz" if self.percent is None else f"{self.percent:g}%"
 
 
-class Idle(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class IdleStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Which idle states a CPU may enter."""
 
     max_latency: int | None = None
@@ -57,7 +57,7 @@ class PowerProfile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In place of `min`: how many kHz that lies below `max`."""
     governor: str = ""
     epp: str = ""
-    idle: Idle = Idle()
+    idle: IdleStates = IdleStates()
     optional: bool = False
     """Work that names it runs even where it cannot be had."""
     shared: bool = False
@@ -89,7 +89,7 @@ class UncoreLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max: Speed | None = None
 
 
-class Bindings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class PoolProfiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A node's own `power` key: the profile of each kind of pool."""
 
     share: str = ""

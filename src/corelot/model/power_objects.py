@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import BUILT_IN, Idle, PowerProfile, UncoreLimits
+from corelot.model.power import BUILT_IN, IdleStates, PowerProfile, UncoreLimits
 
 Selector = tuple[tuple[str, str], ...]
 
@@ -39,9 +39,9 @@ class PowerWorkload(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class CStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     """That of its node."""
-    shared: Idle = Idle()
-    by_profile: tuple[tuple[str, Idle], ...] = ()
-    by_cpu: tuple[tuple[int, Idle], ...] = ()
+    shared: IdleStates = IdleStates()
+    by_profile: tuple[tuple[str, IdleStates], ...] = ()
+    by_cpu: tuple[tuple[int, IdleStates], ...] = ()
 
 
 class Uncore(Struct, frozen=True, kw_only=True, omit_defaults=True):

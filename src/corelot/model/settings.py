@@ -5,13 +5,13 @@ from enum import StrEnum
 from msgspec import Struct
 
 
-class Strategy(StrEnum):
+class StrategyName(StrEnum):
     SPREAD = "spread"
     PACK = "pack"
 
 
-class Rules(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    strategy: Strategy = Strategy.SPREAD
+class AuctionConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    strategy: StrategyName = StrategyName.SPREAD
     starting_weight: float = 0.25
     first_fit_weight: float = 0.0
     max_starting: int = 0

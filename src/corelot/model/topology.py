@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from corelot.model.clocks import KHZ_PER_MHZ, Clocks, Scaling
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.devices import Device, DeviceKind
 from corelot.model.tsc import Tsc
 
@@ -96,8 +96,8 @@ class Topology:
                 found.setdefault(name, []).append(device)
         return found
 
-    def nodes_of(self, cpus: CpuSet) -> NodeSet:
-        return NodeSet.of(node.id for node in self.numa if node.cpus.mask & cpus.mask)
+    def nodes_of(self, cpus: CpuSet) -> NumaSet:
+        return NumaSet.of(node.id for node in self.numa if node.cpus.mask & cpus.mask)
 
     def whole_cores(self, cpus: CpuSet) -> CpuSet:
         """Return those of `cpus` whose siblings are all among them too."""
@@ -107,7 +107,7 @@ class Topology:
         """Return every CPU of every core that `cpus` touches."""
         return CpuSet(self._touched(cpus.mask))
 
-    def restricted_to(self, cpus: CpuSet, memory_nodes: NodeSet) -> Topology:
+    def restricted_to(self, cpus: CpuSet, memory_nodes: NumaSet) -> Topology:
         """Return the part of the machine that a cpuset may use."""
         return replace(
             self,

@@ -9,8 +9,8 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
-from corelot.model.node_constraints import Needs
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
+from corelot.model.node_constraints import NodeConstraints
 from corelot.model.quantity import MILLI, format_bytes
 
 SHARE, RESERVE, RECLAIM, DEDICATED = "share", "reserve", "reclaim", "dedicated"
@@ -54,18 +54,25 @@ def hugepages_name(page_size: int) -> str:
     return f"{HUGEPAGES}-{format_bytes(page_size)}"
 
 
-class Site(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ExplicitPlacement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where on a machine an instance must run."""
 
     cpus: CpuSet = EMPTY
-    numa_nodes: NodeSet = EMPTY
+    numa_nodes: NumaSet = EMPTY
     near: str = ""
     """A device's name or PCI address. It binds the work where the device's node is known."""
     isolated: bool = False
     """On CPUs that the kernel isolates, and on no others."""
 
 
-class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
+class Request(
+    Struct,
+    frozen=True,
+    kw_only=True,
+    omit_defaults=True,
+    dict=True,
+    rename={"explicit": "site", "pins_vcpus": "emulator"},
+):
     """What one instance needs of a machine. Admission sees nothing else of a workload."""
 
     qos: Qos = Qos.SHARED
@@ -83,20 +90,20 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     selection: Selection = Selection.PACKED
     power: str = ""
     """The name of the profile for its exclusive CPUs."""
-    emulator: bool = False
+    pins_vcpus: bool = False
     """Its exclusive CPUs are for vCPUs, and its other threads are a member of `share`."""
-    site: Site | None = None
+    explicit: ExplicitPlacement | None = None
     """None, and never an empty one: most work has none, and admission then checks nothing more."""
     memory_policy: MemoryPolicy | None = None
     """None stands for the kernel's own; for bound work, `bind` with `memory`, else `preferred`."""
 
     @property
     def isolated(self) -> bool:
-        return self.site is not None and self.site.isolated
+        return self.explicit is not None and self.explicit.isolated
 
     @property
     def named_cpus(self) -> CpuSet:
-        return self.site.cpus if self.site else EMPTY
+        return self.explicit.cpus if self.explicit else EMPTY
 
     @cached_property
     def numa_amounts(self) -> dict[str, int]:
@@ -138,7 +145,7 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The systemd unit that starts it, in place of all the above."""
 
 
-class Guest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class VmSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What only a VM has."""
 
     migratable: bool = True
@@ -150,37 +157,41 @@ class Guest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In each core of the guest. Both are 0 where they are not known."""
 
 
-class Workload(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Workload(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, rename={"constraints": "needs"}
+):
     name: str
     type: WorkloadType = WorkloadType.SERVICE
     indices: tuple[int, ...] = (0,)
     priority: int = 0
     gang: bool = False
-    needs: Needs = Needs()
+    constraints: NodeConstraints = NodeConstraints()
     request: Request = Request()
     limits: Limits = Limits()
     launch: Launch = Launch()
     stop_signal: str = "TERM"
     stop_timeout: float = 10.0
-    guest: Guest = Guest()
+    guest: VmSpec = VmSpec()
 
     @property
     def lacks_rate(self) -> bool:
         """Whether it is a VM that wants a fixed TSC rate, and has yet to get one."""
-        return (self.needs.invtsc or self.guest.reenlightenment) and not self.needs.tsc_hz
+        return (
+            self.constraints.invtsc or self.guest.reenlightenment
+        ) and not self.constraints.tsc_hz
 
     @property
-    def immobility(self) -> str:
+    def not_migratable_reason(self) -> str:
         """Why a VM cannot be migrated, if it cannot."""
         if not self.guest.migratable:
             return "it is marked as not migratable"
         return "it needs a fixed TSC rate to migrate, and none is known" * self.lacks_rate
 
     @property
-    def miscount(self) -> str:
+    def vcpu_mismatch(self) -> str:
         """What is wrong with a VM that is to be pinned, if its command tells so already."""
         vcpus, cpus = self.guest.vcpus, self.request.millicores // MILLI
-        wrong = self.request.emulator and vcpus not in (0, cpus)
+        wrong = self.request.pins_vcpus and vcpus not in (0, cpus)
         return f"-smp makes {vcpus} vCPUs and cpu is {cpus}; make them agree" * wrong
 
     def instance_name(self, index: int) -> str:

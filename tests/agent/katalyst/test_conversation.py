@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from corelot.agent.katalyst import checkpoint as holdings, messages as m, rpc
 from corelot.agent.katalyst.advisor_service import AdvisorService
 from corelot.agent.katalyst.codec import decode
-from corelot.agent.katalyst.counsel import Counsel
+from corelot.agent.katalyst.counsel import AdvisorSession
 from corelot.agent.katalyst.listener import Listener
-from corelot.agent.katalyst.plugin import Plugin
-from corelot.agent.katalyst.rpc import CallError, Peer
+from corelot.agent.katalyst.plugin import KatalystPlugin
+from corelot.agent.katalyst.rpc import CallError, RpcClient
 from corelot.agent.katalyst.timing import Timing
 from corelot.agent.state import reclaim, transitions
 from corelot.model.errors import CorelotError
@@ -38,7 +38,7 @@ BOTH_FLOWS = pytest.mark.parametrize("get_advice", [True, False])
 
 
 class Agent:
-    """The parts of `Core` and `Advising` that a plugin uses, without a machine under them."""
+    """The parts of `Controller` and `AdviceLoop` that a plugin uses, without a machine under them."""
 
     def __init__(self):
         self.state, self.problem, self.applied = running(), None, 0
@@ -52,7 +52,7 @@ class Agent:
     def stop(self, name):
         self._commit(transitions.stop(self.state, [name])[0])
 
-    def offer(self, advice):
+    def node_config(self, advice):
         self._commit(reclaim.advised(self.state, advice))
         self.applied += 1
 
@@ -100,13 +100,13 @@ async def working(role):
 @asynccontextmanager
 async def plugin(path, **waits):
     agent = Agent()
-    async with working(Plugin(agent, agent, path, replace(TIMING, **waits))):
+    async with working(KatalystPlugin(agent, agent, path, replace(TIMING, **waits))):
         yield agent
 
 
 def advisor(path, *, get_advice=True, **waits):
-    counsel, timing = Counsel(lambda _: even(), overlap=True), replace(TIMING, **waits)
-    return working(AdvisorService(path, counsel, get_advice=get_advice, timing=timing))
+    session, timing = AdvisorSession(lambda _: even(), overlap=True), replace(TIMING, **waits)
+    return working(AdvisorService(path, session, get_advice=get_advice, timing=timing))
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ async def test_the_advisor_forgets_what_the_checkpoint_lacks_but_not_what_came_m
 
     theirs = Listener(path.with_name("cpu_plugin.sock"), [rpc.GET_CHECKPOINT.served_by(checkpoint)])
     await theirs.listen()
-    async with advisor(path, period=0), Peer(path, NEVER) as peer:
+    async with advisor(path, period=0), RpcClient(path, NEVER) as peer:
         stream = peer.watch(rpc.LIST_AND_WATCH, NEVER)
         checkpoints.put_nowait(holdings.checkpoint(running()))
         await anext(stream)
@@ -272,7 +272,7 @@ async def test_the_advisor_refuses_what_it_cannot_serve_and_goes_on(path):
     def wanting(mandatory):
         return m.AdviceRequest(wanted_gates={"new": m.FeatureGate("new", "CPU", mandatory)})
 
-    async with advisor(path), Peer(path, NEVER) as peer:
+    async with advisor(path), RpcClient(path, NEVER) as peer:
         with pytest.raises(CallError, match="mandatory feature gate 'new'"):
             await peer.call(rpc.GET_ADVICE, wanting(True))
         with pytest.raises(CallError, match="needs a pod UID"):

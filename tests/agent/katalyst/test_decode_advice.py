@@ -2,7 +2,7 @@
 
 import pytest
 
-from corelot.agent.katalyst.decode_advice import read_advice
+from corelot.agent.katalyst.decode_advice import decode_advice
 from corelot.agent.katalyst.messages import CalculationEntries, ExtraEntry, ExtraValues, FeatureGate
 from corelot.agent.state import reclaim as lending
 from corelot.allocate.pools.advice import BadAdviceError, StaleAdviceError
@@ -40,7 +40,9 @@ SOUND = {
 
 def advised(*changes, state=STATE, without=(), **more):
     sound = {key: each for key, each in SOUND.items() if key not in without}
-    return lending.advised(state, read_advice(response(sound, *changes, **more), state.ledger))
+    return lending.advised(
+        state, decode_advice(response(sound, *changes, **more), state.node_state)
+    )
 
 
 def cpus(state, name):
@@ -78,7 +80,7 @@ def test_lending_that_was_not_allowed_is_dropped_and_the_rest_applies():
 @pytest.mark.parametrize("reclaim", [{}, pool("reclaim"), pool("reclaim", ("B", 0))])
 def test_a_missing_or_empty_reclaim_pool_gets_the_rest(reclaim):
     state = advised(reclaim, without=["reclaim"])
-    assert cpus(state, "batch") == state.ledger.open - state.pools["share"]
+    assert cpus(state, "batch") == state.node_state.unallocated - state.pools["share"]
     assert len(cpus(state, "batch")) == 6
 
 
@@ -164,18 +166,18 @@ def test_advice_from_before_dedicated_or_bound_work_came_is_stale(name):
 
 
 def test_bound_work_must_be_as_it_was_when_we_asked():
-    asked = machine(workload("left", request(numa="bind"))).ledger
+    asked = machine(workload("left", request(numa="bind"))).node_state
     with pytest.raises(StaleAdviceError, match="since it was asked for"):
-        read_advice(response(SOUND), STATE.ledger, asked)
+        decode_advice(response(SOUND), STATE.node_state, asked)
 
 
 def test_reserve_is_on_both_sides_or_on_neither():
     with pytest.raises(BadAdviceError, match="lacks the pool reserve"):
         advised(without=["reserve"])
-    small = running(topology=even(1, 2)).ledger
-    assert read_advice(response(), small).blocks == ()
+    small = running(topology=even(1, 2)).node_state
+    assert decode_advice(response(), small).blocks == ()
     with pytest.raises(BadAdviceError, match="no CPU is reserved"):
-        read_advice(response(pool("reserve", ("R", 0))), small)
+        decode_advice(response(pool("reserve", ("R", 0))), small)
 
 
 def test_a_mandatory_feature_gate_voids_the_advice():

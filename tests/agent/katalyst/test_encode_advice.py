@@ -9,10 +9,10 @@ from hypothesis import given, settings, strategies as st
 from corelot.advise.advisor import Advisor
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.katalyst import checkpoint, messages as m
-from corelot.agent.katalyst.advisor_state import survey
+from corelot.agent.katalyst.advisor_state import read_report
 from corelot.agent.katalyst.codec import decode, encode
-from corelot.agent.katalyst.decode_advice import read_advice
-from corelot.agent.katalyst.encode_advice import write_advice
+from corelot.agent.katalyst.decode_advice import decode_advice
+from corelot.agent.katalyst.encode_advice import encode_advice
 from corelot.agent.state import reclaim, transitions
 from corelot.model.errors import InputError
 from tests.support.agents import running
@@ -41,11 +41,11 @@ def answer(entries, *, samples=({},), overlap=True, topology=None):
     if not isinstance(entries, m.AdviceRequest):
         groups = {**pools(reserve={0: "0,8"}), **entries}
         entries = m.AdviceRequest({key: m.ContainerAllocations(g) for key, g in groups.items()})
-    surveyed = survey(entries, topology or even(), overlap=overlap)
+    surveyed = read_report(entries, topology or even(), overlap=overlap)
     advisor, ids = Advisor(), map(str, count())
     for second, usages in enumerate(samples):
-        verdict = advisor.advise(surveyed.situation, Sample(time=second, instances=usages))
-    return decode(m.AdviceResponse, encode(write_advice(surveyed, verdict, lambda: next(ids))))
+        verdict = advisor.advise(surveyed.sizing_input, Sample(time=second, instances=usages))
+    return decode(m.AdviceResponse, encode(encode_advice(surveyed, verdict, lambda: next(ids))))
 
 
 def owners(advice, uid):
@@ -151,6 +151,6 @@ def test_our_plugin_takes_whatever_our_advisor_says(topology, wanted, overlap):
         state, _ = transitions.apply(state, [workload(f"w{number}", request)])
         state, _ = transitions.award(state, [state.instances[f"w{number}.0"].item])
     advice = answer(checkpoint.advice_request(state), topology=topology, overlap=overlap)
-    after = reclaim.advised(state, read_advice(advice, state.ledger))
-    for name in state.ledger.grants:
+    after = reclaim.advised(state, decode_advice(advice, state.node_state))
+    for name in state.node_state.allocations:
         assert after.placement(name).degraded == state.placement(name).degraded

@@ -1,11 +1,11 @@
 import pytest
 
 from corelot.agent.katalyst import pod_meters
-from corelot.agent.katalyst.advisor_state import Pod
+from corelot.agent.katalyst.advisor_state import ReportedPod
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, Hierarchy
 from corelot.host.linux.usage import meters
 
-POD = Pod(("app",), None)
+POD = ReportedPod(("app",), None)
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.agent.api.power_metrics import power_metrics
-from corelot.agent.loops.power import Powering
+from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.state import power as power_transitions, transitions
 from corelot.agent.state.instance import Exit
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store, Stored, StoredPower
 from corelot.cli.power_checks import check_power
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.inputs import read_inputs
 from corelot.formats.report.power import power_entry
 from corelot.formats.text.documents import read_documents
@@ -41,9 +41,9 @@ def started(node, stored=None):
 
 
 def applied(state, **sections):
-    manifest = read_manifest(sections)
-    new = transitions.refitted(state, MACHINE, manifest.settings(state.settings))
-    new, _ = transitions.apply(new, manifest.workloads)
+    apply_request = read_apply_request(sections)
+    new = transitions.with_topology(state, MACHINE, apply_request.settings(state.settings))
+    new, _ = transitions.apply(new, apply_request.workloads)
     power_transitions.check_change(state, new)
     return transitions.award(new, [each.item for each in new.instances.values()])[0]
 
@@ -123,12 +123,12 @@ def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypa
     monkeypatch.setattr("corelot.agent.loops.power.EnergyMeter", lambda: EnergyMeter(str(tmp_path)))
     state = applied(started("node1"), power_objects=OBJECTS)
     core = SimpleNamespace(state=state, problems={}, note=lambda *_: None)
-    powering = Powering(core, None, StoredPower(), PowerFiles(str(tmp_path)))
+    power_reconciler = PowerReconciler(core, None, StoredPower(), PowerFiles(str(tmp_path)))
 
     def scrape(khz, microjoules):
         write_folder(tmp_path, {"cpu3/cpufreq/scaling_cur_freq": khz})
         write_folder(tmp_path / "intel-rapl:0", {"name": "package-0", "energy_uj": microjoules})
-        metrics = power_metrics(state, powering)
+        metrics = power_metrics(state, power_reconciler)
         return {(s.name, *s.labels.values()): s.value for each in metrics for s in each.samples}
 
     first = scrape(2_412_345, 5)
@@ -142,7 +142,7 @@ def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypa
     sleep = AsyncMock(side_effect=[None, TimeoutError])
     monkeypatch.setattr("corelot.agent.loops.power.asyncio", SimpleNamespace(sleep=sleep))
     with pytest.raises(TimeoutError):
-        asyncio.run(powering.meter())
+        asyncio.run(power_reconciler.meter())
     sleep.assert_called_with(30)
     assert scrape(1_200_000, 9_000_000_000) == first | {
         ("corelot_cpu_frequency_hertz", "3"): 3e9,

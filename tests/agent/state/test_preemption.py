@@ -4,19 +4,19 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.agent.state import reclaim, transitions
-from corelot.agent.state.instance import Ending, Exit, Phase
+from corelot.agent.state.instance import Exit, Phase, StopReason
 from corelot.auction.batch import hold_auction
-from corelot.auction.types import Running, items_of
-from corelot.auction.whatif.plan import answer, pose
+from corelot.auction.types import RunningInstance, items_of
+from corelot.auction.whatif.plan import build_plan_input, make_plan
 from corelot.host.enforcer import ProcessId
 from corelot.model.errors import CorelotError
-from corelot.model.node import Node, Offer
+from corelot.model.node import Node, NodeConfig
 from corelot.model.quantity import GIB, MIB
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.workload import Launch
 from tests.support.agents import running
 from tests.support.clusters import workload
-from tests.support.machines import dedicated, even, request, site
+from tests.support.machines import dedicated, even, explicit, request
 
 MACHINE, PROCESS = even(memory=8 * GIB), ProcessId(9, 9)
 
@@ -35,13 +35,13 @@ def applied(state, *workloads):
 
 def auctioned(state):
     items = [each.item for name, each in state.instances.items() if state.is_up_for_auction(name)]
-    result = hold_auction(items, [state.bidder()], state.settings.rules)
-    state, _ = transitions.award(state, [state.instances[name].item for name in result.awards])
+    result = hold_auction(items, [state.node_info()], state.settings.rules)
+    state, _ = transitions.award(state, [state.instances[name].item for name in result.assignments])
     return transitions.refused(state, result.refusals)
 
 
 def victims(state):
-    return {name for name, each in state.instances.items() if each.ending is Ending.EVICT}
+    return {name for name, each in state.instances.items() if each.ending is StopReason.EVICT}
 
 
 def ended(state, *names):
@@ -70,7 +70,7 @@ def test_the_fewest_and_least_important_go_and_only_if_that_helps(sizes, priorit
 
 @pytest.mark.parametrize("qos", ["shared", "dedicated", "system"])
 @pytest.mark.parametrize(
-    ("offer", "asked"),
+    ("node_config", "asked"),
     [
         ({}, {"memory": 12 * GIB}),
         ({"slots": 1}, {}),
@@ -79,24 +79,28 @@ def test_the_fewest_and_least_important_go_and_only_if_that_helps(sizes, priorit
         ({"hugepages": ((2 * MIB, GIB),)}, {"hugepages": ((2 * MIB, GIB),)}),
     ],
 )
-def test_every_kind_of_room_is_taken_back(qos, offer, asked):
+def test_every_kind_of_room_is_taken_back(qos, node_config, asked):
     state = running(topology=MACHINE)
-    state = transitions.refitted(state, MACHINE, replace(state.settings, offer=Offer(**offer)))
+    state = transitions.with_topology(
+        state, MACHINE, replace(state.settings, node_config=NodeConfig(**node_config))
+    )
     state = auctioned(applied(state, workload("job", request("reclaimed", **asked), priority=9)))
     state = auctioned(applied(state, workload("db", request(qos, 1, **asked))))
-    assert (list(state.ledger.grants), state.instances["job.0"].held) == (["db.0"], True)
+    assert (list(state.node_state.allocations), state.instances["job.0"].held) == (["db.0"], True)
 
 
 @pytest.mark.parametrize(
     "wanted",
     [
-        dedicated(2, numa="exclusive", site=site(numa_nodes="1")),
-        request(memory=4 * GIB, site=site(numa_nodes="1")),
+        dedicated(2, numa="exclusive", explicit=explicit(numa_nodes="1")),
+        request(memory=4 * GIB, explicit=explicit(numa_nodes="1")),
     ],
 )
 def test_only_work_on_the_numa_node_that_is_needed_goes(wanted):
     jobs = [
-        workload(f"on{n}", request("reclaimed", memory=6 * GIB, site=site(numa_nodes=str(n))))
+        workload(
+            f"on{n}", request("reclaimed", memory=6 * GIB, explicit=explicit(numa_nodes=str(n)))
+        )
         for n in (0, 1)
     ]
     assert victims(applied(running(*jobs, topology=MACHINE), workload("db", wanted))) == {"on1.0"}
@@ -105,18 +109,18 @@ def test_only_work_on_the_numa_node_that_is_needed_goes(wanted):
 def test_the_room_is_kept_for_the_service_and_the_victims_return_after_it():
     state = running(batch("job", 8, 2, stop_timeout=99), topology=MACHINE)
     state = auctioned(applied(state, service(16), batch("next", 4, priority=9), service(4, "web")))
-    assert (state.awaiting, state.instances["job.0"].ending) == ({"db.0"}, Ending.EVICT)
+    assert (state.awaiting, state.instances["job.0"].ending) == ({"db.0"}, StopReason.EVICT)
     assert "db.0" not in state.refusals
     state = auctioned(ended(state, "job.0"))
-    assert list(state.ledger.grants) == ["job.1"]
+    assert list(state.node_state.allocations) == ["job.1"]
     for late in batch("run", 4), service(4, "run"):
         with pytest.raises(CorelotError, match="kept for a service"):
             transitions.attach(state, late, PROCESS)
     state = auctioned(ended(state, "job.1"))
-    assert list(state.ledger.grants) == ["db.0"]
+    assert list(state.node_state.allocations) == ["db.0"]
     assert state.instances["job.0"].evicted_for == "db.0 needs the room that it held"
     state = transitions.stop(reclaim.released(state, ["job.0"]), ["db", "web"])[0]
-    assert auctioned(state).ledger.grants.keys() == {"job.0", "next.0"}
+    assert auctioned(state).node_state.allocations.keys() == {"job.0", "next.0"}
 
 
 def test_a_service_grows_in_place_once_the_victim_has_ended_and_batch_does_not_grow_first():
@@ -155,13 +159,15 @@ def test_run_waits_for_its_victims():
     assert (victims(state), state.awaiting) == ({"job.0"}, {"db.0"})
     state = auctioned(ended(state))
     assert not state.awaiting
-    assert "db.0" in transitions.attach(state, service(8), PROCESS).ledger.grants
-    assert "next.0" in auctioned(transitions.no_longer_expected(state, "db.0")).ledger.grants
+    assert "db.0" in transitions.attach(state, service(8), PROCESS).node_state.allocations
+    assert (
+        "next.0" in auctioned(transitions.no_longer_expected(state, "db.0")).node_state.allocations
+    )
 
 
 def test_a_service_that_can_never_fit_keeps_no_reclaimed_run_out():
     state = auctioned(applied(running(topology=MACHINE), service(99)))
-    assert "run.0" in transitions.attach(state, batch("run", 1), PROCESS).ledger.grants
+    assert "run.0" in transitions.attach(state, batch("run", 1), PROCESS).node_state.allocations
 
 
 def test_a_refused_run_is_told_who_holds_the_cpus():
@@ -174,10 +180,10 @@ def test_a_refused_run_is_told_who_holds_the_cpus():
 @pytest.mark.parametrize("runs_already", [False, True])
 def test_a_plan_puts_the_service_before_reclaimed_work_too(runs_already):
     jobs = items_of([batch("big", 12, priority=9), batch("small", 4, priority=9)])
-    there = [Running(item, "n") for item in jobs] * runs_already
-    question = pose(
-        [Node(name="n", topology=MACHINE)], there, [*jobs, *items_of([service(8)])], Rules()
+    there = [RunningInstance(item, "n") for item in jobs] * runs_already
+    plan_input = build_plan_input(
+        [Node(name="n", topology=MACHINE)], there, [*jobs, *items_of([service(8)])], AuctionConfig()
     )
-    plan = answer(question)
+    plan = make_plan(plan_input)
     assert plan.nodes[0].placements.keys() == {"db.0", "small.0"}
     assert plan.result.refusals["big.0"].reason == ("evicted" if runs_already else "memory")

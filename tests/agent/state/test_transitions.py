@@ -3,10 +3,10 @@ from msgspec.structs import replace
 
 from corelot.agent.api.status_document import status_document
 from corelot.agent.state import transitions
-from corelot.agent.state.instance import Ending, Exit, Phase
+from corelot.agent.state.instance import Exit, Phase, StopReason
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Stored, header_of
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.formats.text.struct_codec import decode, encode
 from corelot.host.enforcer import ProcessId
 from corelot.model.errors import CorelotError, InputError
@@ -14,7 +14,7 @@ from corelot.model.node import AgentSettings
 from corelot.model.workload import Launch, MemoryPolicy
 from tests.support.agents import running
 from tests.support.clusters import workload
-from tests.support.machines import TUNED, cpus, dedicated, even, request, site, without
+from tests.support.machines import TUNED, cpus, dedicated, even, explicit, request, without
 
 NEW_COMMAND = Launch(command=("new",))
 
@@ -25,10 +25,13 @@ def shown(state, name):
 
 def test_a_process_keeps_its_cpus_until_it_has_been_stopped():
     state, _ = transitions.stop(running(workload("db", dedicated(2))), ["db"])
-    assert (state.instances["db.0"].ending, shown(state, "db.0")["cpus"]) == (Ending.REMOVE, "1,9")
+    assert (state.instances["db.0"].ending, shown(state, "db.0")["cpus"]) == (
+        StopReason.REMOVE,
+        "1,9",
+    )
     state = transitions.ended(state, "db.0", Exit(143))
     assert not state.instances
-    assert not state.ledger.grants
+    assert not state.node_state.allocations
 
 
 def test_an_update_that_does_not_fit_never_stops_the_process():
@@ -44,8 +47,12 @@ def test_an_update_that_does_not_fit_never_stops_the_process():
 @pytest.mark.parametrize(
     ("old", "new", "policy"),
     [
-        (dedicated(2, site=site(near="eth0")), dedicated(2, site=site(near="eth1")), "preferred:1"),
-        (dedicated(2), dedicated(2, site=site(isolated=True)), ""),
+        (
+            dedicated(2, explicit=explicit(near="eth0")),
+            dedicated(2, explicit=explicit(near="eth1")),
+            "preferred:1",
+        ),
+        (dedicated(2), dedicated(2, explicit=explicit(isolated=True)), ""),
         (request(), request(memory_policy=MemoryPolicy.INTERLEAVE), "interleave:0-1"),
         (dedicated(2, numa="bind"), dedicated(9, numa="bind", memory=1), "bind:0-1"),
     ],
@@ -53,15 +60,17 @@ def test_an_update_that_does_not_fit_never_stops_the_process():
 def test_a_new_site_or_memory_policy_takes_a_new_process(old, new, policy):
     state = running(workload("db", old), topology=TUNED)
     state, changes = transitions.apply(state, [workload("db", new)])
-    assert (changes, state.instances["db.0"].ending) == ({"db.0": "restarted"}, Ending.UPDATE)
+    assert (changes, state.instances["db.0"].ending) == ({"db.0": "restarted"}, StopReason.UPDATE)
     assert state.memory_policy("db.0") == policy
 
 
 def test_sites_are_stored_and_a_new_agent_goes_on_with_them():
-    fast = workload("fast", dedicated(2, site=site(cpus="6-7", near="eth1", isolated=True)))
-    state = running(fast, workload("vague", request(site=site(near="eth2"))), topology=TUNED)
-    grants = decode(encode(state.ledger.grants), dict[str, Grant])
-    stored = Stored(header=header_of(state), instances=state.instances, grants=grants)
+    fast = workload("fast", dedicated(2, explicit=explicit(cpus="6-7", near="eth1", isolated=True)))
+    state = running(
+        fast, workload("vague", request(explicit=explicit(near="eth2"))), topology=TUNED
+    )
+    allocations = decode(encode(state.node_state.allocations), dict[str, Allocation])
+    stored = Stored(header=header_of(state), instances=state.instances, allocations=allocations)
     again = recover(stored, AgentSettings(), TUNED, node="n", boot="boot")
     assert status_document(again, {}) == status_document(state, {})
     assert transitions.apply(again, [fast])[1] == {"fast.0": "unchanged"}
@@ -87,13 +96,13 @@ def test_two_updates_cannot_count_on_the_same_room():
     state, _ = transitions.apply(
         state, [workload(n, dedicated(8), launch=NEW_COMMAND) for n in "ab"]
     )
-    assert [each.ending for each in state.instances.values()] == [Ending.UPDATE, None]
+    assert [each.ending for each in state.instances.values()] == [StopReason.UPDATE, None]
 
 
 def test_one_that_shrinks_makes_room_for_one_that_grows_in_the_same_file():
     state = running(workload("a", dedicated(2)), workload("b", dedicated(12)))
     state, _ = transitions.apply(state, [workload("a", dedicated(12)), workload("b", dedicated(2))])
-    assert [len(state.ledger.grants[name].cpus) for name in ("a.0", "b.0")] == [12, 2]
+    assert [len(state.node_state.allocations[name].cpus) for name in ("a.0", "b.0")] == [12, 2]
     assert not state.refusals
 
 
@@ -121,7 +130,7 @@ def test_a_new_class_takes_a_restart():
 def test_what_follows_an_exit(task, how, phase):
     state = transitions.ended(running(workload("w", dedicated(2), task=task)), "w.0", how)
     assert state.instances["w.0"].phase is phase
-    assert ("w.0" in state.ledger.grants) == (phase in (Phase.STARTING, Phase.BACKOFF))
+    assert ("w.0" in state.node_state.allocations) == (phase in (Phase.STARTING, Phase.BACKOFF))
 
 
 def test_back_off_doubles_to_a_minute_and_starts_anew_after_a_long_run():
@@ -145,19 +154,24 @@ def test_an_unknown_name_stops_nothing():
 
 def test_hotplug_does_not_move_the_default_reservation_onto_exclusive_cpus():
     state = running(workload("db", dedicated(2)))
-    state = transitions.refitted(state, without(even(), cpus("0,8")), state.settings)
+    state = transitions.with_topology(state, without(even(), cpus("0,8")), state.settings)
     assert shown(state, "db.0")["cpus"] == "1,9"
 
 
 def after_restart(state, boot, topology):
-    stored = Stored(header_of(state), None, dict(state.instances), dict(state.ledger.grants))
+    stored = Stored(
+        header_of(state), None, dict(state.instances), dict(state.node_state.allocations)
+    )
     return recover(stored, AgentSettings(), topology, node="n", boot=boot)
 
 
 def test_a_restart_admits_nothing_a_second_time():
     state = running(workload("db", dedicated(8, whole_cores=True)), topology=even(1, 7))
     after = after_restart(state, state.boot, even(1, 7))
-    assert (after.instances, after.ledger.grants) == (state.instances, state.ledger.grants)
+    assert (after.instances, after.node_state.allocations) == (
+        state.instances,
+        state.node_state.allocations,
+    )
 
 
 def test_after_a_reboot_services_start_where_they_were_and_no_pid_is_believed():
@@ -170,27 +184,27 @@ def test_after_a_reboot_services_start_where_they_were_and_no_pid_is_believed():
     after = after_restart(state, "another boot", without(even(), cpus("15")))
     phases = {name: instance.phase for name, instance in after.instances.items()}
     assert phases == {"job.0": Phase.LOST, "db.0": Phase.STARTING, "wide.0": Phase.QUEUED}
-    assert after.ledger.grants == {"db.0": state.ledger.grants["db.0"]}
-    assert not after.confinements()
+    assert after.node_state.allocations == {"db.0": state.node_state.allocations["db.0"]}
+    assert not after.resource_specs()
 
 
 def test_work_that_has_no_cpu_to_start_on_does_not_count_as_starting():
     state = running(workload("db", dedicated(14)))
     state, _ = transitions.apply(state, [workload("batch", request("reclaimed"))])
     state, _ = transitions.award(state, [state.instances["batch.0"].item])
-    assert (state.instances["batch.0"].phase, state.bidder().starting) == (Phase.STARTING, 0)
+    assert (state.instances["batch.0"].phase, state.node_info().starting) == (Phase.STARTING, 0)
     state = transitions.ended(transitions.stop(state, ["db"])[0], "db.0", Exit(0))
-    assert state.bidder().starting == 1
+    assert state.node_info().starting == 1
 
 
 def memory_of(state):
     """Return the policy of a new process, the nodes of its cpuset, and those that are shown."""
-    nodes = state.confinements()["db.0"].nodes
+    nodes = state.resource_specs()["db.0"].numa_nodes
     return state.memory_policy("db.0"), str(nodes), shown(state, "db.0")["numa"]
 
 
 def on_node_1(**more):
-    return workload("db", dedicated(2, site=site(numa_nodes="1"), **more))
+    return workload("db", dedicated(2, explicit=explicit(numa_nodes="1"), **more))
 
 
 BOUND, SPILLING = ("bind:1", "1", "1"), ("preferred:1", "0-1", "1")
@@ -210,8 +224,10 @@ def test_a_process_that_was_started_bound_stays_so_until_it_restarts(cause):
         state, _ = transitions.apply(running(on_node_1(memory=1)), [on_node_1()])
     else:
         state = running(on_node_1())
-        stored = encode(state.ledger.grants["db.0"]).replace(',"spills":true', "")
-        state = replace(state, ledger=state.ledger.with_grant("db.0", decode(stored, Grant)))
+        stored = encode(state.node_state.allocations["db.0"]).replace(',"spills":true', "")
+        state = replace(
+            state, node_state=state.node_state.with_allocation("db.0", decode(stored, Allocation))
+        )
     state = after_restart(state, state.boot, even())
     assert (memory_of(state), state.instances["db.0"].ending) == (BOUND, None)
     state = transitions.ended(state, "db.0", Exit(1))

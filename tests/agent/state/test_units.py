@@ -4,7 +4,7 @@ import pytest
 
 from corelot.advise.usage import Usage
 from corelot.agent.state import transitions
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.inputs import read_inputs
 from corelot.formats.config.workloads import read_workload
 from corelot.model.errors import InputError
@@ -52,7 +52,7 @@ def test_a_unit_changes_class_in_place_and_is_let_go_only_for_another():
     state = running(workload("db", request(cpu=1), launch=DB))
     state, changes = transitions.apply(state, [workload("db", dedicated(2), launch=DB)])
     assert (changes, state.instances["db.0"].ending) == ({"db.0": "updated"}, None)
-    assert len(state.confinements()["db.0"].cpus) == 2
+    assert len(state.resource_specs()["db.0"].cpus) == 2
     other = workload("db", dedicated(2), launch=Launch(unit="other.service"))
     assert transitions.apply(state, [other])[0].instances["db.0"].ending
 
@@ -71,5 +71,5 @@ def test_a_unit_is_never_evicted_and_does_not_shield_those_that_can_be():
 
 def test_the_agent_takes_what_apply_sends_it_for_a_unit():
     inputs = read_inputs([str(REPOSITORY / "examples/database-and-analytics.yaml")])
-    sent = read_manifest(inputs.manifest()).workloads
+    sent = read_apply_request(inputs.apply_request()).workloads
     assert sent[0].launch == Launch(unit="postgresql.service")

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from corelot.advise.pool_load import Part, loads
+from corelot.advise.pool_load import PoolPart, loads
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state import reclaim, transitions, vms
 from corelot.agent.state.instance import Phase
@@ -47,7 +47,7 @@ def test_after_a_reboot_it_starts_again_at_its_rate_if_that_still_fits(tmp_path,
     stored = store.load()
     store.close()
     assert stored.instances == before.instances
-    topology = before.ledger.capacity.topology
+    topology = before.node_state.allocatable.topology
     after = recover(
         stored, before.settings, topology, node="n", boot="next", host_tsc=Tsc(measured)
     )
@@ -57,15 +57,19 @@ def test_after_a_reboot_it_starts_again_at_its_rate_if_that_still_fits(tmp_path,
 
 def test_one_that_has_migrated_away_is_not_started_by_a_reboot():
     before = vms.with_migration(running(vm()), "vm.0", away=True)
-    stored = Stored(instances=dict(before.instances), grants=dict(before.ledger.grants))
-    after = recover(stored, before.settings, before.ledger.capacity.topology, node="n", boot="next")
-    assert (after.instances["vm.0"].phase, after.ledger.grants) == (Phase.LOST, {})
+    stored = Stored(
+        instances=dict(before.instances), allocations=dict(before.node_state.allocations)
+    )
+    after = recover(
+        stored, before.settings, before.node_state.allocatable.topology, node="n", boot="next"
+    )
+    assert (after.instances["vm.0"].phase, after.node_state.allocations) == (Phase.LOST, {})
 
 
 def test_its_other_threads_count_as_use_of_share():
     sample = Sample(time=1, instances={"vm.0": Usage(2.0)}, emulators={"vm.0": Usage(0.7)})
-    found = loads(reclaim.situation_of(running(vm())), sample, {})
-    assert found[Part("share")].usage.cpu == 0.7
+    found = loads(reclaim.sizing_input_of(running(vm())), sample, {})
+    assert found[PoolPart("share")].usage.cpu == 0.7
 
 
 def test_run_takes_no_vm():

@@ -43,7 +43,9 @@ def test_nothing_is_lost_on_opening(tmp_path, fixture):
     with closing(Store(tmp_path / "db")) as store:
         stored = store.load()
         found = {"header": stored.header, "cgroups": stored.cgroups, "power": stored.power}
-        found |= {name: [each, stored.grants.get(name)] for name, each in stored.instances.items()}
+        found |= {
+            name: [each, stored.allocations.get(name)] for name, each in stored.instances.items()
+        }
         for key in (UNITS, ISOLATION):
             originals = store.load_originals(key, "boot", STORED[key])
             found[key] = {"boot": "boot", "originals": originals}
@@ -78,7 +80,10 @@ def test_a_file_that_the_first_release_wrote_opens_whole(tmp_path):
     assert status["placed"]["failed.0"]["exit_status"] == 3
     assert stored.instances["waiting.0"].workload.priority == -1
     assert stored.instances["db.0"].workload.launch.env == {"MODE": "primary"}
-    assert (settings.offer.reserved_memory, settings.traits.labels) == (2**30, {"rack": "a"})
+    assert (settings.node_config.reserved_memory, settings.attributes.labels) == (
+        2**30,
+        {"rack": "a"},
+    )
 
 
 def test_no_stored_field_changes_its_type_or_default():

@@ -8,7 +8,7 @@ import pytest
 from corelot.agent.home import Home
 from corelot.agent.state import transitions
 from corelot.agent.store.database import StoreError
-from corelot.agent.store.repair import open_store, survey
+from corelot.agent.store.repair import inspect_state_files, open_store
 from corelot.agent.store.state_store import header_of, read_stored
 from tests.support.agents import running
 from tests.support.clusters import workload
@@ -71,10 +71,10 @@ def sql(statement):
 def test_a_damaged_file_is_put_aside_and_the_spare_takes_its_place(home, damage):
     damage(home)
     damaged = home.state.read_bytes()
-    assert survey(home).stored.instances == STATE.instances
+    assert inspect_state_files(home).stored.instances == STATE.instances
     with closing(open_store(home)) as store:
         stored, [warning] = store.load(), store.warnings
-    assert (stored.instances, stored.grants) == (STATE.instances, STATE.ledger.grants)
+    assert (stored.instances, stored.allocations) == (STATE.instances, STATE.node_state.allocations)
     assert stored.header == header_of(STATE)
     aside = min(home.path.glob("state.db.damaged-*"))
     assert (aside.read_bytes(), str(aside) in warning) == (damaged, True)
@@ -88,7 +88,7 @@ def test_a_damaged_spare_is_made_anew(home):
     with closing(open_store(home)) as store:
         assert (store.load().instances, store.warnings) == (STATE.instances, [])
     overwrite(home)
-    assert survey(home).stored.instances == STATE.instances
+    assert inspect_state_files(home).stored.instances == STATE.instances
 
 
 def test_a_spare_that_misses_a_write_is_never_used(home, monkeypatch):
@@ -99,9 +99,9 @@ def test_a_spare_that_misses_a_write_is_never_used(home, monkeypatch):
         monkeypatch.setattr(store._spares[0]._database, "write", refuse)
         store.save(stopping := transitions.stop_all(STATE))
         assert not home.spare.exists()
-        store.mend()
+        store.repair()
     overwrite(home)
-    assert survey(home).stored.instances == stopping.instances
+    assert inspect_state_files(home).stored.instances == stopping.instances
 
 
 def test_any_damage_is_recovered_from_or_leaves_a_state_that_loads(home):
@@ -110,7 +110,7 @@ def test_any_damage_is_recovered_from_or_leaves_a_state_that_loads(home):
     for _ in range(150):
         start, size = chance.randrange(64, len(sound)), chance.choice([1, 16, 4096])
         home.state.write_bytes(sound[:start] + chance.randbytes(size) + sound[start + size :])
-        found = survey(home)
+        found = inspect_state_files(home)
         noticed += bool(found.damage)
         assert not found.damage or found.stored.instances == STATE.instances
     assert noticed > 30
@@ -122,7 +122,7 @@ def test_files_that_are_deleted_under_an_agent_are_made_anew(home, pattern):
         for file in home.path.glob(pattern):
             file.unlink()
         store.save(stopping := transitions.stop_all(STATE))
-        store.mend()
+        store.repair()
         store.save_home(home.path)
         found = [read_stored(path) for path in (home.state, home.spare)]
     assert [(each.instances, each.home) for each in found] == [

@@ -25,7 +25,7 @@ def test_what_is_saved_is_loaded_in_the_order_of_submission(tmp_path):
     with closing(Store(tmp_path / "db")) as store:
         stored = store.load()
     assert list(stored.instances.items()) == list(state.instances.items())
-    assert (stored.grants, stored.header) == (state.ledger.grants, header_of(state))
+    assert (stored.allocations, stored.header) == (state.node_state.allocations, header_of(state))
 
 
 def test_a_newer_schema_is_refused_untouched(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, strategies as st
 
-from corelot.allocate.fence.mask_plan import Record, plan_clearing
+from corelot.allocate.fence.mask_plan import OriginalMasks, plan_masks
 from corelot.formats.text.struct_codec import decode, encode
 from corelot.model.cpuset import EMPTY, CpuSet
 from tests.support.machines import cpus
@@ -12,16 +12,21 @@ masks = st.integers(1, ALL.mask).map(CpuSet)
 
 def sweep(record, actual, avoid, done=lambda key: True, offline=EMPTY, resets=()):
     """As Linux 6.1 does, this drops offline CPUs from the masks that are written."""
-    record, moves = plan_clearing(
-        record, actual, avoid=avoid, refuge=lambda _: ALL - avoid, offline=offline, resets=resets
+    record, moves = plan_masks(
+        record,
+        actual,
+        avoid=avoid,
+        housekeeping=lambda _: ALL - avoid,
+        offline=offline,
+        resets=resets,
     )
     actual.update({key: move.cpus - offline for key, move in moves.items() if done(key)})
-    return decode(encode(record), Record)
+    return decode(encode(record), OriginalMasks)
 
 
 def test_each_loses_only_the_avoided_cpus_unless_it_has_no_others():
     actual = {"init": ALL, "wide": cpus("1-2"), "pinned": cpus("2"), "apart": cpus("0")}
-    sweep(Record(), actual, cpus("2-3"))
+    sweep(OriginalMasks(), actual, cpus("2-3"))
     assert actual == {
         "init": cpus("0-1"),
         "wide": cpus("1"),
@@ -32,7 +37,7 @@ def test_each_loses_only_the_avoided_cpus_unless_it_has_no_others():
 
 def test_a_child_gets_back_what_its_parent_had():
     actual = {"init": ALL, "shell": ALL, "chose": cpus("0-1")}
-    record = sweep(Record(), actual, cpus("2-3"))
+    record = sweep(OriginalMasks(), actual, cpus("2-3"))
     actual["child"] = actual["shell"]
     sweep(sweep(record, actual, cpus("3")), actual, EMPTY)
     assert actual == {"init": ALL, "shell": ALL, "chose": cpus("0-1"), "child": ALL}
@@ -40,7 +45,7 @@ def test_a_child_gets_back_what_its_parent_had():
 
 def test_a_later_choice_of_its_own_is_not_undone():
     actual = {"init": ALL, "server": ALL}
-    record = sweep(Record(), actual, cpus("3"))
+    record = sweep(OriginalMasks(), actual, cpus("3"))
     actual["server"] = cpus("1")
     sweep(record, actual, EMPTY)
     assert actual == {"init": ALL, "server": cpus("1")}
@@ -49,7 +54,7 @@ def test_a_later_choice_of_its_own_is_not_undone():
 @pytest.mark.parametrize("offline_in", ["a", "b", "c", "ab", "bc", "abc"])
 def test_a_cpu_that_is_offline_for_a_while_returns_to_every_mask(offline_in):
     first = {"init": ALL, "shell": ALL, "narrower": cpus("1-3"), "same": cpus("0-2")}
-    actual, record = dict(first), Record()
+    actual, record = dict(first), OriginalMasks()
     for step, avoid in zip("abcd", (cpus("3"), cpus("2-3"), EMPTY, EMPTY), strict=True):
         for _ in range(3):
             record = sweep(record, actual, avoid, offline=cpus("1" * (step in offline_in)))
@@ -58,7 +63,7 @@ def test_a_cpu_that_is_offline_for_a_while_returns_to_every_mask(offline_in):
 
 def test_a_mask_from_which_the_kernel_took_an_offline_cpu_is_still_known():
     actual, offline = {"init": ALL, "narrower": cpus("1-3")}, cpus("1")
-    record = sweep(Record(), actual, cpus("3"))
+    record = sweep(OriginalMasks(), actual, cpus("3"))
     actual = {key: mask - offline for key, mask in actual.items()}
     sweep(sweep(record, actual, cpus("3"), offline=offline), actual, EMPTY)
     assert actual == {"init": ALL, "narrower": cpus("1-3")}
@@ -67,7 +72,7 @@ def test_a_mask_from_which_the_kernel_took_an_offline_cpu_is_still_known():
 @given(st.dictionaries(st.sampled_from("abcdef"), masks), masks, st.sets(st.sampled_from("abcdef")))
 def test_all_return_home_though_the_kernel_reset_them_and_the_agent_died(first, reset, victims):
     actual = dict(first)
-    record = sweep(Record(), actual, cpus("3"), resets=[reset])
+    record = sweep(OriginalMasks(), actual, cpus("3"), resets=[reset])
     actual |= dict.fromkeys(victims & actual.keys(), reset)
     sweep(record, actual, EMPTY)
     assert actual == first
@@ -78,7 +83,7 @@ def test_all_return_home_though_the_kernel_reset_them_and_the_agent_died(first, 
     st.lists(st.tuples(masks, st.sets(st.sampled_from("abcdef")))),
 )
 def test_all_return_home_whatever_was_avoided_and_wherever_a_sweep_broke_off(first, steps):
-    actual, record = dict(first), Record()
+    actual, record = dict(first), OriginalMasks()
     for avoid, missed in steps:
         record = sweep(record, actual, avoid, lambda key: key not in missed)  # noqa: B023
         moved = (mask for key, mask in actual.items() if key not in missed)

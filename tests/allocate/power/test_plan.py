@@ -1,14 +1,14 @@
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Ledger
-from corelot.allocate.power.object_index import Directory
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import NodeState
+from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.allocate.power.plan import NO_PLAN
 from corelot.formats.report.power import power_entry
 from corelot.model.clocks import PREFERENCES
-from corelot.model.node import HOSTNAME_LABEL, Node, Traits
-from corelot.model.power import Idle, PowerProfile, Speed, UncoreLimits
+from corelot.model.node import HOSTNAME_LABEL, Node, NodeAttributes
+from corelot.model.power import IdleStates, PowerProfile, Speed, UncoreLimits
 from corelot.model.power_objects import CStates, PowerConfig, PowerObjects, PowerWorkload, Uncore
 from tests.support.machines import cpus, dedicated, even, holding
 from tests.support.power import FAST, SLOW, clocked, cpus_by_profile, plan_of, powered
@@ -47,8 +47,8 @@ def test_the_built_in_profiles(name, limits):
 
 def test_each_kind_of_core_resolves_for_itself():
     hybrid = clocked(ranges={"0-7": (400, 4800), "8-15": (400, 3500)})
-    ledger = powered(hybrid, {"name": "p", "min": "50%", "max": "4GHz"}, share="p")
-    assert power_entry(plan_of(ledger))["power"]["p"] == {
+    node_state = powered(hybrid, {"name": "p", "min": "50%", "max": "4GHz"}, share="p")
+    assert power_entry(plan_of(node_state))["power"]["p"] == {
         "cpus": "0-15",
         "min_mhz": 1950,
         "max_mhz": 4000,
@@ -67,44 +67,44 @@ def test_a_preference_brings_the_governor_that_allows_it_or_is_dropped():
 
 
 def test_an_impossible_binding_is_left_out_and_the_others_stay():
-    ledger = powered(
+    node_state = powered(
         clocked(), SLOW, {"name": "p", "max": "5GHz"}, reserved="0", share="p", reserve="slow"
     )
-    [fault] = plan_of(ledger).faults
+    [fault] = plan_of(node_state).faults
     assert fault.subject == "power.share"
     assert "5000 MHz is outside the hardware's 1200-3600 MHz" in fault.cause
-    assert cpus_by_profile(ledger) == {"slow": "0"}
+    assert cpus_by_profile(node_state) == {"slow": "0"}
 
 
 def test_profiles_follow_the_pools_and_reclaim_has_only_what_is_its_alone():
-    ledger = powered(clocked(), SLOW, FAST, share="fast", reclaim="slow")
-    ledger = holding(ledger, db=dedicated(2, lend=True))
+    node_state = powered(clocked(), SLOW, FAST, share="fast", reclaim="slow")
+    node_state = holding(node_state, db=dedicated(2, lend=True))
     pools = {"share": "2-3", "isolation-web.0": "4", "reclaim": "0-15"}
-    assert cpus_by_profile(ledger, pools) == {"fast": "2-4", "slow": "0,5-8,10-15"}
-    assert cpus_by_profile(ledger.without("db"), pools) == {"fast": "2-4", "slow": "0-1,5-15"}
+    assert cpus_by_profile(node_state, pools) == {"fast": "2-4", "slow": "0,5-8,10-15"}
+    assert cpus_by_profile(node_state.without("db"), pools) == {"fast": "2-4", "slow": "0-1,5-15"}
 
 
 def test_a_sibling_in_no_pool_gets_the_profile_of_its_core():
-    ledger = powered(clocked(), SLOW, FAST, share="slow", reclaim="fast")
+    node_state = powered(clocked(), SLOW, FAST, share="slow", reclaim="fast")
     pools = {"share": "0", "reclaim": "1-7,9-15"}
-    assert cpus_by_profile(ledger, pools) == {"slow": "0,8", "fast": "1-7,9-15"}
+    assert cpus_by_profile(node_state, pools) == {"slow": "0,8", "fast": "1-7,9-15"}
 
 
 def test_a_shared_policy_goes_to_dedicated_work_even_if_that_has_no_profile():
     machine = clocked(even(nodes=1, cores=12, threads=1), policies=["0-3", "4-7", "8-11"])
-    ledger = powered(machine, SLOW, FAST, share="fast")
-    ledger = holding(ledger, a=dedicated(1, power="slow"), b=dedicated(1))
-    assert cpus_by_profile(ledger) == {"slow": "0-3", "fast": "8-11"}
-    assert [warning.partition(", but sha")[0] for warning in plan_of(ledger).warnings] == [
+    node_state = powered(machine, SLOW, FAST, share="fast")
+    node_state = holding(node_state, a=dedicated(1, power="slow"), b=dedicated(1))
+    assert cpus_by_profile(node_state) == {"slow": "0-3", "fast": "8-11"}
+    assert [warning.partition(", but sha")[0] for warning in plan_of(node_state).warnings] == [
         "CPU 0,2-3 should have the profile fast",
         "CPU 5-7 should have the profile fast",
     ]
 
 
 def test_of_two_dedicated_profiles_on_one_policy_the_faster_counts():
-    ledger = powered(clocked(even(nodes=1, cores=2, threads=1), policies=["0-1"]), SLOW, FAST)
-    ledger = holding(ledger, a=dedicated(1, power="slow"), b=dedicated(1, power="fast"))
-    assert cpus_by_profile(ledger) == {"fast": "0-1"}
+    node_state = powered(clocked(even(nodes=1, cores=2, threads=1), policies=["0-1"]), SLOW, FAST)
+    node_state = holding(node_state, a=dedicated(1, power="slow"), b=dedicated(1, power="fast"))
+    assert cpus_by_profile(node_state) == {"fast": "0-1"}
 
 
 @pytest.mark.parametrize(("created", "winner"), [("", "fast"), ("2024-01-01T00:00:00Z", "slow")])
@@ -117,16 +117,18 @@ def test_of_two_shared_workloads_the_older_counts_or_else_the_first_by_name(crea
 
 
 def test_a_cpus_own_idle_states_replace_its_pools():
-    off, on, deep = (Idle(states=(pair,)) for pair in [("C6", False), ("C6", True), ("C8", False)])
+    off, on, deep = (
+        IdleStates(states=(pair,)) for pair in [("C6", False), ("C6", True), ("C8", False)]
+    )
     cstates = CStates(name="n", shared=off, by_profile=(("fast", deep),), by_cpu=((5, on),))
     shared = for_all("w", "slow", reserved=((cpus("15"), ""),))
-    ledger = powered(clocked(), SLOW, FAST, objects=[cstates, shared])
-    plan = plan_of(holding(ledger, db=dedicated(2, power="fast")))
+    node_state = powered(clocked(), SLOW, FAST, objects=[cstates, shared])
+    plan = plan_of(holding(node_state, db=dedicated(2, power="fast")))
     assert {str(c): each for c, each in plan.idle} == {"5": on, "1,9": deep, "0,2-4,6-8,10-14": off}
 
 
 _names, _profile_names = st.sampled_from("uvwx"), st.sampled_from(["p", "q", "performance", "gone"])
-_idle = st.booleans().map(lambda allowed: Idle(states=(("C6", allowed),)))
+_idle = st.booleans().map(lambda allowed: IdleStates(states=(("C6", allowed),)))
 _speeds = st.integers(10, 40).map(lambda tenths: Speed(khz=tenths * 100_000))
 
 
@@ -155,12 +157,12 @@ _theirs = _objects_for("there", [((HOSTNAME_LABEL, "there"),), (("rack", "1"), (
 @settings(max_examples=60)
 @given(_ours, _theirs, _theirs)
 def test_objects_that_select_only_other_nodes_never_change_a_plan(ours, before, after):
-    node = Node(name="here", topology=clocked(), traits=Traits(labels={"rack": "1"}))
+    node = Node(name="here", topology=clocked(), attributes=NodeAttributes(labels={"rack": "1"}))
     common = [PowerProfile(name=name, max=Speed(percent=50), shared=name == "q") for name in "pq"]
 
     def plan_with(theirs):
-        offer = Directory(PowerObjects.of([*common, *ours, *theirs])).offer_of(node)
-        empty = Ledger.empty(Capacity.of(node.topology, offer))
+        node_config = PowerObjectIndex(PowerObjects.of([*common, *ours, *theirs])).config_of(node)
+        empty = NodeState.empty(Allocatable.of(node.topology, node_config))
         return plan_of(holding(empty, db=dedicated(2, power="p")))
 
     assert plan_with(before) == plan_with([]) == plan_with([*before, *after]) == plan_with(after)

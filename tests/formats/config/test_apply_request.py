@@ -1,4 +1,4 @@
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.settings import AGENT_KEYS
 from corelot.model.node import AgentSettings
 
@@ -27,7 +27,7 @@ EVERY_KEY = {
 
 
 def applied(current, *, whole=False, **sections):
-    return read_manifest(sections, whole=whole).settings(current)
+    return read_apply_request(sections, whole=whole).settings(current)
 
 
 def test_each_setting_is_applied_and_leaves_the_others_as_they_are():

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, strategies as st
 
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.inputs import read_inputs
 from corelot.formats.config.workloads import KEYS, read_workload
 from corelot.formats.text.documents import parse_documents
@@ -67,17 +67,17 @@ def test_files_merge_and_reach_the_agent_unchanged(tmp_path):
         "agent: {reserved_cpus: [0, 2-3]}\n---\nworkloads: [{name: a, command: [a], cwd: data}]",
         "agent: {metrics: 9464}\n" + CLEAN,
     )
-    assert inputs.settings.offer.reserved_cpus == CpuSet.parse("0,2-3")
+    assert inputs.settings.node_config.reserved_cpus == CpuSet.parse("0,2-3")
     assert inputs.settings.metrics == ("127.0.0.1", 9464)
     assert [w.launch.cwd for w in workloads(inputs)] == [
         str(tmp_path / "data"),
         str(tmp_path),
     ]
-    assert list(read_manifest(inputs.manifest()).workloads) == workloads(inputs)
+    assert list(read_apply_request(inputs.apply_request()).workloads) == workloads(inputs)
 
 
 def test_an_empty_section_is_sent_so_that_it_replaces_the_agents(tmp_path):
-    assert read(tmp_path, "agent: {}").manifest() == {"workloads": [], "agent": {}}
+    assert read(tmp_path, "agent: {}").apply_request() == {"workloads": [], "agent": {}}
 
 
 @pytest.mark.parametrize(

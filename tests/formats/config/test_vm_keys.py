@@ -20,8 +20,8 @@ def read(command, **keys):
 )
 def test_the_command_line_says_what_the_keys_would(cpu, invtsc, reenlightenment, rate):
     vm = read(f"qemu --cpu {cpu}")
-    assert (vm.needs.invtsc, vm.guest.reenlightenment) == (invtsc, reenlightenment)
-    assert vm.needs.tsc_hz == rate
+    assert (vm.constraints.invtsc, vm.guest.reenlightenment) == (invtsc, reenlightenment)
+    assert vm.constraints.tsc_hz == rate
 
 
 def test_guest_siblings_take_whole_cores():

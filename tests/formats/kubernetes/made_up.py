@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from corelot.auction.existing import seat
+from corelot.auction.existing import account_running
 from corelot.formats.kubernetes.cluster import read_objects
 from corelot.formats.text.documents import parse_documents
 from corelot.model.errors import InputError
@@ -38,12 +38,12 @@ def pending(*objects, **options):
     return [item.name for item in read(*objects, **options).pending]
 
 
-def ledger(*objects):
-    """Return the only node's ledger, with everything that runs in it."""
+def node_state(*objects):
+    """Return the only node's node state, with everything that runs in it."""
     cluster = read(*objects)
-    [bidder], misfits = seat(cluster.nodes, cluster.running)
+    [node_info], misfits = account_running(cluster.nodes, cluster.running)
     assert not misfits
-    return bidder.ledger
+    return node_info.node_state
 
 
 def container(cpu=None, *, name="app", requests=None, limits=None, **more):

@@ -7,10 +7,10 @@ import pytest
 import yaml
 from hypothesis import given, settings, strategies as st
 
-from corelot.auction.existing import seat
-from corelot.auction.whatif.plan import answer, pose
+from corelot.auction.existing import account_running
+from corelot.auction.whatif.plan import build_plan_input, make_plan
 from corelot.model.errors import InputError
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from tests.formats.kubernetes.made_up import (
     container,
     controller,
@@ -33,7 +33,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples/kubernetes.yaml"
 )
 def test_a_dump(text):
     cluster = read_text(text)
-    assert [(each.name, each.traits.zone) for each in cluster.nodes] == [("worker-1", "east")]
+    assert [(each.name, each.attributes.zone) for each in cluster.nodes] == [("worker-1", "east")]
     assert [(each.item.name, str(each.cpus)) for each in cluster.running] == [
         ("shop/web-5d8f7c9b6-x2k4q", "1-2")
     ]
@@ -43,8 +43,10 @@ def test_a_dump(text):
 
 def test_the_example_is_placed_as_it_says():
     cluster = read_text(EXAMPLE.read_text())
-    result = answer(pose(cluster.nodes, cluster.running, cluster.pending, Rules())).result
-    assert (result.awards["shop/db.0"].node, result.refusals) == ("big-2", {})
+    result = make_plan(
+        build_plan_input(cluster.nodes, cluster.running, cluster.pending, AuctionConfig())
+    ).result
+    assert (result.assignments["shop/db.0"].node, result.refusals) == ("big-2", {})
 
 
 def test_items_of_a_typed_list_need_no_kind():
@@ -92,10 +94,10 @@ def test_equal_nodes_and_pods_share_their_values():
     cluster = read(node("a"), node("b"), replica("p", "x"), replica("q", "x"), replica("r", "y"))
     (a, b), (p, q, r) = cluster.nodes, (item.workload for item in cluster.pending)
     assert a.topology is b.topology
-    assert a.offer is b.offer
+    assert a.node_config is b.node_config
     assert p is q
     assert p.request is r.request
-    assert p.needs is r.needs
+    assert p.constraints is r.constraints
 
 
 def test_an_error_has_file_line_key_and_remedy():
@@ -159,5 +161,5 @@ def test_a_mutated_dump_is_read_or_refused(mutations):
         parent[last] = odd
     with suppress(InputError):
         cluster = read(*items)
-        bidders, _ = seat(cluster.nodes, cluster.running)
-        assert sum(len(each.ledger.grants) for each in bidders) == len(cluster.running)
+        node_infos, _ = account_running(cluster.nodes, cluster.running)
+        assert sum(len(each.node_state.allocations) for each in node_infos) == len(cluster.running)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from corelot.agent.api.server import MAX_REQUEST_BYTES
-from corelot.daemon.queue import Runner
+from corelot.daemon.queue import SchedulingQueue
 from corelot.formats.text import fields, limits, yaml_tree
 from corelot.formats.text.documents import parse_documents
 from corelot.formats.topology import load, lscpu, windows_snapshot, xml_elements
@@ -30,7 +30,9 @@ STATED = {
     "`replicas`": [limits.MAX_REPLICAS],
     "A plan": [limits.MAX_NODES, limits.MAX_PLAN_INSTANCES],
     "An agent": [limits.MAX_AGENT_INSTANCES],
-    "The queue of an auction": [inspect.signature(Runner).parameters["most_queued"].default],
+    "The queue of an auction": [
+        inspect.signature(SchedulingQueue).parameters["most_queued"].default
+    ],
     "A request to the agent": [MAX_REQUEST_BYTES // MIB],
     "A message of NRI": [MAX_MESSAGE_BYTES // MIB],
     "An archive": [load.MAX_INPUT_BYTES // MIB, archive.MAX_ENTRIES],

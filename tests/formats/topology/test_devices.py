@@ -41,7 +41,9 @@ XML = """\
 
 
 def rows(topology):
-    return [(each.kind, each.address, " ".join(each.names), each.node) for each in topology.devices]
+    return [
+        (each.kind, each.address, " ".join(each.names), each.numa_node) for each in topology.devices
+    ]
 
 
 def test_sysfs_and_its_snapshot(tmp_path):

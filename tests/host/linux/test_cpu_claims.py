@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from corelot.host.enforcer import Claim, ProcessId
+from corelot.host.enforcer import CpuClaim, ProcessId
 from corelot.host.linux import cpu_claims, procfs
-from corelot.host.linux.cpu_claims import ClaimBoard
+from corelot.host.linux.cpu_claims import CpuClaimFiles
 from tests.support.machines import cpus
 from tests.support.needs import need
 
@@ -28,7 +28,7 @@ def as_root():
 def post(name, on, *, alive=True):
     process = procfs.identify(os.getpid())
     holder = process if alive else ProcessId(process.pid, process.started + 1)
-    ClaimBoard(name).post([Claim(cpus(on), (holder,))])
+    CpuClaimFiles(name).post([CpuClaim(cpus(on), (holder,))])
 
 
 def test_files_of_dead_agents_hide_nothing_and_are_removed(folder):
@@ -37,17 +37,17 @@ def test_files_of_dead_agents_hide_nothing_and_are_removed(folder):
     for number in range(1000):
         (folder / f"a{number}.corelot-claims").write_text(dead.read_text())
     post("z", "1")
-    assert ClaimBoard("b").others() == cpus("1")
+    assert CpuClaimFiles("b").others() == cpus("1")
     assert [each.name[0] for each in folder.iterdir()] == ["z"]
 
 
 def test_an_agent_takes_over_the_file_that_an_earlier_version_left(folder):
     post("a", "1")
     next(folder.iterdir()).rename(folder / "a.corelot-claims")
-    assert not ClaimBoard("a").others()
+    assert not CpuClaimFiles("a").others()
     post("a", "2")
-    assert ClaimBoard("b").others() == cpus("2")
-    ClaimBoard("a").post([])
+    assert CpuClaimFiles("b").others() == cpus("2")
+    CpuClaimFiles("a").post([])
     assert not os.listdir(folder)
 
 
@@ -56,7 +56,7 @@ def test_root_heeds_no_other_user_and_removes_only_their_dead_files(folder, as_r
     post("dead", "2", alive=False)
     for each in folder.iterdir():
         os.chown(each, NOBODY, NOBODY)
-    assert not ClaimBoard("root").others()
+    assert not CpuClaimFiles("root").others()
     assert [each.name[:6] for each in folder.iterdir()] == ["living"]
 
 
@@ -70,7 +70,7 @@ def test_another_user_cannot_take_the_name_of_roots_file(folder, as_root, kind):
         taken.mkdir() if kind == "folder" else taken.write_text(text)
         os.chown(taken, NOBODY, NOBODY)
     post("root", "1")
-    assert ClaimBoard("other").others() == cpus("1")
+    assert CpuClaimFiles("other").others() == cpus("1")
 
 
 def test_root_waits_for_roots_lock_alone(folder, as_root, monkeypatch, request):
@@ -83,8 +83,8 @@ def test_root_waits_for_roots_lock_alone(folder, as_root, monkeypatch, request):
         descriptor = os.open(path, os.O_RDONLY)
         request.addfinalizer(lambda descriptor=descriptor: os.close(descriptor))
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-    with ClaimBoard("a").locked():
+    with CpuClaimFiles("a").locked():
         assert not pauses
-        with ClaimBoard("b").locked():
+        with CpuClaimFiles("b").locked():
             assert pauses
     assert os.listdir(folder) == [theirs.name]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.host.environment import own_variables
 from corelot.host.windows import platform, security, win32
 from corelot.host.windows.job import exec_spec, spawn
@@ -14,7 +14,7 @@ from tests.support.windows_machines import LAYOUTS
 
 
 class Windows(Kernel32):
-    """The stand-in, with an agent's enforcer and the keepers that it would start."""
+    """The stand-in, with an agent's enforcer and the shims that it would start."""
 
     def __init__(self, layout):
         super().__init__(layout)
@@ -33,7 +33,7 @@ class Windows(Kernel32):
         """Return the command's process."""
         enforcer, keeper = self.enforcer or self.start_agent(), self.new_process()
         where = {"cpus": CpuSet.parse(cpus), "nodes": CpuSet.parse("0")}
-        self.wanted[name] = Confinement(process=keeper.identity, **where, **more)
+        self.wanted[name] = ResourceSpec(process=keeper.identity, **where, **more)
         asyncio.run(enforcer.enter(name, self.wanted[name]))
         launch = launch or Launch(command=(sys.executable,))
         workload = Workload(name=name, request=request or Request(), launch=launch)

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.advise.usage import Usage
-from corelot.host.enforcer import AGENT, Confinement, Outcome
+from corelot.host.enforcer import AGENT, EnforceResult, ResourceSpec
 from corelot.host.environment import tree_mark
 from corelot.host.windows import platform
 from corelot.host.windows.job.job_object import Job
@@ -47,9 +47,9 @@ def thread_masks(process):
 )
 def test_a_command_starts_in_a_job_with_exactly_its_cpus(windows, cpus, masks):
     assert windows.run("a", cpus).job.masks == masks
-    assert (windows.enforcer.method, windows.enforcer.shortcomings) == ("jobs", [])
+    assert (windows.enforcer.method, windows.enforcer.warnings) == ("jobs", [])
     windows.writes.clear()
-    assert windows.enforcer.converge(windows.wanted) == Outcome()
+    assert windows.enforcer.converge(windows.wanted) == EnforceResult()
     assert windows.writes == []
 
 
@@ -64,7 +64,7 @@ def test_a_cpu_leaves_one_job_before_it_joins_another(windows):
 def test_drift_is_repaired(windows):
     job = windows.run("a", "64").job
     job.masks = {0: 1}
-    assert windows.enforcer.converge(windows.wanted) == Outcome(changed={"a"})
+    assert windows.enforcer.converge(windows.wanted) == EnforceResult(changed={"a"})
     assert job.masks == {1: 1}
 
 
@@ -210,7 +210,7 @@ def test_a_reused_pid_is_left_alone(windows):
 def test_a_job_that_someone_else_made_is_not_used(windows):
     enforcer, keeper = windows.start_agent(), windows.new_process().identity
     Job.create(tree_mark(keeper))
-    wanted = Confinement(process=keeper, cpus=CpuSet(1), nodes=EMPTY)
+    wanted = ResourceSpec(process=keeper, cpus=CpuSet(1), numa_nodes=EMPTY)
     with pytest.raises(CorelotError, match=r"cannot confine process .*error 183"):
         asyncio.run(enforcer.enter("a", wanted))
 
@@ -231,7 +231,7 @@ def test_without_job_affinity_threads_are_dealt_out_over_the_groups(windows, ref
     windows.refused = {refused}
     job = windows.run("a", "0-1,64").job
     assert windows.enforcer.method == "affinity"
-    assert "process and thread affinity" in windows.enforcer.shortcomings[0]
+    assert "process and thread affinity" in windows.enforcer.warnings[0]
     process = windows.new_process(job, threads=4)
     change(windows, a=on("64-65"))
     assert thread_masks(process) == [{1: 3}] * 4
@@ -239,10 +239,12 @@ def test_without_job_affinity_threads_are_dealt_out_over_the_groups(windows, ref
     assert thread_masks(process) == [{0: 4}, {1: 3}] * 2
     assert change(windows) == set()
     windows.new_process(job)
-    assert windows.enforcer.converge(windows.wanted) == Outcome(changed={"a"}, routine={"a"})
+    assert windows.enforcer.converge(windows.wanted) == EnforceResult(changed={"a"}, routine={"a"})
 
 
 def test_the_agent_pins_itself_without_a_job_that_its_workloads_would_inherit(windows):
     enforcer, agent = windows.start_agent(), windows.caller
-    asyncio.run(enforcer.enter(AGENT, Confinement(process=agent.identity, **on("0"), nodes=EMPTY)))
+    asyncio.run(
+        enforcer.enter(AGENT, ResourceSpec(process=agent.identity, **on("0"), numa_nodes=EMPTY))
+    )
     assert (thread_masks(agent), agent.job) == ([{0: 1}], None)

@@ -4,8 +4,8 @@ import pytest
 
 from corelot.kube.agent import enforcer
 from corelot.kube.agent.cgroups import PodCgroups, cgroup_path
-from corelot.kube.agent.container_resources import NO_QUOTA, Container, Tuning
-from corelot.kube.agent.kubelet import rival_policy
+from corelot.kube.agent.container_resources import NO_QUOTA, Container, ContainerResources
+from corelot.kube.agent.kubelet import conflicting_policy
 from corelot.model.errors import CorelotError
 from tests.formats.topology.made_up import write_folder
 from tests.support.kube_node import Machine
@@ -39,7 +39,7 @@ def test_cgroup_version_1(tmp_path):
         "cpu/kubepods/p/cpu.cfs_period_us": "50000",
     }
     write_folder(tmp_path / "sys/fs/cgroup", files)
-    cgroups, wanted = PodCgroups(tmp_path), Tuning(cpus("2-3"), quota=NO_QUOTA)
+    cgroups, wanted = PodCgroups(tmp_path), ContainerResources(cpus("2-3"), quota=NO_QUOTA)
     assert cgroups.usable() == (cpus("0-5"), cpus("0"))
     assert not cgroups.drift("kubepods/p", wanted)
     assert [cgroups.limit_pod("kubepods/p", each) for each in (0, 2000, 2000)] == [
@@ -55,10 +55,10 @@ def test_an_update_that_fails_in_silence_is_sent_again_and_then_reported(tmp_pat
     files = {"cgroup.controllers": "", "c/cpuset.cpus": "0-15", "c/cpuset.mems": "0-1"}
     cgroup = write_folder(tmp_path / "sys/fs/cgroup", files) / "c"
     machine = Machine().bind(pod("p", container("app", 1)), {0: 1000})
-    pods, wanted = enforcer.PodEnforcer(PodCgroups(tmp_path)), machine.state.confinements()
+    pods, wanted = enforcer.PodEnforcer(PodCgroups(tmp_path)), machine.state.resource_specs()
     pods.pods, pods.containers["c"] = (
         machine.pods,
-        Container("c", "app", "s", "p", "c", "", Tuning()),
+        Container("c", "app", "s", "p", "c", "", ContainerResources()),
     )
     pods.follow(machine.state)
     problems = []
@@ -85,12 +85,12 @@ def test_the_kubelets_own_policies(tmp_path, cpu, memory, why):
     write_folder(
         tmp_path, {f"{k}_manager_state": f'{{"policyName": "{v}"}}' for k, v in states.items()}
     )
-    assert (rival_policy(tmp_path).split()[2:3] or [""]) == [why]
+    assert (conflicting_policy(tmp_path).split()[2:3] or [""]) == [why]
 
 
 def test_a_kubelet_that_is_elsewhere(tmp_path):
     with pytest.raises(CorelotError, match="--kubelet-dir"):
-        rival_policy(tmp_path)
+        conflicting_policy(tmp_path)
 
 
 @pytest.mark.parametrize(

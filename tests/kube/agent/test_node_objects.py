@@ -5,14 +5,14 @@ from msgspec import json
 from msgspec.structs import replace
 
 from corelot.agent.state import transitions
-from corelot.allocate.allocatable import Capacity
+from corelot.allocate.allocatable import Allocatable
 from corelot.formats.kubernetes.nodes.nrt import read_zones
 from corelot.formats.kubernetes.nodes.synthetic_topology import zoned_machine
 from corelot.formats.kubernetes.tsc_labels import RATE, tsc_in
 from corelot.kube.agent.node_controller import within_allocatable
 from corelot.kube.agent.node_objects import node_patch, topology_object
 from corelot.kube.client.api import decode
-from corelot.model.node import AgentSettings, Offer
+from corelot.model.node import AgentSettings, NodeConfig
 from corelot.model.quantity import GIB, MIB
 from corelot.model.tsc import Tsc
 from tests.support.kube_node import Machine
@@ -26,22 +26,26 @@ HOST = Tsc(2_400_000_000, scalable=True)
 @pytest.mark.parametrize(
     "allocatable", [{"cpu": 16_000, "memory": 16 * GIB}, {"cpu": 12_500, "memory": 13 * GIB + 1}]
 )
-def test_the_scheduler_sees_what_the_ledger_can_give(allocatable):
+def test_the_scheduler_sees_what_the_node_state_can_give(allocatable):
     machine = Machine(TOPOLOGY)
-    offer = within_allocatable(machine.state, Offer(reserved_cpus=cpus("0,8")), allocatable)
-    machine.state = transitions.refitted(machine.state, TOPOLOGY, AgentSettings(offer=offer))
+    node_config = within_allocatable(
+        machine.state, NodeConfig(reserved_cpus=cpus("0,8")), allocatable
+    )
+    machine.state = transitions.with_topology(
+        machine.state, TOPOLOGY, AgentSettings(node_config=node_config)
+    )
     state = machine.bind(pod("p", container("app", 3), numa="bind"), {1: 3000}).state
     zones = read_zones(decode(json.encode(topology_object(state, 1500, enforcing=True))))
     assert (zones.agent, zones.headroom) == (True, 1500)
     assert zones.in_use == {0: {}, 1: {"cpu": 3000, "memory": 32 * MIB}}
     ours, seen = (
-        state.ledger.capacity,
-        Capacity.of(*zoned_machine(zones.zones, tuple(allocatable.items()))),
+        state.node_state.allocatable,
+        Allocatable.of(*zoned_machine(zones.zones, tuple(allocatable.items()))),
     )
-    assert seen.offer.reserved_millicores == ours.offer.reserved_millicores
+    assert seen.node_config.reserved_millicores == ours.node_config.reserved_millicores
     assert seen.topology.threads_per_core == 2
-    for node, cell in ours.cells.items():
-        assert (len(seen.cells[node].cpus), seen.cells[node].amounts) == (
+    for node, cell in ours.numa.items():
+        assert (len(seen.numa[node].cpus), seen.numa[node].amounts) == (
             len(cell.cpus),
             cell.amounts,
         )

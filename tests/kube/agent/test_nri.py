@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, strategies as st
 
-from corelot.daemon.protobuf import GarbledError
-from corelot.kube.agent.container_resources import NO_QUOTA, Tuning
+from corelot.daemon.protobuf import BadMessageError
+from corelot.kube.agent.container_resources import NO_QUOTA, ContainerResources
 from corelot.kube.agent.nri import messages as nri
 from corelot.kube.agent.nri.convert import updates_of
 from corelot.kube.agent.nri.ttrpc import NriError, converse, messages
@@ -55,7 +55,7 @@ def exchange(tmp_path, sent, handlers, frames):
 
 
 def test_an_update_has_only_what_is_to_change():
-    [update] = updates_of({"id": Tuning(cpus("2-3"), quota=NO_QUOTA)})
+    [update] = updates_of({"id": ContainerResources(cpus("2-3"), quota=NO_QUOTA)})
     cpu = field(2, b"\x08" + b"\xff" * 9 + b"\x01") + field(6, b"2-3")
     assert nri.encode(update) == field(1, b"id") + field(2, field(1, field(2, cpu))) + b"\x18\x01"
 
@@ -111,7 +111,7 @@ def test_any_bodies_come_whole_however_they_are_cut(bodies, cuts):
 
 @given(st.binary(max_size=12) | st.binary(max_size=6).map(lambda data: field(2, data)))
 def test_any_bytes_are_a_call_or_garbled(data):
-    with suppress(GarbledError):
+    with suppress(BadMessageError):
         call = nri.decode(nri.Call, data)
         assert nri.decode(nri.Call, nri.encode(call)) == call
 

@@ -1,4 +1,4 @@
-"""From pods to grants, and from grants to what each container gets."""
+"""From pods to allocations, and from allocations to what each container gets."""
 
 from contextlib import closing
 from itertools import combinations
@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state import reclaim
-from corelot.agent.state.advice_step import Steward
+from corelot.agent.state.advice_step import AdviceStep
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store
-from corelot.allocate.pools.reclaim import Curbs
-from corelot.formats.kubernetes.contract import PROMISE, write_promise
-from corelot.kube.agent.container_resources import NO_QUOTA, Tuning
+from corelot.allocate.pools.reclaim import ReclaimSuppression
+from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
+from corelot.kube.agent.container_resources import NO_QUOTA, ContainerResources
 from corelot.kube.agent.pods import OPT_OUT
 from corelot.model.cpuset import CpuSet
 from tests.support.kube_node import NOTHING_RESERVED, Machine
@@ -26,8 +26,8 @@ def test_an_init_container_runs_on_the_cpus_of_its_app():
     machine = Machine().bind(pod("p", container("app", 2), init=[container("setup", 1)]), {0: 2000})
     setup = machine.start("p", "setup")
     machine.stop(setup)
-    assert len(setup.tuning.cpus) == 1
-    assert setup.tuning.cpus <= machine.start("p").tuning.cpus == machine.held("p")
+    assert len(setup.resources.cpus) == 1
+    assert setup.resources.cpus <= machine.start("p").resources.cpus == machine.held("p")
     assert len(machine.held("p")) == 2
 
 
@@ -36,10 +36,10 @@ def test_the_app_stays_exclusive_when_a_larger_init_container_is_removed():
     other = machine.bind(pod("other", scheduler="other")).start("other")
     setup = machine.start("p", "setup")
     app = machine.start("p")
-    before = app.tuning.cpus
+    before = app.resources.cpus
     machine.stop(setup)
-    assert (len(setup.tuning.cpus), len(before), app.tuning.cpus) == (4, 2, before)
-    assert other.tuning.cpus.isdisjoint(before)
+    assert (len(setup.resources.cpus), len(before), app.resources.cpus) == (4, 2, before)
+    assert other.resources.cpus.isdisjoint(before)
 
 
 def test_two_bound_pods_with_init_containers_both_run():
@@ -47,8 +47,8 @@ def test_two_bound_pods_with_init_containers_both_run():
     for node, name in enumerate("ab"):
         value = pod(name, container("app", 26), init=[container("setup", 1)], numa="bind")
         machine.bind(value, {node: 26_000}).stop(machine.start(name, "setup"))
-        tuning = machine.start(name).tuning
-        assert (len(tuning.cpus), tuning.mems) == (26, cpus(str(node)))
+        resources = machine.start(name).resources
+        assert (len(resources.cpus), resources.mems) == (26, cpus(str(node)))
 
 
 def test_whole_cpus_are_a_containers_own_and_fractions_share_the_rest():
@@ -56,7 +56,7 @@ def test_whole_cpus_are_a_containers_own_and_fractions_share_the_rest():
     init = sidecar("proxy", 1), container("setup", 3), sidecar("stats", "500m")
     machine = Machine().bind(pod("p", *parts, init=init), {0: 4000})
     got = {
-        n: machine.start("p", n).tuning.cpus
+        n: machine.start("p", n).resources.cpus
         for n in ("proxy", "setup", "stats", "app", "log", "debug")
     }
     assert [len(got[name]) for name in ("proxy", "app", "log")] == [1, 2, 1]
@@ -67,7 +67,7 @@ def test_whole_cpus_are_a_containers_own_and_fractions_share_the_rest():
 
 def test_the_first_container_gets_what_rounding_adds():
     machine = Machine().bind(pod("p", container("app", 1), numa="exclusive"), {1: 8000})
-    assert machine.start("p").tuning.cpus == cpus("4-7,12-15")
+    assert machine.start("p").resources.cpus == cpus("4-7,12-15")
 
 
 @settings(max_examples=30)
@@ -79,14 +79,14 @@ def test_resizing_moves_no_cpu_that_a_container_keeps(sizes):
     machine = Machine().bind(sized(sizes[0]), {0: 1000})
     running = [machine.start("p", name, quota=100_000) for name in "abc"]
     for counts in sizes[1:]:
-        before = [each.tuning.cpus for each in running]
+        before = [each.resources.cpus for each in running]
         machine.bind(sized(counts), {0: 1000})
-        after = [each.tuning.cpus for each in running]
+        after = [each.resources.cpus for each in running]
         assert tuple(map(len, after)) == counts
         assert all(old <= new or new <= old for old, new in zip(before, after, strict=True))
         assert all(one.isdisjoint(other) for one, other in combinations(after, 2))
         assert CpuSet.union(after) == machine.held("p")
-        assert {each.tuning.quota for each in running} == {NO_QUOTA}
+        assert {each.resources.quota for each in running} == {NO_QUOTA}
 
 
 def test_a_resize_that_does_not_fit_waits_for_room():
@@ -95,16 +95,16 @@ def test_a_resize_that_does_not_fit_waits_for_room():
         machine.bind(pod(name, container("app", 4), numa="bind"), {0: 4000})
     app = machine.start("a")
     machine.bind(pod("a", container("app", 6), numa="bind"), {0: 4000})
-    assert (len(app.tuning.cpus), machine.message("a")[:17]) == (4, "cannot be changed")
+    assert (len(app.resources.cpus), machine.message("a")[:17]) == (4, "cannot be changed")
     machine.bind(pod("b", container("app", 2), numa="bind"), {0: 4000})
-    assert (len(app.tuning.cpus), machine.message("a")) == (6, "")
+    assert (len(app.resources.cpus), machine.message("a")) == (6, "")
 
 
 def test_resized_to_a_fraction_it_is_shared_and_has_its_quota_again():
     machine = Machine().bind(pod("p", container("app", 2)), {0: 2000})
     app = machine.start("p", quota=200_000)
     machine.bind(pod("p", container("app", "1500m")), {0: 2000})
-    assert (app.tuning.cpus, app.tuning.quota) == (cpus("0-15"), 150_000)
+    assert (app.resources.cpus, app.resources.quota) == (cpus("0-15"), 150_000)
 
 
 def test_a_pod_that_was_deleted_by_force_keeps_its_cpus_from_its_successor():
@@ -112,10 +112,12 @@ def test_a_pod_that_was_deleted_by_force_keeps_its_cpus_from_its_successor():
     old = machine.start("first")
     del machine.pods["first"]
     machine.bind(pod("db", container("app", 6)), {0: 6000}, uid="second")
-    assert len(old.tuning.cpus) == 6
+    assert len(old.resources.cpus) == 6
     assert "has 2 free" in machine.message("db~second")
     machine.stop(old)
-    assert [len(grant.cpus) for grant in machine.state.ledger.grants.values()] == [6]
+    assert [
+        len(allocation.cpus) for allocation in machine.state.node_state.allocations.values()
+    ] == [6]
 
 
 def test_a_pod_holds_its_cpus_between_restarts_and_not_after_it_has_ended():
@@ -123,15 +125,15 @@ def test_a_pod_holds_its_cpus_between_restarts_and_not_after_it_has_ended():
     machine = Machine().bind(value, {0: 2000})
     machine.stop(first := machine.start("job"))
     machine.stop(second := machine.start("job"))
-    assert first.tuning.cpus == second.tuning.cpus == machine.held("job")
+    assert first.resources.cpus == second.resources.cpus == machine.held("job")
     assert not machine.bind({**value, "status": {"phase": "Succeeded"}}).state.instances
 
 
 @pytest.mark.parametrize(
     ("annotations", "cause"),
     [
-        ({PROMISE: "{"}, "is not the scheduler's"),
-        ({PROMISE: write_promise("n", {9: {"cpu": 2000}})}, "NUMA node 9"),
+        ({NUMA_ASSIGNMENT: "{"}, "is not the scheduler's"),
+        ({NUMA_ASSIGNMENT: write_assignment("n", {9: {"cpu": 2000}})}, "NUMA node 9"),
         ({"corelot/cpu": "12"}, "ask for 12 dedicated CPUs, and its containers request 2"),
         ({"corelot/numa": "bnid"}, "corelot/numa"),
     ],
@@ -139,8 +141,8 @@ def test_a_pod_holds_its_cpus_between_restarts_and_not_after_it_has_ended():
 def test_forged_annotations_get_nothing(annotations, cause):
     machine = Machine().bind(pod("p", container("app", 2), annotations=annotations), {0: 2000})
     assert cause in machine.message("p")
-    assert not machine.state.ledger.grants
-    assert machine.start("p", quota=200_000).tuning == Tuning(
+    assert not machine.state.node_state.allocations
+    assert machine.start("p", quota=200_000).resources == ContainerResources(
         cpus("0-15"), cpus("0-1"), 1024, 200_000
     )
 
@@ -162,19 +164,21 @@ PROMISES = st.dictionaries(st.integers(0, 2), st.sampled_from([0, 500, 3000, 99_
 @settings(max_examples=150)
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 9), EDITS, PROMISES), max_size=6))
 def test_no_edit_of_any_pod_puts_another_on_dedicated_cpus(edits):
-    machine, steward = Machine(), Steward()
-    for time, (name, cpu, annotations, promise) in enumerate(edits):
-        machine.bind(pod(name, container("app", cpu), **annotations), promise)
+    machine, advice_step = Machine(), AdviceStep()
+    for time, (name, cpu, annotations, numa_assignment) in enumerate(edits):
+        machine.bind(pod(name, container("app", cpu), **annotations), numa_assignment)
         if name not in machine.running:
             machine.start(name)
-        machine.state, _ = steward.step(machine.state, Sample(time=time))
+        machine.state, _ = advice_step.step(machine.state, Sample(time=time))
         state = machine.settle().state
         assert machine.settle().state is state
         for uid, [each] in machine.running.items():
-            assert each.tuning.cpus
-            others = (g for n, g in state.ledger.grants.items() if n != f"default/{uid}")
-            taken = CpuSet.union(grant.cpus for grant in others if not grant.request.lend)
-            assert each.tuning.cpus.isdisjoint(taken) or not state.ledger.open
+            assert each.resources.cpus
+            others = (g for n, g in state.node_state.allocations.items() if n != f"default/{uid}")
+            taken = CpuSet.union(
+                allocation.cpus for allocation in others if not allocation.request.lend
+            )
+            assert each.resources.cpus.isdisjoint(taken) or not state.node_state.unallocated
 
 
 def test_a_promise_for_more_than_the_request_gets_the_request():
@@ -183,26 +187,26 @@ def test_a_promise_for_more_than_the_request_gets_the_request():
 
 @pytest.mark.parametrize(("scheduler", "node"), [("other", "n"), ("corelot", "elsewhere")])
 def test_without_our_promise_for_this_node_a_pod_is_in_share(scheduler, node):
-    annotations = {PROMISE: write_promise(node, {0: {"cpu": 2000}}), "corelot/junk": ""}
+    annotations = {NUMA_ASSIGNMENT: write_assignment(node, {0: {"cpu": 2000}}), "corelot/junk": ""}
     value = pod(
         "p", container("app", 2), scheduler=scheduler, annotations=annotations, qos="reclaimed"
     )
     machine = Machine().bind(value)
-    assert machine.start("p", quota=200_000).tuning == Tuning(
+    assert machine.start("p", quota=200_000).resources == ContainerResources(
         cpus("0-15"), cpus("0-1"), 1024, 200_000
     )
-    assert machine.state.ledger.demand.millicores == 2000
+    assert machine.state.node_state.demand.millicores == 2000
 
 
 @pytest.mark.parametrize(
     ("scheduler", "pool"), [("corelot", "isolation-default/noisy"), ("other", "share")]
 )
 def test_only_our_own_pods_are_isolated(scheduler, pool):
-    machine, steward = Machine().bind(pod("noisy", scheduler=scheduler)), Steward()
+    machine, advice_step = Machine().bind(pod("noisy", scheduler=scheduler)), AdviceStep()
     state = machine.bind(pod("quiet", container("app", 1, limit=False))).state
     usage = {"default/noisy": Usage(15, 5), "default/quiet": Usage(0.5, 0.5)}
     for second in range(5):
-        state, _ = steward.step(state, Sample(time=second, instances=usage))
+        state, _ = advice_step.step(state, Sample(time=second, instances=usage))
     assert state.placement("default/noisy").pool == pool
 
 
@@ -210,25 +214,27 @@ def test_a_pause_is_the_least_quota_and_ends_with_the_pods_own():
     value = pod("batch", container("app", "500m"), qos="reclaimed")
     machine = Machine().bind(value)
     app = machine.start("batch", quota=50_000)
-    assert (app.tuning.shares, app.tuning.quota) == (2, 50_000)
-    machine.state = reclaim.laid_out(replace(machine.state, curbs=Curbs(pause="x", pause_all=True)))
+    assert (app.resources.shares, app.resources.quota) == (2, 50_000)
+    machine.state = reclaim.laid_out(
+        replace(machine.state, suppression=ReclaimSuppression(pause="x", pause_all=True))
+    )
     machine.settle()
-    assert (app.tuning.quota, app.tuning.cpus) == (1000, cpus("0-15"))
+    assert (app.resources.quota, app.resources.cpus) == (1000, cpus("0-15"))
     value["metadata"]["deletionTimestamp"] = "2025-01-01T00:00:00Z"
     machine.bind(value)
-    assert app.tuning.quota == 50_000
+    assert app.resources.quota == 50_000
 
 
-def test_a_new_agent_has_the_same_grants_and_nothing_to_change(tmp_path):
+def test_a_new_agent_has_the_same_allocations_and_nothing_to_change(tmp_path):
     machine = Machine().bind(pod("db", container("app", 3)), {1: 3000}).bind(pod("web"))
     machine.start("db")
     with closing(Store(tmp_path / "state.db")) as store:
         store.save(machine.state)
         stored = store.load()
-    before = machine.state.ledger.grants
+    before = machine.state.node_state.allocations
     machine.state = state = recover(stored, NOTHING_RESERVED, even(), node="n", boot="boot")
     assert machine.settle().state is state
-    assert state.ledger.grants == before
+    assert state.node_state.allocations == before
 
 
 def test_the_quota_of_a_pod_is_worked_out_as_the_kubelet_does():

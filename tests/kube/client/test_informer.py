@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from corelot.kube.client.api import ApiError, connect
-from corelot.kube.client.informer import Watch
+from corelot.kube.client.informer import Informer
 
 
 def thing(uid, version="1"):
@@ -77,7 +77,7 @@ def test_a_watch_outlasts_overload_an_expired_page_and_a_cut_stream(tmp_path):
     async def use(api, is_over):
         seen = []
         task = asyncio.create_task(
-            Watch(api, "/things", lambda uid, v: seen.append((uid, bool(v)))).run()
+            Informer(api, "/things", lambda uid, v: seen.append((uid, bool(v)))).run()
         )
         while not is_over():
             await asyncio.sleep(0.02)

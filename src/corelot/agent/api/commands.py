@@ -8,11 +8,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from corelot.agent.api.power_status import warnings_for
-from corelot.agent.api.status import Reporter
-from corelot.agent.controller import Core
-from corelot.agent.loops.advice import Advising
-from corelot.agent.loops.features import Surroundings
-from corelot.agent.loops.power import Powering
+from corelot.agent.api.status import StatusService
+from corelot.agent.controller import Controller
+from corelot.agent.loops.advice import AdviceLoop
+from corelot.agent.loops.features import HostFeatures
+from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
 from corelot.agent.process.environment import with_applier
@@ -20,13 +20,13 @@ from corelot.agent.process.preflight import check_commands
 from corelot.agent.process.supervisor import Supervisor
 from corelot.agent.state import power as power_transitions, transitions
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import Ending, Phase
-from corelot.daemon.queue import Runner
+from corelot.agent.state.instance import Phase, StopReason
+from corelot.daemon.queue import SchedulingQueue
 from corelot.formats.report.entries import Json
 from corelot.formats.text.fields import FieldError, under
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.host.enforcer import ProcessId
-from corelot.host.platform import system, tsc_needed_by
+from corelot.host.platform import platform, tsc_needed_by
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.node import AgentSettings
 from corelot.model.refusal import Reason, Refusal
@@ -34,30 +34,30 @@ from corelot.model.workload import Workload
 
 FILES = "the agent's files"
 
-_START_PATIENCE_SECONDS = 60
+_START_TIMEOUT_SECONDS = 60
 
 
-class Service(Reporter):
-    core: Core
+class CommandService(StatusService):
+    controller: Controller
 
     def __init__(
         self,
-        core: Core,
-        runner: Runner,
+        controller: Controller,
+        runner: SchedulingQueue,
         reconciler: Reconciler,
-        advising: Advising,
-        powering: Powering,
-        surroundings: Surroundings,
+        advice_loop: AdviceLoop,
+        power_reconciler: PowerReconciler,
+        features: HostFeatures,
         supervisor: Supervisor,
     ) -> None:
-        super().__init__(core, reconciler, advising, powering)
-        self.runner, self._surroundings, self._supervisor = runner, surroundings, supervisor
+        super().__init__(controller, reconciler, advice_loop, power_reconciler)
+        self.runner, self._features, self._supervisor = runner, features, supervisor
         self.warnings: list[str] = []
         self._going_down = False
 
     def status(self) -> Json:
         document = super().status()
-        self._surroundings.add_to(document["placed"])
+        self._features.add_to(document["placed"])
         document["agent"]["warnings"] += self.warnings
         return document | {"stats": {"auction_seconds": self.runner.tally.auction_seconds}}
 
@@ -65,12 +65,12 @@ class Service(Reporter):
         unknown = (
             f"{name}: process {process.pid} runs, and the state does not know it; "
             "apply its file to adopt it, or stop it"
-            for name, process in self.core.enforcer.unknown().items()
+            for name, process in self.controller.enforcer.unknown().items()
         )
         return [*super().problems(), *unknown]
 
     def remove_power(self, names: Sequence[str]) -> None:
-        self.apply((), power_transitions.without(self.core.state, names))
+        self.apply((), power_transitions.without(self.controller.state, names))
 
     def apply(
         self, workloads: Sequence[Workload], settings: AgentSettings, env: Mapping[str, str] = {}
@@ -81,7 +81,7 @@ class Service(Reporter):
         """
         self._prepare_to_admit()
         check_supported(workloads, settings)
-        state = self.core.state
+        state = self.controller.state
         if settings.cgroup_root != state.settings.cgroup_root:
             raise InputError("cgroup_root cannot change under an agent; run `corelot down` first")
         if settings.observe != state.settings.observe:
@@ -89,82 +89,91 @@ class Service(Reporter):
                 f"agent.observe is {str(state.settings.observe).lower()}, and cannot change under "
                 "an agent; run `corelot down` first, which stops no unit"
             )
-        check_units(self.core.units, state.instances, workloads, self.core.enforcer.root)
+        check_units(
+            self.controller.units, state.instances, workloads, self.controller.enforcer.root
+        )
         state = replace(state, host_tsc=state.host_tsc or tsc_needed_by(workloads))
         if settings != state.settings:
-            state = transitions.refitted(state, state.ledger.capacity.topology, settings)
-            self.advising.check_settings(state)
+            state = transitions.with_topology(
+                state, state.node_state.allocatable.topology, settings
+            )
+            self.advice_loop.check_settings(state)
         state, changes = transitions.apply(state, workloads)
         state = with_applier(state, changes, env)
-        power_transitions.check_change(self.core.state, state)
+        power_transitions.check_change(self.controller.state, state)
         launcher, environment = self._supervisor.launcher, self._supervisor.environment
-        check_commands(self.core.state, state, changes, launcher, environment)
-        self.core.commit(state)
-        self.core.note(FILES, None)
+        check_commands(self.controller.state, state, changes, launcher, environment)
+        self.controller.commit(state)
+        self.controller.note(FILES, None)
         return dict(changes)
 
     async def settled(self, names: Iterable[str]) -> None:
         """Wait until each instance has started or has a reason not to."""
         names = list(names)  # Victims have their whole timeout, which may outlast the patience.
-        await self.core.until(lambda state: state.awaiting.isdisjoint(names))
+        await self.controller.until(lambda state: state.awaiting.isdisjoint(names))
         with suppress(TimeoutError):
-            async with asyncio.timeout(_START_PATIENCE_SECONDS):
+            async with asyncio.timeout(_START_TIMEOUT_SECONDS):
                 for name in names:
-                    await self.core.until(partial(_is_settled, name=name))
+                    await self.controller.until(partial(_is_settled, name=name))
 
     async def attach(self, workload: Workload, pid: int) -> Json:
         self._prepare_to_admit()
-        access.check_foreign(workload)
-        name, process = workload.instance_name(0), system.identify(pid)
-        if name in self.core.enforcer.unknown():
+        cli_platform.check_foreign(workload)
+        name, process = workload.instance_name(0), platform.identify(pid)
+        if name in self.controller.enforcer.unknown():
             raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
-        power_transitions.check_attached(self.core.state, workload)
+        power_transitions.check_attached(self.controller.state, workload)
         await self._admit(workload, process)
-        wanted = self.core.wanted[name]
-        policy, placed = self.core.state.memory_policy(name), self.core.state.placement(name)
-        warnings = await self.core.enforcer.enter(name, wanted)
+        wanted = self.controller.wanted[name]
+        policy, placed = (
+            self.controller.state.memory_policy(name),
+            self.controller.state.placement(name),
+        )
+        warnings = await self.controller.enforcer.enter(name, wanted)
         warnings += [placed.warning] if placed and placed.warning else []
-        where = {"cpus": str(wanted.cpus), "numa": str(placed.nodes if placed else "")}
+        where = {"cpus": str(wanted.cpus), "numa": str(placed.numa_nodes if placed else "")}
         return {
             "instance": name,
             **where,
             **({"policy": policy} if policy else {}),
-            "warnings": [*warnings, *warnings_for(self.core.state, name)],
+            "warnings": [*warnings, *warnings_for(self.controller.state, name)],
         }
 
     async def _admit(self, workload: Workload, process: ProcessId) -> None:
         """Attach a process, once the reclaimed work that is in its way has ended."""
-        core, name = self.core, workload.instance_name(0)
-        with core.admitting():
-            if (expecting := transitions.expect(core.state, workload, process)) is core.state:
-                core.commit(transitions.attach(core.state, workload, process))
+        controller, name = self.controller, workload.instance_name(0)
+        with controller.admitting():
+            if (
+                expecting := transitions.expect(controller.state, workload, process)
+            ) is controller.state:
+                controller.commit(transitions.attach(controller.state, workload, process))
                 return
-            core.commit(expecting)
+            controller.commit(expecting)
         try:
-            await core.until(lambda state: name not in state.awaiting)
+            await controller.until(lambda state: name not in state.awaiting)
             self._prepare_to_admit()
-            with core.admitting():
-                core.commit(transitions.attach(core.state, workload, process))
+            with controller.admitting():
+                controller.commit(transitions.attach(controller.state, workload, process))
         finally:
-            if name in core.state.expected:
-                core.commit(transitions.no_longer_expected(core.state, name))
+            if name in controller.state.expected:
+                controller.commit(transitions.no_longer_expected(controller.state, name))
 
     async def stop(self, names: Sequence[str]) -> list[str]:
         unknown = {
             instance: name
-            for instance in self.core.enforcer.unknown()
+            for instance in self.controller.enforcer.unknown()
             for name in {instance, instance.rpartition(".")[0]}.intersection(names)
         }
-        known = [n for n in names if n not in unknown.values() or self.core.state.named(n)]
-        state, stopped = transitions.stop(self.core.state, known)
-        self.core.commit(state)
+        known = [n for n in names if n not in unknown.values() or self.controller.state.named(n)]
+        state, stopped = transitions.stop(self.controller.state, known)
+        self.controller.commit(state)
         await self._stop_unknown(unknown)
         await self._removals_done(stopped)
         return list(dict.fromkeys([*stopped, *unknown]))
 
     async def stop_all(self) -> list[str]:
-        stopped, unknown = list(self.core.state.instances), self.core.enforcer.unknown()
-        self.core.commit(transitions.stop_all(self.core.state))
+        stopped, unknown = list(self.controller.state.instances), self.controller.enforcer.unknown()
+        self.controller.commit(transitions.stop_all(self.controller.state))
         self._going_down = True
         await self._stop_unknown(unknown)
         await self._removals_done(stopped)
@@ -172,13 +181,15 @@ class Service(Reporter):
 
     async def shut_down(self) -> list[str]:
         """Stop the processes, and keep their instances for the next agent to start."""
-        state = self.core.state
+        state = self.controller.state
         running = {name: each for name, each in state.instances.items() if each.own_process}
-        ending = {n: replace(e, ending=e.ending or Ending.SHUTDOWN) for n, e in running.items()}
-        self.core.commit(replace(state, instances={**state.instances, **ending}))
+        ending = {n: replace(e, ending=e.ending or StopReason.SHUTDOWN) for n, e in running.items()}
+        self.controller.commit(replace(state, instances={**state.instances, **ending}))
         self._going_down, self._supervisor.may_start = True, False
-        await self._stop_unknown(self.core.enforcer.unknown())
-        await self.core.until(lambda now: not any(e.own_process for e in now.instances.values()))
+        await self._stop_unknown(self.controller.enforcer.unknown())
+        await self.controller.until(
+            lambda now: not any(e.own_process for e in now.instances.values())
+        )
         return list(running)
 
     def killed(self, names: Iterable[str]) -> dict[str, str]:
@@ -187,31 +198,31 @@ class Service(Reporter):
         return {name: killed.pop(name) for name in names if name in killed}
 
     async def _stop_unknown(self, names: Collection[str]) -> None:
-        found = [each for each in self.core.enforcer.unknown().items() if each[0] in names]
+        found = [each for each in self.controller.enforcer.unknown().items() if each[0] in names]
         if found:
             await asyncio.gather(*(self._supervisor.stop_unknown(*each) for each in found))
 
     async def _removals_done(self, names: Sequence[str]) -> None:
         def done(state: State) -> bool:
             return not any(
-                name in state.instances and state.instances[name].ending is Ending.REMOVE
+                name in state.instances and state.instances[name].ending is StopReason.REMOVE
                 for name in names
             )
 
-        await self.core.until(done)
+        await self.controller.until(done)
 
     def _prepare_to_admit(self) -> None:
         if self._going_down:
             raise CorelotError("the agent is going down; try again in a moment")
-        self.core.follow_machine()  # A CPU may have gone offline since the last tick.
+        self.controller.follow_machine()  # A CPU may have gone offline since the last tick.
 
 
 def check_supported(workloads: Iterable[Workload], settings: AgentSettings) -> None:
     """Refuse what this operating system has no means for."""
-    under("agent", system.check_settings, settings)
+    under("agent", platform.check_settings, settings)
     for position, workload in enumerate(workloads):
         try:
-            access.check_foreign(workload)
+            cli_platform.check_foreign(workload)
         except FieldError as error:
             raise FieldError(error.cause, "workloads", position, *error.path) from None
 
@@ -226,4 +237,4 @@ def _is_settled(state: State, name: str) -> bool:
 
 def _passes(state: State, refusal: Refusal) -> bool:
     """Tell whether a refusal only says that others are still starting."""
-    return refusal.reason is Reason.MAX_STARTING and state.bidder().starting > 0
+    return refusal.reason is Reason.MAX_STARTING and state.node_info().starting > 0

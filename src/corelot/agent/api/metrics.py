@@ -7,13 +7,13 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from corelot.agent.api.commands import Service
+from corelot.agent.api.commands import CommandService
 from corelot.agent.api.power_metrics import power_metrics
-from corelot.agent.api.status import Reporter
+from corelot.agent.api.status import StatusService
 from corelot.agent.api.status_document import shown_state
 from corelot.agent.state.instance import Phase
 from corelot.auction.filters import headroom
-from corelot.daemon.queue import Runner
+from corelot.daemon.queue import SchedulingQueue
 from corelot.model.quantity import MILLI
 from corelot.model.version import __version__
 from corelot.model.workload import WorkloadType
@@ -21,7 +21,7 @@ from corelot.model.workload import WorkloadType
 _STATES = (*(phase.value for phase in Phase), "degraded", "paused")
 
 
-def exposition(service: Reporter) -> bytes:
+def exposition(service: StatusService) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Agent(service))
     ProcessCollector(registry=registry)
@@ -29,39 +29,41 @@ def exposition(service: Reporter) -> bytes:
 
 
 class _Agent(Collector):
-    def __init__(self, service: Reporter) -> None:
+    def __init__(self, service: StatusService) -> None:
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
         yield from self._machine()
         yield from self._advice()
-        if isinstance(self._service, Service):
+        if isinstance(self._service, CommandService):
             yield from self._auctions(self._service.runner)
-        yield from power_metrics(self._service.core.state, self._service.powering)
+        yield from power_metrics(self._service.controller.state, self._service.power_reconciler)
 
     def _machine(self) -> Iterator[Metric]:
-        core = self._service.core
-        state = core.state
+        controller = self._service.controller
+        state = controller.state
         info = GaugeMetricFamily("corelot_info", "The agent.", labels=["version", "enforcement"])
-        info.add_metric([__version__, core.enforcer.method], 1)
+        info.add_metric([__version__, controller.enforcer.method], 1)
         yield info
         placements = {name: state.placement(name) for name in state.instances}
         states = Counter(shown_state(each, placements[n]) for n, each in state.instances.items())
         by_state = {name: states[name] for name in _STATES}
         yield _gauge("instances", "Instances in each state.", "state", by_state)
         pools = {pool: len(cpus) for pool, cpus in state.pools.items()}
-        pools["dedicated"] = sum(len(grant.cpus) for grant in state.ledger.grants.values())
+        pools["dedicated"] = sum(
+            len(allocation.cpus) for allocation in state.node_state.allocations.values()
+        )
         yield _gauge("pool_cpus", "CPUs in each pool.", "pool", pools)
         cpus = {name: len(placed.cpus) for name, placed in placements.items() if placed}
         yield _gauge("instance_cpus", "CPUs that each instance may run on.", "name", cpus)
         restarts = {name: state.instances[name].restarts for name in cpus}
         yield _counter("instance_restarts", "Restarts of each instance.", "name", restarts)
-        yield CounterMetricFamily("corelot_repairs", "Drift repaired.", core.repairs)
+        yield CounterMetricFamily("corelot_repairs", "Drift repaired.", controller.repairs)
         problems = len(self._service.problems())
         yield GaugeMetricFamily("corelot_problems", "What cannot be enforced or stored.", problems)
 
     def _advice(self) -> Iterator[Metric]:
-        state, sample = self._service.core.state, self._service.advising.record.sample
+        state, sample = self._service.controller.state, self._service.advice_loop.record.sample
         for field, name, text in (
             ("cpu", "use_cpus", "CPU that each instance used in the last second."),
             ("wait", "wait_cpus", "Its time in run queues, likewise."),
@@ -76,18 +78,18 @@ class _Agent(Collector):
             (
                 "headroom_cpus",
                 "CPU that reclaimed work may request.",
-                headroom(state.ledger) / MILLI,
+                headroom(state.node_state) / MILLI,
             ),
             ("unmanaged_cpus", "CPU that other processes use.", sample.unmanaged),
             (
                 "withdrawn",
                 "Pools and instances that have stopped lending.",
-                len(state.curbs.withdrawn),
+                len(state.suppression.withdrawn),
             ),
         ):
             yield GaugeMetricFamily(f"corelot_{name}", text, value)
 
-    def _auctions(self, runner: Runner) -> Iterator[Metric]:
+    def _auctions(self, runner: SchedulingQueue) -> Iterator[Metric]:
         tally = runner.tally
         for outcome, counts in (("started", tally.placed), ("failed", tally.failed)):
             by_type = {kind.value: counts[kind] for kind in WorkloadType}
@@ -102,7 +104,7 @@ class _Agent(Collector):
             yield GaugeMetricFamily(f"corelot_auction_{name}", text, value)
         for name, text, value in (
             ("rounds", "Auctions held.", tally.rounds),
-            ("failed_state_requests", "State requests that failed.", runner.roster.failed_requests),
+            ("failed_state_requests", "State requests that failed.", runner.poller.failed_requests),
         ):
             yield CounterMetricFamily(f"corelot_auction_{name}", text, value)
 

@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
-from corelot.agent.api.status import Reporter
+from corelot.agent.api.status import StatusService
 from corelot.daemon.http import Address, listen_at
 from corelot.model.errors import InputError
 
 
 class Monitoring:
-    def __init__(self, service: Reporter) -> None:
+    def __init__(self, service: StatusService) -> None:
         self._service = service
         self._address: Address | None = None
         self._server: web.AppRunner | None = None

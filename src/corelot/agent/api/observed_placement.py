@@ -3,44 +3,44 @@
 import time
 from typing import NamedTuple
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.formats.report.entries import Json
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux.usage.numa_locality import allowed_cpus, remote_share
 
 _LEAST_LIFE_SECONDS = 1.0
 _LIFE_PER_SECOND_OF_WORK = 200  # `top` must not keep the page tables of a large process locked.
 
 
-class _Sighting(NamedTuple):
-    wanted: Confinement
+class _Observation(NamedTuple):
+    wanted: ResourceSpec
     expires: float
     keys: Json
 
 
-class Sightings:
+class ObservedPlacement:
     """Keeps each reading for a while, in proportion to what it cost."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._last: dict[str, _Sighting] = {}
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._last: dict[str, _Observation] = {}
 
     def add_to(self, placed: Json) -> None:
-        self._last = {name: self._of(name) for name in placed if name in self._core.wanted}
-        for name, sighting in self._last.items():
-            placed[name] |= sighting.keys
+        self._last = {name: self._of(name) for name in placed if name in self._controller.wanted}
+        for name, observation in self._last.items():
+            placed[name] |= observation.keys
 
-    def _of(self, name: str) -> _Sighting:
-        wanted, last, now = self._core.wanted[name], self._last.get(name), time.monotonic()
+    def _of(self, name: str) -> _Observation:
+        wanted, last, now = self._controller.wanted[name], self._last.get(name), time.monotonic()
         if last and last.keys and last.wanted == wanted and now < last.expires:
             return last
         keys: Json = {}
         began = time.process_time()
-        if pids := self._core.enforcer.members(name):
-            remote = remote_share(pids, self._core.state.ledger.capacity.topology)
+        if pids := self._controller.enforcer.members(name):
+            remote = remote_share(pids, self._controller.state.node_state.allocatable.topology)
             keys = {
                 "actual_cpus": str(allowed_cpus(pids)),
                 "remote_memory": remote and round(remote, 3),
             }
         life = (time.process_time() - began) * _LIFE_PER_SECOND_OF_WORK
-        return _Sighting(wanted, now + max(life, _LEAST_LIFE_SECONDS), keys)
+        return _Observation(wanted, now + max(life, _LEAST_LIFE_SECONDS), keys)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from corelot.agent.loops.power import Powering
+from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.state.agent_state import State
 from corelot.host.linux.power.files import MAX, MIN
 from corelot.model.cpuset import CpuSet
@@ -16,9 +16,15 @@ _LIMITS = (
 _HZ_PER_KHZ = 1000
 
 
-def power_metrics(state: State, powering: Powering) -> Iterator[Metric]:
-    files, scalings = powering.applier.files, state.ledger.capacity.topology.controls.scalings
-    readings, text = powering.readings(), "Each CPU's clock speed, read every 30 s, to 100 MHz."
+def power_metrics(state: State, power_reconciler: PowerReconciler) -> Iterator[Metric]:
+    files, scalings = (
+        power_reconciler.applier.files,
+        state.node_state.allocatable.topology.controls.scalings,
+    )
+    readings, text = (
+        power_reconciler.readings(),
+        "Each CPU's clock speed, read every 30 s, to 100 MHz.",
+    )
     speeds = GaugeMetricFamily("corelot_cpu_frequency_hertz", text, labels=["cpu"])
     for cpu, speed in readings.khz.items():
         speeds.add_metric([str(cpu)], speed * _HZ_PER_KHZ)
@@ -36,7 +42,7 @@ def power_metrics(state: State, powering: Powering) -> Iterator[Metric]:
             profiles.add_metric([part.pool, part.profile], len(part.cpus))
     yield profiles
     text = "Writes of power settings."
-    yield CounterMetricFamily("corelot_power_writes", text, powering.applier.writes)
+    yield CounterMetricFamily("corelot_power_writes", text, power_reconciler.applier.writes)
     text = "Energy that each RAPL zone has used since the first scrape, read every 30 s, to 100 J."
     energy = CounterMetricFamily("corelot_energy_joules", text, labels=["zone", "name"])
     for zone, joules in readings.joules.items():

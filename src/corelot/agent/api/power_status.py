@@ -15,8 +15,8 @@ from corelot.model.power_objects import title
 
 def warnings_for(state: State, name: str) -> list[str]:
     """Return what whoever starts an instance with a profile should hear."""
-    grant = state.ledger.grants.get(name)
-    if not grant or not (profile := grant.request.power):
+    allocation = state.node_state.allocations.get(name)
+    if not allocation or not (profile := allocation.request.power):
         return []
     return [each for each in warnings_of(state.power) if profile in re.split("[ ,:;]", each)]
 
@@ -26,7 +26,10 @@ def power_document(state: State, warnings: Iterable[str] = (), root: str = CPUS)
         node_document,  # An unasked agent stays smaller.
     )
 
-    node, files = node_document(state.node, state.ledger, state.uncurbed_pools), PowerFiles(root)
+    node, files = (
+        node_document(state.node, state.node_state, state.unsuppressed_pools),
+        PowerFiles(root),
+    )
     for entry in node["pools"]:
         entry["actual"] = actual_settings(files, CpuSet.parse(entry["cpus"]))
     for entry in node["uncore"]:

@@ -7,18 +7,18 @@ from contextlib import AsyncExitStack, nullcontext
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from corelot.agent.api.commands import Service
+from corelot.agent.api.commands import CommandService
 from corelot.agent.api.monitoring import Monitoring
-from corelot.agent.api.status import Reporter
+from corelot.agent.api.status import StatusService
 from corelot.agent.client import ENVIRONMENT_HEADER
 from corelot.agent.home import Home
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.formats.text.json_tree import parse_json_value
 from corelot.host.environment import path_and_locale
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.errors import CorelotError, InputError, explain
 from corelot.model.quantity import MIB, format_bytes
 
@@ -26,10 +26,10 @@ MAX_REQUEST_BYTES, _MAX_HEADER_BYTES = 16 * MIB, MIB
 _LAST_ANSWERS_SECONDS = 2.0
 
 
-class Api:
+class ApiServer:
     def __init__(
         self,
-        service: Service,
+        service: CommandService,
         monitoring: Monitoring,
         leave: Callable[[], list[str]],
         end: Callable[[], None],
@@ -51,14 +51,16 @@ class Api:
         ]
 
     async def _apply(self, request: web.Request) -> web.Response:
-        manifest = read_manifest(await _body(request))
+        apply_request = read_apply_request(await _body(request))
         async with self._applying:
-            state = self._service.core.state
-            settings = manifest.settings(state.settings, state.ledger.capacity.topology)
+            state = self._service.controller.state
+            settings = apply_request.settings(state.settings, state.node_state.allocatable.topology)
             # A port that the agent is still waiting for must hold up no other change.
             moves = settings.metrics != state.settings.metrics
             async with self._monitoring.moving_to(settings.metrics) if moves else nullcontext():
-                changes = self._service.apply(manifest.workloads, settings, _environment(request))
+                changes = self._service.apply(
+                    apply_request.workloads, settings, _environment(request)
+                )
         await self._service.settled(changes)
         return web.json_response({**self._service.status(), "changes": changes})
 
@@ -76,7 +78,7 @@ class Api:
 
     async def _down(self, request: web.Request) -> web.Response:
         found = fields.fields(await _body(request), {"only_if_empty": fields.boolean})
-        if found.get("only_if_empty") and self._service.core.has_work:
+        if found.get("only_if_empty") and self._service.controller.has_work:
             return web.json_response({"stopped": [], "down": False})
         stopped = await self._service.stop_all()
         left = {"warnings": warnings} if (warnings := self._leave()) else {}
@@ -98,7 +100,7 @@ class Api:
         return web.json_response(self._service.power())
 
 
-def reading_routes(reporter: Reporter) -> list[web.RouteDef]:
+def reading_routes(reporter: StatusService) -> list[web.RouteDef]:
     async def status(_: web.Request) -> web.Response:
         return web.json_response(reporter.status())
 
@@ -112,7 +114,9 @@ async def listen(
     home: Home, routes: list[web.RouteDef], stack: AsyncExitStack
 ) -> Callable[[], Awaitable[None]]:
     """Return what makes the socket anew."""
-    application = web.Application(middlewares=[_guard], client_max_size=MAX_REQUEST_BYTES)
+    application = web.Application(
+        middlewares=[_eviction_manager], client_max_size=MAX_REQUEST_BYTES
+    )
     application.add_routes(routes)
     runner = web.AppRunner(
         application,
@@ -127,14 +131,14 @@ async def listen(
     async def listen_again() -> None:
         assert runner.server is not None
         await socket.aclose()
-        await socket.enter_async_context(system.listening(home.socket, runner.server))
+        await socket.enter_async_context(platform.listening(home.socket, runner.server))
 
     await listen_again()
     return listen_again
 
 
 @web.middleware
-async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _eviction_manager(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Let only the owner in, whatever the socket's mode has become, and answer errors in JSON."""
     try:
         if not _peer(request)[1]:
@@ -155,7 +159,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 def _peer(request: web.Request) -> tuple[int, bool]:
     if request.transport is None:
         raise ConnectionResetError("the caller has gone")
-    return system.caller(request.transport)
+    return platform.caller(request.transport)
 
 
 async def _body(request: web.Request) -> Value:

@@ -55,14 +55,14 @@ def shown_state(instance: Instance, placement: Placement | None) -> str:
 
 
 def _rates(state: State) -> Json:
-    if not (host := state.traits.tsc):
+    if not (host := state.attributes.tsc):
         return {}
     in_use = [each.tsc_hz for each in state.instances.values() if each.process]
     rates = diff_labels(host, filter(None, [*in_use, state.settings.rules.tsc_hz]), ()).add
     return {
         "tsc": tsc_entry(host),
         "tsc_rates": sorted(rates),
-        "tsc_configured": host is state.settings.traits.tsc,
+        "tsc_configured": host is state.settings.attributes.tsc,
     }
 
 
@@ -99,7 +99,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         **_evictions(instance),
     }
     if workload.type is WorkloadType.VM:
-        entry |= vm_entry(workload, instance.tsc_hz or workload.needs.tsc_hz)
+        entry |= vm_entry(workload, instance.tsc_hz or workload.constraints.tsc_hz)
     if instance.vcpus:
         pins = state.vcpu_pins(instance.name).items()
         entry["vcpus"] = [{"thread": thread, "cpus": str(cpus)} for thread, cpus in pins]
@@ -110,8 +110,8 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         entry["state"] = instance.phase.value
     if instance.ramping:
         entry["ramping"] = True
-    if entry["state"] == "paused" and state.curbs.pause:
-        entry["paused_for"] = state.curbs.pause
+    if entry["state"] == "paused" and state.suppression.pause:
+        entry["paused_for"] = state.suppression.pause
     if instance.ending:
         entry["stopping"] = True
     if instance.phase in FINISHED:

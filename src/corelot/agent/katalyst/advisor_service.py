@@ -13,7 +13,7 @@ import grpc
 from corelot.agent.katalyst import rpc
 from corelot.agent.katalyst.codec import decode
 from corelot.agent.katalyst.constants import shown
-from corelot.agent.katalyst.counsel import Counsel
+from corelot.agent.katalyst.counsel import AdvisorSession
 from corelot.agent.katalyst.listener import Listener, plugin_socket
 from corelot.agent.katalyst.messages import (
     AdviceRequest,
@@ -25,7 +25,7 @@ from corelot.agent.katalyst.messages import (
     Empty,
     RemovePodRequest,
 )
-from corelot.agent.katalyst.rpc import Context, Peer
+from corelot.agent.katalyst.rpc import Context, RpcClient
 from corelot.agent.katalyst.timing import USUAL, Timing
 from corelot.daemon.logging import log_to_standard_error
 from corelot.model.errors import CorelotError, InputError
@@ -54,10 +54,15 @@ def serve(service: "AdvisorService", ready: Callable[[], None]) -> None:
 
 class AdvisorService:
     def __init__(
-        self, socket: Path, counsel: Counsel, *, get_advice: bool = True, timing: Timing = USUAL
+        self,
+        socket: Path,
+        session: AdvisorSession,
+        *,
+        get_advice: bool = True,
+        timing: Timing = USUAL,
     ) -> None:
         self._socket, self._plugin = socket, plugin_socket(socket)
-        self._counsel, self._timing = counsel, timing
+        self._session, self._timing = session, timing
         routes = [
             rpc.ADD_CONTAINER.served_by(self._add_container),
             rpc.REMOVE_POD.served_by(self._remove_pod),
@@ -81,7 +86,7 @@ class AdvisorService:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(self._timing.sample)
-            self._counsel.take_sample()
+            self._session.take_sample()
             try:
                 await self._listener.listen()
                 self._problems.pop(self._socket, None)
@@ -95,7 +100,7 @@ class AdvisorService:
             for name, gate in request.wanted_gates.items():
                 if gate.mandatory:
                     raise InputError(f"corelot lacks the mandatory feature gate {shown(name)}")
-            response = await self._counsel.advise(request)
+            response = await self._session.advise(request)
         except CorelotError as error:
             self._complain(self._plugin, error)
             raise
@@ -122,7 +127,7 @@ class AdvisorService:
             while True:
                 self._changed.clear()
                 try:
-                    await context.write(await self._counsel.advise(await self._fetch_state()))
+                    await context.write(await self._session.advise(await self._fetch_state()))
                     self._problems.pop(self._plugin, None)
                 except CorelotError as error:
                     self._complain(self._plugin, error)
@@ -136,7 +141,7 @@ class AdvisorService:
         """Join the plugin's checkpoint with what AddContainer told, and forget what has gone."""
         # One that is added during the call may be missing from its answer.
         known = dict(self._described)
-        async with Peer(self._plugin, self._timing.deadline) as peer:
+        async with RpcClient(self._plugin, self._timing.deadline) as peer:
             groups = decode(Checkpoint, await peer.call(rpc.GET_CHECKPOINT, Empty())).entries
         for (uid, name), container in known.items():
             gone = uid not in groups or name not in groups[uid].entries

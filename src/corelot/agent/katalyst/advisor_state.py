@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from corelot.advise.pool_load import Situation
+from corelot.advise.pool_load import SizingInput
 from corelot.agent.katalyst import constants as words
 from corelot.agent.katalyst.messages import (
     POOL_ENTRY,
@@ -17,12 +17,12 @@ from corelot.agent.katalyst.messages import (
     ContainerMetadata,
     ContainerType,
 )
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import InputError
-from corelot.model.node import Offer
+from corelot.model.node import NodeConfig
 from corelot.model.quantity import MILLI
 from corelot.model.topology import Topology
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, NumaPolicy, Qos, Request
@@ -34,15 +34,15 @@ _PASSING = (ContainerType.INIT, ContainerType.EPHEMERAL)
 Containers = Mapping[str, ContainerAllocation]
 
 
-class Pod(Struct, frozen=True):
+class ReportedPod(Struct, frozen=True):
     containers: tuple[str, ...]
     pid: int | None
     """Its first process, if corelot's plugin has said."""
 
 
-class Survey(Struct, frozen=True):
-    situation: Situation
-    pods: Mapping[str, Pod]
+class PluginReport(Struct, frozen=True):
+    sizing_input: SizingInput
+    pods: Mapping[str, ReportedPod]
 
 
 def cpus_named(request: AdviceRequest) -> CpuSet:
@@ -50,7 +50,7 @@ def cpus_named(request: AdviceRequest) -> CpuSet:
     return CpuSet.union(_cpus(k, each.allocation) for k, g in groups for each in g.entries.values())
 
 
-def survey(request: AdviceRequest, topology: Topology, *, overlap: bool) -> Survey:
+def read_report(request: AdviceRequest, topology: Topology, *, overlap: bool) -> PluginReport:
     if unknown := cpus_named(request) - topology.cpus:
         raise InputError(f"the plugin has the CPUs {unknown}, and the advisor's machine has not")
     pools: dict[str, CpuSet] = {}
@@ -64,15 +64,19 @@ def survey(request: AdviceRequest, topology: Topology, *, overlap: bool) -> Surv
     fixed = pools.get(RESERVE, EMPTY)
     if not any(_own_pool(_main(each)) == words.INTERRUPT for each in pods.values()):
         fixed |= pools.get(words.INTERRUPT, EMPTY)
-    capacity = Capacity.of(topology, Offer(reserved_cpus=fixed))
-    grants = {uid: _grant(capacity, uid, containers) for uid, containers in pods.items()}
-    situation = Situation(
-        ledger=Ledger.empty(capacity).with_grants(grants),
+    allocatable = Allocatable.of(topology, NodeConfig(reserved_cpus=fixed))
+    allocations = {
+        uid: _allocation(allocatable, uid, containers) for uid, containers in pods.items()
+    }
+    sizing_input = SizingInput(
+        node_state=NodeState.empty(allocatable).with_allocations(allocations),
         pools=pools,
         ramping=frozenset(uid for uid, each in pods.items() if _main(each).allocation.ramp_up),
         overlap=overlap,
     )
-    return Survey(situation, {uid: Pod(tuple(each), _pid(each)) for uid, each in pods.items()})
+    return PluginReport(
+        sizing_input, {uid: ReportedPod(tuple(each), _pid(each)) for uid, each in pods.items()}
+    )
 
 
 def _main(containers: Containers) -> ContainerAllocation:
@@ -83,7 +87,7 @@ def _main(containers: Containers) -> ContainerAllocation:
     return containers[min(containers, key=rank)]
 
 
-def _grant(capacity: Capacity, uid: str, containers: Containers) -> Grant:
+def _allocation(allocatable: Allocatable, uid: str, containers: Containers) -> Allocation:
     main = _main(containers)
     level, notes = main.metadata.qos_level, main.metadata.annotations
     if level and level not in _BY_LEVEL:
@@ -93,17 +97,19 @@ def _grant(capacity: Capacity, uid: str, containers: Containers) -> Grant:
         cpus = CpuSet.union(_cpus(uid, each.allocation) for each in containers.values())
         lend = notes.get(words.LEND) == words.TRUE
         request = Request(qos=qos, millicores=len(cpus) * MILLI, lend=lend)
-        return Grant(request=request, cpus=cpus, millicores=capacity.millicores_by_node(cpus))
+        return Allocation(
+            request=request, cpus=cpus, millicores=allocatable.millicores_by_node(cpus)
+        )
     millicores = _requested(each.metadata for each in containers.values())
     if qos is not Qos.SHARED:
-        return Grant(request=Request(qos=qos, millicores=millicores))
+        return Allocation(request=Request(qos=qos, millicores=millicores))
     nodes = _nodes(uid, main)
-    if unknown := [node for node in nodes if node not in capacity.cells]:
+    if unknown := [node for node in nodes if node not in allocatable.numa]:
         raise InputError(f"pod {words.shown(uid)} is bound to the unknown NUMA node {unknown[0]}")
     numa = NumaPolicy.BIND if nodes else NumaPolicy.ANY
     request = Request(millicores=millicores, pool=_own_pool(main), numa=numa)
     due = {node: millicores // len(nodes) for node in nodes}
-    return Grant(request=request, nodes=nodes, millicores=due)
+    return Allocation(request=request, numa_nodes=nodes, millicores=due)
 
 
 def _requested(containers: Iterable[ContainerMetadata]) -> int:
@@ -129,11 +135,11 @@ def _own_pool(main: ContainerAllocation) -> str:
     return SHARE if pool in ("", FALLBACK, *_BY_OWNER) or pool.startswith(ISOLATION) else pool
 
 
-def _nodes(uid: str, main: ContainerAllocation) -> NodeSet:
+def _nodes(uid: str, main: ContainerAllocation) -> NumaSet:
     if hint := main.metadata.annotations.get(words.NUMA_HINT):
         return _parse(uid, hint)
     _, node = words.split_pool(main.allocation.owner, literal=[_own_pool(main)])
-    return EMPTY if node is None else NodeSet.of([node])
+    return EMPTY if node is None else NumaSet.of([node])
 
 
 def _pid(containers: Containers) -> int | None:

@@ -17,7 +17,7 @@ from corelot.agent.katalyst.messages import (
 )
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Phase
-from corelot.allocate.allocatable import Capacity
+from corelot.allocate.allocatable import Allocatable
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.quantity import whole_cpus
 from corelot.model.workload import RECLAIM, SHARE, NumaPolicy, Qos
@@ -27,7 +27,7 @@ _NO_NODE = 2**64 - 1  # For CPUs that the kernel lists under none: -1, as an uns
 
 
 def containers(state: State) -> dict[str, ContainerMetadata]:
-    return {name: _metadata(state, name) for name in state.ledger.grants}
+    return {name: _metadata(state, name) for name in state.node_state.allocations}
 
 
 def advice_request(state: State) -> AdviceRequest:
@@ -48,16 +48,17 @@ def checkpoint(state: State) -> Checkpoint:
 
 
 def _metadata(state: State, name: str) -> ContainerMetadata:
-    instance, grant = state.instances[name], state.ledger.grants[name]
-    request = grant.request
+    instance, allocation = state.instances[name], state.node_state.allocations[name]
+    request = allocation.request
     # Until it runs, its process may not be in the cgroup by which an advisor is to measure it.
     process = instance.process if instance.phase is Phase.RUNNING else None
     annotations = {
         words.QOS_LEVEL: words.QOS_LEVELS[request.qos],
         # Katalyst has no dedicated pod that is not bound, and would advise no CPUs for one.
-        words.NUMA_BINDING: words.TRUE * (request.qos is Qos.DEDICATED or len(grant.nodes) == 1),
+        words.NUMA_BINDING: words.TRUE
+        * (request.qos is Qos.DEDICATED or len(allocation.numa_nodes) == 1),
         words.NUMA_EXCLUSIVE: words.TRUE * (request.numa is NumaPolicy.EXCLUSIVE),
-        words.NUMA_HINT: str(grant.nodes),
+        words.NUMA_HINT: str(allocation.numa_nodes),
         words.CPUSET_POOL: request.pool * (request.pool != SHARE),
         words.LEND: words.TRUE * request.lend,
         words.PID: str(process.pid) if process else "",
@@ -78,31 +79,31 @@ def _metadata(state: State, name: str) -> ContainerMetadata:
 
 def _allocations(state: State, *, unlisted: set[Qos]) -> dict[tuple[str, str], AllocationInfo]:
     """The CPUs of the classes in `unlisted` are left out: they are those of their pools."""
-    capacity, pools, found = state.ledger.capacity, dict(state.pools), {}
-    for name, grant in state.ledger.grants.items():
+    allocatable, pools, found = state.node_state.allocatable, dict(state.pools), {}
+    for name, allocation in state.node_state.allocations.items():
         if (placed := state.placement(name)) is None:
             continue
-        owner = words.owner_name(placed.pool, words.bound_node(grant))
+        owner = words.owner_name(placed.pool, words.bound_node(allocation))
         ramping = state.instances[name].ramping
         if owner != placed.pool:
-            on_node = capacity.cpus_on(grant.nodes)
+            on_node = allocatable.cpus_on(allocation.numa_nodes)
             pools[owner] = state.pools[placed.pool] & on_node
             pools[placed.pool] -= on_node
         elif ramping:
             owner = NO_OWNER
         # With all its CPUs offline, dedicated work runs on others', which are not its to list.
-        own = grant.cpus if grant.request.qos is Qos.DEDICATED else placed.cpus
-        cpus = EMPTY if grant.request.qos in unlisted else own
-        found[name, CONTAINER] = replace(_allocation(capacity, owner, cpus), ramp_up=ramping)
+        own = allocation.cpus if allocation.request.qos is Qos.DEDICATED else placed.cpus
+        cpus = EMPTY if allocation.request.qos in unlisted else own
+        found[name, CONTAINER] = replace(_allocation(allocatable, owner, cpus), ramp_up=ramping)
     needed = {RECLAIM, *(allocation.owner for allocation in found.values())}
     for pool, cpus in pools.items():
         if cpus or pool in needed:
-            found[pool, POOL_ENTRY] = _allocation(capacity, pool, cpus)
+            found[pool, POOL_ENTRY] = _allocation(allocatable, pool, cpus)
     return found
 
 
-def _allocation(capacity: Capacity, owner: str, cpus: CpuSet) -> AllocationInfo:
-    on_nodes = {node: cpus & cell.node.cpus for node, cell in capacity.cells.items()}
+def _allocation(allocatable: Allocatable, owner: str, cpus: CpuSet) -> AllocationInfo:
+    on_nodes = {node: cpus & cell.numa_node.cpus for node, cell in allocatable.numa.items()}
     on_nodes[_NO_NODE] = cpus - CpuSet.union(on_nodes.values())
     lists = {node: str(each) for node, each in on_nodes.items() if each}
     return AllocationInfo(owner=owner, assignments=lists, original_assignments=lists)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.model.workload import Qos
 
@@ -21,9 +21,13 @@ TRUE = "true"
 _BOUND_POOL = re.compile(r"(.+)-NUMA([0-9]{1,3})")
 
 
-def bound_node(grant: Grant) -> int | None:
+def bound_node(allocation: Allocation) -> int | None:
     """Return the node of NUMA-bound shared work. Katalyst has no way to bind that to several."""
-    return grant.nodes.first if grant.request.qos is Qos.SHARED and len(grant.nodes) == 1 else None
+    return (
+        allocation.numa_nodes.first
+        if allocation.request.qos is Qos.SHARED and len(allocation.numa_nodes) == 1
+        else None
+    )
 
 
 def owner_name(pool: str, node: int | None) -> str:

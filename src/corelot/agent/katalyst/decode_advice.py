@@ -13,7 +13,7 @@ from corelot.agent.katalyst.messages import (
     CalculationInfo,
     WireBlock,
 )
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import Advice, BadAdviceError, Block, StaleAdviceError
 from corelot.model.refusal import counted
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, Qos
@@ -23,14 +23,16 @@ _LONGEST_NAME = 400  # An isolation pool's holds the name of a pod, and a UUID.
 _ONLY_OWNER = {Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE}
 
 
-def read_advice(response: AdviceResponse, ledger: Ledger, asked: Ledger | None = None) -> Advice:
+def decode_advice(
+    response: AdviceResponse, node_state: NodeState, asked: NodeState | None = None
+) -> Advice:
     """Raise `BadAdviceError` if it breaks a rule. `asked` is what a GetAdvice call described."""
     for name, gate in response.supported_gates.items():
         if gate.mandatory:
             raise BadAdviceError(f"it needs the feature gate {shown(name)}, which corelot lacks")
-    if asked and _bound_members(asked) != _bound_members(ledger):
+    if asked and _bound_members(asked) != _bound_members(node_state):
         raise StaleAdviceError("NUMA-bound shared work has come or gone since it was asked for")
-    reading = _Reading(ledger)
+    reading = _Decoder(node_state)
     for key, group in response.entries.items():
         for part, info in group.entries.items():
             reading.add_blocks(info)
@@ -41,8 +43,8 @@ def read_advice(response: AdviceResponse, ledger: Ledger, asked: Ledger | None =
     return reading.advice()
 
 
-def _bound_members(ledger: Ledger) -> dict[str, int]:
-    nodes = {name: bound_node(grant) for name, grant in ledger.grants.items()}
+def _bound_members(node_state: NodeState) -> dict[str, int]:
+    nodes = {name: bound_node(allocation) for name, allocation in node_state.allocations.items()}
     return {name: node for name, node in nodes.items() if node is not None}
 
 
@@ -66,10 +68,12 @@ class _Shared:
     holders: set[str] = field(default_factory=set)
 
 
-class _Reading:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._requested = {grant.request.pool for grant in ledger.grants.values()}
+class _Decoder:
+    def __init__(self, node_state: NodeState) -> None:
+        self._node_state = node_state
+        self._requested = {
+            allocation.request.pool for allocation in node_state.allocations.values()
+        }
         self._by_id: dict[str, _Shared] = {}
         self._blockless: list[Block] = []
         self._members: dict[str, str] = {}
@@ -106,13 +110,13 @@ class _Reading:
             self._blockless.append(Block(size=0, pools=(pool,)))
 
     def add_container(self, uid: str, container: str, info: CalculationInfo) -> None:
-        grant = self._ledger.grants.get(uid) if container == CONTAINER else None
-        if grant is None:
+        allocation = self._node_state.allocations.get(uid) if container == CONTAINER else None
+        if allocation is None:
             if info.owner == DEDICATED:
                 unknown = shown(f"{uid}/{container}")
                 raise StaleAdviceError(f"it has dedicated CPUs for {unknown}, which is not here")
             return  # It has gone, and holds nothing.
-        qos, node = grant.request.qos, bound_node(grant)
+        qos, node = allocation.request.qos, bound_node(allocation)
         if (info.owner == DEDICATED) != (qos is Qos.DEDICATED):
             raise StaleAdviceError(f"{uid} is {qos} work, and has the owner {shown(info.owner)}")
         if qos is Qos.DEDICATED:
@@ -121,20 +125,20 @@ class _Reading:
         elif info.owner == NO_OWNER:
             if node is not None:
                 raise BadAdviceError(f"{uid} is bound to NUMA node {node}, and has no owner pool")
-        elif self._ledger.shares(grant.request):
+        elif self._node_state.shares(allocation.request):
             self._add_member(uid, info.owner, node)
         elif info.owner != _ONLY_OWNER[qos]:
             raise BadAdviceError(f"{uid} is {qos} work, and cannot be in {shown(info.owner)}")
 
     def advice(self) -> Advice:
-        if self._ledger.capacity.reserved and not self._has_reserve:
+        if self._node_state.allocatable.reserved and not self._has_reserve:
             raise BadAdviceError(f"it lacks the pool {RESERVE}")
-        if unknown := sorted(_bound_members(self._ledger).keys() - self._members.keys()):
+        if unknown := sorted(_bound_members(self._node_state).keys() - self._members.keys()):
             raise StaleAdviceError(f"it does not know the NUMA-bound instance {unknown[0]}")
         blocks = [
             Block(
                 size=each.size,
-                node=None if each.node == ANY_NODE else each.node,
+                numa_node=None if each.node == ANY_NODE else each.node,
                 pools=tuple(sorted(each.pools)),
                 holders=tuple(sorted(each.holders)),
                 id=name,
@@ -145,7 +149,12 @@ class _Reading:
         ]
         # Ids are new in each round, and must not decide who gets which CPU.
         blocks.sort(
-            key=lambda b: (b.holders, b.pools, ANY_NODE if b.node is None else b.node, b.size)
+            key=lambda b: (
+                b.holders,
+                b.pools,
+                ANY_NODE if b.numa_node is None else b.numa_node,
+                b.size,
+            )
         )
         return Advice(blocks=(*blocks, *self._blockless), members=self._members)
 
@@ -156,7 +165,7 @@ class _Reading:
             raise BadAdviceError(f"{name} is in {owner}, and is not bound to that node")
 
     def _check_reserve(self, info: CalculationInfo) -> None:
-        self._has_reserve, size = True, len(self._ledger.capacity.reserved)
+        self._has_reserve, size = True, len(self._node_state.allocatable.reserved)
         if not size:
             raise BadAdviceError(f"it has the pool {RESERVE}, and no CPU is reserved")
         if list(info.by_node) != [ANY_NODE] or len(blocks := info.by_node[ANY_NODE].blocks) != 1:

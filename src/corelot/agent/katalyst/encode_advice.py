@@ -4,10 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from corelot.advise.advisor import Verdict, spelt_out
-from corelot.advise.pool_load import Situation
+from corelot.advise.advisor import Recommendation
+from corelot.advise.complete_advice import complete_advice
+from corelot.advise.pool_load import SizingInput
 from corelot.agent.katalyst import constants as words
-from corelot.agent.katalyst.advisor_state import Survey
+from corelot.agent.katalyst.advisor_state import PluginReport
 from corelot.agent.katalyst.messages import (
     ANY_NODE,
     POOL_ENTRY,
@@ -30,25 +31,27 @@ Entry = tuple[str, str]
 _OWNERS = {Qos.DEDICATED: DEDICATED, Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE}
 
 
-def write_advice(survey: Survey, verdict: Verdict, new_id: Callable[[], str]) -> AdviceResponse:
-    situation, ledger = survey.situation, survey.situation.ledger
-    advice = spelt_out(verdict.advice, situation)
+def encode_advice(
+    survey: PluginReport, verdict: Recommendation, new_id: Callable[[], str]
+) -> AdviceResponse:
+    sizing_input, node_state = survey.sizing_input, survey.sizing_input.node_state
+    advice = complete_advice(verdict.advice, sizing_input)
     wanted = {
-        uid: words.owner_name(pool, words.bound_node(ledger.grants[uid]))
+        uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
     }
     blocks, forms = list(advice.blocks), set(wanted.values())
-    if reserved := situation.pools.get(RESERVE):
+    if reserved := sizing_input.pools.get(RESERVE):
         blocks.append(Block(size=len(reserved), pools=(RESERVE,)))
     listed: defaultdict[Entry, dict[int, NumaBlocks]] = defaultdict(dict)
     for block in blocks:
         entries, name = list(_entries_of(block, survey, forms)), new_id()
-        node = ANY_NODE if block.node is None else block.node
+        node = ANY_NODE if block.numa_node is None else block.numa_node
         for entry in entries:
             others = [_target(other) for other in entries if other != entry]
             on_node = listed[entry].setdefault(node, NumaBlocks())
             on_node.blocks.append(WireBlock(block.size, others, name))
-    if words.INTERRUPT in situation.pools:  # The plugin sizes it, but wants it named.
+    if words.INTERRUPT in sizing_input.pools:  # The plugin sizes it, but wants it named.
         listed.setdefault((words.INTERRUPT, POOL_ENTRY), {})
     owners = {entry: entry[0] for entry in listed if entry[1] == POOL_ENTRY}
     for uid, pod in survey.pods.items():
@@ -56,23 +59,25 @@ def write_advice(survey: Survey, verdict: Verdict, new_id: Callable[[], str]) ->
             choices = wanted[uid], advice.members[uid]
             owner = next((pool for pool in choices if (pool, POOL_ENTRY) in listed), FALLBACK)
         else:
-            owner = _OWNERS[ledger.grants[uid].request.qos]
+            owner = _OWNERS[node_state.allocations[uid].request.qos]
         owners |= {(uid, container): owner for container in pod.containers}
     groups: dict[str, CalculationEntries] = {}
     for (key, part), owner in owners.items():
         info = CalculationInfo(owner, listed.get((key, part), {}))
         groups.setdefault(key, CalculationEntries()).entries[part] = info
-    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(situation, verdict.headroom))})
-    return AdviceResponse(groups, situation.overlap, [ExtraEntry(result=headroom)])
+    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(sizing_input, verdict.headroom))})
+    return AdviceResponse(groups, sizing_input.overlap, [ExtraEntry(result=headroom)])
 
 
-def _entries_of(block: Block, survey: Survey, forms: set[str]) -> Iterator[Entry]:
+def _entries_of(block: Block, survey: PluginReport, forms: set[str]) -> Iterator[Entry]:
     """`forms` are the owners that shared pods are to have."""
     for uid in block.holders:
         yield from ((uid, container) for container in survey.pods[uid].containers)
     for pool in block.pools:
         # Members that are not bound run on all of their pool, its blocks on nodes included.
-        names = [n for n in dict.fromkeys((words.owner_name(pool, block.node), pool)) if n in forms]
+        names = [
+            n for n in dict.fromkeys((words.owner_name(pool, block.numa_node), pool)) if n in forms
+        ]
         yield from ((name, POOL_ENTRY) for name in names or [pool])
 
 
@@ -83,13 +88,16 @@ def _target(entry: Entry) -> OverlapTarget:
     return OverlapTarget(pod_uid=key, container_name=part, type=OverlapType.WITH_POD)
 
 
-def _headroom(situation: Situation, millicores: int) -> Mapping[int, float]:
+def _headroom(sizing_input: SizingInput, millicores: int) -> Mapping[int, float]:
     """Divide it among the NUMA nodes as the plugin has divided the reclaim pool."""
-    ledger = situation.ledger
-    cpus = situation.pools.get(RECLAIM, EMPTY) & ledger.capacity.eligible or ledger.reclaimable
+    node_state = sizing_input.node_state
+    cpus = (
+        sizing_input.pools.get(RECLAIM, EMPTY) & node_state.allocatable.eligible
+        or node_state.reclaimable
+    )
     per_cpu = millicores / MILLI / max(len(cpus), 1)
-    on_nodes = {node: ledger.capacity.cpus_of(node) for node in ledger.cells}
+    on_nodes = {node: node_state.allocatable.cpus_of(node) for node in node_state.numa_free}
     return {
-        node: round(min(per_cpu * len(cpus & own), len(ledger.reclaimable & own)), 3)
+        node: round(min(per_cpu * len(cpus & own), len(node_state.reclaimable & own)), 3)
         for node, own in on_nodes.items()
     }

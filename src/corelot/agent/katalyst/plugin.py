@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.agent.katalyst import checkpoint, rpc
 from corelot.agent.katalyst.codec import decode
-from corelot.agent.katalyst.decode_advice import read_advice
+from corelot.agent.katalyst.decode_advice import decode_advice
 from corelot.agent.katalyst.listener import Listener, plugin_socket
 from corelot.agent.katalyst.messages import (
     AdviceResponse,
@@ -23,10 +23,10 @@ from corelot.agent.katalyst.messages import (
     Empty,
     RemovePodRequest,
 )
-from corelot.agent.katalyst.rpc import Context, Peer, UnimplementedError
+from corelot.agent.katalyst.rpc import Context, RpcClient, UnimplementedError
 from corelot.agent.katalyst.timing import USUAL, Timing
-from corelot.agent.loops.advice import Advising
-from corelot.allocate.node_state import Ledger
+from corelot.agent.loops.advice import AdviceLoop
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import StaleAdviceError
 from corelot.model.errors import CorelotError
 
@@ -37,11 +37,16 @@ _SUBJECT = "the outside advisor"
 Containers = Mapping[str, ContainerMetadata]
 
 
-class Plugin:
+class KatalystPlugin:
     def __init__(
-        self, core: Core, advising: Advising, advisor: Path, timing: Timing = USUAL
+        self, controller: Controller, advice_loop: AdviceLoop, advisor: Path, timing: Timing = USUAL
     ) -> None:
-        self._core, self._advising, self._advisor, self._timing = core, advising, advisor, timing
+        self._controller, self._advice_loop, self._advisor, self._timing = (
+            controller,
+            advice_loop,
+            advisor,
+            timing,
+        )
         routes = [rpc.GET_CHECKPOINT.served_by(self._checkpoint)]
         self._listener = Listener(plugin_socket(advisor), routes)
         self._stale_in_a_row = 0
@@ -69,27 +74,29 @@ class Plugin:
             await asyncio.sleep(pause)
 
     async def _checkpoint(self, _: Empty, __: Context) -> Checkpoint:
-        return checkpoint.checkpoint(self._core.state)
+        return checkpoint.checkpoint(self._controller.state)
 
     async def _converse(self) -> None:
         self._stale_in_a_row = 0
-        async with Peer(self._advisor, self._timing.deadline, [rpc.SUPPORTS_GET_ADVICE]) as peer:
+        async with RpcClient(
+            self._advisor, self._timing.deadline, [rpc.SUPPORTS_GET_ADVICE]
+        ) as peer:
             with suppress(UnimplementedError):
                 await self._keep_asking(peer)
             await self._push_and_watch(peer)
 
-    async def _keep_asking(self, peer: Peer) -> NoReturn:
+    async def _keep_asking(self, peer: RpcClient) -> NoReturn:
         while True:
-            state = self._core.state
+            state = self._controller.state
             reply = await peer.call(rpc.GET_ADVICE, checkpoint.advice_request(state))
-            self._take(reply, asked=state.ledger)
+            self._take(reply, asked=state.node_state)
             # An advisor that is stale again, though nothing has changed, is not worth hurrying.
             if self._stale_in_a_row != 1:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timing.period):
                         await self._change_from(checkpoint.containers(state))
 
-    async def _push_and_watch(self, peer: Peer) -> None:
+    async def _push_and_watch(self, peer: RpcClient) -> None:
         await self._listener.listen()  # The advisor dials back, and may have swept the folder.
         pushed = await self._push(peer, {})
         try:
@@ -100,14 +107,14 @@ class Plugin:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _keep_pushing(self, peer: Peer, pushed: Containers) -> NoReturn:
+    async def _keep_pushing(self, peer: RpcClient, pushed: Containers) -> NoReturn:
         while True:
             await self._change_from(pushed)
             pushed = await self._push(peer, pushed)
 
-    async def _push(self, peer: Peer, pushed: Containers) -> Containers:
+    async def _push(self, peer: RpcClient, pushed: Containers) -> Containers:
         """Send what differs from `pushed`, and return what the advisor then knows."""
-        wanted = checkpoint.containers(self._core.state)
+        wanted = checkpoint.containers(self._controller.state)
         for name, old in pushed.items():
             # An advisor need not expect a pod to change its class.
             if name not in wanted or wanted[name].qos_level != old.qos_level:
@@ -118,14 +125,16 @@ class Plugin:
         return wanted
 
     async def _change_from(self, known: Containers) -> None:
-        while checkpoint.containers(self._core.state) == known:
-            await self._core.next_change()
+        while checkpoint.containers(self._controller.state) == known:
+            await self._controller.next_change()
             await asyncio.sleep(self._timing.gathering)
 
-    def _take(self, message: bytes, asked: Ledger | None = None) -> None:
+    def _take(self, message: bytes, asked: NodeState | None = None) -> None:
         try:
             response = decode(AdviceResponse, message)
-            self._advising.offer(read_advice(response, self._core.state.ledger, asked))
+            self._advice_loop.offer(
+                decode_advice(response, self._controller.state.node_state, asked)
+            )
         except CorelotError as error:
             self._stale_in_a_row = (
                 self._stale_in_a_row + 1 if isinstance(error, StaleAdviceError) else 0
@@ -138,8 +147,8 @@ class Plugin:
         if not self._in_force:
             log.info("taking advice from %s", self._advisor)
         self._stale_in_a_row, self._in_force = 0, True
-        self._core.note(_SUBJECT, None)
+        self._controller.note(_SUBJECT, None)
 
     def _note(self, problem: str) -> None:
         self._in_force = False
-        self._core.note(_SUBJECT, problem)
+        self._controller.note(_SUBJECT, problem)

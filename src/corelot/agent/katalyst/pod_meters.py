@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from corelot.agent.katalyst.advisor_state import Pod
+from corelot.agent.katalyst.advisor_state import ReportedPod
 from corelot.host.enforcer import Meter
 from corelot.host.linux.cgroup.hierarchies import find_hierarchies
 from corelot.host.linux.usage.meters import meter_of_cgroup, meter_of_pid
@@ -29,7 +29,7 @@ class PodMeters:
         self._mounts = {hierarchy.mount for hierarchy in find_hierarchies().values()}
         self._kept: dict[tuple[str, int | None], Meter] = {}
 
-    def of(self, pods: Mapping[str, Pod]) -> dict[str, Meter]:
+    def of(self, pods: Mapping[str, ReportedPod]) -> dict[str, Meter]:
         """A meter reads differences, so each pod keeps its own. One not found is sought again."""
         before, self._kept = self._kept, {}
         for uid, pod in pods.items():

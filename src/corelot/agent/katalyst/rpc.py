@@ -87,7 +87,7 @@ GET_ADVICE = Method(_ADVISOR, "GetAdvice", AdviceRequest, AdviceResponse)
 GET_CHECKPOINT = Method(_PLUGIN, "GetCheckpoint", Empty, Checkpoint)
 
 
-class Peer:
+class RpcClient:
     """One connection to the other side. Replies stay bytes, so a bad one ends no stream."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Peer:
         address = f"unix:{quote(os.fsencode(socket))}"
         self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
 
-    async def __aenter__(self) -> "Peer":
+    async def __aenter__(self) -> "RpcClient":
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -3,11 +3,11 @@
 import logging
 import time
 
-from corelot.advise.advisor import Verdict
+from corelot.advise.advisor import Recommendation
 from corelot.advise.usage import Sample, Usage, total
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
-from corelot.allocate.pools.reclaim import Curbs
+from corelot.allocate.pools.reclaim import ReclaimSuppression
 from corelot.auction.filters import headroom
 from corelot.formats.report.entries import Json
 from corelot.model.cpuset import EMPTY
@@ -17,7 +17,7 @@ from corelot.model.workload import RECLAIM, RESERVE, Qos
 log = logging.getLogger(__name__)
 
 
-class AdviceRecord:
+class AdviceHistory:
     def __init__(self, *, from_outside: bool) -> None:
         self.sample = Sample(time=0.0)
         self._source = "awaited" if from_outside else "built-in"
@@ -25,7 +25,7 @@ class AdviceRecord:
 
     def follow(self, old: State, new: State) -> None:
         """Note the cause that any change may have. One that advice made gets a better one."""
-        same_machine = old.ledger.capacity is new.ledger.capacity
+        same_machine = old.node_state.allocatable is new.node_state.allocatable
         why = "work came or went" if same_machine else "the machine or its settings changed"
         self._changes = {pool: each for pool, each in self._changes.items() if pool in new.pools}
         self._note_resized(old, new, why)
@@ -37,18 +37,20 @@ class AdviceRecord:
         self._source = "outside"
         self._note_resized(old, new, "the outside advisor said so")
 
-    def took_sample(self, old: State, new: State, sample: Sample, verdict: Verdict | None) -> None:
+    def took_sample(
+        self, old: State, new: State, sample: Sample, verdict: Recommendation | None
+    ) -> None:
         """Without a verdict, outside advice is in force or awaited."""
         self.sample, self._source = sample, "built-in" if verdict else self._source
         self._note_resized(old, new, "other pools changed")
         for part, size in verdict.sizes.items() if verdict else ():
             if size.change.time == sample.time:
                 step = "" if size.change.before in (0, size.cpus) else f"from {size.change.before} "
-                where = "" if part.node is None else f" on NUMA node {part.node}"
+                where = "" if part.numa_node is None else f" on NUMA node {part.numa_node}"
                 self._note(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
-        self._note_curbs(old.curbs, new.curbs)
+        self._log_suppression(old.suppression, new.suppression)
 
-    def _note_curbs(self, was: Curbs, now: Curbs) -> None:
+    def _log_suppression(self, was: ReclaimSuppression, now: ReclaimSuppression) -> None:
         for host in was.withdrawn.keys() - now.withdrawn.keys():
             self._note(RECLAIM, f"{host} lends again")
         for host in now.withdrawn.keys() - was.withdrawn.keys():
@@ -59,12 +61,14 @@ class AdviceRecord:
 
     def add_to(self, document: Json, state: State) -> None:
         usages = self.sample.instances
-        for name in usages.keys() & document["placed"].keys() & state.ledger.grants.keys():
+        for name in usages.keys() & document["placed"].keys() & state.node_state.allocations.keys():
             document["placed"][name]["usage"] = _usage_entry(usages[name])
         by_pool = {
             p: total(u.values()) for p, u in reclaim.usage_by_pool(state, self.sample).items()
         }
-        batch = (n for n, g in state.ledger.grants.items() if g.request.qos is Qos.RECLAIMED)
+        batch = (
+            n for n, g in state.node_state.allocations.items() if g.request.qos is Qos.RECLAIMED
+        )
         by_pool[RECLAIM] = total(usages[name] for name in batch if name in usages)
         pools = {
             pool: self._pool_entry(state, pool, by_pool.get(pool, Usage()))
@@ -73,9 +77,9 @@ class AdviceRecord:
         }
         document["nodes"][state.node]["advice"] = {
             "source": self._source,
-            "headroom": headroom(state.ledger) / MILLI,
+            "headroom": headroom(state.node_state) / MILLI,
             "unmanaged": round(self.sample.unmanaged, 3),
-            "withdrawn": dict(state.curbs.withdrawn),
+            "withdrawn": dict(state.suppression.withdrawn),
             "pools": pools,
         }
 

@@ -1,9 +1,9 @@
 """What an agent has to do with the rest of its machine. This base has nothing to do with it."""
 
-from corelot.agent.controller import Core
-from corelot.agent.neighbours import Board
+from corelot.agent.controller import Controller
+from corelot.agent.neighbours import CpuClaimRegistry
 from corelot.formats.report.entries import Json
-from corelot.host.enforcer import Enforcer, Services
+from corelot.host.enforcer import Enforcer, UnitManager
 from corelot.model.errors import InputError
 from corelot.model.workload import DEDICATED
 
@@ -18,11 +18,11 @@ def fence_keys(unfenced_reason: str) -> Json:
     return {"fenced": True}
 
 
-class Surroundings:
+class HostFeatures:
     """The agent calls these at each stage of its life."""
 
-    board: Board | None = None
-    units: Services | None = None
+    board: CpuClaimRegistry | None = None
+    units: UnitManager | None = None
 
     def around(self, enforcer: Enforcer) -> Enforcer:
         return enforcer
@@ -31,7 +31,7 @@ class Surroundings:
         """Return an enforcer that changes nothing."""
         raise InputError("agent.observe: only Linux can do this; remove the key")
 
-    def start(self, core: Core) -> None:
+    def start(self, controller: Controller) -> None:
         """Called once the core has taken over."""
 
     def ready(self) -> None:

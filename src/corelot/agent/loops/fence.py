@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.allocate.fence.cpuset_plan import Fence, host_cpus
 from corelot.host.enforcer import ProcessId
 from corelot.host.linux import cpu_lists
@@ -13,10 +13,10 @@ from corelot.host.linux.cgroup.events import CgroupEvents, inode
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.fence import host_fence
 from corelot.host.linux.fence.cpusets import HostCpusets
-from corelot.host.linux.fence.host_fence import Isolation
-from corelot.host.linux.owner_file import Mark
+from corelot.host.linux.fence.host_fence import HostFence
+from corelot.host.linux.owner_file import OwnerFile
 from corelot.host.linux.systemd.bus import Manager
-from corelot.host.linux.units.registry import Units
+from corelot.host.linux.units.registry import UnitRegistry
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.workload import Qos
@@ -26,12 +26,19 @@ _TICK_SECONDS, _LONGEST_PAUSE = 2.0, 10.0
 _PAUSE_PER_SECOND_OF_WORK = 400  # So that a machine with many threads pays about 0.25% of a CPU.
 
 
-class Isolating:
+class FenceLoop:
     """Follows the agent's state, the cgroup tree and the clock."""
 
-    def __init__(self, core: Core, host: Isolation, units: Units, mark: Mark, name: str) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        host: HostFence,
+        units: UnitRegistry,
+        mark: OwnerFile,
+        name: str,
+    ) -> None:
         """`name` begins those of the agent's own cgroups."""
-        self._core, self._isolation, self._mark, self._name = core, host, mark, name
+        self._controller, self._host_fence, self._mark, self._name = controller, host, mark, name
         self._manager = Manager(of_user=False)
         self._paths: dict[tuple[str, ProcessId | None], str] = {}
         self._failure, self._in_use = "", asyncio.Event()
@@ -41,9 +48,9 @@ class Isolating:
             host.cpusets = HostCpusets(units, self._manager, name)
 
     def start(self) -> None:
-        if self._isolation.cpusets and not self._core.state.settings.observe:
+        if self._host_fence.cpusets and not self._controller.state.settings.observe:
             self._watch_cgroups()
-        self._core.listeners.append(lambda _old, _new: self._update())
+        self._controller.listeners.append(lambda _old, _new: self._update())
         self._update(sweep=True)
 
     async def run(self) -> None:
@@ -51,8 +58,10 @@ class Isolating:
         try:
             await self._keep_up()
         finally:
-            state = self._core.state
-            holders = (state.instances[n] for n, g in state.ledger.grants.items() if g.cpus)
+            state = self._controller.state
+            holders = (
+                state.instances[n] for n, g in state.node_state.allocations.items() if g.cpus
+            )
             self._is_lifted = not any(each.process or each.unit for each in holders)
             self._update()
 
@@ -66,28 +75,28 @@ class Isolating:
                 self._update(sweep=True)
                 pause = (time.process_time() - began) * _PAUSE_PER_SECOND_OF_WORK
                 due = time.monotonic() + min(pause, _LONGEST_PAUSE - _TICK_SECONDS)
-            elif self._isolation.fence.avoid:  # One that has restarted acts after ten seconds.
-                self._isolation.find_irqbalance()
+            elif self._host_fence.fence.avoid:  # One that has restarted acts after ten seconds.
+                self._host_fence.find_irqbalance()
 
     def make_room(self) -> None:
         """Widen slices first, since the kernel gives a unit only CPUs that its slice has."""
-        standing = self._isolation.fence
-        if standing.avoid and standing.managed and self._core.state.units:
+        standing = self._host_fence.fence
+        if standing.avoid and standing.managed and self._controller.state.units:
             with suppress(OSError, CorelotError):  # The update that follows reports it.
                 if (opened := standing.opened_for(self._wanted())) is not standing:
                     self._sweep(opened)
 
     def why_unfenced(self, cpus: CpuSet) -> str:
         """Say why a dedicated instance does not have these to itself, or nothing if it does."""
-        state = self._core.state
+        state = self._controller.state
         if off := host_fence.why_off(state.settings):
             return off.cause
         self._react()
         if shared := cpus - state.dedicated:
             return f"it runs on CPUs {shared} in place of its own"
-        if problem := self._rival() or self._failure or "".join(self._isolation.problems(cpus)):
+        if problem := self._rival() or self._failure or "".join(self._host_fence.problems(cpus)):
             return problem
-        if kept := cpus - self._isolation.fence.avoid:
+        if kept := cpus - self._host_fence.fence.avoid:
             return f"the host keeps CPU {kept}, since it has no other; set reserved_cpus"
         return "processes outside the container are out of reach" * host_fence.in_container()
 
@@ -104,8 +113,8 @@ class Isolating:
                 asyncio.get_running_loop().remove_reader(descriptor)
             events.close()
         self._manager.close()
-        problems = [*filter(None, [self._failure]), *self._isolation.problems()]
-        if awaited := self._isolation.awaited:
+        problems = [*filter(None, [self._failure]), *self._host_fence.problems()]
+        if awaited := self._host_fence.awaited:
             problems.append(
                 f"this kernel cannot give threads the offline CPUs {awaited} back; "
                 "run `corelot down` again once they are online"
@@ -113,50 +122,57 @@ class Isolating:
         return [f"{_SUBJECT}: {problem}" for problem in problems]
 
     def finish(self) -> None:
-        if self._isolation.records or (self._isolation.cpusets and self._core.enforcer.root):
+        if self._host_fence.records or (
+            self._host_fence.cpusets and self._controller.enforcer.root
+        ):
             with suppress(OSError, CorelotError):  # The next agent finds what is left stored.
-                self._isolation.add_offline_cpus()
+                self._host_fence.add_offline_cpus()
 
     def _update(self, *, sweep: bool = False) -> None:
         try:
             wanted = self._wanted()
-            if sweep or wanted != self._isolation.fence:
+            if sweep or wanted != self._host_fence.fence:
                 self._failure = ""
                 self._sweep(wanted)
         except (OSError, CorelotError) as error:
             self._failure = explain(error)
             self._in_use.set()
-        state = self._core.state
-        problems = [self._failure, *self._isolation.problems()]
+        state = self._controller.state
+        problems = [self._failure, *self._host_fence.problems()]
         if state.settings.isolate_host and state.dedicated and not state.settings.observe:
             problems.append(self._rival())
         elif state.dedicated:  # Nobody asked for the fence, so each instance says what it lacks.
             problems = []
-        self._core.note(_SUBJECT, "; ".join(filter(None, problems)) or None)
+        self._controller.note(_SUBJECT, "; ".join(filter(None, problems)) or None)
 
     def _wanted(self) -> Fence:
-        state = self._core.state
+        state = self._controller.state
         dedicated = state.dedicated
         if not dedicated or self._is_lifted or host_fence.why_off(state.settings):
             return Fence()
         self._in_use.set()
         if self._rival():
             return Fence()
-        refuge = host_cpus(state.ledger, dedicated, cpu_lists.online() - cpu_lists.isolated())
-        return Fence(dedicated - refuge, refuge, self._managed())
+        housekeeping = host_cpus(
+            state.node_state, dedicated, cpu_lists.online() - cpu_lists.isolated()
+        )
+        return Fence(dedicated - housekeeping, housekeeping, self._managed())
 
     def _managed(self) -> dict[str, CpuSet] | None:
         """Without cgroups, workloads lie among other processes, and cpusets would take them too."""
-        core, cpusets = self._core, self._isolation.cpusets
-        if not cpusets or not core.enforcer.root:
+        controller, cpusets = self._controller, self._host_fence.cpusets
+        if not cpusets or not controller.enforcer.root:
             return None
-        state, found = core.state, {core.enforcer.root.removeprefix(CGROUPS): cpu_lists.possible()}
+        state, found = (
+            controller.state,
+            {controller.enforcer.root.removeprefix(CGROUPS): cpu_lists.possible()},
+        )
         keys = {name: (unit, state.instances[name].process) for name, unit in state.units.items()}
         self._paths = {k: self._paths.get(k) or cpusets.path_of(k[0]) for k in keys.values()}
         for name, key in keys.items():
-            grant = state.ledger.grants[name]
-            is_reclaimed = grant.request.qos is Qos.RECLAIMED
-            found[self._paths[key]] = state.ledger.lent if is_reclaimed else grant.cpus
+            allocation = state.node_state.allocations[name]
+            is_reclaimed = allocation.request.qos is Qos.RECLAIMED
+            found[self._paths[key]] = state.node_state.lent if is_reclaimed else allocation.cpus
         return found
 
     def _rival(self) -> str:
@@ -170,9 +186,9 @@ class Isolating:
     def _sweep(self, fence: Fence) -> None:
         self._react()
         try:
-            self._isolation.sweep(fence, self._our_pids)
+            self._host_fence.sweep(fence, self._our_pids)
         finally:
-            if self._isolation.records:
+            if self._host_fence.records:
                 self._in_use.set()
             self._remember_masks()
 
@@ -180,10 +196,10 @@ class Isolating:
         try:
             self._events = events = CgroupEvents(self._name)
         except OSError as error:
-            self._core.note(_EVENTS, f"cannot watch them: {explain(error)}")
+            self._controller.note(_EVENTS, f"cannot watch them: {explain(error)}")
             return
-        self._resets = AffinityResets(self._manager, self._isolation.own_cpus)
-        if root := self._core.enforcer.root:
+        self._resets = AffinityResets(self._manager, self._host_fence.own_cpus)
+        if root := self._controller.enforcer.root:
             first = inode(root)  # Later cgroups came while the controller was on.
             self._resets.undo((), {each for each in events.watched if inode(each) > first})
         self._resets.remember(self._resets.read_masks(events.watched))
@@ -196,29 +212,35 @@ class Isolating:
         if not self._events:
             return set()
         try:
-            changes, fence = self._events.read(), self._isolation.fence
+            changes, fence = self._events.read(), self._host_fence.fence
             reset = self._resets.undo(changes.entered, changes.reset)
             reshaped = (f"{folder}/".removeprefix(CGROUPS) for folder in changes.reshaped)
             if any(path.startswith(each) for each in reshaped for path in fence.managed or ()):
-                self._isolation.fence_new_cgroups()
+                self._host_fence.fence_new_cgroups()
         except OSError as error:
-            self._core.note(_EVENTS, explain(error))
+            self._controller.note(_EVENTS, explain(error))
             return set()
-        self._core.note(_EVENTS, None)
+        self._controller.note(_EVENTS, None)
         return reset
 
     def _remember_masks(self) -> None:
         if self._events:
-            self._resets.accept(self._isolation.moved)
+            self._resets.accept(self._host_fence.moved)
             masks = self._resets.read_masks(self._events.watched)
             self._resets.remember(masks, but=self._react())
 
     def _our_pids(self) -> set[int]:
-        core = self._core
+        controller = self._controller
         # A unit has its CPUs before it is confined, and a sweep would undo its threads' pins.
-        awaited = {name: u for name, u in core.state.units.items() if name not in core.wanted}
+        awaited = {
+            name: u for name, u in controller.state.units.items() if name not in controller.wanted
+        }
         for name, unit in awaited.items():
-            if core.units:
-                core.units.follow(name, unit)
-        trees = (pid for name in (*core.wanted, *awaited) for pid in core.enforcer.members(name))
-        return {*trees, *(each.process.pid for each in core.wanted.values())}
+            if controller.units:
+                controller.units.follow(name, unit)
+        trees = (
+            pid
+            for name in (*controller.wanted, *awaited)
+            for pid in controller.enforcer.members(name)
+        )
+        return {*trees, *(each.process.pid for each in controller.wanted.values())}

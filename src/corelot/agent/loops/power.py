@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store, StoredPower
 from corelot.allocate.power.plan import NO_PLAN, PowerPlan
@@ -31,7 +31,7 @@ _REMEMBERED_WARNINGS = 256
 _DETAILS = re.compile(r"(CPU|held at) [0-9,-]+| \(in .*")
 
 
-class Readings(NamedTuple):
+class PowerReadings(NamedTuple):
     """Energy and clock speeds, coarse enough for anyone to see."""
 
     joules: Mapping[tuple[str, str], int]
@@ -39,32 +39,36 @@ class Readings(NamedTuple):
     khz: Mapping[int, int]
 
 
-class Powering:
+class PowerReconciler:
     def __init__(
-        self, core: BaseCore, store: Store, stored: StoredPower, files: PowerFiles | None = None
+        self,
+        controller: BaseController,
+        store: Store,
+        stored: StoredPower,
+        files: PowerFiles | None = None,
     ) -> None:
-        self._core, self._store = core, store
-        if stored.originals and stored.boot != core.state.boot:  # A reboot has restored them.
+        self._controller, self._store = controller, store
+        if stored.originals and stored.boot != controller.state.boot:  # A reboot has restored them.
             store.save_power(stored := StoredPower())
         self.applier = PowerApplier(files or PowerFiles(), stored.originals, self._remember)
         self._energy = EnergyMeter()
-        self._readings: Readings | None = None
+        self._readings: PowerReadings | None = None
         self._applied: tuple[PowerPlan, Topology] | None = None
         self._said: deque[str] = deque(maxlen=_REMEMBERED_WARNINGS)
         self._in_use, self._metered = asyncio.Event(), asyncio.Event()
 
     def start(self) -> None:
         """Apply the state, and each later one. Until then nothing is written."""
-        self._core.listeners.append(self._on_commit)
-        self.follow(self._core.state)
+        self._controller.listeners.append(self._on_commit)
+        self.follow(self._controller.state)
 
     def stop(self) -> None:
         with suppress(ValueError):
-            self._core.listeners.remove(self._on_commit)
+            self._controller.listeners.remove(self._on_commit)
 
     def follow(self, state: State) -> None:
         """Apply a state that has been stored."""
-        plan, topology = state.power, state.ledger.capacity.topology
+        plan, topology = state.power, state.node_state.allocatable.topology
         if plan is NO_PLAN and not self.applier.originals and not self._in_use.is_set():
             return
         self._in_use.set()
@@ -85,9 +89,9 @@ class Powering:
             if self._applied:
                 self._attempt(self._repair)
             else:
-                self.follow(self._core.state)
+                self.follow(self._controller.state)
 
-    def readings(self) -> Readings:
+    def readings(self) -> PowerReadings:
         """Return the last ones. Only a timer takes new ones, so no caller chooses the moment."""
         self._metered.set()
         return self._readings or self._take_readings()
@@ -105,25 +109,25 @@ class Powering:
         self._attempt(self.applier.restore)
         if not (left := sorted(self.applier.originals)):
             return []
-        cause = self._core.problems.get(_SUBJECT, "its CPUs are offline")
+        cause = self._controller.problems.get(_SUBJECT, "its CPUs are offline")
         more = f" and {len(left) - 1} more" * (len(left) > 1)
         warning = f"{left[0]}{more} cannot be restored ({cause}); run `corelot down` again later"
         log.warning("%s", warning)
         return [warning]
 
-    def _take_readings(self) -> Readings:
+    def _take_readings(self) -> PowerReadings:
         self._energy.sample()
         joules = {
             (key, zone.name): zone.microjoules // (_JOULES_STEP * _MICROJOULES) * _JOULES_STEP
             for key, zone in self._energy.zones.items()
         }
-        files, topology = self.applier.files, self._core.state.ledger.capacity.topology
+        files, topology = self.applier.files, self._controller.state.node_state.allocatable.topology
         khz = {
             cpu: round(speed / _KHZ_STEP) * _KHZ_STEP
             for cpu in CpuSet.union(scaling.cpus for scaling in topology.controls.scalings)
             if (speed := files.number(files.policy_of(cpu), "scaling_cur_freq"))
         }
-        self._readings = Readings(joules, khz)
+        self._readings = PowerReadings(joules, khz)
         return self._readings
 
     def _on_commit(self, _: State, new: State) -> None:
@@ -132,15 +136,15 @@ class Powering:
     def _repair(self) -> None:
         if repaired := self.applier.check():
             log.info("%s: repaired %d", _SUBJECT, repaired)
-            self._core.repairs += 1
+            self._controller.repairs += 1
 
     def _attempt(self, step: Callable[[], object]) -> bool:
         try:
             step()
         except (OSError, CorelotError) as error:
-            self._core.note(_SUBJECT, explain(error))
+            self._controller.note(_SUBJECT, explain(error))
             return False
-        self._core.note(_SUBJECT, "; ".join(self.applier.failures()) or None)
+        self._controller.note(_SUBJECT, "; ".join(self.applier.failures()) or None)
         self._say(self.applier.clamps())
         return True
 
@@ -152,4 +156,4 @@ class Powering:
                 log.warning("%s", warning)
 
     def _remember(self, originals: Originals) -> None:
-        self._store.save_power(StoredPower(self._core.state.boot, originals))
+        self._store.save_power(StoredPower(self._controller.state.boot, originals))

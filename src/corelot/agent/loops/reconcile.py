@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.agent.home import Home
 from corelot.agent.process import logs
 from corelot.model.errors import CorelotError, explain
@@ -19,8 +19,8 @@ CHECKS_PER_TICK = 10
 
 
 class Reconciler:
-    def __init__(self, core: BaseCore, home: Home) -> None:
-        self._core, self._home = core, home
+    def __init__(self, controller: BaseController, home: Home) -> None:
+        self._controller, self._home = controller, home
         self._turns: deque[str] = deque()
         self.before_each: list[Callable[[], Awaitable[None]]] = []
         self.last_tick = self._pruned = time.monotonic()
@@ -30,12 +30,12 @@ class Reconciler:
             await asyncio.sleep(TICK_SECONDS)
             for step in self.before_each:
                 await step()
-            self._core.mend_store()
+            self._controller.repair_store()
             self._follow_machine()
             names = self._next_turn()
             # Frozen on cgroup v1, a process that was killed dies only when someone looks.
-            paused = (name for name, each in self._core.wanted.items() if each.paused)
-            self._core.repair({*names, *paused, *self._core.problems})
+            paused = (name for name, each in self._controller.wanted.items() if each.paused)
+            self._controller.repair({*names, *paused, *self._controller.problems})
             await self._rotate_logs(names)
             if time.monotonic() - self._pruned >= logs.PRUNE_SECONDS:
                 await self._prune_logs()
@@ -43,16 +43,16 @@ class Reconciler:
 
     def _next_turn(self) -> list[str]:
         if not self._turns:
-            self._turns.extend(self._core.wanted)
+            self._turns.extend(self._controller.wanted)
         return [self._turns.popleft() for _ in range(min(CHECKS_PER_TICK, len(self._turns)))]
 
     def _follow_machine(self) -> None:
         problem = None
         try:
-            self._core.follow_machine()
+            self._controller.follow_machine()
         except (OSError, CorelotError) as error:
             problem = explain(error)
-        self._core.note("the machine", problem)
+        self._controller.note("the machine", problem)
 
     async def _rotate_logs(self, names: list[str]) -> None:
         problem = None
@@ -62,16 +62,18 @@ class Reconciler:
                     await asyncio.to_thread(logs.rotate, path)
             except OSError as error:
                 problem = f"cannot rotate {path}: {error.strerror}"
-        self._core.note("the logs", problem)
+        self._controller.note("the logs", problem)
 
     async def _prune_logs(self) -> None:
         self._pruned, problem = time.monotonic(), None
         try:
-            known = self._core.state.instances
+            known = self._controller.state.instances
             for path in await asyncio.to_thread(logs.surplus, self._home.logs, known):
-                if logs.instance_of(path) not in self._core.state.instances:  # It may be back.
+                if (
+                    logs.instance_of(path) not in self._controller.state.instances
+                ):  # It may be back.
                     path.unlink(missing_ok=True)
                     log.info("deleted %s, to keep old logs within their bounds", path)
         except OSError as error:
             problem = explain(error)
-        self._core.note("old logs", problem)
+        self._controller.note("old logs", problem)

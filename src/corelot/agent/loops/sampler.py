@@ -6,9 +6,9 @@ from typing import Protocol, runtime_checkable
 
 from corelot.advise.memory_shortage import relied_on, short_nodes
 from corelot.advise.usage import Sample, Usage
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.host.enforcer import Meter
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.workload import Qos
 
 
@@ -27,23 +27,25 @@ class Sampler:
     def sample(
         self,
         meters: Mapping[str, Meter],
-        ledger: Ledger,
+        node_state: NodeState,
         memory: tuple[int, int] | None = None,
         vcpus: Mapping[str, Meter] = {},
         *,
         has_batch: bool = False,
     ) -> Sample:
         """`vcpus` has a second meter for each pinned VM. Queued work counts for `has_batch`."""
-        now, unused = time.monotonic(), system.unused_seconds()
+        now, unused = time.monotonic(), platform.unused_seconds()
         usages = {name: usage for name, meter in meters.items() if (usage := meter.read(now))}
-        cpus = [cpu for cpu in ledger.capacity.eligible if cpu in unused and cpu in self._unused]
+        cpus = [
+            cpu for cpu in node_state.allocatable.eligible if cpu in unused and cpu in self._unused
+        ]
         busy = len(cpus) - sum(unused[c] - self._unused[c] for c in cpus) / (now - self._time)
         self._time, self._unused = now, unused
         managed = sum(
             usages[name].cpu
-            for name, grant in ledger.grants.items()
+            for name, allocation in node_state.allocations.items()
             if name in usages
-            and (grant.request.qos is not Qos.SYSTEM or ledger.shares(grant.request))
+            and (allocation.request.qos is not Qos.SYSTEM or node_state.shares(allocation.request))
         )
         # When one came or went, what it used meanwhile would be blamed on others.
         if len(usages) == len(meters) and self._meters == list(meters.values()):
@@ -56,28 +58,29 @@ class Sampler:
                     max(whole.cpu - guest.cpu, 0), max(whole.wait - guest.wait, 0)
                 )
                 usages[name] = Usage(guest.cpu, guest.wait, memory=whole.memory)
-        rooms = system.numa_memory() if has_batch and relied_on(ledger) else {}
+        rooms = platform.numa_memory() if has_batch and relied_on(node_state) else {}
         by_node = {
             name: meter.memory_by_node(now)
-            for name, meter in (meters.items() if short_nodes(ledger, rooms) else ())
-            if ledger.grants[name].request.qos is Qos.RECLAIMED and isinstance(meter, _NumaMeter)
+            for name, meter in (meters.items() if short_nodes(node_state, rooms) else ())
+            if node_state.allocations[name].request.qos is Qos.RECLAIMED
+            and isinstance(meter, _NumaMeter)
         }
         return Sample(
             time=now,
             instances=usages,
             emulators=emulators,
             unmanaged=self._unmanaged,
-            memory=_nearer(memory, ledger, usages),
+            memory=_nearer(memory, node_state, usages),
             numa_memory=rooms,
             by_node=by_node,
         )
 
 
 def _nearer(
-    room: tuple[int, int] | None, ledger: Ledger, usages: Mapping[str, Usage]
+    room: tuple[int, int] | None, node_state: NodeState, usages: Mapping[str, Usage]
 ) -> tuple[int, int] | None:
     """Keep to the `memory` that the settings offer, if less is left of that than of the real."""
-    if not (offered := ledger.capacity.offer.memory):
+    if not (offered := node_state.allocatable.node_config.memory):
         return room
     left = max(offered - sum(usage.memory for usage in usages.values()), 0)
     return room if room and room[0] * offered < left * room[1] else (left, offered)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from corelot.agent.home import Home
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.transitions import Change
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.host.environment import path_and_locale
 
 
@@ -27,7 +27,11 @@ class Environment:
         claims = {n: v for n, v in os.environ.items() if n == "CORELOT_CLAIMS"}
         ours = {"CORELOT_HOME": str(self._home.path), **claims}
         # A program that calls the API need not send any.
-        return {**access.login_variables(), **ours, **(of_applier or path_and_locale(os.environ))}
+        return {
+            **cli_platform.login_variables(),
+            **ours,
+            **(of_applier or path_and_locale(os.environ)),
+        }
 
 
 def with_applier(state: State, changes: Mapping[str, Change], env: Mapping[str, str]) -> State:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.host.launcher import MAX_LOG_BYTES
 from corelot.model.quantity import MIB
 
@@ -92,6 +92,6 @@ def _keep_end(log: BinaryIO) -> None:
 def _copy(log: BinaryIO, path: Path) -> None:
     # Bounded, since a flood could be written as fast as it is copied.
     left = os.fstat(log.fileno()).st_size + MAX_LOG_BYTES
-    with open(access.open_private(path, os.O_WRONLY | os.O_TRUNC), "wb") as copy:
+    with open(cli_platform.open_private(path, os.O_WRONLY | os.O_TRUNC), "wb") as copy:
         while left > 0 and (chunk := log.read(MIB)):
             left -= copy.write(chunk)

@@ -9,7 +9,7 @@ from corelot.agent.state.transitions import Change
 from corelot.host.enforcer import NOBODY
 from corelot.host.environment import own_variables
 from corelot.host.launcher import Launcher
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.errors import InputError
 from corelot.model.workload import Qos
 
@@ -51,6 +51,6 @@ def check_commands(
 def _stops_work(instance: Instance, change: Change, *, evicts: bool) -> bool:
     if change is Change.UNCHANGED or change is Change.REMOVED or instance.wanted.launch.unit:
         return False
-    if (process := instance.own_process) and system.is_alive(process):
+    if (process := instance.own_process) and platform.is_alive(process):
         return change is Change.RESTARTED
     return evicts and instance.wanted.request.qos is not Qos.RECLAIMED

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.agent.state.instance import Instance
-from corelot.host.launcher import Watch
-from corelot.host.platform import system
+from corelot.host.launcher import ProcessHandle
+from corelot.host.platform import platform
 from corelot.model.errors import explain
 from corelot.model.workload import WorkloadType
 
@@ -16,14 +16,14 @@ _FIRST_POLL, _LONGEST_POLL = 0.005, 0.25
 _LAST_OUTPUT_SECONDS = 0.1  # For the rest of a pipeline, which ends when its input does.
 
 
-async def count_left_behind(core: Core, name: str) -> int:
+async def count_left_behind(controller: Controller, name: str) -> int:
     """Return how many processes run on after the main one has ended."""
-    await _within(_LAST_OUTPUT_SECONDS, until_empty(core, name))
-    return len(core.enforcer.members(name))
+    await _within(_LAST_OUTPUT_SECONDS, until_empty(controller, name))
+    return len(controller.enforcer.members(name))
 
 
 async def signal_and_wait(
-    core: Core, name: str, watch: Watch, stop_signal: str, timeout: float
+    controller: Controller, name: str, watch: ProcessHandle, stop_signal: str, timeout: float
 ) -> bool:
     """Tell whether all ended in time. What they start to clean up with gets no signal.
 
@@ -32,17 +32,17 @@ async def signal_and_wait(
     """
 
     def living(pids: Iterable[int]) -> set[int]:
-        return set(pids).intersection(core.enforcer.members(name))
+        return set(pids).intersection(controller.enforcer.members(name))
 
     async def until_gone(pids: set[int]) -> None:
         await _poll(lambda: not living(pids))
 
     async def until_all_are_gone() -> None:
         await watch.ended()
-        await until_empty(core, name)
+        await until_empty(controller, name)
 
-    main, members = [watch.process.pid] * watch.alive, core.enforcer.members(name)
-    readers = {pid: ws for pid, ws in system.pipe_readers(members).items() if pid not in main}
+    main, members = [watch.process.pid] * watch.alive, controller.enforcer.members(name)
+    readers = {pid: ws for pid, ws in platform.pipe_readers(members).items() if pid not in main}
     watch.ask_to_stop(
         stop_signal, [p for p in dict.fromkeys([*main, *members]) if p not in readers]
     )
@@ -59,19 +59,19 @@ async def signal_and_wait(
     return await _within(timeout, until_all_are_gone()) and in_time
 
 
-async def until_empty(core: Core, name: str) -> None:
-    await _poll(lambda: not core.enforcer.members(name))
+async def until_empty(controller: Controller, name: str) -> None:
+    await _poll(lambda: not controller.enforcer.members(name))
 
 
-async def kill_and_release(core: Core, name: str) -> None:
+async def kill_and_release(controller: Controller, name: str) -> None:
     def is_released() -> bool:
         try:
-            if core.enforcer.members(name):
-                core.enforcer.kill(name)
+            if controller.enforcer.members(name):
+                controller.enforcer.kill(name)
                 return False
-            core.enforcer.release(name)
+            controller.enforcer.release(name)
         except OSError as error:
-            core.note(name, f"cannot clear it away: {explain(error)}")
+            controller.note(name, f"cannot clear it away: {explain(error)}")
             return False
         return True
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.agent.home import Home
 from corelot.agent.loops.units import follow_unit
 from corelot.agent.process.environment import Environment
@@ -20,15 +20,15 @@ from corelot.agent.process.stop import (
     signal_and_wait,
     until_empty,
 )
-from corelot.agent.process.vm import Guest
+from corelot.agent.process.vm import VmProcess
 from corelot.agent.state import transitions, vms
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import Ending, Exit, Instance, Phase
+from corelot.agent.state.instance import Exit, Instance, Phase, StopReason
 from corelot.agent.store.database import StoreError
-from corelot.host.enforcer import Confinement, ProcessId
+from corelot.host.enforcer import ProcessId, ResourceSpec
 from corelot.host.environment import own_variables
-from corelot.host.launcher import Gate, Launcher, Watch
-from corelot.host.platform import system
+from corelot.host.launcher import HeldProcess, Launcher, ProcessHandle
+from corelot.host.platform import platform
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError, explain
 from corelot.model.workload import Workload, WorkloadType
@@ -43,62 +43,75 @@ _ADOPTED = "adopted after the state was lost; it runs the command that it had th
 
 
 class Supervisor:
-    """Has a `_Minder` for each instance that is placed."""
+    """Has a `_InstanceRunner` for each instance that is placed."""
 
     def __init__(
-        self, core: Core, home: Home, launcher: Launcher, environment: Environment
+        self, controller: Controller, home: Home, launcher: Launcher, environment: Environment
     ) -> None:
-        self.core, self.home, self.launcher, self.environment = core, home, launcher, environment
+        self.controller, self.home, self.launcher, self.environment = (
+            controller,
+            home,
+            launcher,
+            environment,
+        )
         self.gates, self.notes = asyncio.Semaphore(_MOST_GATES), launcher.notes
         self.may_start = True
         self.killed: dict[str, str] = {}
         """The last instances that did not stop in time, until someone asks."""
-        self._minders: dict[str, _Minder] = {}
+        self._runners: dict[str, _InstanceRunner] = {}
 
     async def run(self) -> None:
         """Cancelling this lets go of the processes, and leaves them running."""
-        self.notes.keep_only(each.process for each in self.core.state.instances.values())
+        self.notes.keep_only(each.process for each in self.controller.state.instances.values())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.launcher.run())
             while True:
-                for name in [n for n in self.core.state.ledger.grants if n not in self._minders]:
-                    self._minders[name] = _Minder(self, name)
+                for name in [
+                    n
+                    for n in self.controller.state.node_state.allocations
+                    if n not in self._runners
+                ]:
+                    self._runners[name] = _InstanceRunner(self, name)
                     tasks.create_task(self._mind(name))
-                for minder in self._minders.values():
-                    minder.check()
-                await self.core.next_change()
+                for runner in self._runners.values():
+                    runner.check()
+                await self.controller.next_change()
 
     async def stop_unknown(self, name: str, process: ProcessId) -> None:
         """Stop what a lost state left in its cgroup, in the default way."""
-        self.core.enforcer.adopt(name, Confinement(process=process, cpus=EMPTY, nodes=EMPTY))
+        self.controller.enforcer.adopt(
+            name, ResourceSpec(process=process, cpus=EMPTY, numa_nodes=EMPTY)
+        )
         usual = Workload(name=name)
-        with closing(system.watch(process)) as watch:
-            await signal_and_wait(self.core, name, watch, usual.stop_signal, usual.stop_timeout)
-        await kill_and_release(self.core, name)
-        self.core.note(name, None)
+        with closing(platform.watch(process)) as watch:
+            await signal_and_wait(
+                self.controller, name, watch, usual.stop_signal, usual.stop_timeout
+            )
+        await kill_and_release(self.controller, name)
+        self.controller.note(name, None)
 
     async def _mind(self, name: str) -> None:
         try:
-            await self._minders[name].run()
+            await self._runners[name].run()
         finally:
-            del self._minders[name]
+            del self._runners[name]
 
 
-class _Minder:
-    """Looks after one instance for as long as it has a grant."""
+class _InstanceRunner:
+    """Looks after one instance for as long as it has an allocation."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
-        self._supervisor, self._core, self._name = supervisor, supervisor.core, name
-        self._guest: Guest | None = None
+        self._supervisor, self._controller, self._name = supervisor, supervisor.controller, name
+        self._guest: VmProcess | None = None
         self._waiting: tuple[Callable[[], bool], asyncio.Event] | None = None
 
     async def run(self) -> None:
         while self._placed:
-            if self._instance.unit and (units := self._core.units):
-                await follow_unit(self._core, units, self._name)
+            if self._instance.unit and (units := self._controller.units):
+                await follow_unit(self._controller, units, self._name)
             elif process := self._instance.process:
                 self._meet_guest()
-                with closing(system.watch(process)) as watch:
+                with closing(platform.watch(process)) as watch:
                     await self._adopt(watch)
             elif await self._may_start():
                 with suppress(StoreError):
@@ -112,15 +125,15 @@ class _Minder:
 
     @property
     def _placed(self) -> bool:
-        return self._name in self._core.state.ledger.grants
+        return self._name in self._controller.state.node_state.allocations
 
     @property
     def _instance(self) -> Instance:
-        return self._core.state.instances[self._name]
+        return self._controller.state.instances[self._name]
 
     @property
     def _has_cpus(self) -> bool:
-        placement = self._core.state.placement(self._name)
+        placement = self._controller.state.placement(self._name)
         return bool(placement and placement.cpus)
 
     @property
@@ -130,7 +143,9 @@ class _Minder:
 
     def _meet_guest(self) -> None:
         is_vm = self._instance.workload.type is WorkloadType.VM
-        self._guest = Guest(self._core, self._supervisor.home, self._name) if is_vm else None
+        self._guest = (
+            VmProcess(self._controller, self._supervisor.home, self._name) if is_vm else None
+        )
 
     async def _may_start(self) -> bool:
         waiting = self._instance
@@ -147,12 +162,12 @@ class _Minder:
 
     def _adopt_unknown(self) -> bool:
         """Take what runs under its name for it, since the state may have been lost."""
-        core, name = self._core, self._name
-        if process := core.enforcer.unknown().get(name):
+        controller, name = self._controller, self._name
+        if process := controller.enforcer.unknown().get(name):
             adopted = replace(self._instance.started(process).running(), message=_ADOPTED)
-            core.commit(core.state.with_instance(adopted))
-            core.enforcer.adopt(name, core.wanted[name])
-            core.converge([name])
+            controller.commit(controller.state.with_instance(adopted))
+            controller.enforcer.adopt(name, controller.wanted[name])
+            controller.converge([name])
             log.warning("%s: %s", name, _ADOPTED)
         return bool(process)
 
@@ -160,12 +175,14 @@ class _Minder:
         workload = self._instance.workload
         self._meet_guest()
         try:
-            rate = vms.rate_for(self._core.state, self._name) if self._guest else None
+            rate = vms.rate_for(self._controller.state, self._name) if self._guest else None
             async with self._supervisor.gates:
                 gate = await self._new_gate()
         except (OSError, CorelotError) as error:
             if self._placed and not self._instance.process:
-                self._core.commit(transitions.ended(self._core.state, self._name, _failure(error)))
+                self._controller.commit(
+                    transitions.ended(self._controller.state, self._name, _failure(error))
+                )
             return
         with closing(gate):
             if not self._record_start(workload, gate.watch.process, rate):
@@ -175,37 +192,41 @@ class _Minder:
             if not problem:
                 log.info("%s: started as process %d", self._name, gate.watch.process.pid)
                 problem = await self._bring_up(gate.watch)
-            await self._see_out(gate.watch, problem)
+            await self._wait_and_reap(gate.watch, problem)
 
     def _record_start(self, workload: Workload, process: ProcessId, rate: int | None) -> bool:
         """Tell whether the process is to go on. Much may have changed while its gate started."""
         if self._is_startable and self._instance.workload == workload:
-            started = self._instance.started(process, ramping=self._core.state.ramps_up(workload))
+            started = self._instance.started(
+                process, ramping=self._controller.state.ramps_up(workload)
+            )
             with suppress(StoreError):
-                self._core.commit(self._core.state.with_instance(replace(started, tsc_hz=rate)))
+                self._controller.commit(
+                    self._controller.state.with_instance(replace(started, tsc_hz=rate))
+                )
                 return True
         return False
 
-    async def _new_gate(self) -> Gate:
+    async def _new_gate(self) -> HeldProcess:
         with ExitStack() as stack:
             passed = stack.enter_context(self._guest.inheritance()) if self._guest else ()
             return await self._supervisor.launcher.gate(self._name, passed)
 
-    async def _dismiss(self, gate: Gate) -> None:
+    async def _dismiss(self, gate: HeldProcess) -> None:
         """Or it would leave a note, and nobody would come for that."""
         gate.watch.kill()
         await gate.watch.ended()
         await self._supervisor.launcher.flush(self._name)
         self._supervisor.notes.discard(gate.watch.process)
 
-    async def _open(self, gate: Gate) -> str:
+    async def _open(self, gate: HeldProcess) -> str:
         """Confine the process, then let it run its command. Return why it could not."""
-        state, wanted = self._core.state, self._core.wanted[self._name]
+        state, wanted = self._controller.state, self._controller.wanted[self._name]
         cpus, placed = (
-            state.ledger.grants[self._name].cpus or wanted.cpus,
+            state.node_state.allocations[self._name].cpus or wanted.cpus,
             state.placement(self._name),
         )
-        nodes, policy = placed.nodes if placed else EMPTY, state.memory_policy(self._name)
+        nodes, policy = placed.numa_nodes if placed else EMPTY, state.memory_policy(self._name)
         own = own_variables(self._name, str(cpus), str(nodes), wanted.process, policy)
         workload = self._instance.workload
         if self._guest:
@@ -213,22 +234,22 @@ class _Minder:
         try:
             inherited = self._supervisor.environment.inherited(self._instance.inherited)
             order = self._supervisor.launcher.order(workload, inherited, own)
-            for warning in await self._core.enforcer.enter(self._name, wanted):
+            for warning in await self._controller.enforcer.enter(self._name, wanted):
                 log.warning("%s: %s", self._name, warning)
             return await gate.open(order)
         except (OSError, CorelotError) as error:
             gate.watch.kill()
             return _failure(error).problem
 
-    async def _adopt(self, watch: Watch) -> None:
+    async def _adopt(self, watch: ProcessHandle) -> None:
         unfinished = watch.alive and self._instance.phase is Phase.STARTING
-        await self._see_out(watch, await self._bring_up(watch) if unfinished else "")
+        await self._wait_and_reap(watch, await self._bring_up(watch) if unfinished else "")
 
-    async def _bring_up(self, watch: Watch) -> str:
+    async def _bring_up(self, watch: ProcessHandle) -> str:
         """Record that it runs, which a VM does once it is pinned. Return why it could not."""
         problem = ""
 
-        async def boot(guest: Guest) -> None:
+        async def boot(guest: VmProcess) -> None:
             nonlocal problem
             problem = await guest.boot(watch)
 
@@ -238,18 +259,20 @@ class _Minder:
             await self._record_running()
         return problem
 
-    async def _see_out(self, watch: Watch, problem: str = "") -> None:
+    async def _wait_and_reap(self, watch: ProcessHandle, problem: str = "") -> None:
         """Wait for the process to end or to be unwanted, clear its tree away, and record that."""
         began = time.monotonic()
         waits = [self._work_is_over(watch), self._until(lambda: bool(self._instance.ending))]
         await _first(*waits, *([self._guest.follow_migrations()] if self._guest else []))
         seconds, name, notes = time.monotonic() - began, self._name, self._supervisor.notes
-        left_behind = 0 if self._instance.ending else await count_left_behind(self._core, name)
-        is_due = (self._instance.ending or left_behind) and not self._core.wanted[name].paused
+        left_behind = (
+            0 if self._instance.ending else await count_left_behind(self._controller, name)
+        )
+        is_due = (self._instance.ending or left_behind) and not self._controller.wanted[name].paused
         timed_out = bool(is_due) and not await self._ask_to_stop(watch)
-        oom_kills = self._core.enforcer.oom_kills(name)
+        oom_kills = self._controller.enforcer.oom_kills(name)
         watch.kill()
-        await kill_and_release(self._core, name)
+        await kill_and_release(self._controller, name)
         await watch.ended()
         await self._supervisor.launcher.flush(name)
         if (status := watch.exit_status()) is None:
@@ -257,12 +280,12 @@ class _Minder:
         cause = (
             "" if problem else exit_cause(self._instance, status, left_behind, timed_out, oom_kills)
         )
-        last_words = self._guest.last_words() if self._guest else ""
-        how = Exit(status, seconds, not notes.never_ran(watch.process), problem, last_words, cause)
+        log_tail = self._guest.log_tail() if self._guest else ""
+        how = Exit(status, seconds, not notes.never_ran(watch.process), problem, log_tail, cause)
         log.info(
             "%s: %s", name, problem or (cause and f"it {cause}") or f"ended with status {status}"
         )
-        if timed_out and self._instance.ending in (Ending.REMOVE, Ending.SHUTDOWN):
+        if timed_out and self._instance.ending in (StopReason.REMOVE, StopReason.SHUTDOWN):
             last = list(self._supervisor.killed.items())[-_MOST_KILLED:]
             self._supervisor.killed = {**dict(last), name: f"it {cause}"}
         await self._record(lambda state: transitions.ended(state, self._name, how))
@@ -270,19 +293,19 @@ class _Minder:
         if self._guest:
             self._guest.forget()
 
-    async def _work_is_over(self, watch: Watch) -> None:
+    async def _work_is_over(self, watch: ProcessHandle) -> None:
         await watch.ended()
         if self._instance.attached:  # As under taskset, what the command leaves running stays.
-            await until_empty(self._core, self._name)
+            await until_empty(self._controller, self._name)
 
-    async def _ask_to_stop(self, watch: Watch) -> bool:
+    async def _ask_to_stop(self, watch: ProcessHandle) -> bool:
         """Tell whether it stopped in time."""
         workload, in_time = self._instance.workload, True
         timeout = _FLUSH_SECONDS if self._guest else workload.stop_timeout
         if self._guest and self._instance.ending:
             in_time = await self._guest.power_down(workload.stop_timeout)
         stopped = await signal_and_wait(
-            self._core, self._name, watch, workload.stop_signal, timeout
+            self._controller, self._name, watch, workload.stop_signal, timeout
         )
         return in_time and stopped
 
@@ -293,12 +316,12 @@ class _Minder:
         """Store a fact, however long the disk takes to accept it."""
         while True:
             try:
-                return self._core.commit(change(self._core.state))
+                return self._controller.commit(change(self._controller.state))
             except StoreError:
                 await self._wait_for_disk()
 
     async def _wait_for_disk(self) -> None:
-        while self._core.store.problem:
+        while self._controller.store.problem:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _until(self, holds: Callable[[], bool]) -> None:

@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from corelot.agent.controller import Core
+from corelot.agent.controller import Controller
 from corelot.agent.home import Home
 from corelot.agent.process import logs
 from corelot.agent.state import vms
 from corelot.agent.state.instance import Instance
 from corelot.formats.qemu_command import managed_command, read_command
 from corelot.host import qmp
-from corelot.host.launcher import Watch
+from corelot.host.launcher import ProcessHandle
 from corelot.host.linux import procfs
 from corelot.model.errors import CorelotError
 from corelot.model.tsc import format_rate, whole_khz
@@ -27,10 +27,10 @@ _POLL_SECONDS, _CHECK_SECONDS, _EXIT_SECONDS = 0.2, 2.0, 5.0
 _LAST_WORDS = 3
 
 
-class Guest:
+class VmProcess:
     """One run of a VM's QEMU. The agent is connected to it only while it asks something."""
 
-    def __init__(self, core: Core, home: Home, name: str) -> None:
+    def __init__(self, core: Controller, home: Home, name: str) -> None:
         self._core, self._name = core, name
         self._socket, self._log = home.monitor_of(name), home.log_of(name)
         self._log_start = logs.size(self._log)
@@ -49,17 +49,17 @@ class Guest:
         launch, rate = self._instance.workload.launch, self._instance.tsc_hz
         return replace(launch, command=managed_command(launch.command, self._monitor, rate))
 
-    async def boot(self, watch: Watch) -> str:
+    async def boot(self, watch: ProcessHandle) -> str:
         """Pin the paused vCPUs and let them run. Else end QEMU, and return why.
 
         After a crash of the agent at any point, it can be done again.
         """
-        patience = self._instance.workload.guest.start_timeout
+        backoff = self._instance.workload.guest.start_timeout
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(backoff):
                 await self._boot()
         except TimeoutError:
-            why = f"QEMU did not answer on QMP within its start_timeout of {patience:g} s"
+            why = f"QEMU did not answer on QMP within its start_timeout of {backoff:g} s"
             if "qemu" not in os.path.basename(self._instance.workload.launch.command[0]):
                 why += "; a wrapper has to pass its arguments on"
         except qmp.HungUpError:
@@ -83,11 +83,11 @@ class Guest:
                 if away != self._instance.migrated:
                     self._core.commit(vms.with_migration(self._core.state, self._name, away=away))
 
-    async def power_down(self, patience: float) -> bool:
+    async def power_down(self, backoff: float) -> bool:
         """Press the power button, and wait for the guest to stop. Tell whether it did in time."""
         try:
             if self._booted:
-                async with asyncio.timeout(patience), qmp.connect(self._socket) as monitor:
+                async with asyncio.timeout(backoff), qmp.connect(self._socket) as monitor:
                     if await monitor.status() == "running":
                         await monitor.execute("system_powerdown")
                         while await monitor.status() == "running":
@@ -98,7 +98,7 @@ class Guest:
             pass
         return True
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """Return the end of what this run has printed."""
         return logs.last_lines(self._log, self._log_start, _LAST_WORDS)
 
@@ -120,7 +120,7 @@ class Guest:
                         f"QEMU took the TSC rate {has} in place of {format_rate(rate)}; "
                         "remove the one in its command, and give it as tsc_hz"
                     )
-            if self._instance.workload.request.emulator:
+            if self._instance.workload.request.pins_vcpus:
                 self._pin(vcpus)
             self._booted = True
             stays_paused = read_command(self._instance.workload.launch.command).stays_paused
@@ -143,7 +143,7 @@ class Guest:
             log.warning("%s: %s", name, warning)
 
 
-async def _ends(watch: Watch) -> bool:
+async def _ends(watch: ProcessHandle) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(_EXIT_SECONDS):
             await watch.ended()

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from corelot.advise.advisor import Advisor, Verdict
-from corelot.advise.eviction import Guard
+from corelot.advise.advisor import Advisor, Recommendation
+from corelot.advise.eviction import EvictionManager
 from corelot.advise.usage import Sample
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
@@ -11,47 +11,51 @@ from corelot.agent.state.instance import Instance
 from corelot.allocate.explicit_placement import nodes_for
 from corelot.allocate.pools.advice import BadAdviceError
 from corelot.host.enforcer import ProcessId
-from corelot.model.cpuset import EMPTY, NodeSet
+from corelot.model.cpuset import EMPTY, NumaSet
 
 _LEAST_HEADROOM = 100  # In millicores. With less, evicted work would come back only to starve.
 
 
-class Steward:
+class AdviceStep:
     def __init__(self) -> None:
-        self._advisor, self._guard = Advisor(), Guard()
+        self._advisor, self._eviction_manager = Advisor(), EvictionManager()
         self._ramps, self._holds = _Timers(), _Timers()
         self.refusal: str | None = None
         """Why the last step's advice was not taken."""
 
-    def step(self, state: State, sample: Sample, *, advise: bool = True) -> tuple[State, Verdict]:
+    def step(
+        self, state: State, sample: Sample, *, advise: bool = True
+    ) -> tuple[State, Recommendation]:
         """Return the very same state if nothing is to change.
 
         Under an outside advisor ours still runs, for the headroom and to be ready to take over.
         """
-        relief = self._guard.observe(reclaim.scene_of(state, sample), sample)
-        verdict = self._advisor.advise(reclaim.situation_of(state), sample, relief.curbs.withdrawn)
+        decision = self._eviction_manager.observe(reclaim.eviction_input_of(state, sample), sample)
+        verdict = self._advisor.advise(
+            reclaim.sizing_input_of(state), sample, decision.suppression.withdrawn
+        )
         self.refusal = None
         try:
             state = reclaim.advised(state, verdict.advice) if advise else state
         except BadAdviceError as error:  # The guard has to act all the same.
             self.refusal = f"its advice was refused: {error}"
-        state = reclaim.with_headroom(reclaim.relieved(state, relief), verdict.headroom)
+        state = reclaim.with_headroom(reclaim.with_evictions(state, decision), verdict.headroom)
         ramp_up = state.settings.lending.ramp_up
         ramping = [state.instances[name] for name in state.ramping]
         state = reclaim.ramped_up(state, self._ramps.due(sample.time, ramping, lambda _: ramp_up))
         held = [each for each in state.instances.values() if each.held]
         due = self._holds.due(sample.time, held, lambda each: each.hold_seconds)
-        if verdict.headroom >= _LEAST_HEADROOM and not relief.memory_is_short:
-            short = relief.short_nodes
-            state = reclaim.released(state, [n for n in due if not _needs(state, n, short)])
+        if verdict.headroom >= _LEAST_HEADROOM and not decision.memory_is_short:
+            short = decision.short_nodes
+            state = reclaim.released(state, [n for n in due if not _constraints(state, n, short)])
         return state, verdict
 
 
-def _needs(state: State, name: str, nodes: NodeSet) -> bool:
+def _constraints(state: State, name: str, nodes: NumaSet) -> bool:
     """Tell whether an instance could only return to one of these NUMA nodes."""
-    capacity, request = state.ledger.capacity, state.instances[name].workload.request
-    own = nodes_for(capacity, request, EMPTY) if nodes and request.site else EMPTY
-    return isinstance(own, NodeSet) and not own.isdisjoint(nodes)
+    allocatable, request = state.node_state.allocatable, state.instances[name].workload.request
+    own = nodes_for(allocatable, request, EMPTY) if nodes and request.explicit else EMPTY
+    return isinstance(own, NumaSet) and not own.isdisjoint(nodes)
 
 
 class _Timers:

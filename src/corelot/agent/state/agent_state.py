@@ -7,20 +7,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.agent.state.instance import Instance, Phase
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.placement import Placement, emulator_cpus, housekeeping_cpus, place
 from corelot.allocate.pools.advice import NO_ADVICE, Advice
 from corelot.allocate.pools.layout import Pools
-from corelot.allocate.pools.reclaim import Curbs
-from corelot.allocate.power.object_index import Directory
+from corelot.allocate.pools.reclaim import ReclaimSuppression
+from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.allocate.vcpus import pin_vcpus
-from corelot.auction.types import Bidder
-from corelot.host.enforcer import Confinement, ProcessId, ThreadPins
+from corelot.auction.types import NodeInfo
+from corelot.host.enforcer import ProcessId, ResourceSpec, ThreadPins
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.node import AgentSettings, Node, Traits
-from corelot.model.node_constraints import System
+from corelot.model.node import AgentSettings, Node, NodeAttributes
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Refusal
 from corelot.model.topology import Topology
@@ -31,18 +31,18 @@ from corelot.model.workload import RECLAIM, MemoryPolicy, Qos, Workload, Workloa
 class State(Struct, frozen=True, kw_only=True, eq=False):
     node: str
     boot: str
-    os: System = System.LINUX
+    os: OperatingSystem = OperatingSystem.LINUX
     settings: AgentSettings
     default_reserved: CpuSet
     """Fixed while work is placed. Hotplug could else move it onto someone's exclusive CPUs."""
     instances: Mapping[str, Instance]
-    ledger: Ledger
+    node_state: NodeState
     pools: Pools
     advice: Advice = NO_ADVICE
-    curbs: Curbs = Curbs()
+    suppression: ReclaimSuppression = ReclaimSuppression()
     """Not stored: a new agent measures for itself."""
     lendable: CpuSet = EMPTY
-    """What `reclaim` would have without the curbs."""
+    """What `reclaim` would have without the suppression."""
     host_tsc: Tsc | None = None
     """What was discovered, once a VM made that worth asking. Not stored."""
     refusals: Mapping[str, Refusal] = {}
@@ -60,7 +60,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         return replace(self, instances={**self.instances, instance.name: instance})
 
     def placement(self, name: str) -> Placement | None:
-        return self._curbed(name) if name in self.ledger.grants else None
+        return self._curbed(name) if name in self.node_state.allocations else None
 
     def memory_policy(self, name: str) -> str:
         """Return what a new process is to set, as in `bind:1`, or nothing."""
@@ -72,37 +72,49 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         )
 
     @property
-    def traits(self) -> Traits:
-        traits = replace(self.settings.traits, os=self.os)
-        return replace(traits, tsc=self.host_tsc) if self.host_tsc and not traits.tsc else traits
+    def attributes(self) -> NodeAttributes:
+        attributes = replace(self.settings.attributes, os=self.os)
+        return (
+            replace(attributes, tsc=self.host_tsc)
+            if self.host_tsc and not attributes.tsc
+            else attributes
+        )
 
     def vcpu_pins(self, name: str) -> dict[int, CpuSet]:
         """Return the CPUs of a VM's vCPUs by thread id, in the guest's order."""
         cores, cpus = self.instances[name].vcpus, self._place(name, self.pools).cpus
-        pins = pin_vcpus(cores, cpus, self.ledger.capacity.topology)
+        pins = pin_vcpus(cores, cpus, self.node_state.allocatable.topology)
         return {thread: pins[thread] for core in cores for thread in core}
 
     @property
     def dedicated(self) -> CpuSet:
-        return CpuSet.union(self.ledger.kept_for(g) for g in self.ledger.grants.values() if g.cpus)
+        return CpuSet.union(
+            self.node_state.kept_for(g) for g in self.node_state.allocations.values() if g.cpus
+        )
 
     @property
     def units(self) -> dict[str, str]:
         """Those of the instances that have a place."""
-        return {name: unit for name in self.ledger.grants if (unit := self.instances[name].unit)}
+        return {
+            name: unit
+            for name in self.node_state.allocations
+            if (unit := self.instances[name].unit)
+        }
 
     @property
     def ramping(self) -> frozenset[str]:
-        return frozenset(name for name in self.ledger.grants if self.instances[name].ramping)
+        return frozenset(
+            name for name in self.node_state.allocations if self.instances[name].ramping
+        )
 
     @property
-    def uncurbed_pools(self) -> Pools:
+    def unsuppressed_pools(self) -> Pools:
         return {**self.pools, RECLAIM: self.lendable}
 
     @property
     def power(self) -> PowerPlan:
         """Curbs come and go within seconds, and clocks do not follow them."""
-        return plan_power(self.ledger, self.uncurbed_pools)
+        return plan_power(self.node_state, self.unsuppressed_pools)
 
     def ramps_up(self, workload: Workload) -> bool:
         return workload.request.qos is Qos.SHARED and self.settings.lending.ramp_up > 0
@@ -112,16 +124,16 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         found = [key for key, each in self.instances.items() if each.workload.name == name]
         return found or ([name] if name in self.instances else [])
 
-    def bidder(self) -> Bidder:
-        placed = [self.instances[name] for name in self.ledger.grants]
+    def node_info(self) -> NodeInfo:
+        placed = [self.instances[name] for name in self.node_state.allocations]
         services = [each for each in placed if each.workload.type is not WorkloadType.TASK]
-        return Bidder(
+        return NodeInfo(
             self.node,
-            self.traits,
-            self.ledger,
+            self.attributes,
+            self.node_state,
             instances=Counter(each.workload.name for each in services),
             tasks=len(placed) - len(services),
-            starting=sum(map(self.is_starting, self.ledger.grants)),
+            starting=sum(map(self.is_starting, self.node_state.allocations)),
         )
 
     def is_up_for_auction(self, name: str) -> bool:
@@ -134,29 +146,29 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         placement = self.instances[name].phase is Phase.STARTING and self.placement(name)
         return bool(placement and placement.cpus)
 
-    def confinements(self) -> dict[str, Confinement]:
+    def resource_specs(self) -> dict[str, ResourceSpec]:
         """Return what should hold for each instance that has a process."""
         wanted = {}
-        for name, grant in self.ledger.grants.items():
-            instance, request = self.instances[name], grant.request
+        for name, allocation in self.node_state.allocations.items():
+            instance, request = self.instances[name], allocation.request
             if instance.process is None:
                 continue
             placed, limits = self._curbed(name), instance.workload.limits
             # A cpuset of its own nodes would keep it from spilling.
             spills = placed.policy is MemoryPolicy.PREFERRED
-            nodes = self.ledger.capacity.memory_nodes if spills else placed.nodes
-            cpus = placed.cpus or self._place(name, self.uncurbed_pools).cpus
+            nodes = self.node_state.allocatable.memory_nodes if spills else placed.numa_nodes
+            cpus = placed.cpus or self._place(name, self.unsuppressed_pools).cpus
             # What is being stopped has to run, or it could not act on the signal. With every
             # CPU dedicated it stays on those that it had last.
             if instance.ending and not cpus:
-                cpus = self.ledger.open or self.ledger.capacity.reserved
+                cpus = self.node_state.unallocated or self.node_state.allocatable.reserved
             borrows = self.unattended and not cpus and request.qos is Qos.RECLAIMED
             cpus = self._vacant() if borrows else cpus
-            wanted[name] = Confinement(
+            wanted[name] = ResourceSpec(
                 process=instance.process,
                 cpus=cpus,
-                # Its grant may be its successor's already, and moving its pages would be wasted.
-                nodes=EMPTY if instance.ending else nodes,
+                # Its allocation may be its successor's already, and moving its pages would be wasted.
+                numa_nodes=EMPTY if instance.ending else nodes,
                 millicores=request.millicores,
                 exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
@@ -165,47 +177,57 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
                 unit=instance.unit,
             )
-            if request.emulator:
+            if request.pins_vcpus:
                 wanted[name] = self._thread_by_thread(name, wanted[name])
         return wanted
 
-    def own_confinement(self, agent: ProcessId) -> Confinement:
-        cpus, nodes = housekeeping_cpus(self.ledger, self.pools), self.ledger.capacity.memory_nodes
-        return Confinement(process=agent, cpus=cpus, nodes=nodes, millicores=MILLI)
+    def own_resource_spec(self, agent: ProcessId) -> ResourceSpec:
+        cpus, nodes = (
+            housekeeping_cpus(self.node_state, self.pools),
+            self.node_state.allocatable.memory_nodes,
+        )
+        return ResourceSpec(process=agent, cpus=cpus, numa_nodes=nodes, millicores=MILLI)
 
-    def _thread_by_thread(self, name: str, whole: Confinement) -> Confinement:
+    def _thread_by_thread(self, name: str, whole: ResourceSpec) -> ResourceSpec:
         """It is given all open CPUs, so that its cpuset need not follow each change of `share`."""
-        others = emulator_cpus(self.ledger, self.pools, self.ledger.grants[name]) or whole.cpus
+        others = (
+            emulator_cpus(self.node_state, self.pools, self.node_state.allocations[name])
+            or whole.cpus
+        )
         threads = ThreadPins(self.vcpu_pins(name), others)
-        return replace(whole, cpus=whole.cpus | self.ledger.open | others, threads=threads)
+        return replace(
+            whole, cpus=whole.cpus | self.node_state.unallocated | others, threads=threads
+        )
 
     def _vacant(self) -> CpuSet:
-        grants = self.ledger.grants.items()
-        vacant = CpuSet.union(g.cpus for name, g in grants if not self.instances[name].process)
-        return vacant - self.ledger.capacity.topology.isolated
+        allocations = self.node_state.allocations.items()
+        vacant = CpuSet.union(g.cpus for name, g in allocations if not self.instances[name].process)
+        return vacant - self.node_state.allocatable.topology.isolated
 
     def _curbed(self, name: str) -> Placement:
         placed = self._place(name, self.pools)
-        paused = placed.pool == RECLAIM and name in self.curbs.paused
+        paused = placed.pool == RECLAIM and name in self.suppression.paused
         return replace(placed, cpus=EMPTY) if paused else placed
 
     def _place(self, name: str, pools: Pools) -> Placement:
-        grant, moved_to = self.ledger.grants[name], self.advice.members.get(name, "")
-        ramping = self.instances[name].ramping and grant.request.qos is Qos.SHARED
-        return place(self.ledger, pools, grant, moved_to=moved_to, ramping=ramping)
+        allocation, moved_to = self.node_state.allocations[name], self.advice.members.get(name, "")
+        ramping = self.instances[name].ramping and allocation.request.qos is Qos.SHARED
+        return place(self.node_state, pools, allocation, moved_to=moved_to, ramping=ramping)
 
 
-def capacity_of(
+def allocatable_of(
     node: str,
     topology: Topology,
     settings: AgentSettings,
     default_reserved: CpuSet,
-    elsewhere: CpuSet = EMPTY,
-) -> Capacity:
-    offer = settings.offer
+    neighbour_cpus: CpuSet = EMPTY,
+) -> Allocatable:
+    node_config = settings.node_config
     if settings.power_objects:
-        here = Node(name=node, topology=topology, offer=offer, traits=settings.traits)
-        offer = Directory(settings.power_objects).offer_of(here)
-    if offer.reserved_cpus is None:
-        offer = replace(offer, reserved_cpus=default_reserved)
-    return Capacity.of(topology, replace(offer, elsewhere=elsewhere))
+        here = Node(
+            name=node, topology=topology, node_config=node_config, attributes=settings.attributes
+        )
+        node_config = PowerObjectIndex(settings.power_objects).config_of(here)
+    if node_config.reserved_cpus is None:
+        node_config = replace(node_config, reserved_cpus=default_reserved)
+    return Allocatable.of(topology, replace(node_config, neighbour_cpus=neighbour_cpus))

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.allocate.placement import Placement
-from corelot.auction.types import Item
+from corelot.auction.types import PendingInstance
 from corelot.host.enforcer import NOBODY, ProcessId
 from corelot.model.workload import Workload, WorkloadType
 
@@ -29,7 +29,7 @@ class Phase(StrEnum):
 FINISHED = frozenset({Phase.SUCCEEDED, Phase.FAILED, Phase.LOST})
 
 
-class Ending(StrEnum):
+class StopReason(StrEnum):
     """Why a process is being stopped."""
 
     REMOVE = "remove"
@@ -41,17 +41,17 @@ class Ending(StrEnum):
     """Stored state may have it. It means the same as `EVICT`."""
 
 
-EVICTIONS = frozenset({Ending.EVICT, Ending.EVICT_AT_ONCE})
+EVICTIONS = frozenset({StopReason.EVICT, StopReason.EVICT_AT_ONCE})
 
 
-class Exit(Struct, frozen=True):
+class Exit(Struct, frozen=True, rename={"log_tail": "last_words"}):
     status: int | None
     seconds: float = 0.0
     ran: bool = True
     """False when it never left its gate."""
     problem: str = ""
     """Why its command could not be started."""
-    last_words: str = ""
+    log_tail: str = ""
     cause: str = ""
     """What its status alone does not tell, as in "was killed by the OOM killer"."""
 
@@ -63,7 +63,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What was applied since, and waits for room or for the process to stop."""
     phase: Phase = Phase.QUEUED
     process: ProcessId | None = None
-    ending: Ending | None = None
+    ending: StopReason | None = None
     attached: bool = False
     """Its process is a `corelot run`, and it is forgotten when its tree has ended."""
     restarts: int = 0
@@ -108,8 +108,8 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return None if self.pod or self.unit else self.process
 
     @property
-    def item(self) -> Item:
-        return Item(self.name, self.workload, self.workload.indices[0])
+    def item(self) -> PendingInstance:
+        return PendingInstance(self.name, self.workload, self.workload.indices[0])
 
     @property
     def wanted(self) -> Workload:
@@ -142,14 +142,14 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def ended(self, how: Exit) -> "Instance | None":
         """Return what becomes of it when its tree is gone, or None if it is to be forgotten."""
-        if self.attached or self.ending is Ending.REMOVE:
+        if self.attached or self.ending is StopReason.REMOVE:
             return None
         idle = replace(
             self, process=None, ending=None, ramping=False, vcpus=(), last_exit=how.cause
         )
         if self.ending in EVICTIONS:
             return replace(idle, workload=self.wanted, update=None, phase=Phase.QUEUED, held=True)
-        has_left = self.ending is Ending.SHUTDOWN and self.migrated
+        has_left = self.ending is StopReason.SHUTDOWN and self.migrated
         if (self.ending and not has_left) or not how.ran:
             return replace(idle, phase=Phase.STARTING)
         if how.problem or how.cause:
@@ -158,8 +158,8 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
             message = "it ended with nobody to see it, so its exit status is unknown"
         else:
             message = f"exited with status {how.status}"
-        if how.last_words and how.last_words.removeprefix("corelot: ") not in message:
-            message += f"; its log ends: {how.last_words}"
+        if how.log_tail and how.log_tail.removeprefix("corelot: ") not in message:
+            message += f"; its log ends: {how.log_tail}"
         idle = replace(idle, exit_status=how.status, message=message)
         if self.workload.type is WorkloadType.SERVICE:
             failures = 1 if how.seconds >= _SETTLED_AFTER else self.failures + 1

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import FINISHED
 from corelot.allocate.power.admission import impossibility
-from corelot.allocate.power.node_config import Fault
+from corelot.allocate.power.node_config import PowerError
 from corelot.formats.config.power import check_requested
 from corelot.formats.text.fields import FieldError
 from corelot.model.errors import InputError, suggest
@@ -31,7 +31,7 @@ def check_attached(state: State, workload: Workload) -> None:
             check_requested(name, state.settings.power_objects.all_profiles())
         except FieldError as error:
             raise InputError(f"--power: {error.cause}") from None
-        if cause := impossibility(state.ledger.capacity, name):
+        if cause := impossibility(state.node_state.allocatable, name):
             raise InputError(f"--power: {cause}")
 
 
@@ -55,11 +55,11 @@ def without(state: State, names: Sequence[str]) -> AgentSettings:
     return replace(state.settings, power_objects=rest)
 
 
-def _faults(state: State) -> list[Fault]:
+def _faults(state: State) -> list[PowerError]:
     hopeless = (
-        Fault(name, cause)
+        PowerError(name, cause)
         for name, instance in state.instances.items()
         if (profile := instance.wanted.request.power) and instance.phase not in FINISHED
-        if (cause := impossibility(state.ledger.capacity, profile))
+        if (cause := impossibility(state.node_state.allocatable, profile))
     )
     return [*hopeless, *state.power.faults]

@@ -10,16 +10,16 @@ from functools import partial
 from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import EVICTIONS, Ending, Instance, Phase
-from corelot.allocate.node_state import Grant, Ledger
+from corelot.agent.state.instance import EVICTIONS, Instance, Phase, StopReason
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.preemption import Admission, admitting, choose_victims, reason_for_eviction
-from corelot.auction.filters import mismatch, regrant_for
-from corelot.auction.order import lots
-from corelot.auction.types import Item
+from corelot.auction.filters import mismatch, readmit_for
+from corelot.auction.order import ordered_groups_of
+from corelot.auction.types import PendingInstance
 from corelot.model.refusal import Refusal, some_of
 from corelot.model.workload import Qos, Request, Workload
 
-_LEAVING = frozenset({Ending.REMOVE, *EVICTIONS})
+_LEAVING = frozenset({StopReason.REMOVE, *EVICTIONS})
 
 
 @dataclass
@@ -37,11 +37,15 @@ class _Preemption:
 
 def make_room(state: State) -> State:
     """Evict what is in the way of a service, and say who must stay out of the auction meanwhile."""
-    has_batch = any(each.request.qos is Qos.RECLAIMED for each in state.ledger.grants.values())
+    has_batch = any(
+        each.request.qos is Qos.RECLAIMED for each in state.node_state.allocations.values()
+    )
     plan = _plan(state) if has_batch else _Preemption()
     for name, service in plan.victims.items():
         state = _evicted(state, state.instances[name], reason_for_eviction(service))
-    if any(name not in state.ledger.grants for name in plan.victims):  # Its room is free already.
+    if any(
+        name not in state.node_state.allocations for name in plan.victims
+    ):  # Its room is free already.
         return make_room(state)
     deferred = plan.awaiting | plan.crowded_out
     if plan.awaiting or state.expected:
@@ -58,7 +62,7 @@ def make_room(state: State) -> State:
 
 def displaces(before: State, after: State, name: str) -> bool:
     """Tell whether an instance that has come or grown takes room that a service waits for."""
-    if after.ledger.grants[name].request.qos is not Qos.RECLAIMED:
+    if after.node_state.allocations[name].request.qos is not Qos.RECLAIMED:
         return bool(before.awaiting) and not before.awaiting.isdisjoint(_plan(after).refused)
     old, new = _plan(before), _plan(after)
     return not (new.victims.keys() <= old.victims.keys() and new.refused <= old.refused)
@@ -69,15 +73,19 @@ def blaming_units(state: State, request: Request, refusal: Refusal) -> Refusal:
 
     Only systemd stops a unit, and a paused one keeps its memory, huge pages and devices.
     """
-    batch = [n for n, grant in state.ledger.grants.items() if grant.request.qos is Qos.RECLAIMED]
+    batch = [
+        n
+        for n, allocation in state.node_state.allocations.items()
+        if allocation.request.qos is Qos.RECLAIMED
+    ]
     units = [name for name in batch if state.instances[name].unit]
     if request.qos is Qos.RECLAIMED or not units:
         return refusal
 
     def explain() -> str:
-        admitted, ledger = admitting({"": request}), state.ledger
-        if admitted(ledger.without_all({*batch} - {*units})) or not admitted(
-            ledger.without_all(batch)
+        admitted, node_state = admitting({"": request}), state.node_state
+        if admitted(node_state.without_all({*batch} - {*units})) or not admitted(
+            node_state.without_all(batch)
         ):
             return refusal.message
         return f"{refusal.message}; reclaimed units are never evicted: {some_of(units)}"
@@ -86,12 +94,12 @@ def blaming_units(state: State, request: Request, refusal: Refusal) -> Refusal:
 
 
 def _plan(state: State) -> _Preemption:
-    plan, now = _Preemption(), state.ledger
+    plan, now = _Preemption(), state.node_state
     if state.settings.observe or not (waiting := list(_waiting(state))):
         return plan
-    placed = {name: state.instances[name] for name in now.grants}
+    placed = {name: state.instances[name] for name in now.allocations}
     later = now.without_all(name for name, each in placed.items() if each.ending in _LEAVING)
-    evictable = {n: placed[n].wanted for n, g in later.grants.items() if _may_go(placed[n], g)}
+    evictable = {n: placed[n].wanted for n, g in later.allocations.items() if _may_go(placed[n], g)}
     hopeless: set[object] = set()  # Thousands of replicas can ask for the same.
     for names, asked, admitted in waiting:
         after = None
@@ -117,40 +125,42 @@ def _waiting(state: State) -> Iterator[tuple[list[str], object, Admission]]:
 
     def may_run(workload: Workload) -> bool:
         return not _is_reclaimed(workload) and not mismatch(
-            state.node, state.traits, workload.needs
+            state.node, state.attributes, workload.constraints
         )
 
     queued = []
     for name, each in state.instances.items():
-        if each.update and not each.ending and name in state.ledger.grants:
+        if each.update and not each.ending and name in state.node_state.allocations:
             if may_run(each.update):
                 yield [name], name, partial(_updated, name, each.update.request)
         elif each.phase is Phase.QUEUED and not (each.held or each.pod) and may_run(each.workload):
             queued.append(each.item)
-    expected = [[Item(name, workload, 0)] for name, workload in state.expected.items()]
-    for lot in (*lots(queued), *expected):
+    expected = [[PendingInstance(name, workload, 0)] for name, workload in state.expected.items()]
+    for lot in (*ordered_groups_of(queued), *expected):
         if not 0 < state.settings.rules.max_starting < len(lot):
             requests = {item.name: item.workload.request for item in lot}
             yield list(requests), tuple(requests.values()), admitting(requests)
 
 
-def _updated(name: str, request: Request, ledger: Ledger) -> Ledger | None:
-    grant = regrant_for(ledger, name, request)
-    return ledger.with_grant(name, grant) if isinstance(grant, Grant) else None
+def _updated(name: str, request: Request, node_state: NodeState) -> NodeState | None:
+    allocation = readmit_for(node_state, name, request)
+    return (
+        node_state.with_allocation(name, allocation) if isinstance(allocation, Allocation) else None
+    )
 
 
 def _is_reclaimed(workload: Workload) -> bool:
     return workload.request.qos is Qos.RECLAIMED
 
 
-def _may_go(instance: Instance, grant: Grant) -> bool:
+def _may_go(instance: Instance, allocation: Allocation) -> bool:
     ours = not instance.unit and not instance.pod
-    return ours and grant.request.qos is Qos.RECLAIMED and _is_reclaimed(instance.wanted)
+    return ours and allocation.request.qos is Qos.RECLAIMED and _is_reclaimed(instance.wanted)
 
 
 def _evicted(state: State, instance: Instance, why: str) -> State:
     instance = replace(instance, evictions=instance.evictions + 1, evicted_for=why)
     if instance.process:
-        return state.with_instance(replace(instance, ending=Ending.EVICT))
+        return state.with_instance(replace(instance, ending=StopReason.EVICT))
     queued = replace(instance, workload=instance.wanted, update=None, phase=Phase.QUEUED, held=True)
-    return replace(state.with_instance(queued), ledger=state.ledger.without(instance.name))
+    return replace(state.with_instance(queued), node_state=state.node_state.without(instance.name))

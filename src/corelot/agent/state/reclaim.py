@@ -1,20 +1,20 @@
-"""What advice and the guard do to the agent's state. No I/O."""
+"""What advice and the eviction manager do to the agent's state. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from corelot.advise.eviction import Relief, Scene
-from corelot.advise.interference import Host
-from corelot.advise.pool_load import Situation
+from corelot.advise.eviction import EvictionDecision, EvictionInput
+from corelot.advise.interference import Lender
+from corelot.advise.pool_load import SizingInput
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import Ending, Phase
+from corelot.agent.state.instance import Phase, StopReason
 from corelot.allocate.pools.advice import Advice
 from corelot.allocate.pools.layout import lay_out
-from corelot.allocate.pools.reclaim import Curbs, curbed, without_hosts
-from corelot.allocate.pools.validate_advice import vet
+from corelot.allocate.pools.reclaim import ReclaimSuppression, suppressed, without_lenders
+from corelot.allocate.pools.validate_advice import validate_advice
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
 from corelot.model.workload import RECLAIM, SHARE, Qos
@@ -23,54 +23,68 @@ _HEADROOM_STEP = 250  # In millicores. Finer, and every twitch of a service woul
 
 
 def laid_out(state: State) -> State:
-    ledger, advice = state.ledger, state.advice
+    node_state, advice = state.node_state, state.advice
     if advice.members:  # A name may come back as other work.
-        members = {name: pool for name, pool in advice.members.items() if name in ledger.grants}
+        members = {
+            name: pool for name, pool in advice.members.items() if name in node_state.allocations
+        }
         advice = replace(advice, members=members)
-    pools = lay_out(ledger, {**state.pools, RECLAIM: state.lendable}, advice)
+    pools = lay_out(node_state, {**state.pools, RECLAIM: state.lendable}, advice)
     lendable = pools[RECLAIM]
     if not state.settings.lending.overlap:
-        shared = [(n, g.request) for n, g in ledger.grants.items() if ledger.shares(g.request)]
-        hosts = {advice.members.get(name, request.pool) for name, request in shared}
-        hosts |= {SHARE for grant in ledger.grants.values() if grant.request.emulator}
-        lendable = without_hosts(ledger, pools, lendable, hosts)
-    pools[RECLAIM] = curbed(ledger, pools, lendable, state.curbs)
+        shared = [
+            (n, g.request)
+            for n, g in node_state.allocations.items()
+            if node_state.shares(g.request)
+        ]
+        lenders = {advice.members.get(name, request.pool) for name, request in shared}
+        lenders |= {
+            SHARE for allocation in node_state.allocations.values() if allocation.request.pins_vcpus
+        }
+        lendable = without_lenders(node_state, pools, lendable, lenders)
+    pools[RECLAIM] = suppressed(node_state, pools, lendable, state.suppression)
     return replace(state, pools=pools, advice=advice, lendable=lendable)
 
 
 def advised(state: State, advice: Advice) -> State:
     """Take all of the advice, or raise `BadAdviceError`."""
-    vetted = vet(state.ledger, advice, state.advice.members, state.ramping)
+    vetted = validate_advice(state.node_state, advice, state.advice.members, state.ramping)
     return state if vetted == state.advice else laid_out(replace(state, advice=vetted))
 
 
 def with_headroom(state: State, millicores: int) -> State:
     if not state.advice.partial:
         millicores = min(millicores, len(state.lendable) * MILLI)
-    withheld = max(len(state.ledger.reclaimable) * MILLI - millicores, 0)
+    withheld = max(len(state.node_state.reclaimable) * MILLI - millicores, 0)
     withheld -= withheld % _HEADROOM_STEP
-    if withheld == state.ledger.withheld:
+    if withheld == state.node_state.withheld:
         return state
-    return replace(state, ledger=replace(state.ledger, withheld=withheld))
+    return replace(state, node_state=replace(state.node_state, withheld=withheld))
 
 
-def relieved(state: State, relief: Relief) -> State:
+def with_evictions(state: State, decision: EvictionDecision) -> State:
     """Curb and evict. A gang goes as a whole, since it is of no use in part."""
     if state.settings.observe:
         return state
-    for name, why in relief.evictions.items():
+    for name, why in decision.evictions.items():
         workload = state.instances[name].workload
         for each in state.named(workload.name) if workload.gang else [name]:
             instance = state.instances[each]
             if instance.process and not instance.ending:
                 count = instance.evictions + 1
-                evicted = replace(instance, ending=Ending.EVICT, evictions=count, evicted_for=why)
+                evicted = replace(
+                    instance, ending=StopReason.EVICT, evictions=count, evicted_for=why
+                )
                 state = state.with_instance(evicted)
-    return state if relief.curbs == state.curbs else laid_out(replace(state, curbs=relief.curbs))
+    return (
+        state
+        if decision.suppression == state.suppression
+        else laid_out(replace(state, suppression=decision.suppression))
+    )
 
 
-def uncurbed(state: State) -> State:
-    return laid_out(replace(state, curbs=Curbs()))
+def unsuppressed(state: State) -> State:
+    return laid_out(replace(state, suppression=ReclaimSuppression()))
 
 
 def ramped_up(state: State, names: Collection[str]) -> State:
@@ -91,9 +105,9 @@ def released(state: State, names: Collection[str]) -> State:
     return replace(state, instances={**state.instances, **changed}) if changed else state
 
 
-def situation_of(state: State) -> Situation:
-    return Situation(
-        ledger=state.ledger,
+def sizing_input_of(state: State) -> SizingInput:
+    return SizingInput(
+        node_state=state.node_state,
         pools=state.pools,
         ramping=state.ramping,
         overlap=state.settings.lending.overlap,
@@ -101,19 +115,19 @@ def situation_of(state: State) -> Situation:
     )
 
 
-def scene_of(state: State, sample: Sample) -> Scene:
+def eviction_input_of(state: State, sample: Sample) -> EvictionInput:
     batch, leaving = {}, []
-    for name, grant in state.ledger.grants.items():
-        if grant.request.qos is Qos.RECLAIMED and (instance := state.instances[name]).process:
+    for name, allocation in state.node_state.allocations.items():
+        if allocation.request.qos is Qos.RECLAIMED and (instance := state.instances[name]).process:
             if instance.ending:
                 leaving.append(name)
             elif instance.phase is not Phase.INACTIVE:
                 batch[name] = instance.workload.priority
-    return Scene(
-        ledger=state.ledger,
+    return EvictionInput(
+        node_state=state.node_state,
         pools=state.pools,
         lendable=state.lendable,
-        hosts=_hosts(state, sample),
+        lenders=_lenders(state, sample),
         batch=batch,
         leaving=leaving,
         lasting=frozenset(name for name in batch if state.instances[name].unit),
@@ -125,17 +139,21 @@ def usage_by_pool(state: State, sample: Sample) -> Mapping[str, Mapping[str, Usa
     """Group the measured members of the shared pools."""
     pools: defaultdict[str, dict[str, Usage]] = defaultdict(dict)
     for name, usage in sample.instances.items():
-        if (grant := state.ledger.grants.get(name)) and state.ledger.shares(grant.request):
-            pools[state.advice.members.get(name, grant.request.pool)][name] = usage
+        if (allocation := state.node_state.allocations.get(name)) and state.node_state.shares(
+            allocation.request
+        ):
+            pools[state.advice.members.get(name, allocation.request.pool)][name] = usage
     for name, usage in sample.emulators.items():
         pools[SHARE][name] = usage
     return pools
 
 
-def _hosts(state: State, sample: Sample) -> dict[str, Host]:
+def _lenders(state: State, sample: Sample) -> dict[str, Lender]:
     by_pool = usage_by_pool(state, sample)
-    hosts = {pool: Host(state.pools.get(pool, EMPTY), each) for pool, each in by_pool.items()}
-    for name, grant in state.ledger.grants.items():
-        if grant.request.lend and name in sample.instances:
-            hosts[name] = Host(grant.cpus, {name: sample.instances[name]})
-    return {name: host for name, host in hosts.items() if not host.cpus.isdisjoint(state.lendable)}
+    lenders = {pool: Lender(state.pools.get(pool, EMPTY), each) for pool, each in by_pool.items()}
+    for name, allocation in state.node_state.allocations.items():
+        if allocation.request.lend and name in sample.instances:
+            lenders[name] = Lender(allocation.cpus, {name: sample.instances[name]})
+    return {
+        name: host for name, host in lenders.items() if not host.cpus.isdisjoint(state.lendable)
+    }

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from corelot.agent.state import transitions
-from corelot.agent.state.agent_state import State, capacity_of
+from corelot.agent.state.agent_state import State, allocatable_of
 from corelot.agent.state.instance import Exit, Phase
 from corelot.agent.store.state_store import Stored
 from corelot.allocate.allocatable import default_reserved
@@ -12,7 +12,7 @@ from corelot.allocate.pools.advice import NO_ADVICE
 from corelot.auction.filters import headroom
 from corelot.model.cpuset import EMPTY
 from corelot.model.node import AgentSettings
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
 from corelot.model.workload import RECLAIM, Qos, WorkloadType
@@ -26,12 +26,12 @@ def recover(
     node: str,
     boot: str,
     host_tsc: Tsc | None = None,
-    os: System = System.LINUX,
+    os: OperatingSystem = OperatingSystem.LINUX,
 ) -> State:
     header = stored.header
     rebooted = header.boot != boot
     reserved = default_reserved(topology) if rebooted else header.default_reserved
-    capacity = capacity_of(node, topology, settings, reserved)
+    allocatable = allocatable_of(node, topology, settings, reserved)
     state = State(
         node=node,
         boot=boot,
@@ -39,22 +39,25 @@ def recover(
         settings=settings,
         default_reserved=reserved,
         instances=stored.instances,
-        ledger=refit(capacity, stored.grants),
+        node_state=refit(allocatable, stored.allocations),
         pools=header.pools,
         advice=NO_ADVICE if rebooted else header.advice,
         host_tsc=host_tsc,
         lendable=header.pools.get(RECLAIM, EMPTY),
     )
-    return _after_reboot(state, stored) if rebooted else transitions.settle(_cautious(state))
+    return _after_reboot(state, stored) if rebooted else transitions.update_pools(_cautious(state))
 
 
 def _cautious(state: State) -> State:
     """Headroom is not stored, so work that waits for some goes on waiting for the first sample."""
-    ledger, queued = state.ledger, (i for i in state.instances.values() if i.phase is Phase.QUEUED)
+    node_state, queued = (
+        state.node_state,
+        (i for i in state.instances.values() if i.phase is Phase.QUEUED),
+    )
     if not any(each.workload.request.qos is Qos.RECLAIMED for each in queued):
         return state
-    withheld = max(headroom(ledger) - ledger.reclaimed, 0)
-    return replace(state, ledger=replace(ledger, withheld=withheld))
+    withheld = max(headroom(node_state) - node_state.reclaimed, 0)
+    return replace(state, node_state=replace(node_state, withheld=withheld))
 
 
 def _after_reboot(state: State, stored: Stored) -> State:
@@ -70,15 +73,17 @@ def _after_reboot(state: State, stored: Stored) -> State:
             else:
                 instances[name] = replace(after, message="the machine was restarted")
     placed = (Phase.STARTING, Phase.BACKOFF)
-    grants = {
-        n: g for n, g in stored.grants.items() if n in instances and instances[n].phase in placed
+    allocations = {
+        n: g
+        for n, g in stored.allocations.items()
+        if n in instances and instances[n].phase in placed
     }
-    ledger = refit_after_reboot(state.ledger.capacity, grants)
+    node_state = refit_after_reboot(state.node_state.allocatable, allocations)
     for name, instance in instances.items():
-        if name in ledger.grants:
+        if name in node_state.allocations:
             instances[name] = replace(instance, phase=Phase.STARTING, failures=0)
-        elif name in grants:
+        elif name in allocations:
             instances[name] = replace(instance.anew(instance.wanted), restarts=instance.restarts)
         elif instance.update:
             instances[name] = transitions.finished(instance, instance.update)
-    return transitions.settle(replace(state, instances=instances, ledger=ledger))
+    return transitions.update_pools(replace(state, instances=instances, node_state=node_state))

@@ -6,15 +6,15 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from corelot.agent.state import preemption, reclaim
-from corelot.agent.state.agent_state import State, capacity_of
-from corelot.agent.state.instance import FINISHED, Ending, Exit, Instance, Phase
+from corelot.agent.state.agent_state import State, allocatable_of
+from corelot.agent.state.instance import FINISHED, Exit, Instance, Phase, StopReason
 from corelot.allocate.admission import admit, resizable
 from corelot.allocate.allocatable import default_reserved
 from corelot.allocate.hotplug import heal, refit
-from corelot.allocate.node_state import Grant, Ledger, may_spill
+from corelot.allocate.node_state import Allocation, NodeState, may_spill
 from corelot.allocate.placement import policy_of
-from corelot.auction.filters import fit, mismatch, regrant_for
-from corelot.auction.types import Item
+from corelot.auction.filters import fit, mismatch, readmit_for
+from corelot.auction.types import PendingInstance
 from corelot.formats.qemu_command import without_incoming
 from corelot.formats.text.limits import agent_instances
 from corelot.host.enforcer import ProcessId
@@ -54,8 +54,8 @@ def apply(state: State, workloads: Sequence[Workload]) -> tuple[State, dict[str,
         n: r for n, r in state.refusals.items() if changes.get(n) in (None, Change.UNCHANGED)
     }
     state = _without(replace(state, instances=instances, refusals=refusals), surplus)
-    state = settle(state)
-    for name, change in changes.items():  # Only its new grant tells that it gains a NUMA node.
+    state = update_pools(state)
+    for name, change in changes.items():  # Only its new allocation tells that it gains a NUMA node.
         if change is Change.UPDATED and state.instances[name].ending:
             changes[name] = Change.RESTARTED
     return state, changes | dict.fromkeys(surplus, Change.REMOVED)
@@ -70,11 +70,11 @@ def stop(state: State, names: Sequence[str]) -> tuple[State, list[str]]:
             advice = suggest(name, known) if known else "the agent has no workloads"
             raise InputError(f"nothing is called {name[:60]!r}; {advice}")
         stopped |= dict.fromkeys(found)
-    return settle(_without(state, stopped)), list(stopped)
+    return update_pools(_without(state, stopped)), list(stopped)
 
 
 def stop_all(state: State) -> State:
-    return settle(_without(state, state.instances))
+    return update_pools(_without(state, state.instances))
 
 
 def expect(state: State, workload: Workload, process: ProcessId) -> State:
@@ -83,53 +83,58 @@ def expect(state: State, workload: Workload, process: ProcessId) -> State:
     name = workload.instance_name(0)
     if name in state.expected:
         raise CorelotError(f"another {workload.name} waits for room; use another --name")
-    if mismatch(state.node, state.traits, workload.needs) or workload.request.qos is Qos.RECLAIMED:
+    if (
+        mismatch(state.node, state.attributes, workload.constraints)
+        or workload.request.qos is Qos.RECLAIMED
+    ):
         return state
-    after = settle(replace(state, expected={**state.expected, name: workload}))
-    return after if name in after.awaiting or after.ledger is not state.ledger else state
+    after = update_pools(replace(state, expected={**state.expected, name: workload}))
+    return after if name in after.awaiting or after.node_state is not state.node_state else state
 
 
 def no_longer_expected(state: State, name: str) -> State:
-    return settle(_not_expecting(state, name)) if name in state.expected else state
+    return update_pools(_not_expecting(state, name)) if name in state.expected else state
 
 
 def attach(state: State, workload: Workload, process: ProcessId) -> State:
     """Admit a process that exists already, now or not at all."""
     _check_attachable(state, workload, process)
-    grant = mismatch(state.node, state.traits, workload.needs) or fit(
-        state.ledger, workload.request
+    allocation = mismatch(state.node, state.attributes, workload.constraints) or fit(
+        state.node_state, workload.request
     )
-    if isinstance(grant, Refusal):
-        refusal = preemption.blaming_units(state, workload.request, grant)
-        short_of_cpus = grant.reason in (Reason.CPU, Reason.NUMA, Reason.HEADROOM)
+    if isinstance(allocation, Refusal):
+        refusal = preemption.blaming_units(state, workload.request, allocation)
+        short_of_cpus = allocation.reason in (Reason.CPU, Reason.NUMA, Reason.HEADROOM)
         raise CorelotError(f"no room: it {refusal.message}{_holders(state) * short_of_cpus}")
     instance = Instance(workload=workload, attached=True)
     instance = instance.started(process, ramping=state.ramps_up(workload)).running()
-    ledger = state.ledger.with_grant(instance.name, grant)
-    after = _not_expecting(replace(state.with_instance(instance), ledger=ledger), instance.name)
+    node_state = state.node_state.with_allocation(instance.name, allocation)
+    after = _not_expecting(
+        replace(state.with_instance(instance), node_state=node_state), instance.name
+    )
     if preemption.displaces(state, after, instance.name):
         raise CorelotError(f"no room: it {_KEPT_FOR_A_SERVICE.message}")
-    after = settle(after)
-    if not after.confinements()[instance.name].cpus:
+    after = update_pools(after)
+    if not after.resource_specs()[instance.name].cpus:
         cause = "every CPU is reserved, dedicated or a dedicated one's sibling"
         raise CorelotError(f"no room: {cause}{_holders(state)}")
     return after
 
 
-def award(state: State, items: Sequence[Item]) -> tuple[State, dict[str, Refusal]]:
+def award(state: State, items: Sequence[PendingInstance]) -> tuple[State, dict[str, Refusal]]:
     """Admit what won an auction. If the state has changed so that some does not fit, admit none."""
-    instances, ledger = dict(state.instances), state.ledger
+    instances, node_state = dict(state.instances), state.node_state
     for item in items:
-        if state.is_up_for_auction(item.name) and item.name not in ledger.grants:
+        if state.is_up_for_auction(item.name) and item.name not in node_state.allocations:
             instance = instances[item.name]
             workload = instance.workload
-            misfit = mismatch(state.node, state.traits, workload.needs)
-            grant = misfit or admit(ledger, workload.request)
-            if isinstance(grant, Refusal):
-                return state, dict.fromkeys((each.name for each in items), grant)
-            ledger = ledger.with_grant(item.name, grant)
+            misfit = mismatch(state.node, state.attributes, workload.constraints)
+            allocation = misfit or admit(node_state, workload.request)
+            if isinstance(allocation, Refusal):
+                return state, dict.fromkeys((each.name for each in items), allocation)
+            node_state = node_state.with_allocation(item.name, allocation)
             instances[item.name] = replace(instance, phase=Phase.STARTING)
-    return settle(replace(state, instances=instances, ledger=ledger)), {}
+    return update_pools(replace(state, instances=instances, node_state=node_state)), {}
 
 
 def refused(state: State, refusals: Mapping[str, Refusal]) -> State:
@@ -147,12 +152,14 @@ def ended(state: State, name: str, how: Exit) -> State:
     before = state.instances[name]
     after = before.ended(how)
     if after is None:
-        return settle(_without(state.with_instance(replace(before, process=None)), [name]))
+        return update_pools(_without(state.with_instance(replace(before, process=None)), [name]))
     if after.phase in FINISHED:
         after = finished(replace(after, ran_on=state.placement(name)), after.wanted)
     elif after.phase is not Phase.QUEUED:
-        return settle(state.with_instance(after))
-    return settle(replace(state.with_instance(after), ledger=state.ledger.without(name)))
+        return update_pools(state.with_instance(after))
+    return update_pools(
+        replace(state.with_instance(after), node_state=state.node_state.without(name))
+    )
 
 
 def finished(task: Instance, workload: Workload) -> Instance:
@@ -162,45 +169,55 @@ def finished(task: Instance, workload: Workload) -> Instance:
     return task.anew(workload)
 
 
-def refitted(
-    state: State, topology: Topology, settings: AgentSettings, elsewhere: CpuSet | None = None
+def with_topology(
+    state: State, topology: Topology, settings: AgentSettings, neighbour_cpus: CpuSet | None = None
 ) -> State:
     """Follow a change of the machine, of the settings, or of what other agents have dedicated."""
-    if elsewhere is None:
-        elsewhere = EMPTY if settings.ignore_neighbours else state.ledger.capacity.offer.elsewhere
-    reserved = state.default_reserved if state.ledger.grants else default_reserved(topology)
-    capacity = capacity_of(state.node, topology, settings, reserved, elsewhere)
-    ledger = replace(refit(capacity, state.ledger.grants), withheld=state.ledger.withheld)
-    return settle(replace(state, settings=settings, default_reserved=reserved, ledger=ledger))
-
-
-def beside(state: State, theirs: CpuSet) -> State:
-    """Give up CPUs that other agents have dedicated, but none that shared work was promised."""
-    ledger, topology = state.ledger, state.ledger.capacity.topology
-    before, theirs = (
-        ledger.capacity.offer.elsewhere,
-        theirs & topology.cpus - ledger.capacity.reserved,
+    if neighbour_cpus is None:
+        neighbour_cpus = (
+            EMPTY
+            if settings.ignore_neighbours
+            else state.node_state.allocatable.node_config.neighbour_cpus
+        )
+    reserved = (
+        state.default_reserved if state.node_state.allocations else default_reserved(topology)
     )
-    poolable = ledger.open | before - topology.isolated
-    spare = max(len(poolable) - ledger.demand.floor, 0)
+    allocatable = allocatable_of(state.node, topology, settings, reserved, neighbour_cpus)
+    node_state = replace(
+        refit(allocatable, state.node_state.allocations), withheld=state.node_state.withheld
+    )
+    return update_pools(
+        replace(state, settings=settings, default_reserved=reserved, node_state=node_state)
+    )
+
+
+def with_neighbours(state: State, theirs: CpuSet) -> State:
+    """Give up CPUs that other agents have dedicated, but none that shared work was promised."""
+    node_state, topology = state.node_state, state.node_state.allocatable.topology
+    before, theirs = (
+        node_state.allocatable.node_config.neighbour_cpus,
+        theirs & topology.cpus - node_state.allocatable.reserved,
+    )
+    poolable = node_state.unallocated | before - topology.isolated
+    spare = max(len(poolable) - node_state.demand.floor, 0)
     unspared = sorted(theirs & poolable, key=lambda cpu: cpu not in before)[spare:]
     after = theirs - CpuSet.of(unspared)
-    return state if after == before else refitted(state, topology, state.settings, after)
+    return state if after == before else with_topology(state, topology, state.settings, after)
 
 
-def settle(state: State) -> State:
+def update_pools(state: State) -> State:
     """Put free room to use, first for what is degraded and then for updates, and lay out pools.
 
     Services that still have none evict reclaimed work.
     """
-    state = replace(state, ledger=heal(_spilling(state)))
+    state = replace(state, node_state=heal(_spilling(state)))
     while True:
-        before = state.ledger
+        before = state.node_state
         for name in [n for n, each in state.instances.items() if each.update and not each.ending]:
             state = _try_update(state, state.instances[name])
-        if state.ledger is before:
+        if state.node_state is before:
             state = preemption.make_room(state)
-        if state.ledger is before:  # One that shrank or went may have made room for another.
+        if state.node_state is before:  # One that shrank or went may have made room for another.
             break
     waiting = {
         n for n, each in state.instances.items() if each.phase is Phase.QUEUED or each.update
@@ -227,21 +244,25 @@ def _not_expecting(state: State, name: str) -> State:
 
 def _holders(state: State) -> str:
     """Those of `corelot run` come first: one lasts for as long as anything that it left behind."""
-    cpus = {name: grant.cpus for name, grant in state.ledger.grants.items() if grant.cpus}
+    cpus = {
+        name: allocation.cpus
+        for name, allocation in state.node_state.allocations.items()
+        if allocation.cpus
+    }
     names = sorted(cpus, key=lambda name: not state.instances[name].attached)
     held = [f"{name} holds CPU {cpus[name]}" for name in names]
     return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
 
 
-def _spilling(state: State) -> Ledger:
+def _spilling(state: State) -> NodeState:
     """Let work that was held to its NUMA nodes spill from them, once its process has ended."""
-    ledger = state.ledger
-    for name, grant in state.ledger.grants.items():
-        if not grant.spills and may_spill(grant.request, grant.nodes):
+    node_state = state.node_state
+    for name, allocation in state.node_state.allocations.items():
+        if not allocation.spills and may_spill(allocation.request, allocation.numa_nodes):
             instance = state.instances[name]
             if not instance.process or instance.phase is Phase.INACTIVE:
-                ledger = ledger.with_grant(name, replace(grant, spills=True))
-    return ledger
+                node_state = node_state.with_allocation(name, replace(allocation, spills=True))
+    return node_state
 
 
 def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change]:
@@ -251,14 +272,14 @@ def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change
         raise InputError(f"{workload.name} was started by `corelot run`; stop it, or rename this")
     if workload.type is WorkloadType.VM and old.phase is Phase.FAILED and not old.migrated:
         return replace(old.anew(workload), tsc_hz=old.tsc_hz), Change.RESTARTED
-    if old.process and workload.miscount and workload != old.wanted:
+    if old.process and workload.vcpu_mismatch and workload != old.wanted:
         raise InputError(
-            f"{workload.name} would be shut down and not start again: {workload.miscount}"
+            f"{workload.name} would be shut down and not start again: {workload.vcpu_mismatch}"
         )
-    if workload == old.wanted and old.ending is not Ending.REMOVE:
+    if workload == old.wanted and old.ending is not StopReason.REMOVE:
         return old, Change.UNCHANGED
     if old.ending:
-        return replace(old, update=workload, ending=Ending.UPDATE), Change.RESTARTED
+        return replace(old, update=workload, ending=StopReason.UPDATE), Change.RESTARTED
     if old.phase is Phase.QUEUED:
         return old.anew(workload), Change.UPDATED
     if old.phase in FINISHED:
@@ -283,7 +304,7 @@ def _takes_restart(instance: Instance, new: Workload) -> bool:
     if instance.unit:  # It is moved as it runs.
         return instance.unit != new.launch.unit
     # Writing down the rate that it has changes nothing.
-    other_rate = new.needs.tsc_hz not in (None, rate) or (
+    other_rate = new.constraints.tsc_hz not in (None, rate) or (
         new.lacks_rate and not old.lacks_rate and not rate
     )
     return other_rate or not _same_process(old, new) or not resizable(old.request, new.request)
@@ -292,17 +313,17 @@ def _takes_restart(instance: Instance, new: Workload) -> bool:
 def _try_update(state: State, instance: Instance) -> State:
     """A process is stopped for an update only once the update has its room."""
     name, old, new = instance.name, instance.workload, instance.wanted
-    grant = _regrant(state, name, new)
-    if isinstance(grant, Refusal):
+    allocation = _regrant(state, name, new)
+    if isinstance(allocation, Refusal):
         # A service goes on as it was, also through its restarts. An outdated task must not begin.
-        as_it_was = state.ledger.grants[name].request == old.request
+        as_it_was = state.node_state.allocations[name].request == old.request
         if instance.process or (old.type is WorkloadType.SERVICE and as_it_was):
-            refusal = preemption.blaming_units(state, new.request, grant)
+            refusal = preemption.blaming_units(state, new.request, allocation)
             return replace(state, refusals={**state.refusals, name: refusal})
         queued = state.with_instance(replace(instance.anew(new), restarts=instance.restarts))
-        return replace(queued, ledger=state.ledger.without(name))
+        return replace(queued, node_state=state.node_state.without(name))
     # Only a process itself can extend its memory policy to another NUMA node.
-    other_nodes = grant.nodes != state.ledger.grants[name].nodes
+    other_nodes = allocation.numa_nodes != state.node_state.allocations[name].numa_nodes
     if not instance.process:
         instance = replace(
             instance.anew(new),
@@ -311,33 +332,37 @@ def _try_update(state: State, instance: Instance) -> State:
             tsc_hz=instance.tsc_hz,
         )
     elif _takes_restart(instance, new) or (instance.own_process and other_nodes):
-        instance = replace(instance, ending=Ending.UPDATE)
+        instance = replace(instance, ending=StopReason.UPDATE)
     else:
         instance = replace(instance, workload=new, update=None)
-        if grant.spills and policy_of(state.ledger.grants[name]) is MemoryPolicy.BIND:
-            grant = replace(grant, spills=False)
+        if allocation.spills and policy_of(state.node_state.allocations[name]) is MemoryPolicy.BIND:
+            allocation = replace(allocation, spills=False)
     refusals = {other: refusal for other, refusal in state.refusals.items() if other != name}
-    ledger = state.ledger.with_grant(name, grant)
-    return replace(state.with_instance(instance), ledger=ledger, refusals=refusals)
+    node_state = state.node_state.with_allocation(name, allocation)
+    return replace(state.with_instance(instance), node_state=node_state, refusals=refusals)
 
 
-def _regrant(state: State, name: str, new: Workload) -> Grant | Refusal:
-    ledger = state.ledger
-    grant = mismatch(state.node, state.traits, new.needs) or regrant_for(ledger, name, new.request)
-    if isinstance(grant, Grant) and new.request.qos is Qos.RECLAIMED:
-        after = replace(state, ledger=ledger.with_grant(name, grant))
-        if grant is not ledger.grants[name] and preemption.displaces(state, after, name):
+def _regrant(state: State, name: str, new: Workload) -> Allocation | Refusal:
+    node_state = state.node_state
+    allocation = mismatch(state.node, state.attributes, new.constraints) or readmit_for(
+        node_state, name, new.request
+    )
+    if isinstance(allocation, Allocation) and new.request.qos is Qos.RECLAIMED:
+        after = replace(state, node_state=node_state.with_allocation(name, allocation))
+        if allocation is not node_state.allocations[name] and preemption.displaces(
+            state, after, name
+        ):
             return _KEPT_FOR_A_SERVICE
-    return grant
+    return allocation
 
 
 def _without(state: State, names: Iterable[str]) -> State:
     """Forget instances. One with a process stays, with its CPUs, until that has been stopped."""
-    instances, ledger = dict(state.instances), state.ledger
+    instances, node_state = dict(state.instances), state.node_state
     for name in names:
         if instances[name].process:
-            instances[name] = replace(instances[name], ending=Ending.REMOVE, update=None)
+            instances[name] = replace(instances[name], ending=StopReason.REMOVE, update=None)
         else:
             del instances[name]
-            ledger = ledger.without(name)
-    return replace(state, instances=instances, ledger=ledger)
+            node_state = node_state.without(name)
+    return replace(state, instances=instances, node_state=node_state)

@@ -16,12 +16,12 @@ from corelot.model.tsc import best_rate
 
 def rate_for(state: State, name: str) -> int | None:
     """Return the rate to start a VM at: the configured, or that of its last run, or the host's."""
-    instance, host = state.instances[name], state.traits.tsc
-    workload, rate = instance.workload, instance.workload.needs.tsc_hz
+    instance, host = state.instances[name], state.attributes.tsc
+    workload, rate = instance.workload, instance.workload.constraints.tsc_hz
     if workload.lacks_rate and host:
         kept = instance.tsc_hz if instance.tsc_hz and host.starts(instance.tsc_hz) else None
         rate = kept or state.settings.rules.tsc_hz or best_rate([host])
-    if refusal := mismatch(state.node, state.traits, at_rate(workload, rate).needs):
+    if refusal := mismatch(state.node, state.attributes, at_rate(workload, rate).constraints):
         raise CorelotError(f"it {refusal.message}")
     return rate
 
@@ -52,7 +52,7 @@ def with_migration(state: State, name: str, *, away: bool) -> State:
 
 
 def sibling_warning(state: State, name: str) -> str:
-    cores, topology = state.instances[name].vcpus, state.ledger.capacity.topology
+    cores, topology = state.instances[name].vcpus, state.node_state.allocatable.topology
     if not (split := split_cores(cores, state.vcpu_pins(name), topology)):
         return ""
     return f"the threads of {counted(split, 'guest core')} are not siblings on the host"

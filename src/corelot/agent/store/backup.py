@@ -6,7 +6,7 @@ from pathlib import Path
 from corelot.agent.store.database import Database, Statement, StoreError, files_of
 
 
-class Spare:
+class Backup:
     """It is either up to date or absent: one that is behind would undo what was applied."""
 
     def __init__(self, path: Path, most_bytes: int | None = None) -> None:
@@ -20,7 +20,7 @@ class Spare:
         except StoreError:
             self.drop()
 
-    def mend(self, source: Database) -> None:
+    def repair(self, source: Database) -> None:
         """Make it anew if it is absent. While all is well, this does nothing."""
         if self._database and self._database.is_in_place():
             return

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.model.errors import CorelotError, explain
 
 SCHEMA_VERSION = 1
@@ -31,7 +31,7 @@ class StoreError(CorelotError):
     pass
 
 
-class DamagedError(StoreError):
+class CorruptDatabaseError(StoreError):
     def __init__(self, path: Path, cause: object) -> None:
         self.finding = f"{path} is damaged ({cause})"
         super().__init__(f"{self.finding}; end the agent, and the next one recovers")
@@ -43,7 +43,7 @@ class Database:
         self.path = path
         with self._explaining("open"):
             if not read_only:  # SQLite gives its other files the same mode.
-                os.close(access.open_private(path, os.O_RDONLY))
+                os.close(cli_platform.open_private(path, os.O_RDONLY))
             address = f"file:{quote(os.fsencode(path))}?mode={'ro' if read_only else 'rw'}"
             self._connection = sqlite3.connect(address, uri=True)
         try:
@@ -88,7 +88,7 @@ class Database:
     def check(self) -> None:
         [(finding,)] = self.read("PRAGMA integrity_check(1)")
         if finding != "ok":
-            raise DamagedError(self.path, finding.splitlines()[-1])
+            raise CorruptDatabaseError(self.path, finding.splitlines()[-1])
 
     def copy_from(self, source: "Database") -> None:
         with self._explaining("write"):
@@ -113,7 +113,7 @@ class Database:
         for suffix, size in (("-wal", _ROOM_BYTES), ("-shm", _INDEX_BYTES)):
             with suppress(OSError, AttributeError):  # Windows has no such call.
                 allocate = os.posix_fallocate
-                descriptor = access.open_private(Path(f"{self.path}{suffix}"), os.O_WRONLY)
+                descriptor = cli_platform.open_private(Path(f"{self.path}{suffix}"), os.O_WRONLY)
                 try:
                     allocate(descriptor, 0, size)
                 finally:
@@ -150,13 +150,13 @@ class Database:
         except OSError as error:
             raise StoreError(f"cannot {verb} {explain(error)}") from None
         except UnicodeDecodeError:  # SQLite's message quotes the damage.
-            raise DamagedError(self.path, "its schema is not text") from None
+            raise CorruptDatabaseError(self.path, "its schema is not text") from None
         except sqlite3.DatabaseError as error:
             # Python's own error, for text that is not UTF-8, has no code and quotes the text.
             if not (code := getattr(error, "sqlite_errorcode", 0)):
-                raise DamagedError(self.path, "a row is not text") from None
+                raise CorruptDatabaseError(self.path, "a row is not text") from None
             if code & 0xFF in _SIGNS_OF_DAMAGE:
-                raise DamagedError(self.path, error) from None
+                raise CorruptDatabaseError(self.path, error) from None
             raise StoreError(f"cannot {verb} {self.path}: {error}") from None
 
 

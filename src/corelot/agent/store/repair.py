@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from corelot.agent.home import Home
-from corelot.agent.store.database import DamagedError, Database, StoreError, files_of
+from corelot.agent.store.database import CorruptDatabaseError, Database, StoreError, files_of
 from corelot.agent.store.state_store import Header, Store, Stored, read_stored
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.errors import CorelotError
 
 log = logging.getLogger(__name__)
 
 
-class Survey(NamedTuple):
+class StateFiles(NamedTuple):
     """What the state files of a home hold, and what is wrong with them."""
 
     stored: Stored
@@ -30,7 +30,7 @@ class Survey(NamedTuple):
     """Someone deleted them, and nothing of theirs runs. Only what is to be undone counts."""
 
 
-def survey(home: Home) -> Survey:
+def inspect_state_files(home: Home) -> StateFiles:
     """Change nothing. An agent may be running."""
     spare, source = Stored(), None
     for path in (home.spare, home.runtime_spare):  # Written last, so read first they are not ahead.
@@ -38,27 +38,27 @@ def survey(home: Home) -> Survey:
             if (found := read_stored(path)).writes > spare.writes:
                 spare, source = found, path
     if source == home.runtime_spare and not files_of(home.state) and not any_alive(spare):
-        spare.header, spare.instances, spare.grants = Header(), {}, {}
-        return Survey(spare, spare=source, discarded=True)
+        spare.header, spare.instances, spare.allocations = Header(), {}, {}
+        return StateFiles(spare, spare=source, discarded=True)
     try:
         stored = read_stored(home.state)
         # SQLite takes an empty file for a new one, and drops a damaged journal without a word.
         if stored.writes < spare.writes:
-            raise DamagedError(home.state, "its last changes are missing")
-    except DamagedError as error:
+            raise CorruptDatabaseError(home.state, "its last changes are missing")
+    except CorruptDatabaseError as error:
         damage = error.finding if files_of(home.state) else f"{home.state} is missing"
-        return Survey(spare, damage, source, _why_not_ours(home, spare))
-    return Survey(stored, copy=_why_not_ours(home, stored))
+        return StateFiles(spare, damage, source, _why_not_ours(home, spare))
+    return StateFiles(stored, copy=_why_not_ours(home, stored))
 
 
 def any_alive(stored: Stored) -> bool:
     processes = filter(None, (each.process for each in stored.instances.values()))
-    return stored.header.boot == system.boot_id() and any(map(system.is_alive, processes))
+    return stored.header.boot == platform.boot_id() and any(map(platform.is_alive, processes))
 
 
 def open_store(home: Home) -> Store:
     """Only for the one agent of a home."""
-    found = survey(home)
+    found = inspect_state_files(home)
     if found.copy:
         raise CorelotError(found.copy)
     warnings = [_put_aside(home, found)] if found.damage else []
@@ -100,7 +100,7 @@ def _why_not_ours(home: Home, stored: Stored) -> str:
     ) * first.runtime.exists()
 
 
-def _put_aside(home: Home, found: Survey) -> str:
+def _put_aside(home: Home, found: StateFiles) -> str:
     aside = f"{home.damaged}-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
     files = files_of(home.state)
     for file in files:

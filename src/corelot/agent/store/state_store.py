@@ -11,9 +11,15 @@ from msgspec import Struct
 
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Instance
-from corelot.agent.store.backup import Spare
-from corelot.agent.store.database import DamagedError, Database, Statement, StoreError, files_of
-from corelot.allocate.node_state import Grant
+from corelot.agent.store.backup import Backup
+from corelot.agent.store.database import (
+    CorruptDatabaseError,
+    Database,
+    Statement,
+    StoreError,
+    files_of,
+)
+from corelot.allocate.node_state import Allocation
 from corelot.allocate.pools.advice import NO_ADVICE, Advice
 from corelot.formats.text.struct_codec import decode, encode
 from corelot.host.linux.cgroup.root import CgroupRoot
@@ -50,7 +56,7 @@ def header_of(state: State) -> Header:
         boot=state.boot,
         settings=state.settings,
         default_reserved=state.default_reserved,
-        pools=dict(state.uncurbed_pools),
+        pools=dict(state.unsuppressed_pools),
         advice=state.advice,
     )
 
@@ -72,7 +78,7 @@ class Stored:
     header: Header = field(default_factory=Header)
     cgroups: CgroupRoot | None = None
     instances: dict[str, Instance] = field(default_factory=dict)
-    grants: dict[str, Grant] = field(default_factory=dict)
+    allocations: dict[str, Allocation] = field(default_factory=dict)
     power: StoredPower = field(default_factory=StoredPower)
     outside: dict[str, _Originals] = field(default_factory=dict)
     """What units, or other processes and interrupts, have yet to be restored to."""
@@ -102,14 +108,14 @@ class Store:
         """Why the last write failed."""
         self._database = Database(path)
         bounds = (spare, None), (runtime_spare, _MOST_RUNTIME_BYTES)
-        self._spares = [Spare(each, most_bytes) for each, most_bytes in bounds if each]
+        self._spares = [Backup(each, most_bytes) for each, most_bytes in bounds if each]
         try:
             self._saved = _read(self._database)
         except StoreError:
             self._database.close()
             raise
         self._writes, self._has_room = self._saved.writes, False
-        self.mend()
+        self.repair()
 
     def load(self) -> Stored:
         self._saved = _read(self._database)
@@ -117,16 +123,19 @@ class Store:
 
     def save(self, state: State) -> None:
         """Write what differs from the last state that was loaded or saved."""
-        old, header, grants = self._saved, header_of(state), dict(state.ledger.grants)
+        old, header, allocations = self._saved, header_of(state), dict(state.node_state.allocations)
         changed = [
-            (_PUT_INSTANCE, (name, encode(each), encode(grants[name]) if name in grants else None))
+            (
+                _PUT_INSTANCE,
+                (name, encode(each), encode(allocations[name]) if name in allocations else None),
+            )
             for name, each in state.instances.items()
-            if (each, grants.get(name)) != (old.instances.get(name), old.grants.get(name))
+            if (each, allocations.get(name)) != (old.instances.get(name), old.allocations.get(name))
         ]
         gone = [(_DROP_INSTANCE, [name]) for name in old.instances if name not in state.instances]
         if changed or gone or header != old.header:
             self._write(_put("header", header), *changed, *gone)
-        self._saved = Stored(header, None, dict(state.instances), grants)
+        self._saved = Stored(header, None, dict(state.instances), allocations)
 
     def save_cgroups(self, root: CgroupRoot | None) -> None:
         self._write(_put("cgroups", root))
@@ -167,7 +176,7 @@ class Store:
         self._write(_put("header", None), ("DELETE FROM instances", ()))
         self._saved = Stored()
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Make anew what was deleted, and try again what the disk has refused."""
         with suppress(StoreError, OSError):
             if not self._database.is_in_place():
@@ -178,7 +187,7 @@ class Store:
                 self._database.reserve_room()
                 self._has_room = True
         for spare in self._spares:
-            spare.mend(self._database)
+            spare.repair(self._database)
 
     def close(self) -> None:
         is_needed = False
@@ -241,7 +250,7 @@ def _read(database: Database) -> Stored:
     for name, instance, granted in rows:
         stored.instances[name] = _decode(database, instance, Instance)
         if granted:
-            stored.grants[name] = _decode(database, granted, Grant)
+            stored.allocations[name] = _decode(database, granted, Allocation)
     return stored
 
 
@@ -249,7 +258,7 @@ def _decode(database: Database, text: str | bytes, kind: type[T]) -> T:
     try:
         return decode(text, kind)
     except (msgspec.DecodeError, InputError, TypeError, UnicodeDecodeError) as error:
-        raise DamagedError(database.path, error) from None
+        raise CorruptDatabaseError(database.path, error) from None
 
 
 def _put(key: str, value: object) -> Statement:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.model.cpuset import EMPTY, CpuSet
 
 
@@ -12,7 +12,7 @@ class Fence(Struct, frozen=True):
     """Where all that corelot does not manage may not run."""
 
     avoid: CpuSet = EMPTY
-    refuge: CpuSet = EMPTY
+    housekeeping: CpuSet = EMPTY
     """For whatever has only CPUs to avoid."""
     managed: Mapping[str, CpuSet] | None = None
     """Cgroups that corelot confines itself, and the CPUs that each needs. None uses no cpusets."""
@@ -31,16 +31,16 @@ class Fence(Struct, frozen=True):
             cpus & avoid <= self.managed.get(path, EMPTY) for path, cpus in needed.items()
         ):
             return self
-        return Fence(avoid, self.refuge, {**self.managed, **needed})
+        return Fence(avoid, self.housekeeping, {**self.managed, **needed})
 
 
-def host_cpus(ledger: Ledger, dedicated: CpuSet, balanced: CpuSet) -> CpuSet:
+def host_cpus(node_state: NodeState, dedicated: CpuSet, balanced: CpuSet) -> CpuSet:
     """Return the CPUs for the host. `balanced` are those that the kernel does not isolate.
 
     If all of them are dedicated the host keeps one, and a lent one if there is any.
     """
-    free = ledger.open | ledger.capacity.reserved or balanced - dedicated
-    return free or CpuSet.of(list(balanced & ledger.lent or balanced)[:1])
+    free = node_state.unallocated | node_state.allocatable.reserved or balanced - dedicated
+    return free or CpuSet.of(list(balanced & node_state.lent or balanced)[:1])
 
 
 def plan_cpusets(

@@ -12,7 +12,7 @@ from msgspec import Struct
 from corelot.model.cpuset import EMPTY, CpuSet
 
 
-class Origin(Struct, frozen=True):
+class OriginalMask(Struct, frozen=True):
     """The CPUs that one thread, interrupt or cgroup had before corelot changed them."""
 
     original: CpuSet
@@ -20,18 +20,18 @@ class Origin(Struct, frozen=True):
     """It holds while the mask is one of these: the last, or the one about to be written."""
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
+class OriginalMasks(Struct, frozen=True, omit_defaults=True):
     """What it takes to restore all of one kind."""
 
     usual: tuple[tuple[CpuSet, CpuSet], ...] = ()
     """Pairs of a mask that was given, and what most of those with it had before."""
-    exceptions: dict[str, Origin] = {}
+    exceptions: dict[str, OriginalMask] = {}
 
     def __bool__(self) -> bool:
         return bool(self.usual or self.exceptions)
 
 
-class Move(Struct, frozen=True):
+class MaskChange(Struct, frozen=True):
     """A mask to write."""
 
     cpus: CpuSet
@@ -39,17 +39,17 @@ class Move(Struct, frozen=True):
     """These are the CPUs that it had at first."""
 
 
-def plan_clearing(
-    record: Record,
+def plan_masks(
+    record: OriginalMasks,
     actual: Mapping[str, CpuSet],
     *,
     avoid: CpuSet,
-    refuge: Callable[[str], CpuSet],
+    housekeeping: Callable[[str], CpuSet],
     offline: CpuSet = EMPTY,
     resets: Collection[CpuSet] = (),
     presumed: Callable[[str, CpuSet], CpuSet] = lambda _, mask: mask,
-) -> tuple[Record, dict[str, Move]]:
-    """Return what to store, and then what to move. Who has only avoided CPUs gets its `refuge`.
+) -> tuple[OriginalMasks, dict[str, MaskChange]]:
+    """Return what to store, and then what to move. Who has only avoided CPUs gets its `housekeeping`.
 
     `resets` are masks that the kernel may give to anyone during the coming change of cpusets.
     `presumed` gives the original of a mask that the record does not know.
@@ -57,10 +57,12 @@ def plan_clearing(
     known = _originals(record, actual, offline)
     originals = {key: known.get(key) or presumed(key, mask) for key, mask in actual.items()}
     wanted = {
-        key: original - avoid if original - avoid - offline else refuge(key) or original
+        key: original - avoid if original - avoid - offline else housekeeping(key) or original
         for key, original in originals.items()
     }
-    moves = {k: Move(cpus, cpus == originals[k]) for k, cpus in wanted.items() if cpus != actual[k]}
+    moves = {
+        k: MaskChange(cpus, cpus == originals[k]) for k, cpus in wanted.items() if cpus != actual[k]
+    }
     # The kernel may drop offline CPUs from a mask that is written, and never add them again.
     given = {k: (cpus, cpus - offline) if k in moves else (cpus,) for k, cpus in wanted.items()}
     # A mask that is being left stays known for one round: a child may be born with it meanwhile.
@@ -73,15 +75,17 @@ def plan_clearing(
     pairs = sorted((pair for pair in usual.items() if pair[0] != pair[1]), key=lambda p: p[0].mask)
     original_of = _lookup(pairs, offline)
     exceptions = {
-        key: Origin(original, masks)
+        key: OriginalMask(original, masks)
         for key, original in originals.items()
         for masks in [tuple(dict.fromkeys((actual[key], *given[key], *resets)))]
         if any((original_of(mask) or mask) != original for mask in masks)
     }
-    return Record(tuple(pairs), exceptions), moves
+    return OriginalMasks(tuple(pairs), exceptions), moves
 
 
-def _originals(record: Record, actual: Mapping[str, CpuSet], offline: CpuSet) -> dict[str, CpuSet]:
+def _originals(
+    record: OriginalMasks, actual: Mapping[str, CpuSet], offline: CpuSet
+) -> dict[str, CpuSet]:
     """Return the empty set for those that the record does not know."""
     original_of = _lookup(record.usual, offline)
     found = {key: original_of(mask) for key, mask in actual.items()}

@@ -11,11 +11,11 @@ FALLBACK = "fallback"  # No pool: a member with this owner runs on all the share
 ISOLATION = "isolation"  # The names of the pools that an advisor makes for noisy work begin so.
 
 
-class Block(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Block(Struct, frozen=True, kw_only=True, omit_defaults=True, rename={"numa_node": "node"}):
     """Some CPUs. All who own a block get the same ones, and nothing else makes them overlap."""
 
     size: int
-    node: int | None = None
+    numa_node: int | None = None
     """None stands for any NUMA node."""
     pools: tuple[str, ...] = ()
     holders: tuple[str, ...] = ()

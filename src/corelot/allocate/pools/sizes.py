@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from corelot.allocate.node_state import Demand, Ledger
+from corelot.allocate.node_state import NodeState, SharedDemand
 from corelot.allocate.pools.advice import FALLBACK, Advice
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.quantity import MILLI
@@ -11,11 +11,11 @@ from corelot.model.workload import RECLAIM, SHARE
 
 
 @dataclass(eq=False)
-class Plot:
+class PoolSlice:
     """All the blocks that the same shared pools own under one NUMA key."""
 
     pools: tuple[str, ...]
-    node: int | None
+    numa_node: int | None
     size: int = 0
     lent: int = 0
     """How many of its CPUs the advice gives to `reclaim` too."""
@@ -29,58 +29,70 @@ class Plot:
         return self.size - len(self.cpus)
 
 
-def plots_of(ledger: Ledger, advice: Advice) -> list[Plot]:
+def slices_of(node_state: NodeState, advice: Advice) -> list[PoolSlice]:
     """Their order depends on their owners alone."""
-    overall, bound = _requests(ledger, advice)
-    plots = _advised(ledger, advice)
+    overall, bound = _requests(node_state, advice)
+    pool_slices = _advised(node_state, advice)
     if advice.partial:  # A pool of such advice ends with its last member.
-        plots = [plot for plot in plots if any(pool in overall for pool in plot.pools)]
+        pool_slices = [
+            pool_slice
+            for pool_slice in pool_slices
+            if any(pool in overall for pool in pool_slice.pools)
+        ]
     for pool, demand in overall.items():
-        own = [plot for plot in plots if pool in plot.pools]
-        anywhere = next((p for p in own if p.node is None and p.pools == (pool,)), None)
+        own = [pool_slice for pool_slice in pool_slices if pool in pool_slice.pools]
+        anywhere = next((p for p in own if p.numa_node is None and p.pools == (pool,)), None)
         # Bound members need CPUs on their nodes, whether the advisor knows of them or not.
-        unserved = sorted(bound[pool].keys() - {plot.node for plot in own})
-        added = [Plot((pool,), node, bound[pool][node].floor) for node in unserved]
-        on_nodes = sum(plot.size for plot in added)
+        unserved = sorted(bound[pool].keys() - {pool_slice.numa_node for pool_slice in own})
+        added = [PoolSlice((pool,), node, bound[pool][node].floor) for node in unserved]
+        on_nodes = sum(pool_slice.size for pool_slice in added)
         if anywhere:
             anywhere.size = max(anywhere.size - on_nodes, 0)
         elif not own:
-            added.append(Plot((pool,), None, max(demand.floor - on_nodes, 0)))
-        load = demand.millicores / sum(plot.size for plot in (*own, *added))
-        for plot in (*own, *added):
-            plot.load = load
-        plots += added
-    return sorted(plots, key=_order)
+            added.append(PoolSlice((pool,), None, max(demand.floor - on_nodes, 0)))
+        load = demand.millicores / sum(pool_slice.size for pool_slice in (*own, *added))
+        for pool_slice in (*own, *added):
+            pool_slice.load = load
+        pool_slices += added
+    return sorted(pool_slices, key=_order)
 
 
-def _order(plot: Plot) -> tuple[int, bool, tuple[str, ...], bool, int | None]:
+def _order(pool_slice: PoolSlice) -> tuple[int, bool, tuple[str, ...], bool, int | None]:
     # `share` comes last because it is the one that can take whatever is left.
-    return -len(plot.pools), plot.pools == (SHARE,), plot.pools, plot.node is None, plot.node
+    return (
+        -len(pool_slice.pools),
+        pool_slice.pools == (SHARE,),
+        pool_slice.pools,
+        pool_slice.numa_node is None,
+        pool_slice.numa_node,
+    )
 
 
 def _requests(
-    ledger: Ledger, advice: Advice
-) -> tuple[dict[str, Demand], defaultdict[str, dict[int, Demand]]]:
-    overall: defaultdict[str, Demand] = defaultdict(Demand)
-    bound: defaultdict[str, dict[int, Demand]] = defaultdict(dict)
-    for name, grant in ledger.grants.items():
-        pool = advice.members.get(name, grant.request.pool)
-        if ledger.shares(grant.request) and pool != FALLBACK:
-            overall[pool] = overall[pool].plus(grant.request.millicores)
-            for node, millicores in grant.millicores.items():
-                if node in ledger.cells:
-                    bound[pool][node] = bound[pool].get(node, Demand()).plus(millicores)
-        elif grant.request.emulator:
+    node_state: NodeState, advice: Advice
+) -> tuple[dict[str, SharedDemand], defaultdict[str, dict[int, SharedDemand]]]:
+    overall: defaultdict[str, SharedDemand] = defaultdict(SharedDemand)
+    bound: defaultdict[str, dict[int, SharedDemand]] = defaultdict(dict)
+    for name, allocation in node_state.allocations.items():
+        pool = advice.members.get(name, allocation.request.pool)
+        if node_state.shares(allocation.request) and pool != FALLBACK:
+            overall[pool] = overall[pool].plus(allocation.request.millicores)
+            for node, millicores in allocation.millicores.items():
+                if node in node_state.numa_free:
+                    bound[pool][node] = bound[pool].get(node, SharedDemand()).plus(millicores)
+        elif allocation.request.pins_vcpus:
             overall[SHARE] = overall[SHARE].plus(0)
     return overall, bound
 
 
-def _advised(ledger: Ledger, advice: Advice) -> list[Plot]:
-    plots: dict[tuple[tuple[str, ...], int | None], Plot] = {}
+def _advised(node_state: NodeState, advice: Advice) -> list[PoolSlice]:
+    pool_slices: dict[tuple[tuple[str, ...], int | None], PoolSlice] = {}
     for block in advice.blocks:
         pools = tuple(sorted(set(block.pools) - {RECLAIM}))
-        if pools and (block.node is None or block.node in ledger.cells):
-            plot = plots.setdefault((pools, block.node), Plot(pools, block.node, advised=True))
-            plot.size += block.size
-            plot.lent += block.size * (RECLAIM in block.pools)
-    return list(plots.values())
+        if pools and (block.numa_node is None or block.numa_node in node_state.numa_free):
+            pool_slice = pool_slices.setdefault(
+                (pools, block.numa_node), PoolSlice(pools, block.numa_node, advised=True)
+            )
+            pool_slice.size += block.size
+            pool_slice.lent += block.size * (RECLAIM in block.pools)
+    return list(pool_slices.values())

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import FALLBACK, Advice, BadAdviceError, Block, StaleAdviceError
 from corelot.model.cpuset import CpuSet
 from corelot.model.refusal import counted
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, Qos
 
 
-def vet(
-    ledger: Ledger, advice: Advice, current: Mapping[str, str], ramping: Collection[str] = ()
+def validate_advice(
+    node_state: NodeState, advice: Advice, current: Mapping[str, str], ramping: Collection[str] = ()
 ) -> Advice:
     """Return the advice as it is to be laid out, or raise `BadAdviceError`.
 
@@ -21,16 +21,16 @@ def vet(
     own pool. `current` are those of the advice in force.
     """
     for block in advice.blocks:
-        _check_block(ledger, block)
+        _check_block(node_state, block)
     if not advice.partial:
-        _check_dedicated(ledger, advice)
-    _check_room(ledger, advice)
-    blocks = tuple(filter(None, (_as_allowed(ledger, block) for block in advice.blocks)))
+        _check_dedicated(node_state, advice)
+    _check_room(node_state, advice)
+    blocks = tuple(filter(None, (_as_allowed(node_state, block) for block in advice.blocks)))
     pools = {pool for block in blocks for pool in block.pools}
     emptied = {p for block in advice.blocks for p in block.pools} - pools - {RECLAIM}
     if empty := sorted(emptied - {p for b in advice.blocks if b.size for p in b.pools}):
         raise BadAdviceError(f"the pool {empty[0]} has no CPUs")
-    members = _members(ledger, advice, pools | emptied | {FALLBACK}, current, ramping)
+    members = _members(node_state, advice, pools | emptied | {FALLBACK}, current, ramping)
     return replace(advice, blocks=blocks, members=members)
 
 
@@ -39,81 +39,95 @@ def _title(block: Block) -> str:
     return f"block {block.id} of {owners}" if block.id else f"the block of {owners}"
 
 
-def _check_block(ledger: Ledger, block: Block) -> None:
+def _check_block(node_state: NodeState, block: Block) -> None:
     if block.size < 0:
         raise BadAdviceError(f"{_title(block)} has a negative size")
-    if block.node is not None and block.node not in ledger.cells:
-        nodes = ", ".join(map(str, ledger.cells))
-        raise BadAdviceError(f"{_title(block)} is on NUMA node {block.node}; there are {nodes}")
+    if block.numa_node is not None and block.numa_node not in node_state.numa_free:
+        nodes = ", ".join(map(str, node_state.numa_free))
+        raise BadAdviceError(
+            f"{_title(block)} is on NUMA node {block.numa_node}; there are {nodes}"
+        )
     if barred := sorted({RESERVE, DEDICATED, FALLBACK, ""}.intersection(block.pools)):
         raise BadAdviceError(f"{_title(block)}: {barred[0]!r} is no pool that advice can size")
     if len(block.holders) > 1:
         raise BadAdviceError(f"{_title(block)}: dedicated instances cannot share CPUs")
 
 
-def _check_dedicated(ledger: Ledger, advice: Advice) -> None:
-    grants = {name: g for name, g in ledger.grants.items() if g.request.qos is Qos.DEDICATED}
+def _check_dedicated(node_state: NodeState, advice: Advice) -> None:
+    allocations = {
+        name: g for name, g in node_state.allocations.items() if g.request.qos is Qos.DEDICATED
+    }
     advised: dict[str, Counter[int | None]] = {}
     for block in advice.blocks:
         for name in block.holders:
-            advised.setdefault(name, Counter())[block.node] += block.size
-    if unknown := sorted(advised.keys() - grants.keys()):
+            advised.setdefault(name, Counter())[block.numa_node] += block.size
+    if unknown := sorted(advised.keys() - allocations.keys()):
         raise StaleAdviceError(f"it has CPUs for {unknown[0]}, which is no dedicated instance here")
-    for name, grant in grants.items():
-        if name not in advised and grant.cpus:
+    for name, allocation in allocations.items():
+        if name not in advised and allocation.cpus:
             raise StaleAdviceError(f"it does not know the dedicated instance {name}")
         sizes = advised.get(name, Counter())
-        if sizes.total() != len(grant.cpus):
+        if sizes.total() != len(allocation.cpus):
             given = counted(sizes.total(), "CPU")
-            raise StaleAdviceError(f"it gives {name} {given}, and that holds {len(grant.cpus)}")
-        capacity = ledger.capacity.seen_by(grant.request)
-        for node, size in () if grant.nodes else sizes.items():
-            if node is not None and size > (held := len(grant.cpus & capacity.cpus_of(node))):
+            raise StaleAdviceError(
+                f"it gives {name} {given}, and that holds {len(allocation.cpus)}"
+            )
+        allocatable = node_state.allocatable.seen_by(allocation.request)
+        for node, size in () if allocation.numa_nodes else sizes.items():
+            if node is not None and size > (
+                held := len(allocation.cpus & allocatable.cpus_of(node))
+            ):
                 raise StaleAdviceError(
                     f"it gives {name} {counted(size, 'CPU')} on NUMA node {node}, "
                     f"and that holds {held} there"
                 )
 
 
-def _check_room(ledger: Ledger, advice: Advice) -> None:
+def _check_room(node_state: NodeState, advice: Advice) -> None:
     """Dedicated work keeps the CPUs that it has, so its blocks take none of the open ones.
 
     An advisor cannot know of CPUs that are kept empty beside dedicated ones, so they count as room.
     """
-    room = ledger.capacity.eligible - CpuSet.union(g.cpus for g in ledger.grants.values())
-    left: dict[int | None, int] = {n: len(room & ledger.capacity.cpus_of(n)) for n in ledger.cells}
+    room = node_state.allocatable.eligible - CpuSet.union(
+        g.cpus for g in node_state.allocations.values()
+    )
+    left: dict[int | None, int] = {
+        n: len(room & node_state.allocatable.cpus_of(n)) for n in node_state.numa_free
+    }
     left[None] = len(room)
-    for block in sorted(advice.blocks, key=lambda block: block.node is None):
-        for key in dict.fromkeys((block.node, None)) if not block.holders else ():
+    for block in sorted(advice.blocks, key=lambda block: block.numa_node is None):
+        for key in dict.fromkeys((block.numa_node, None)) if not block.holders else ():
             if block.size > left[key]:
                 where = "the machine" if key is None else f"NUMA node {key}"
-                needs = counted(block.size, "CPU")
-                raise BadAdviceError(f"{_title(block)} needs {needs}; {where} has {left[key]} left")
+                constraints = counted(block.size, "CPU")
+                raise BadAdviceError(
+                    f"{_title(block)} needs {constraints}; {where} has {left[key]} left"
+                )
             left[key] -= block.size
 
 
-def _as_allowed(ledger: Ledger, block: Block) -> Block | None:
+def _as_allowed(node_state: NodeState, block: Block) -> Block | None:
     """Dedicated CPUs are lent to reclaimed work alone, and only with `lend`."""
     if block.holders:
-        grant = ledger.grants.get(block.holders[0])
-        lent = grant and grant.request.lend and RECLAIM in block.pools
+        allocation = node_state.allocations.get(block.holders[0])
+        lent = allocation and allocation.request.lend and RECLAIM in block.pools
         block = replace(block, pools=(RECLAIM,) if lent else ())
     # Ids are new in each round, and advice that says the same again is not to be stored again.
     return replace(block, id="") if block.size and block.pools else None
 
 
 def _members(
-    ledger: Ledger,
+    node_state: NodeState,
     advice: Advice,
     pools: Collection[str],
     current: Mapping[str, str],
     ramping: Collection[str],
 ) -> dict[str, str]:
     moved = {}
-    for name, grant in ledger.grants.items():
-        if not ledger.shares(grant.request):
+    for name, allocation in node_state.allocations.items():
+        if not node_state.shares(allocation.request):
             continue
-        own = grant.request.pool
+        own = allocation.request.pool
         pool = advice.members.get(name, current.get(name, own))
         if pool in (RECLAIM, RESERVE, DEDICATED):
             raise BadAdviceError(f"{name} is shared work, and cannot be in the pool {pool}")

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.node_state import Ledger
-from corelot.allocate.power.resolve_profile import Resolved, resolve
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import NodeState
+from corelot.allocate.power.resolve_profile import ResolvedProfile, resolve
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.power import RESOURCE_PREFIX, PowerProfile
 from corelot.model.quantity import MILLI
@@ -16,49 +16,49 @@ _UNKNOWN_RANGE = "the machine's clock speeds are not known"
 
 
 @lru_cache(maxsize=16384)
-def offered(capacity: Capacity, name: str) -> Resolved:
+def offered(allocatable: Allocatable, name: str) -> ResolvedProfile:
     """Resolve the profile that a workload names."""
-    topology = capacity.topology
-    profile = capacity.offer.power_objects.all_profiles().get(name)
+    topology = allocatable.topology
+    profile = allocatable.node_config.power_objects.all_profiles().get(name)
     found = resolve(profile, topology) if profile and not profile.shared else None
     if found and (topology.controls.khz or not found.clocks) and found.able:
         return found
     # Where there is nothing to judge by, a node that advertises the profile is believed.
     judged = found and (topology.controls.khz or (found.profile.optional and not found.able))
-    if RESOURCE_PREFIX + name in capacity.amounts and not judged:
+    if RESOURCE_PREFIX + name in allocatable.amounts and not judged:
         clocks = found.clocks if found else ()
-        return Resolved(profile or PowerProfile(name=name), topology.cpus, clocks)
+        return ResolvedProfile(profile or PowerProfile(name=name), topology.cpus, clocks)
     if found is None:
-        return Resolved(PowerProfile(name=name), EMPTY, obstacle=_UNDEFINED)
-    return Resolved(found.profile, EMPTY, obstacle=found.obstacle or _UNKNOWN_RANGE)
+        return ResolvedProfile(PowerProfile(name=name), EMPTY, obstacle=_UNDEFINED)
+    return ResolvedProfile(found.profile, EMPTY, obstacle=found.obstacle or _UNKNOWN_RANGE)
 
 
-def allowed_cpus(capacity: Capacity, name: str) -> CpuSet:
+def allowed_cpus(allocatable: Allocatable, name: str) -> CpuSet:
     """Return the CPUs that work with this profile may be given."""
-    found = offered(capacity, name)
-    return capacity.eligible if found.profile.optional else capacity.eligible & found.able
+    found = offered(allocatable, name)
+    return allocatable.eligible if found.profile.optional else allocatable.eligible & found.able
 
 
-def impossibility(capacity: Capacity, name: str) -> str:
+def impossibility(allocatable: Allocatable, name: str) -> str:
     """Return why work with this profile could never run here, if that is the profile's fault."""
-    found = offered(capacity, name)
+    found = offered(allocatable, name)
     hopeless = found.impossible and not found.able and not found.profile.optional
     return f"the profile {name} cannot be had: {found.obstacle}" if hopeless else ""
 
 
-def millicores_for(ledger: Ledger, name: str) -> float:
+def millicores_for(node_state: NodeState, name: str) -> float:
     """Return how much the profile leaves its work to choose from. Infinity if it is no limit."""
-    allowed = allowed_cpus(ledger.capacity, name)
-    unlimited = allowed == ledger.capacity.eligible
-    return float("inf") if unlimited else len(allowed & ledger.open) * MILLI
+    allowed = allowed_cpus(node_state.allocatable, name)
+    unlimited = allowed == node_state.allocatable.eligible
+    return float("inf") if unlimited else len(allowed & node_state.unallocated) * MILLI
 
 
-def check_profile(ledger: Ledger, request: Request) -> Refusal | None:
-    if (left := millicores_for(ledger, request.power)) >= request.millicores:
+def check_profile(node_state: NodeState, request: Request) -> Refusal | None:
+    if (left := millicores_for(node_state, request.power)) >= request.millicores:
         return None
 
     def explain() -> str:
-        found = offered(ledger.capacity, request.power)
+        found = offered(node_state.allocatable, request.power)
         if not found.able:
             return f"needs the power profile {request.power}; {found.obstacle}"
         return (

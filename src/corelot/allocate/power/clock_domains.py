@@ -6,30 +6,30 @@ Siblings share a clock even where each has a policy, so a *domain* is both taken
 from dataclasses import replace
 from functools import lru_cache
 
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.cpu_selection import Units
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.cpu_selection import TopologyMasks
 from corelot.allocate.dedicated_cpus import choose_cpus
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import offered
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.topology import Topology, ordered_groups
 from corelot.model.workload import Request, Selection
 
 
-def undisturbed(ledger: Ledger, request: Request) -> list[CpuSet]:
+def undisturbed(node_state: NodeState, request: Request) -> list[CpuSet]:
     """Return ever wider sets of CPUs, beginning with those that would suit a request best."""
-    capacity, topology = ledger.capacity, ledger.capacity.topology
-    able, others = topology.cpus, ledger.profiled
+    allocatable, topology = node_state.allocatable, node_state.allocatable.topology
+    able, others = topology.cpus, node_state.profiled
     if request.power:
-        able = offered(capacity, request.power).able
-        held = (g.cpus for g in ledger.grants.values() if g.request.power != request.power)
+        able = offered(allocatable, request.power).able
+        held = (g.cpus for g in node_state.allocations.values() if g.request.power != request.power)
         others = CpuSet.union(held)
     if not able:
         return []
-    unlike = request.power and request.power != capacity.offer.power.reserve
+    unlike = request.power and request.power != allocatable.node_config.power.reserve
     domains = _domains(topology).topology
     return [
-        able - domains.with_siblings(others | (capacity.reserved if unlike else EMPTY)),
+        able - domains.with_siblings(others | (allocatable.reserved if unlike else EMPTY)),
         able - domains.with_siblings(others),
         able - topology.with_siblings(others),
         able,
@@ -37,34 +37,34 @@ def undisturbed(ledger: Ledger, request: Request) -> list[CpuSet]:
 
 
 def choose_apart(
-    ledger: Ledger, request: Request, free: CpuSet, count: int, held: CpuSet
+    node_state: NodeState, request: Request, free: CpuSet, count: int, held: CpuSet
 ) -> CpuSet:
     """Choose as `choose_cpus` does, but in few domains, and those where no other profile is."""
-    capacity = ledger.capacity
-    choices = (free & (cpus | held) for cpus in undisturbed(ledger, request))
+    allocatable = node_state.allocatable
+    choices = (free & (cpus | held) for cpus in undisturbed(node_state, request))
     free = next((cpus for cpus in choices if len(cpus) >= count), free)
     packs = request.selection in (Selection.PACKED, Selection.CACHE)
-    if held or not (packs and capacity.topology.controls.shared_policies):
-        return choose_cpus(capacity, request, free, count, held=held)
-    return _by_domain(capacity, request, free, count)
+    if held or not (packs and allocatable.topology.controls.shared_policies):
+        return choose_cpus(allocatable, request, free, count, held=held)
+    return _by_domain(allocatable, request, free, count)
 
 
-def _by_domain(capacity: Capacity, request: Request, free: CpuSet, count: int) -> CpuSet:
+def _by_domain(allocatable: Allocatable, request: Request, free: CpuSet, count: int) -> CpuSet:
     """Pack whole domains as if they were cores, and then real cores within the last."""
-    units = _domains(capacity.topology)
-    rough = choose_cpus(replace(capacity, units=units), request, free, count)
+    units = _domains(allocatable.topology)
+    rough = choose_cpus(replace(allocatable, masks=units), request, free, count)
     whole = units.topology.whole_cores(rough)
     if len(whole) >= count:
         return whole
     rest = (units.topology.with_siblings(rough) & free) - whole
-    return whole | choose_cpus(capacity, request, rest, count - len(whole))
+    return whole | choose_cpus(allocatable, request, rest, count - len(whole))
 
 
 @lru_cache(maxsize=64)
-def _domains(topology: Topology) -> Units:
+def _domains(topology: Topology) -> TopologyMasks:
     """Return the machine as if each domain were a core."""
     groups = list(topology.cores)
     for policy in topology.controls.shared_policies:
         joined = CpuSet.union(group for group in groups if group & policy)
         groups = [*(group for group in groups if not group & policy), joined]
-    return Units(replace(topology, cores=ordered_groups(groups)))
+    return TopologyMasks(replace(topology, cores=ordered_groups(groups)))

@@ -7,8 +7,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.power.resolve_profile import READ_ONLY, Resolved, resolve, unknown_idle_state
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.power.resolve_profile import (
+    READ_ONLY,
+    ResolvedProfile,
+    resolve,
+    unknown_idle_state,
+)
 from corelot.allocate.power.uncore import DieLimits, resolve_uncore
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import suggest
@@ -20,7 +25,7 @@ OWN_KEY = "power"
 _WAITS = "it waits for the profile {}, which is not defined"
 
 
-class Fault(NamedTuple):
+class PowerError(NamedTuple):
     subject: str
     """An object's title, or a key such as `power.share`."""
     cause: str
@@ -32,23 +37,23 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Rules:
-    pools: dict[str, Resolved] = field(default_factory=dict)
+class NodePowerConfig:
+    pools: dict[str, ResolvedProfile] = field(default_factory=dict)
     """From the node's own key."""
-    everywhere: Resolved | None = None
+    everywhere: ResolvedProfile | None = None
     """From its shared PowerWorkload: for all CPUs that nothing else claims."""
-    reserved: list[tuple[CpuSet, Resolved | None]] = field(default_factory=list)
+    reserved: list[tuple[CpuSet, ResolvedProfile | None]] = field(default_factory=list)
     """The CPUs which that one leaves out."""
-    pinned: list[tuple[CpuSet, Resolved]] = field(default_factory=list)
+    pinned: list[tuple[CpuSet, ResolvedProfile]] = field(default_factory=list)
     cstates: CStates | None = None
     uncore: DieLimits = ()
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[PowerError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 @lru_cache(maxsize=1024)
-def rules_of(capacity: Capacity) -> Rules:
-    reader = _Reader(capacity)
+def power_config_of(allocatable: Allocatable) -> NodePowerConfig:
+    reader = _Reader(allocatable)
     reader.read_own_key()
     reader.read_shared_workloads()
     reader.read_pinned_workloads()
@@ -58,16 +63,19 @@ def rules_of(capacity: Capacity) -> Rules:
 
 
 class _Reader:
-    def __init__(self, capacity: Capacity) -> None:
-        self.rules = Rules()
-        self._capacity, self._topology = capacity, capacity.topology
-        self._own, self._objects = capacity.offer.power, capacity.offer.power_objects
+    def __init__(self, allocatable: Allocatable) -> None:
+        self.rules = NodePowerConfig()
+        self._allocatable, self._topology = allocatable, allocatable.topology
+        self._own, self._objects = (
+            allocatable.node_config.power,
+            allocatable.node_config.power_objects,
+        )
         self._profiles = self._objects.all_profiles()
 
     def read_own_key(self) -> None:
         for pool, name in self._own.by_pool.items():
             subject = f"{OWN_KEY}.{pool}"
-            cpus = self._capacity.reserved if pool == RESERVE else self._capacity.eligible
+            cpus = self._allocatable.reserved if pool == RESERVE else self._allocatable.eligible
             if name not in self._profiles:
                 self._fault(
                     subject, f"no profile is called {name!r}; {suggest(name, self._profiles)}"
@@ -149,7 +157,7 @@ class _Reader:
         if shared and len(self.rules.faults) == faults:
             self.rules.everywhere, self.rules.reserved = shared, own
 
-    def _bind(self, subject: str, name: str, cpus: CpuSet) -> Resolved | None:
+    def _bind(self, subject: str, name: str, cpus: CpuSet) -> ResolvedProfile | None:
         if name not in self._profiles:  # Objects arrive in any order, so this is no fault.
             self._warn(subject, _WAITS.format(name))
             return None
@@ -158,7 +166,7 @@ class _Reader:
             return found
         cause = f"the profile {name} cannot be had: {found.obstacle}"
         if found.impossible and not found.profile.optional:
-            self.rules.faults.append(Fault(subject, cause, name))
+            self.rules.faults.append(PowerError(subject, cause, name))
         else:
             self._warn(subject, cause)
         return None
@@ -169,7 +177,7 @@ class _Reader:
         return cpus & self._topology.cpus
 
     def _fault(self, subject: str, cause: str) -> None:
-        self.rules.faults.append(Fault(subject, cause))
+        self.rules.faults.append(PowerError(subject, cause))
 
     def _warn(self, subject: str, cause: str) -> None:
         self.rules.warnings.append(f"{subject}: {cause}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from corelot.allocate.power.resolve_profile import resolve
-from corelot.model.node import HOSTNAME_LABEL, Node, Offer
+from corelot.model.node import HOSTNAME_LABEL, Node, NodeConfig
 from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.power_objects import (
     PowerConfig,
@@ -20,7 +20,7 @@ from corelot.model.power_objects import (
 _PERCENT_OF_CPUS = {"performance": 40, "balance_performance": 60, "balance_power": 80}
 
 
-class Directory:
+class PowerObjectIndex:
     """Large clusters have objects for every node, so no node looks through them all."""
 
     def __init__(self, objects: PowerObjects) -> None:
@@ -39,15 +39,17 @@ class Directory:
         for uncore in objects.uncores:
             self._by_node[uncore.name].append(uncore)
 
-    def offer_of(self, node: Node) -> Offer:
+    def config_of(self, node: Node) -> NodeConfig:
         """Return a node's offer, with its objects and the profiles that it could need."""
         own = [*self._configs_of(node), *self._naming(node)]
-        bound = list(node.offer.power.by_pool.values())
+        bound = list(node.node_config.power.by_pool.values())
         for each in own:
             if isinstance(each, PowerWorkload):
                 bound += [each.profile, *(profile for _, profile in each.reserved)]
         profiles = [self._for_pools[name] for name in bound if name in self._for_pools]
-        return replace(node.offer, power_objects=PowerObjects.of([*self._for_all, *profiles, *own]))
+        return replace(
+            node.node_config, power_objects=PowerObjects.of([*self._for_all, *profiles, *own])
+        )
 
     def manages(self, node: Node) -> bool:
         """Whether pods can have profiles there. A config for other nodes changes nothing else."""
@@ -82,7 +84,7 @@ class Directory:
 
 
 def _labels(node: Node) -> dict[str, str]:
-    return {HOSTNAME_LABEL: node.name, **node.traits.labels}
+    return {HOSTNAME_LABEL: node.name, **node.attributes.labels}
 
 
 def _selects(selector: Iterable[tuple[str, str]], labels: Mapping[str, str]) -> bool:

@@ -5,57 +5,57 @@ from itertools import combinations
 
 from msgspec import Struct
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import offered
-from corelot.allocate.power.node_config import Fault, rules_of
-from corelot.allocate.power.precedence import Claim, claims_on, settle_policies
-from corelot.allocate.power.resolve_profile import Clock
+from corelot.allocate.power.node_config import PowerError, power_config_of
+from corelot.allocate.power.precedence import ProfileRequest, requests_on, resolve_policies
+from corelot.allocate.power.resolve_profile import PolicySettings
 from corelot.allocate.power.uncore import DieLimits
 from corelot.model.clocks import POWERSAVE, Scaling
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import Idle
+from corelot.model.power import IdleStates
 from corelot.model.power_objects import CStates
 from corelot.model.topology import Topology
 from corelot.model.workload import DEDICATED, SHARE
 
 
-class Part(Struct, frozen=True):
+class ProfiledCpus(Struct, frozen=True):
     """The CPUs of one pool that get one profile, or none."""
 
     pool: str
     profile: str
     cpus: CpuSet
-    clocks: tuple[tuple[CpuSet, Scaling, Clock], ...] = ()
+    clocks: tuple[tuple[CpuSet, Scaling, PolicySettings], ...] = ()
 
 
 class PowerPlan(Struct, frozen=True):
     """What it does not mention stays, or goes back to, how it was found."""
 
-    parts: tuple[Part, ...] = ()
-    idle: tuple[tuple[CpuSet, Idle], ...] = ()
+    parts: tuple[ProfiledCpus, ...] = ()
+    idle: tuple[tuple[CpuSet, IdleStates], ...] = ()
     uncore: DieLimits = ()
     warnings: tuple[str, ...] = ()
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[PowerError, ...] = ()
     """Impossible settings, which it leaves out. Input that has any is refused."""
 
 
 NO_PLAN = PowerPlan()
 
 
-def plan_power(ledger: Ledger, pools: Mapping[str, CpuSet]) -> PowerPlan:
-    if not ledger.profiled and not ledger.capacity.offer.sets_power:
+def plan_power(node_state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
+    if not node_state.profiled and not node_state.allocatable.node_config.sets_power:
         return NO_PLAN
-    return plan_in_full(ledger, pools)
+    return plan_in_full(node_state, pools)
 
 
-def plan_in_full(ledger: Ledger, pools: Mapping[str, CpuSet]) -> PowerPlan:
+def plan_in_full(node_state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
     """Like `plan_power`, but list the pools even if none has a profile."""
-    topology, rules = ledger.capacity.topology, rules_of(ledger.capacity)
-    claims = claims_on(ledger, pools, rules)
-    settled = settle_policies(claims, topology)
+    topology, rules = node_state.allocatable.topology, power_config_of(node_state.allocatable)
+    claims = requests_on(node_state, pools, rules)
+    settled = resolve_policies(claims, topology)
     parts = tuple(_part(claim, cpus) for claim, cpus in settled if cpus)
     idle = tuple(_idle(claims, rules.cstates, topology))
-    going_without = list(_going_without(ledger))
+    going_without = list(_going_without(node_state))
     warnings = [
         *rules.warnings,
         *(str(fault) for fault, is_fault in going_without if not is_fault),
@@ -69,15 +69,15 @@ def plan_in_full(ledger: Ledger, pools: Mapping[str, CpuSet]) -> PowerPlan:
     return PowerPlan(parts, idle, rules.uncore, tuple(dict.fromkeys(warnings)), faults)
 
 
-def _part(claim: Claim, cpus: CpuSet) -> Part:
+def _part(claim: ProfileRequest, cpus: CpuSet) -> ProfiledCpus:
     clocks = claim.resolved.clocks if claim.resolved else ()
     own = tuple((kind.cpus & cpus, kind, clock) for kind, clock in clocks if kind.cpus & cpus)
-    return Part(claim.pool, claim.profile, cpus, own)
+    return ProfiledCpus(claim.pool, claim.profile, cpus, own)
 
 
 def _idle(
-    claims: Sequence[Claim], cstates: CStates | None, topology: Topology
-) -> Iterator[tuple[CpuSet, Idle]]:
+    claims: Sequence[ProfileRequest], cstates: CStates | None, topology: Topology
+) -> Iterator[tuple[CpuSet, IdleStates]]:
     """A CPU's own entry replaces its pool's, and that replaces its profile's."""
     cstates, single = cstates or CStates(name=""), EMPTY
     for cpu, idle in cstates.by_cpu:
@@ -94,18 +94,18 @@ def _idle(
                 yield cpus, idle
 
 
-def _going_without(ledger: Ledger) -> Iterator[tuple[Fault, bool]]:
+def _going_without(node_state: NodeState) -> Iterator[tuple[PowerError, bool]]:
     """Yield the instances that lack their profile, and whether that profile is to blame."""
-    for name, grant in sorted(ledger.grants.items()) if ledger.profiled else ():
-        if profile := grant.request.power:
-            found = offered(ledger.capacity, profile)
-            if not grant.cpus <= found.able:
-                fault = Fault(name, f"it runs without the profile {profile}: {found.obstacle}")
+    for name, allocation in sorted(node_state.allocations.items()) if node_state.profiled else ():
+        if profile := allocation.request.power:
+            found = offered(node_state.allocatable, profile)
+            if not allocation.cpus <= found.able:
+                fault = PowerError(name, f"it runs without the profile {profile}: {found.obstacle}")
                 yield fault, found.impossible and not found.profile.optional
 
 
-def _overruled(settled: Sequence[tuple[Claim, CpuSet]]) -> Iterator[str]:
-    def words(claim: Claim) -> str:
+def _overruled(settled: Sequence[tuple[ProfileRequest, CpuSet]]) -> Iterator[str]:
+    def words(claim: ProfileRequest) -> str:
         return f"the profile {claim.profile}" if claim.profile else "no profile"
 
     for winner, won in settled:
@@ -117,7 +117,7 @@ def _overruled(settled: Sequence[tuple[Claim, CpuSet]]) -> Iterator[str]:
                 )
 
 
-def _mixed_cores(parts: Sequence[Part], topology: Topology) -> Iterator[str]:
+def _mixed_cores(parts: Sequence[ProfiledCpus], topology: Topology) -> Iterator[str]:
     for one, other in combinations([part for part in parts if part.clocks], 2):
         cores = topology.with_siblings(one.cpus) & topology.with_siblings(other.cpus)
         if cores and one.profile != other.profile:
@@ -128,7 +128,7 @@ def _mixed_cores(parts: Sequence[Part], topology: Topology) -> Iterator[str]:
             )
 
 
-def _held_at_minimum(parts: Sequence[Part]) -> Iterator[str]:
+def _held_at_minimum(parts: Sequence[ProfiledCpus]) -> Iterator[str]:
     for part in parts:
         for _, scaling, clock in part.clocks:
             generic = scaling.governors is not None and not scaling.active

@@ -6,10 +6,10 @@ from enum import IntEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import offered
-from corelot.allocate.power.node_config import Rules
-from corelot.allocate.power.resolve_profile import Resolved
+from corelot.allocate.power.node_config import NodePowerConfig
+from corelot.allocate.power.resolve_profile import ResolvedProfile
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.topology import Topology
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE
@@ -26,11 +26,11 @@ class Rank(IntEnum):
     UNCLAIMED = 5
 
 
-class Claim(Struct, frozen=True):
+class ProfileRequest(Struct, frozen=True):
     pool: str
     """`dedicated`, `share` for every shared pool, `reclaim`, `reserve`, or empty."""
     cpus: CpuSet
-    resolved: Resolved | None
+    resolved: ResolvedProfile | None
     rank: Rank
 
     @property
@@ -38,11 +38,13 @@ class Claim(Struct, frozen=True):
         return self.resolved.profile.name if self.resolved else ""
 
 
-def claims_on(ledger: Ledger, pools: Mapping[str, CpuSet], rules: Rules) -> list[Claim]:
+def requests_on(
+    node_state: NodeState, pools: Mapping[str, CpuSet], rules: NodePowerConfig
+) -> list[ProfileRequest]:
     """Return claims that cover each CPU once."""
-    found: dict[tuple[str, str], Claim] = {}
-    left = _reach(ledger.capacity.topology)
-    for claim in _in_order(ledger, pools, rules):
+    found: dict[tuple[str, str], ProfileRequest] = {}
+    left = _reach(node_state.allocatable.topology)
+    for claim in _in_order(node_state, pools, rules):
         if cpus := claim.cpus & left:
             earlier = found.get(key := (claim.pool, claim.profile))
             found[key] = replace(earlier or claim, cpus=cpus | (earlier.cpus if earlier else EMPTY))
@@ -50,32 +52,36 @@ def claims_on(ledger: Ledger, pools: Mapping[str, CpuSet], rules: Rules) -> list
     return list(found.values())
 
 
-def _in_order(ledger: Ledger, pools: Mapping[str, CpuSet], rules: Rules) -> Iterator[Claim]:
-    capacity = ledger.capacity
-    for _, grant in sorted(ledger.grants.items()) if ledger.profiled else ():
-        if grant.request.power and grant.cpus:
-            found = offered(capacity, grant.request.power)
-            yield Claim(DEDICATED, ledger.kept_for(grant) & found.able, found, Rank.DEDICATED)
+def _in_order(
+    node_state: NodeState, pools: Mapping[str, CpuSet], rules: NodePowerConfig
+) -> Iterator[ProfileRequest]:
+    allocatable = node_state.allocatable
+    for _, allocation in sorted(node_state.allocations.items()) if node_state.profiled else ():
+        if allocation.request.power and allocation.cpus:
+            found = offered(allocatable, allocation.request.power)
+            yield ProfileRequest(
+                DEDICATED, node_state.kept_for(allocation) & found.able, found, Rank.DEDICATED
+            )
     for cpus, pinned in rules.pinned:
-        yield Claim(DEDICATED, cpus, pinned, Rank.DEDICATED)
+        yield ProfileRequest(DEDICATED, cpus, pinned, Rank.DEDICATED)
     if own := rules.pools.get(RESERVE):
-        yield Claim(RESERVE, capacity.reserved, own, Rank.RESERVED)
+        yield ProfileRequest(RESERVE, allocatable.reserved, own, Rank.RESERVED)
     for cpus, own in rules.reserved:
-        yield Claim(RESERVE, cpus, own, Rank.RESERVED if own else Rank.UNCLAIMED)
+        yield ProfileRequest(RESERVE, cpus, own, Rank.RESERVED if own else Rank.UNCLAIMED)
     shared = CpuSet.union(cpus for pool, cpus in pools.items() if pool not in (RESERVE, RECLAIM))
     # A sibling that is in no pool still has a say in its core's clock.
-    shared |= (capacity.topology.with_siblings(shared) & ledger.open) - pools[RECLAIM]
+    shared |= (allocatable.topology.with_siblings(shared) & node_state.unallocated) - pools[RECLAIM]
     if own := rules.pools.get(RECLAIM):
-        alone = (pools[RECLAIM] & ledger.open) - shared
-        yield Claim(RECLAIM, alone, own, Rank.RECLAIMED)
+        alone = (pools[RECLAIM] & node_state.unallocated) - shared
+        yield ProfileRequest(RECLAIM, alone, own, Rank.RECLAIMED)
     if rules.everywhere:
-        yield Claim(SHARE, capacity.topology.cpus, rules.everywhere, Rank.SHARED)
-    dedicated = (capacity.eligible - ledger.open) | ledger.held_isolated
-    yield Claim(DEDICATED, dedicated, None, Rank.PLAIN_DEDICATED)
-    yield Claim(SHARE, shared, rules.pools.get(SHARE), Rank.SHARED)
-    yield Claim(RECLAIM, pools[RECLAIM], None, Rank.UNCLAIMED)
-    yield Claim(RESERVE, capacity.reserved, None, Rank.UNCLAIMED)
-    yield Claim("", _reach(capacity.topology), None, Rank.UNCLAIMED)
+        yield ProfileRequest(SHARE, allocatable.topology.cpus, rules.everywhere, Rank.SHARED)
+    dedicated = (allocatable.eligible - node_state.unallocated) | node_state.held_isolated
+    yield ProfileRequest(DEDICATED, dedicated, None, Rank.PLAIN_DEDICATED)
+    yield ProfileRequest(SHARE, shared, rules.pools.get(SHARE), Rank.SHARED)
+    yield ProfileRequest(RECLAIM, pools[RECLAIM], None, Rank.UNCLAIMED)
+    yield ProfileRequest(RESERVE, allocatable.reserved, None, Rank.UNCLAIMED)
+    yield ProfileRequest("", _reach(allocatable.topology), None, Rank.UNCLAIMED)
 
 
 def _reach(topology: Topology) -> CpuSet:
@@ -84,7 +90,9 @@ def _reach(topology: Topology) -> CpuSet:
     return topology.cpus | CpuSet.union(policies)
 
 
-def settle_policies(claims: list[Claim], topology: Topology) -> list[tuple[Claim, CpuSet]]:
+def resolve_policies(
+    claims: list[ProfileRequest], topology: Topology
+) -> list[tuple[ProfileRequest, CpuSet]]:
     """Return each claim with the CPUs whose clock it sets: a policy goes whole to its strongest."""
     won = [claim.cpus for claim in claims]
     for policy in topology.controls.shared_policies:
@@ -96,7 +104,7 @@ def settle_policies(claims: list[Claim], topology: Topology) -> list[tuple[Claim
     return list(zip(claims, won, strict=True))
 
 
-def _strength(claim: Claim, policy: CpuSet) -> tuple[int, int, int, str]:
+def _strength(claim: ProfileRequest, policy: CpuSet) -> tuple[int, int, int, str]:
     """The lowest wins: by rank, and then the faster."""
     clocks = claim.resolved.clocks if claim.resolved else ()
     clock = next((clock for scaling, clock in clocks if scaling.cpus & policy), None)

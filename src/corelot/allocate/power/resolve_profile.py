@@ -23,7 +23,7 @@ READ_ONLY = "the agent may not write the machine's power settings; run it as roo
 _LOADABLE_GOVERNORS = (POWERSAVE, "ondemand", "conservative", "userspace")
 
 
-class Clock(Struct, frozen=True):
+class PolicySettings(Struct, frozen=True):
     """What a policy is set to. A limit is None where the hardware's range is not known."""
 
     min: int | None
@@ -32,10 +32,10 @@ class Clock(Struct, frozen=True):
     epp: str = ""
 
 
-class Resolved(Struct, frozen=True):
+class ResolvedProfile(Struct, frozen=True):
     profile: PowerProfile
     able: CpuSet
-    clocks: tuple[tuple[Scaling, Clock], ...] = ()
+    clocks: tuple[tuple[Scaling, PolicySettings], ...] = ()
     obstacle: str = ""
     """Why the other CPUs cannot have it."""
 
@@ -45,27 +45,29 @@ class Resolved(Struct, frozen=True):
         return self.obstacle not in ("", NO_CPUFREQ, READ_ONLY)
 
 
-def resolve(profile: PowerProfile, topology: Topology) -> Resolved:
+def resolve(profile: PowerProfile, topology: Topology) -> ResolvedProfile:
     return _resolve(profile, topology.controls, topology.cpus)
 
 
 @lru_cache(maxsize=4096)  # A fleet has many machines, and few models.
-def _resolve(profile: PowerProfile, controls: Clocks, cpus: CpuSet) -> Resolved:
+def _resolve(profile: PowerProfile, controls: Clocks, cpus: CpuSet) -> ResolvedProfile:
     if profile.sets_clock and not controls.scalings:
-        return Resolved(profile, EMPTY, obstacle=NO_CPUFREQ)
+        return ResolvedProfile(profile, EMPTY, obstacle=NO_CPUFREQ)
     if not controls.writable:
-        return Resolved(profile, EMPTY, obstacle=READ_ONLY)
+        return ResolvedProfile(profile, EMPTY, obstacle=READ_ONLY)
     obstacle = unknown_idle_state(controls, [name for name, _ in profile.idle.states])
     if obstacle := obstacle or out_of_range(profile.min, profile.max, controls.khz):
-        return Resolved(profile, EMPTY, obstacle=obstacle)
+        return ResolvedProfile(profile, EMPTY, obstacle=obstacle)
     if not profile.sets_clock:
-        return Resolved(profile, cpus)
+        return ResolvedProfile(profile, cpus)
     answers = [(scaling, _clock(profile, scaling)) for scaling in controls.scalings]
-    clocks = tuple((scaling, clock) for scaling, clock in answers if isinstance(clock, Clock))
+    clocks = tuple(
+        (scaling, clock) for scaling, clock in answers if isinstance(clock, PolicySettings)
+    )
     able = CpuSet.union(scaling.cpus for scaling, _ in clocks) & cpus
     obstacles = [answer for _, answer in answers if isinstance(answer, str)]
     obstacles += [NO_CPUFREQ] * (able != cpus)
-    return Resolved(profile, able, clocks, obstacles[0] if obstacles else "")
+    return ResolvedProfile(profile, able, clocks, obstacles[0] if obstacles else "")
 
 
 def out_of_range(low: Speed | None, high: Speed | None, hardware: tuple[int, int] | None) -> str:
@@ -86,7 +88,7 @@ def unknown_idle_state(controls: Clocks, names: list[str]) -> str:
     return f"the machine has no idle state {absent[0]}, only {', '.join(known)}" if absent else ""
 
 
-def _clock(profile: PowerProfile, scaling: Scaling) -> Clock | str:
+def _clock(profile: PowerProfile, scaling: Scaling) -> PolicySettings | str:
     # As in Intel's Power Manager, hardware without a preference just goes without.
     epp = "" if scaling.preferences == () else profile.epp
     governor = profile.governor
@@ -101,9 +103,9 @@ def _clock(profile: PowerProfile, scaling: Scaling) -> Clock | str:
         return f"the machine has no preference {epp}, only {', '.join(scaling.preferences)}"
     if scaling.khz is None:
         low, high = (each.khz or None if each else None for each in (profile.min, profile.max))
-        return Clock(low, high, governor, epp)
+        return PolicySettings(low, high, governor, epp)
     limits = _limits(profile, scaling.cpus, scaling.khz)
-    return limits if isinstance(limits, str) else Clock(*limits, governor, epp)
+    return limits if isinstance(limits, str) else PolicySettings(*limits, governor, epp)
 
 
 def _takes(scaling: Scaling, epp: str) -> bool:

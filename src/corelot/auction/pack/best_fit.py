@@ -5,15 +5,15 @@ from operator import mul
 
 import numpy as np
 
-from corelot.allocate.node_state import Grant
+from corelot.allocate.node_state import Allocation
 from corelot.auction.filters import fit
-from corelot.auction.pack.vectors import Scale
-from corelot.auction.pod_filters import Ban
+from corelot.auction.pack.vectors import ResourceVectors
+from corelot.auction.pod_filters import FilterResult
 from corelot.auction.prefilter import Floats
-from corelot.auction.snapshot import Fleet
+from corelot.auction.snapshot import ClusterSnapshot
 from corelot.auction.spread.score import ranks
-from corelot.auction.types import Bidder, Item
-from corelot.model.node_constraints import Needs
+from corelot.auction.types import NodeInfo, PendingInstance
+from corelot.model.node_constraints import NodeConstraints
 from corelot.model.refusal import Refusal
 from corelot.model.workload import NumaPolicy, Qos, Request
 
@@ -22,74 +22,91 @@ _ACROSS_CELLS = 1e5
 _EMPTY = 1e6
 
 
-def opening_order(bidders: Sequence[Bidder], scale: Scale) -> list[int]:
+def opening_order(node_infos: Sequence[NodeInfo], scale: ResourceVectors) -> list[int]:
     """Return the nodes in use, then the others, largest first. Equals take turns by zone."""
-    in_use_first = sorted(range(len(bidders)), key=lambda node: not bidders[node].ledger.grants)
-    turns = dict(zip(in_use_first, ranks([bidders[node] for node in in_use_first]), strict=True))
-    bulks = scale.bulk([scale.room(bidder.ledger) for bidder in bidders]).tolist()
-    return sorted(turns, key=lambda n: (not bidders[n].ledger.grants, -bulks[n], turns[n]))
+    in_use_first = sorted(
+        range(len(node_infos)), key=lambda node: not node_infos[node].node_state.allocations
+    )
+    turns = dict(zip(in_use_first, ranks([node_infos[node] for node in in_use_first]), strict=True))
+    bulks = scale.bulk([scale.room(node_info.node_state) for node_info in node_infos]).tolist()
+    return sorted(
+        turns, key=lambda n: (not node_infos[n].node_state.allocations, -bulks[n], turns[n])
+    )
 
 
 class BestFit:
-    def __init__(self, bidders: Sequence[Bidder], scale: Scale) -> None:
-        self.fleet, self.scale = Fleet(bidders), scale
-        self.ledgers = self.fleet.ledgers
-        self.opening_order = opening_order(bidders, scale)
+    def __init__(self, node_infos: Sequence[NodeInfo], scale: ResourceVectors) -> None:
+        self.snapshot, self.scale = ClusterSnapshot(node_infos), scale
+        self.node_states = self.snapshot.node_states
+        self.opening_order = opening_order(node_infos, scale)
         self._turns: list[int] = np.argsort(self.opening_order).tolist()
         self._weights: list[float] = scale.weights.tolist()
         self._cell_weights = [self._weights[axis] for axis in scale.cell_axes]
-        nodes, cells = len(bidders), max(len(ledger.cells) for ledger in self.ledgers)
+        nodes, cells = (
+            len(node_infos),
+            max(len(node_state.numa_free) for node_state in self.node_states),
+        )
         # Nodes last, so that each comparison runs over contiguous memory.
         self._rooms, self._slack = np.empty((len(self._weights), nodes)), np.empty(nodes)
         self._cell_rooms = np.empty((len(scale.cell_axes), cells, nodes))
         self._cell_slack = np.zeros((cells, nodes))
         self._stale = set(range(nodes))
-        self._earmarked: dict[str, tuple[int, Grant]] = {}
+        self._earmarked: dict[str, tuple[int, Allocation]] = {}
 
-    def earmark(self, item: Item, node: int) -> bool:
+    def earmark(self, item: PendingInstance, node: int) -> bool:
         """Have the very next `find` choose this node, and tell whether it takes the item."""
-        grant = fit(self.ledgers[node], item.workload.request)
-        if isinstance(grant, Refusal):
+        allocation = fit(self.node_states[node], item.workload.request)
+        if isinstance(allocation, Refusal):
             return False
-        self._earmarked[item.name] = node, grant
+        self._earmarked[item.name] = node, allocation
         return True
 
-    def find(self, item: Item, bans: Sequence[Ban] = ()) -> tuple[int, Grant] | Refusal:
+    def find(
+        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+    ) -> tuple[int, Allocation] | Refusal:
         if earmarked := self._earmarked.pop(item.name, None):
             return earmarked
-        needs, request, fleet = item.workload.needs, item.workload.request, self.fleet
-        known = fleet.known_refusal(needs, request)
-        return known or self.search(needs, request, bans) or fleet.refuse(needs, request, bans)
+        constraints, request, snapshot = (
+            item.workload.constraints,
+            item.workload.request,
+            self.snapshot,
+        )
+        known = snapshot.known_refusal(constraints, request)
+        return (
+            known
+            or self.search(constraints, request, bans)
+            or snapshot.refuse(constraints, request, bans)
+        )
 
-    def give(self, item: Item, node: int, grant: Grant) -> None:
-        self.fleet.give(item, node, grant)
+    def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
+        self.snapshot.give(item, node, allocation)
         self._stale.add(node)
 
-    def take_back(self, item: Item, node: int) -> None:
-        self.fleet.take_back(item, node)
+    def take_back(self, item: PendingInstance, node: int) -> None:
+        self.snapshot.take_back(item, node)
         self._stale.add(node)
 
     def search(
-        self, needs: Needs, request: Request, bans: Sequence[Ban] = ()
-    ) -> tuple[int, Grant] | None:
-        if needs.unsupported:
+        self, constraints: NodeConstraints, request: Request, bans: Sequence[FilterResult] = ()
+    ) -> tuple[int, Allocation] | None:
+        if constraints.unsupported:
             return None
-        scores, refused = self._scores(needs, request), False
+        scores, refused = self._scores(constraints, request), False
         for ban in bans:
             scores[~ban.allowed] = np.inf
         while scores[node := int(scores.argmin())] < np.inf:
-            grant = fit(self.ledgers[node], request)
-            if not isinstance(grant, Refusal):
-                return node, grant
-            self.fleet.rule_out(scores, node, request, again=refused)
+            allocation = fit(self.node_states[node], request)
+            if not isinstance(allocation, Refusal):
+                return node, allocation
+            self.snapshot.rule_out(scores, node, request, again=refused)
             refused = True
         return None
 
-    def _scores(self, needs: Needs, request: Request) -> Floats:
+    def _scores(self, constraints: NodeConstraints, request: Request) -> Floats:
         while self._stale:
             self._measure(self._stale.pop())
         size = self.scale.size(request)
-        fits = self.fleet.matcher.allowed(needs).copy()
+        fits = self.snapshot.matcher.allowed(constraints).copy()
         for rooms, amount in zip(self._rooms, size, strict=True):
             if amount:
                 fits &= rooms >= amount
@@ -106,13 +123,13 @@ class BestFit:
         return scores
 
     def _measure(self, node: int) -> None:
-        ledger = self.ledgers[node]
-        self._rooms[:, node] = room = self.scale.room(ledger)
-        if not ledger.grants:
+        node_state = self.node_states[node]
+        self._rooms[:, node] = room = self.scale.room(node_state)
+        if not node_state.allocations:
             self._slack[node] = _EMPTY + self._turns[node]
             return
         self._slack[node] = sum(map(mul, room, self._weights))
         self._cell_rooms[:, :, node] = -1
-        for cell, room in enumerate(self.scale.cell_rooms(ledger)):
+        for cell, room in enumerate(self.scale.cell_rooms(node_state)):
             self._cell_rooms[:, cell, node] = room
             self._cell_slack[cell, node] = sum(map(mul, room, self._cell_weights))

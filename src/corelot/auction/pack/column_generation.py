@@ -11,7 +11,7 @@ import numpy as np
 
 from corelot.auction.pack.knapsack import Counts
 from corelot.auction.pack.patterns import Pattern, Shapes, Space, first_choice, good_patterns
-from corelot.auction.pack.simplex import TOLERANCE, Programme
+from corelot.auction.pack.simplex import TOLERANCE, LinearProgramme
 from corelot.auction.prefilter import Floats
 
 MOST_SHAPES, MOST_KINDS = 200, 48  # Each is a row of a dense programme.
@@ -67,18 +67,18 @@ def _solve(
 ) -> Floats:
     """Add to the known cuts, and return how often each is wanted."""
     targets = np.concatenate([stock, supply]).astype(np.float64)
-    programme = Programme(targets, np.repeat([_UNPLACED, 0], [len(stock), len(supply)]))
+    programme = LinearProgramme(targets, np.repeat([_UNPLACED, 0], [len(stock), len(supply)]))
     surplus = -np.eye(len(stock), len(targets))
     programme.add(surplus, np.zeros(len(stock)))
     first, units = len(programme.costs), np.eye(len(supply))
 
-    def offer(new: Sequence[Cut]) -> None:
+    def node_config(new: Sequence[Cut]) -> None:
         if new:
             columns = [np.concatenate([pattern.sum(axis=0), units[kind]]) for kind, pattern in new]
             programme.add(np.array(columns), np.ones(len(new)))
             programme.solve()
 
-    offer(known)
+    node_config(known)
     while effort > 0:
         prices, rents = np.split(programme.duals, [len(stock)])
         priced = shapes._replace(prices=prices)
@@ -94,7 +94,7 @@ def _solve(
         if not better:
             break
         known += better.values()
-        offer(list(better.values()))
+        node_config(list(better.values()))
     return programme.solution[first:]
 
 

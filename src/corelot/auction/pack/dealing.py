@@ -8,30 +8,36 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from corelot.auction.types import Bidder, Item, Result
+from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance
 
 
-def deal(result: Result, items: Mapping[str, Item], bidders: Sequence[Bidder]) -> Result:
-    zones = {bidder.name: bidder.traits.zone for bidder in bidders}
+def rebalance_zones(
+    result: AuctionResult, items: Mapping[str, PendingInstance], node_infos: Sequence[NodeInfo]
+) -> AuctionResult:
+    zones = {node_info.name: node_info.attributes.zone for node_info in node_infos}
     equals: defaultdict[Hashable, list[str]] = defaultdict(list)
-    for name in result.awards:
+    for name in result.assignments:
         workload = items[name].workload
-        equals[workload.needs, workload.request, workload.priority].append(name)
+        equals[workload.constraints, workload.request, workload.priority].append(name)
     heirs: dict[str, str] = {}
     for names in equals.values():
         if 1 < len({items[name].workload.name for name in names}) < len(names):
-            places = _interleaved(names, lambda name: result.awards[name].node)
-            places = _interleaved(places, lambda name: zones[result.awards[name].node])
+            places = _interleaved(names, lambda name: result.assignments[name].node)
+            places = _interleaved(places, lambda name: zones[result.assignments[name].node])
             by_workload = sorted(names, key=lambda name: items[name].workload.name)
             heirs.update(zip(places, by_workload, strict=True))
     if not heirs:
         return result
-    ledgers = {
-        node: replace(ledger, grants={heirs.get(n, n): g for n, g in ledger.grants.items()})
-        for node, ledger in result.ledgers.items()
+    node_states = {
+        node: replace(
+            node_state, allocations={heirs.get(n, n): g for n, g in node_state.allocations.items()}
+        )
+        for node, node_state in result.node_states.items()
     }
-    awards = {heirs.get(name, name): award for name, award in result.awards.items()}
-    return Result(awards, result.refusals, ledgers)
+    assignments = {
+        heirs.get(name, name): assignment for name, assignment in result.assignments.items()
+    }
+    return AuctionResult(assignments, result.refusals, node_states)
 
 
 def _interleaved(names: Sequence[str], group_of: Callable[[str], str]) -> list[str]:

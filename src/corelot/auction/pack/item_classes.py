@@ -11,87 +11,93 @@ from corelot.auction.pack.best_fit import BestFit
 from corelot.auction.pack.column_generation import MOST_SHAPES
 from corelot.auction.pack.patterns import Shapes
 from corelot.auction.pack.rounding import near_equals
-from corelot.auction.pack.vectors import CPU, Scale
-from corelot.auction.types import Item
-from corelot.model.node_constraints import Needs
+from corelot.auction.pack.vectors import CPU, ResourceVectors
+from corelot.auction.types import PendingInstance
+from corelot.model.node_constraints import NodeConstraints
 from corelot.model.quantity import MILLI
 from corelot.model.workload import NumaPolicy, Qos, Request
 
-_MOST_NEEDS = 256
+_MOST_CONSTRAINTS = 256
 _LARGE_FIRST = 1.2  # Prices grow faster than bulk, so small pieces are saved for the gaps.
 
 
-class Catalogue(NamedTuple):
+class ItemClasses(NamedTuple):
     """Shapes, dearest first."""
 
     shapes: Shapes
-    items: list[list[Item]]
+    items: list[list[PendingInstance]]
     allowed: Mask
     """For each of the distinct needs, the nodes that meet them."""
 
 
-def divide(items: Sequence[Item], market: BestFit) -> tuple[list[Item], list[Item]]:
+def divide(
+    items: Sequence[PendingInstance], strategy: BestFit
+) -> tuple[list[PendingInstance], list[PendingInstance]]:
     """Return the items that patterns cannot describe, and the others.
 
     The first take whole or several NUMA nodes, have rare needs among very many, name a power
     profile or a site, which a node with room may yet lack, or need a shared CPU beside their own.
     """
-    needs = Counter(item.workload.needs for item in items)
-    common = {each for each, _ in needs.most_common(_MOST_NEEDS)}
-    scale, ledgers = market.scale, market.ledgers
-    cells = [room for ledger in ledgers for room in scale.cell_rooms(ledger)]
+    constraints = Counter(item.workload.constraints for item in items)
+    common = {each for each, _ in constraints.most_common(_MOST_CONSTRAINTS)}
+    scale, node_states = strategy.scale, strategy.node_states
+    cells = [room for node_state in node_states for room in scale.cell_rooms(node_state)]
     largest = [max(rooms) for rooms in zip(*cells, strict=True)] or [-1] * len(scale.cell_axes)
 
     def is_regular(request: Request) -> bool:
-        if request.power or request.emulator or request.site:
+        if request.power or request.pins_vcpus or request.explicit:
             return False
         if request.numa is not NumaPolicy.BIND:
             return request.numa is NumaPolicy.ANY
         size = scale.size(request)
         return all(size[axis] <= most for axis, most in zip(scale.cell_axes, largest, strict=True))
 
-    parts: tuple[list[Item], list[Item]] = [], []
+    parts: tuple[list[PendingInstance], list[PendingInstance]] = [], []
     for item in items:
-        parts[item.workload.needs in common and is_regular(item.workload.request)].append(item)
+        parts[item.workload.constraints in common and is_regular(item.workload.request)].append(
+            item
+        )
     return parts
 
 
-def catalogue(items: Sequence[Item], market: BestFit) -> Catalogue:
-    equals: defaultdict[tuple[Needs, Request], list[Item]] = defaultdict(list)
+def classify(items: Sequence[PendingInstance], strategy: BestFit) -> ItemClasses:
+    equals: defaultdict[tuple[NodeConstraints, Request], list[PendingInstance]] = defaultdict(list)
     for item in items:
-        equals[item.workload.needs, item.workload.request].append(item)
-    needs = {each: n for n, each in enumerate(dict.fromkeys(each for each, _ in equals))}
-    allowed = np.array([market.fleet.matcher.allowed(each) for each in needs])
-    threads = max(ledger.capacity.topology.threads_per_core for ledger in market.ledgers)
-    sizes = np.array([_size(request, market.scale, threads) for _, request in equals], np.float64)
-    kinds = np.array([needs[each] for each, _ in equals])
+        equals[item.workload.constraints, item.workload.request].append(item)
+    constraints = {each: n for n, each in enumerate(dict.fromkeys(each for each, _ in equals))}
+    allowed = np.array([strategy.snapshot.matcher.allowed(each) for each in constraints])
+    threads = max(
+        node_state.allocatable.topology.threads_per_core for node_state in strategy.node_states
+    )
+    sizes = np.array([_size(request, strategy.scale, threads) for _, request in equals], np.float64)
+    kinds = np.array([constraints[each] for each, _ in equals])
     # Work that few nodes welcome must win those nodes from work that can go anywhere.
-    choosiness = len(market.ledgers) / np.maximum(allowed.sum(axis=1), 1)
+    choosiness = len(strategy.node_states) / np.maximum(allowed.sum(axis=1), 1)
     shapes = Shapes(
         sizes=sizes,
         bound=np.array([request.numa is NumaPolicy.BIND for _, request in equals]),
-        needs=kinds,
-        prices=market.scale.bulk(sizes) ** _LARGE_FIRST * choosiness[kinds],
+        constraints=kinds,
+        prices=strategy.scale.bulk(sizes) ** _LARGE_FIRST * choosiness[kinds],
     )
     # Equal prices go by size, so that the order of submission does not matter.
     order = np.lexsort((shapes.bound, *sizes.T, -shapes.prices))
     queues = list(equals.values())
-    return _coarsened(Catalogue(shapes.only(order), [queues[shape] for shape in order], allowed))
+    return _coarsened(ItemClasses(shapes.only(order), [queues[shape] for shape in order], allowed))
 
 
-def _coarsened(exact: Catalogue) -> Catalogue:
+def _coarsened(exact: ItemClasses) -> ItemClasses:
     """Merge shapes that are nearly equal, if that leaves few enough to plan all at once."""
     shapes = exact.shapes
-    tags = list(zip(shapes.bound.tolist(), shapes.needs.tolist(), strict=True))
+    tags = list(zip(shapes.bound.tolist(), shapes.constraints.tolist(), strict=True))
     if (groups := near_equals(shapes.sizes, tags, MOST_SHAPES)) is None:
         return exact
     dearest = shapes.only(np.array([group[0] for group in groups]))
     largest = np.array([shapes.sizes[group].max(axis=0) for group in groups])
     items = [[item for shape in group for item in exact.items[shape]] for group in groups]
-    return Catalogue(dearest._replace(sizes=largest), items, exact.allowed)
+    return ItemClasses(dearest._replace(sizes=largest), items, exact.allowed)
 
 
-def _size(request: Request, scale: Scale, threads: int) -> list[int]:
+def _size(request: Request, scale: ResourceVectors, threads: int) -> list[int]:
     size = scale.size(request)
     if request.whole_cores:
         size[CPU] += -size[CPU] % (threads * MILLI)

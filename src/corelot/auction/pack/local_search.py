@@ -6,14 +6,14 @@ from itertools import chain, islice
 
 import numpy as np
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.auction.filter_masks import Mask
 from corelot.auction.filters import fit
-from corelot.auction.pack.rebalance import Crowding, is_replica
-from corelot.auction.pack.vectors import Scale
+from corelot.auction.pack.rebalance import ReplicaCounts, is_replica
+from corelot.auction.pack.vectors import ResourceVectors
 from corelot.auction.prefilter import Floats
-from corelot.auction.snapshot import Fleet
-from corelot.auction.types import Award, Bidder, Item, Result
+from corelot.auction.snapshot import ClusterSnapshot
+from corelot.auction.types import Assignment, AuctionResult, NodeInfo, PendingInstance
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import Qos
 
@@ -21,65 +21,77 @@ _EFFORT = 60_000  # In admissions, or steps that cost about as much.
 _NODES_A_STEP, _ITEMS_A_STEP = 512, 8
 _NODES_TRIED, _SWAPS_TRIED = 6, 2
 
-Trade = dict[int, list[Item]]
+Swap = dict[int, list[PendingInstance]]
 """What some nodes would hold afterwards, in the order of admission."""
 
 
-def trade(
-    result: Result, items: Mapping[str, Item], bidders: Sequence[Bidder], scale: Scale
-) -> Result:
-    placed = [items[name] for name in result.awards if is_replica(items[name])]
+def swap_replicas(
+    result: AuctionResult,
+    items: Mapping[str, PendingInstance],
+    node_infos: Sequence[NodeInfo],
+    scale: ResourceVectors,
+) -> AuctionResult:
+    placed = [items[name] for name in result.assignments if is_replica(items[name])]
     replicas = Counter(item.workload.name for item in placed)
-    for bidder in bidders:
-        replicas.update(bidder.instances)
+    for node_info in node_infos:
+        replicas.update(node_info.instances)
     restless = [item for item in placed if replicas[item.workload.name] > 1]
     if not restless:
         return result
     # The fewer replicas a service has, the more of it one failure takes.
     restless.sort(key=lambda item: replicas[item.workload.name])
-    floor = _Floor(result, items, bidders, scale)
+    floor = _Search(result, items, node_infos, scale)
     while sum(floor.rehouse(item) for item in restless):
         pass
-    return Result(floor.awards(), result.refusals, floor.ledgers())
+    return AuctionResult(floor.assignments(), result.refusals, floor.node_states())
 
 
-class _Floor:
+class _Search:
     def __init__(
-        self, result: Result, items: Mapping[str, Item], bidders: Sequence[Bidder], scale: Scale
+        self,
+        result: AuctionResult,
+        items: Mapping[str, PendingInstance],
+        node_infos: Sequence[NodeInfo],
+        scale: ResourceVectors,
     ) -> None:
-        self._bidders, self._scale, self._effort = bidders, scale, _EFFORT
-        untouched = Fleet(bidders)
+        self._node_infos, self._scale, self._effort = node_infos, scale, _EFFORT
+        untouched = ClusterSnapshot(node_infos)
         self._matcher, self._tradable = untouched.matcher, ~_contested(untouched, result, items)
-        self._ledgers = [result.ledgers[bidder.name] for bidder in bidders]
-        self._rooms = np.array([scale.room(each) for each in self._ledgers], dtype=np.float64)
-        self._in_use = np.array([bool(ledger.grants) for ledger in self._ledgers])
-        self._crowding = Crowding(bidders)
-        self._held: list[list[Item]] = [[] for _ in bidders]
-        positions = {bidder.name: node for node, bidder in enumerate(bidders)}
-        for name, award in result.awards.items():
-            self._held[positions[award.node]].append(items[name])
-            self._crowding.put(items[name], positions[award.node])
+        self._node_states = [result.node_states[node_info.name] for node_info in node_infos]
+        self._rooms = np.array([scale.room(each) for each in self._node_states], dtype=np.float64)
+        self._in_use = np.array([bool(node_state.allocations) for node_state in self._node_states])
+        self._crowding = ReplicaCounts(node_infos)
+        self._held: list[list[PendingInstance]] = [[] for _ in node_infos]
+        positions = {node_info.name: node for node, node_info in enumerate(node_infos)}
+        for name, assignment in result.assignments.items():
+            self._held[positions[assignment.node]].append(items[name])
+            self._crowding.put(items[name], positions[assignment.node])
 
-    def awards(self) -> dict[str, Award]:
+    def assignments(self) -> dict[str, Assignment]:
         return {
-            item.name: Award(bidder.name, ledger.grants[item.name])
-            for bidder, ledger, held in zip(self._bidders, self._ledgers, self._held, strict=True)
+            item.name: Assignment(node_info.name, node_state.allocations[item.name])
+            for node_info, node_state, held in zip(
+                self._node_infos, self._node_states, self._held, strict=True
+            )
             for item in held
         }
 
-    def ledgers(self) -> dict[str, Ledger]:
-        return {b.name: ledger for b, ledger in zip(self._bidders, self._ledgers, strict=True)}
+    def node_states(self) -> dict[str, NodeState]:
+        return {
+            b.name: node_state
+            for b, node_state in zip(self._node_infos, self._node_states, strict=True)
+        }
 
-    def rehouse(self, item: Item) -> bool:
+    def rehouse(self, item: PendingInstance) -> bool:
         """Try for one trade that leaves replicas less crowded in all; tell whether it was made."""
         here = self._crowding.node_of[item.name]
         if self._effort <= 0 or not self._tradable[here] or not self._crowding.rivals(item, here):
             return False
-        self._effort -= 1 + len(self._bidders) // _NODES_A_STEP
+        self._effort -= 1 + len(self._node_infos) // _NODES_A_STEP
         trades = chain(self._moves_and_swaps(item, here), self._changes_of_machine(item, here))
         return any(map(self._make, trades))
 
-    def _moves_and_swaps(self, item: Item, here: int) -> Iterator[Trade]:
+    def _moves_and_swaps(self, item: PendingInstance, here: int) -> Iterator[Swap]:
         rivals, held = self._crowding.rivals_everywhere(item), self._held
         better = np.flatnonzero(self._in_use & self._allowed(item) & (rivals < rivals[here]))
         # Equally good nodes are tried from a new start each time, so all get their turn.
@@ -96,7 +108,7 @@ class _Floor:
                     here: [other if each is item else each for each in held[here]],
                 }
 
-    def _partners(self, item: Item, here: int, there: int) -> Iterator[Item]:
+    def _partners(self, item: PendingInstance, here: int, there: int) -> Iterator[PendingInstance]:
         """Yield what could change places with the item, and would lose less than that gains."""
         others = [each for each in self._held[there] if each.workload.name != item.workload.name]
         self._effort -= 1 + len(others) // _ITEMS_A_STEP
@@ -111,10 +123,10 @@ class _Floor:
             if rivals(other, here) - rivals(other, there) < gain and self._allowed(other)[here]:
                 yield other
 
-    def _changes_of_machine(self, item: Item, here: int) -> Iterator[Trade]:
+    def _changes_of_machine(self, item: PendingInstance, here: int) -> Iterator[Swap]:
         """Yield moves of all that a newly opened node holds to an empty one in another zone."""
         candidates, held = ~self._in_use & self._allowed(item), self._held[here]
-        if self._bidders[here].ledger.grants or not candidates.any():
+        if self._node_infos[here].node_state.allocations or not candidates.any():
             return
         self._effort -= len(held)
         for other in held:
@@ -125,47 +137,52 @@ class _Floor:
         for there in better[(-gains[better]).argsort(kind="stable")][:_NODES_TRIED].tolist():
             yield {there: held, here: []}
 
-    def _make(self, offered: Trade) -> bool:
+    def _make(self, offered: Swap) -> bool:
         after = []
         for node, held in offered.items():
             in_order = sorted(held, key=lambda item: item.workload.request.qos is Qos.RECLAIMED)
-            if (ledger := self._admitting(node, in_order)) is None:
+            if (node_state := self._admitting(node, in_order)) is None:
                 return False
-            after.append((node, in_order, ledger))
-        for node, held, ledger in after:
-            self._held[node], self._ledgers[node] = held, ledger
-            self._rooms[node], self._in_use[node] = self._scale.room(ledger), bool(ledger.grants)
+            after.append((node, in_order, node_state))
+        for node, held, node_state in after:
+            self._held[node], self._node_states[node] = held, node_state
+            self._rooms[node], self._in_use[node] = (
+                self._scale.room(node_state),
+                bool(node_state.allocations),
+            )
             for item in held:
                 self._crowding.put(item, node)
         return True
 
-    def _admitting(self, node: int, held: Sequence[Item]) -> Ledger | None:
+    def _admitting(self, node: int, held: Sequence[PendingInstance]) -> NodeState | None:
         """Admit a node's awards again from the start, since one change can alter all later CPUs."""
-        ledger = self._bidders[node].ledger
+        node_state = self._node_infos[node].node_state
         for item in held:
             self._effort -= 1
-            grant = fit(ledger, item.workload.request)
-            if isinstance(grant, Refusal):
+            allocation = fit(node_state, item.workload.request)
+            if isinstance(allocation, Refusal):
                 return None
-            ledger = ledger.with_grant(item.name, grant)
-        return ledger
+            node_state = node_state.with_allocation(item.name, allocation)
+        return node_state
 
-    def _allowed(self, item: Item) -> Mask:
-        allowed: Mask = self._tradable & self._matcher.allowed(item.workload.needs)
+    def _allowed(self, item: PendingInstance) -> Mask:
+        allowed: Mask = self._tradable & self._matcher.allowed(item.workload.constraints)
         return allowed
 
-    def _sizes(self, items: Sequence[Item]) -> Floats:
+    def _sizes(self, items: Sequence[PendingInstance]) -> Floats:
         return np.array([self._scale.size(item.workload.request) for item in items], np.float64)
 
 
-def _contested(untouched: Fleet, result: Result, items: Mapping[str, Item]) -> Mask:
+def _contested(
+    untouched: ClusterSnapshot, result: AuctionResult, items: Mapping[str, PendingInstance]
+) -> Mask:
     """Return the nodes where a trade could make room for someone who has been refused."""
     refused = {
-        (items[name].workload.needs, items[name].workload.request)
+        (items[name].workload.constraints, items[name].workload.request)
         for name, refusal in result.refusals.items()
         if refusal.reason not in (Reason.MAX_STARTING, Reason.UNSUPPORTED)
     }
-    contested = np.zeros(len(untouched.ledgers), dtype=np.bool_)
-    for needs, request in refused:
-        contested |= untouched.matcher.allowed(needs) & untouched.room.may_fit(request)
+    contested = np.zeros(len(untouched.node_states), dtype=np.bool_)
+    for constraints, request in refused:
+        contested |= untouched.matcher.allowed(constraints) & untouched.room.may_fit(request)
     return contested

@@ -23,14 +23,14 @@ class Shapes(NamedTuple):
 
     sizes: Floats
     bound: Mask
-    needs: NDArray[np.intp]
+    constraints: NDArray[np.intp]
     """Positions in `Space.welcomes`."""
     prices: Floats
     """How urgent it is to place one."""
 
     def only(self, chosen: NDArray[np.intp]) -> "Shapes":
         return Shapes(
-            self.sizes[chosen], self.bound[chosen], self.needs[chosen], self.prices[chosen]
+            self.sizes[chosen], self.bound[chosen], self.constraints[chosen], self.prices[chosen]
         )
 
 
@@ -47,7 +47,7 @@ def takes(space: Space, shapes: Shapes) -> Mask:
     """Tell of each shape whether one instance fits."""
     in_a_cell = (shapes.sizes <= space.cells[:, np.newaxis]).all(axis=2).any(axis=0)
     fits: Mask = (shapes.sizes <= space.room).all(axis=1) & (in_a_cell | ~shapes.bound)
-    return fits & space.welcomes[shapes.needs]
+    return fits & space.welcomes[shapes.constraints]
 
 
 def first_choice(space: Space, shapes: Shapes, stock: Counts) -> Pattern:

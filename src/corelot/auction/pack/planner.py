@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from corelot.auction.pack.best_fit import BestFit
 from corelot.auction.pack.column_generation import MOST_KINDS, MOST_SHAPES, cuts
-from corelot.auction.pack.item_classes import catalogue
+from corelot.auction.pack.item_classes import classify
 from corelot.auction.pack.patterns import Pattern, Space, first_choice, takes
 from corelot.auction.pack.rounding import near_equals
-from corelot.auction.types import Item
+from corelot.auction.types import PendingInstance
 
 Positions = NDArray[np.intp]
 
@@ -19,24 +19,24 @@ _SAMPLE, _WINDOW, _DEAREST = 512, 96, 16
 
 
 class Planner:
-    def __init__(self, items: Sequence[Item], market: BestFit) -> None:
-        self._market, self._scale = market, market.scale
-        self._shapes, self._queues, self._allowed = catalogue(items, market)
+    def __init__(self, items: Sequence[PendingInstance], strategy: BestFit) -> None:
+        self._strategy, self._scale = strategy, strategy.scale
+        self._shapes, self._queues, self._allowed = classify(items, strategy)
         self._stock = np.array([len(queue) for queue in self._queues], dtype=np.int64)
 
     @property
-    def left_over(self) -> list[Item]:
+    def left_over(self) -> list[PendingInstance]:
         return [item for queue in self._queues for item in queue]
 
-    def placements(self) -> Iterator[tuple[Item, int]]:
+    def placements(self) -> Iterator[tuple[PendingInstance, int]]:
         """Yield items with their nodes, in the order in which to admit them."""
-        ledgers, order = self._market.ledgers, self._market.opening_order
-        empty = [node for node in order if not ledgers[node].grants]
-        yield from self._one_by_one([node for node in order if ledgers[node].grants])
+        node_states, order = self._strategy.node_states, self._strategy.opening_order
+        empty = [node for node in order if not node_states[node].allocations]
+        yield from self._one_by_one([node for node in order if node_states[node].allocations])
         yield from self._all_at_once(empty)
-        yield from self._one_by_one([node for node in empty if not ledgers[node].grants])
+        yield from self._one_by_one([node for node in empty if not node_states[node].allocations])
 
-    def _all_at_once(self, nodes: Sequence[int]) -> Iterator[tuple[Item, int]]:
+    def _all_at_once(self, nodes: Sequence[int]) -> Iterator[tuple[PendingInstance, int]]:
         wanted = np.flatnonzero(self._stock)
         if not 0 < len(wanted) <= MOST_SHAPES:
             return
@@ -55,7 +55,7 @@ class Planner:
         for kind, pattern in cuts(kinds, supply, self._shapes.only(wanted), self._stock[wanted]):
             yield from self._hand_out(pattern, wanted, nodes[next(unopened[kind])])
 
-    def _one_by_one(self, nodes: Sequence[int]) -> Iterator[tuple[Item, int]]:
+    def _one_by_one(self, nodes: Sequence[int]) -> Iterator[tuple[PendingInstance, int]]:
         for node in nodes:
             if not self._stock.any():
                 return
@@ -72,7 +72,7 @@ class Planner:
 
     def _hand_out(
         self, pattern: Pattern, shapes: Positions, node: int
-    ) -> Iterator[tuple[Item, int]]:
+    ) -> Iterator[tuple[PendingInstance, int]]:
         """Yield bound work NUMA node by NUMA node, tightest first, and then the rest.
 
         Admission picks the tightest NUMA node that fits. In this order that is the planned one, or
@@ -85,9 +85,9 @@ class Planner:
             yield self._queues[shape].pop(), node
 
     def _space(self, node: int) -> Space:
-        scale, ledger = self._scale, self._market.ledgers[node]
-        room = np.array(scale.room(ledger), dtype=np.float64)
-        tightest_first = sorted(scale.cell_rooms(ledger))
+        scale, node_state = self._scale, self._strategy.node_states[node]
+        room = np.array(scale.room(node_state), dtype=np.float64)
+        tightest_first = sorted(scale.cell_rooms(node_state))
         cells = np.full((len(tightest_first), len(room)), np.inf)
         if tightest_first:
             cells[:, scale.cell_axes] = np.maximum(np.array(tightest_first, dtype=np.float64), 0)

@@ -7,34 +7,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corelot.auction.filter_masks import Column
-from corelot.auction.types import Bidder, Item
+from corelot.auction.types import NodeInfo, PendingInstance
 from corelot.model.workload import WorkloadType
 
 _SAME_ZONE = 1 << 20  # Outweighs any number of replicas on the same node.
 
 
-def is_replica(item: Item) -> bool:
+def is_replica(item: PendingInstance) -> bool:
     return item.workload.type is not WorkloadType.TASK
 
 
-class Crowding:
-    def __init__(self, bidders: Sequence[Bidder]) -> None:
+class ReplicaCounts:
+    def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
         self.node_of: dict[str, int] = {}
-        self._zones = Column(bidder.traits.zone for bidder in bidders).codes
+        self._zones = Column(node_info.attributes.zone for node_info in node_infos).codes
         self._on_node: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._in_zone: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        for node, bidder in enumerate(bidders):
-            for workload, count in bidder.instances.items():
+        for node, node_info in enumerate(node_infos):
+            for workload, count in node_info.instances.items():
                 self._count(workload, node, count)
 
-    def put(self, item: Item, node: int) -> None:
+    def put(self, item: PendingInstance, node: int) -> None:
         if is_replica(item):
             if item.name in self.node_of:
                 self._count(item.workload.name, self.node_of[item.name], -1)
             self._count(item.workload.name, node, 1)
         self.node_of[item.name] = node
 
-    def rivals(self, item: Item, node: int) -> int:
+    def rivals(self, item: PendingInstance, node: int) -> int:
         """Weigh the other replicas that the item would have beside it on a node."""
         if not is_replica(item):
             return 0
@@ -42,7 +42,7 @@ class Crowding:
         in_zone: int = self._in_zone[name][zone] - (zone == self._zones.item(now))
         return in_zone * _SAME_ZONE + self._on_node[name][node] - (node == now)
 
-    def rivals_everywhere(self, item: Item) -> NDArray[np.int64]:
+    def rivals_everywhere(self, item: PendingInstance) -> NDArray[np.int64]:
         name, now = item.workload.name, self.node_of[item.name]
         rivals = self._zone_counts(name)[self._zones] * _SAME_ZONE
         rivals[self._zones == self._zones[now]] -= _SAME_ZONE
@@ -50,12 +50,12 @@ class Crowding:
         rivals[now] -= 1
         return rivals
 
-    def without_replica(self, item: Item, nodes: NDArray[np.intp]) -> NDArray[np.intp]:
+    def without_replica(self, item: PendingInstance, nodes: NDArray[np.intp]) -> NDArray[np.intp]:
         taken = np.zeros(len(self._zones), dtype=np.bool_)
         taken[list(+self._on_node[item.workload.name])] = True
         return nodes[~taken[nodes]]
 
-    def gains_of_moving(self, held: Sequence[Item], node: int) -> NDArray[np.int64]:
+    def gains_of_moving(self, held: Sequence[PendingInstance], node: int) -> NDArray[np.int64]:
         """For each empty node: how many pairs of replicas part zones if all these move to it."""
         zone, gains = self._zones.item(node), np.zeros(len(self._zones), dtype=np.int64)
         for name, count in Counter(item.workload.name for item in held if is_replica(item)).items():

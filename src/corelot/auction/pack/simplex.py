@@ -8,7 +8,7 @@ TOLERANCE = 1e-7
 _PIVOTS_PER_ROW = 10  # Ends a stall. The solution at hand is feasible all the same.
 
 
-class Programme:
+class LinearProgramme:
     """Minimise `costs @ x` where `x @ columns == targets` and `x >= 0`, by the revised simplex.
 
     The first columns are the unit vectors, so there is a solution from the start. Products go

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.auction.filters import headroom
 from corelot.auction.prefilter import Floats
 from corelot.model.quantity import MILLI
@@ -17,10 +17,10 @@ from corelot.model.workload import Qos, Request
 CPU, _HEADROOM = 0, 1
 
 
-class Scale:
+class ResourceVectors:
     """Measures one batch against one fleet."""
 
-    def __init__(self, requests: Iterable[Request], ledgers: Sequence[Ledger]) -> None:
+    def __init__(self, requests: Iterable[Request], node_states: Sequence[NodeState]) -> None:
         counts = Counter(requests)
         self._names = sorted({name for request in counts for name in request.amounts})
         self._in_cells = {name for request in counts for name in request.numa_amounts}
@@ -31,32 +31,34 @@ class Scale:
         """The resources that each NUMA node counts for itself."""
         sizes = np.array([self.size(request) for request in counts], dtype=np.float64)
         demand = (sizes.T * list(counts.values())).sum(axis=1)
-        self._rooms = np.array([self.room(ledger) for ledger in ledgers], dtype=np.float64)
-        self._in_use = np.array([bool(ledger.grants) for ledger in ledgers])
+        self._rooms = np.array(
+            [self.room(node_state) for node_state in node_states], dtype=np.float64
+        )
+        self._in_use = np.array([bool(node_state.allocations) for node_state in node_states])
         supply = self._rooms.sum(axis=0)
         # A unit counts as its share of the supply, times how much of the supply is wanted.
         per_unit = np.divide(1, supply, out=np.zeros_like(demand), where=supply > 0)
         weights = np.minimum(demand * per_unit, 1) * per_unit
-        mean_node = (weights * supply).sum() / len(ledgers)
+        mean_node = (weights * supply).sum() / len(node_states)
         self.weights: Floats = weights / (mean_node or 1)
 
     def size(self, request: Request) -> list[int]:
         pooled = request.qos in (Qos.DEDICATED, Qos.SHARED)
-        cpu = request.millicores if pooled and not (request.site and request.isolated) else 0
+        cpu = request.millicores if pooled and not (request.explicit and request.isolated) else 0
         reclaimed = request.millicores if request.qos is Qos.RECLAIMED else 0
         return [cpu, reclaimed, *[request.amounts.get(name, 0) for name in self._names]]
 
-    def room(self, ledger: Ledger) -> list[int]:
-        reclaimable = headroom(ledger) - ledger.reclaimed if self._reclaims else 0
-        amounts = [ledger.amounts.get(name, 0) for name in self._names]
-        return [max(left, 0) for left in (ledger.free_millicores, reclaimable, *amounts)]
+    def room(self, node_state: NodeState) -> list[int]:
+        reclaimable = headroom(node_state) - node_state.reclaimed if self._reclaims else 0
+        amounts = [node_state.amounts.get(name, 0) for name in self._names]
+        return [max(left, 0) for left in (node_state.free_millicores, reclaimable, *amounts)]
 
-    def cell_rooms(self, ledger: Ledger) -> list[list[int]]:
+    def cell_rooms(self, node_state: NodeState) -> list[list[int]]:
         """Return what each NUMA node that takes bound work has left, along `cell_axes`."""
-        capacity, rooms = ledger.capacity, []
-        for node, room in ledger.cells.items():
-            cpus = (capacity.cells[node].cpus.mask & ledger.open.mask).bit_count()
-            if cpus and not room.closed and node in capacity.memory_nodes:
+        allocatable, rooms = node_state.allocatable, []
+        for node, room in node_state.numa_free.items():
+            cpus = (allocatable.numa[node].cpus.mask & node_state.unallocated.mask).bit_count()
+            if cpus and not room.closed and node in allocatable.memory_nodes:
                 memory = [
                     room.amounts.get(name, 0) for name in self._names if name in self._in_cells
                 ]

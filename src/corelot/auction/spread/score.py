@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from corelot.allocate.allocatable import UNLIMITED, Capacity
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.allocatable import UNLIMITED, Allocatable
+from corelot.allocate.node_state import NodeState
 from corelot.auction.filters import headroom
-from corelot.auction.types import Bidder
+from corelot.auction.types import NodeInfo
 from corelot.model.quantity import MILLI
 from corelot.model.workload import DISK, MEMORY, SLOTS, Qos, Request
 
@@ -30,11 +30,11 @@ class Shares(NamedTuple):
     slots: float
 
 
-def totals(capacity: Capacity) -> tuple[int, int, int, int]:
+def totals(allocatable: Allocatable) -> tuple[int, int, int, int]:
     """Return what each share is a share of. Reserved memory counts; reserved CPUs do not."""
-    amounts, offer = capacity.amounts, capacity.offer
-    millicores = len(capacity.eligible) * MILLI - offer.reserved_millicores
-    return millicores, amounts[MEMORY] + offer.reserved_memory, amounts[DISK], amounts[SLOTS]
+    amounts, node_config = allocatable.amounts, allocatable.node_config
+    millicores = len(allocatable.eligible) * MILLI - node_config.reserved_millicores
+    return millicores, amounts[MEMORY] + node_config.reserved_memory, amounts[DISK], amounts[SLOTS]
 
 
 def per_unit(total: int) -> float:
@@ -42,27 +42,27 @@ def per_unit(total: int) -> float:
     return 1 / total if 0 < total < UNLIMITED // 2 else 0.0
 
 
-def shares_with(ledger: Ledger, request: Request) -> Shares:
+def shares_with(node_state: NodeState, request: Request) -> Shares:
     """Return how much of a node would be in use with this request on it."""
-    cpu, memory, disk, slots = totals(ledger.capacity)
+    cpu, memory, disk, slots = totals(node_state.allocatable)
     if request.qos is Qos.RECLAIMED:
-        cpu, used = headroom(ledger), ledger.reclaimed + request.millicores
+        cpu, used = headroom(node_state), node_state.reclaimed + request.millicores
     else:
-        counts = request.qos is Qos.DEDICATED or ledger.shares(request)
-        used = cpu - ledger.free_millicores + request.millicores * counts
+        counts = request.qos is Qos.DEDICATED or node_state.shares(request)
+        used = cpu - node_state.free_millicores + request.millicores * counts
     return Shares(
         used * per_unit(cpu),
-        (memory - ledger.amounts[MEMORY] + request.memory) * per_unit(memory),
-        (disk - ledger.amounts[DISK] + request.disk) * per_unit(disk),
-        (slots - ledger.amounts[SLOTS] + 1) * per_unit(slots),
+        (memory - node_state.amounts[MEMORY] + request.memory) * per_unit(memory),
+        (disk - node_state.amounts[DISK] + request.disk) * per_unit(disk),
+        (slots - node_state.amounts[SLOTS] + 1) * per_unit(slots),
     )
 
 
-def ranks(bidders: Sequence[Bidder]) -> list[int]:
+def ranks(node_infos: Sequence[NodeInfo]) -> list[int]:
     """Return each node's position among those of its zone."""
     seen: Counter[str] = Counter()
     found = []
-    for bidder in bidders:
-        found.append(seen[bidder.traits.zone])
-        seen[bidder.traits.zone] += 1
+    for node_info in node_infos:
+        found.append(seen[node_info.attributes.zone])
+        seen[node_info.attributes.zone] += 1
     return found

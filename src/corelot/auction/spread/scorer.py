@@ -8,40 +8,56 @@ import numpy as np
 
 from corelot.auction.filters import headroom
 from corelot.auction.prefilter import Floats
-from corelot.auction.spread.fast_path import Tabs
+from corelot.auction.spread.fast_path import FastPath
 from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, per_unit, ranks, totals
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.workload import Qos, Request
 
 _FIELDS = ("millicores", "memory", "disk")
 
 
-class Board:
+class Scorer:
     """For one class of work. `tasks` is None for services. The caller updates both lists."""
 
     def __init__(
-        self, tabs: Tabs, rules: Rules, qos: Qos, starting: list[int], tasks: list[int] | None
+        self,
+        fast_path: FastPath,
+        rules: AuctionConfig,
+        qos: Qos,
+        starting: list[int],
+        tasks: list[int] | None,
     ) -> None:
-        fleet = tabs.settled()
-        self._tabs, self._changes, self._seen = tabs, fleet.changes, len(fleet.changes)
+        snapshot = fast_path.settled()
+        self._fast_path, self._changes, self._seen = (
+            fast_path,
+            snapshot.changes,
+            len(snapshot.changes),
+        )
         self._reclaimed, self._starting, self._tasks = qos is Qos.RECLAIMED, starting, tasks
         self._starting_weight = rules.starting_weight
-        self._rank_terms = [rank * rules.first_fit_weight for rank in ranks(fleet.bidders)]
-        sizes = {each: totals(each) for each in {ledger.capacity for ledger in fleet.ledgers}}
+        self._rank_terms = [rank * rules.first_fit_weight for rank in ranks(snapshot.node_infos)]
+        sizes = {
+            each: totals(each)
+            for each in {node_state.allocatable for node_state in snapshot.node_states}
+        }
         scales = {each: (*s, *(per_unit(t) / DIVISOR for t in s)) for each, s in sizes.items()}
-        self._scales: list[tuple[float, ...]] = [scales[each.capacity] for each in fleet.ledgers]
+        self._scales: list[tuple[float, ...]] = [
+            scales[each.allocatable] for each in snapshot.node_states
+        ]
         per_unit_of = dict(zip(_FIELDS, np.array(self._scales, dtype=float).T[4:7], strict=True))
         if qos is Qos.SYSTEM:
-            per_unit_of["millicores"] *= [not each.capacity.reserved for each in fleet.ledgers]
+            per_unit_of["millicores"] *= [
+                not each.allocatable.reserved for each in snapshot.node_states
+            ]
         # What adds the same to every node changes no choice. Headroom may come to differ.
         differs = {field: row for field, row in per_unit_of.items() if row.min() < row.max()}
         if self._reclaimed:
             differs = {"millicores": per_unit_of["millicores"], **differs}
         self._fields = list(enumerate(differs, start=1))
-        self._matrix = np.array([np.zeros(len(fleet.ledgers)), *differs.values()])
+        self._matrix = np.array([np.zeros(len(snapshot.node_states)), *differs.values()])
         self._base: Floats = self._matrix[0]
-        self._asked, self._scores = np.ones(len(self._matrix)), np.empty(len(fleet.ledgers))
-        for node in range(len(fleet.ledgers)):
+        self._asked, self._scores = np.ones(len(self._matrix)), np.empty(len(snapshot.node_states))
+        for node in range(len(snapshot.node_states)):
             self._update(node)
 
     def scores(self, request: Request) -> Floats:
@@ -57,12 +73,12 @@ class Board:
         return self._scores
 
     def _update(self, node: int) -> None:
-        free_cpu, free_memory, free_disk, free_slots = self._tabs.left[node]
+        free_cpu, free_memory, free_disk, free_slots = self._fast_path.left[node]
         cpu, memory, disk, slots, per_cpu, per_memory, per_disk, per_slot = self._scales[node]
         if self._reclaimed:
-            ledger = self._tabs.ledger(node)
-            per_cpu = self._matrix[1, node] = per_unit(headroom(ledger)) / DIVISOR
-            used: float = ledger.reclaimed
+            node_state = self._fast_path.node_state(node)
+            per_cpu = self._matrix[1, node] = per_unit(headroom(node_state)) / DIVISOR
+            used: float = node_state.reclaimed
         else:
             used = cpu - free_cpu
         self._base[node] = (

@@ -5,38 +5,38 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.placement import Placement, place_all
 from corelot.allocate.pools.layout import Pools, lay_out
 from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.allocate.preemption import admitting, choose_victims, reason_for_eviction
 from corelot.auction.batch import hold_auction
-from corelot.auction.existing import seat
+from corelot.auction.existing import account_running
 from corelot.auction.filters import mismatch
-from corelot.auction.order import lots
+from corelot.auction.order import ordered_groups_of
 from corelot.auction.tsc_rates import with_rates
-from corelot.auction.types import Bidder, Item, Result, Running
+from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance, RunningInstance
 from corelot.model.errors import InputError, suggest
 from corelot.model.node import Node
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.workload import Qos, Workload
 
 _NOT_FOR_ROOM = Reason.MAX_STARTING, Reason.NOT_MIGRATABLE
 
 
 @dataclass(frozen=True)
-class Question:
-    bidders: Sequence[Bidder]
-    rules: Rules
-    items: Mapping[str, Item]
+class PlanInput:
+    node_infos: Sequence[NodeInfo]
+    rules: AuctionConfig
+    items: Mapping[str, PendingInstance]
     """What is auctioned: the instances that are not running, and those that have to move."""
-    running: Mapping[str, Running]
-    drained: Sequence[Bidder]
+    running: Mapping[str, RunningInstance]
+    drained: Sequence[NodeInfo]
     misfits: Mapping[str, str]
     """What is wrong with each running instance that its node would not admit."""
 
-    def item(self, name: str) -> Item:
+    def item(self, name: str) -> PendingInstance:
         return self.items.get(name) or self.running[name].item
 
     def moved_from(self, name: str) -> str | None:
@@ -45,15 +45,17 @@ class Question:
     @property
     def ended(self) -> list[str]:
         """The instances that end with a drained node, because they belong to it."""
-        return [n for node in self.drained for n in node.ledger.grants if n not in self.items]
+        return [
+            n for node in self.drained for n in node.node_state.allocations if n not in self.items
+        ]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class NodeResult:
     """One node after the auction."""
 
-    bidder: Bidder
-    ledger: Ledger
+    node_info: NodeInfo
+    node_state: NodeState
     pools: Pools
     placements: Mapping[str, Placement]
     power: PowerPlan
@@ -61,114 +63,120 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Plan:
-    question: Question
-    result: Result
-    nodes: Sequence[Outcome]
+    plan_input: PlanInput
+    result: AuctionResult
+    nodes: Sequence[NodeResult]
 
 
-def pose(
+def build_plan_input(
     nodes: Sequence[Node],
-    running: Sequence[Running],
-    wanted: Iterable[Item],
-    rules: Rules,
+    running: Sequence[RunningInstance],
+    wanted: Iterable[PendingInstance],
+    rules: AuctionConfig,
     drain: Collection[str] = (),
-) -> Question:
+) -> PlanInput:
     """`drain` names nodes and zones."""
     gone = {name for each in drain for name in _nodes_called(each, nodes)}
-    bidders, misfits = seat(nodes, running)
+    node_infos, misfits = account_running(nodes, running)
     by_name = {each.item.name: each for each in running}
     items = {each.item.name: each.item for each in running if each.node in gone and each.movable}
     for item in wanted:
         if item.name not in by_name and not _belongs_to(item, gone):
             items[item.name] = item
-    staying = [bidder for bidder in bidders if bidder.name not in gone]
+    staying = [node_info for node_info in node_infos if node_info.name not in gone]
     # A VM that runs has its rate, or has none, for life.
     if new := [i for i in items.values() if i.workload.lacks_rate and i.name not in by_name]:
         items.update((item.name, item) for item in with_rates(new, staying, rules))
-    return Question(
-        bidders=staying,
+    return PlanInput(
+        node_infos=staying,
         rules=rules,
         items=items,
         running=by_name,
-        drained=[bidder for bidder in bidders if bidder.name in gone],
+        drained=[node_info for node_info in node_infos if node_info.name in gone],
         misfits={name: why for name, why in misfits.items() if by_name[name].node not in gone},
     )
 
 
-def answer(question: Question) -> Plan:
-    result = _auction(question)
-    if victims := _victims(question, result):
-        question = _evicting(question, victims)
-        result = _auction(question)
+def make_plan(plan_input: PlanInput) -> Plan:
+    result = _auction(plan_input)
+    if victims := _victims(plan_input, result):
+        plan_input = _evicting(plan_input, victims)
+        result = _auction(plan_input)
         for name in victims.keys() & result.refusals.keys():
             result.refusals[name] = _evicted_for(victims[name])
     outcomes = []
-    for bidder in question.bidders:
-        ledger = result.ledgers[bidder.name]
-        pools = lay_out(ledger, {})
-        placements = place_all(ledger, pools)
-        outcomes.append(Outcome(bidder, ledger, pools, placements, plan_power(ledger, pools)))
-    return Plan(question, result, outcomes)
+    for node_info in plan_input.node_infos:
+        node_state = result.node_states[node_info.name]
+        pools = lay_out(node_state, {})
+        placements = place_all(node_state, pools)
+        outcomes.append(
+            NodeResult(node_info, node_state, pools, placements, plan_power(node_state, pools))
+        )
+    return Plan(plan_input, result, outcomes)
 
 
-def _auction(question: Question) -> Result:
-    stuck = _immobile(question)
-    items = (item for name, item in question.items.items() if name not in stuck)
-    result = hold_auction(items, question.bidders, question.rules)
+def _auction(plan_input: PlanInput) -> AuctionResult:
+    stuck = _immobile(plan_input)
+    items = (item for name, item in plan_input.items.items() if name not in stuck)
+    result = hold_auction(items, plan_input.node_infos, plan_input.rules)
     result.refusals.update(stuck)
     return result
 
 
-def _victims(question: Question, result: Result) -> dict[str, str]:
+def _victims(plan_input: PlanInput, result: AuctionResult) -> dict[str, str]:
     """Return the running work that an agent would evict, with the service that it goes for."""
     evictable: dict[str, dict[str, Workload]] = {}
-    for name, each in question.running.items():
+    for name, each in plan_input.running.items():
         workload = each.item.workload
-        ours = not (each.item.pod or workload.launch.unit or name in question.items)
+        ours = not (each.item.pod or workload.launch.unit or name in plan_input.items)
         if ours and workload.request.qos is Qos.RECLAIMED:
             evictable.setdefault(each.node, {})[name] = workload
-    hosts = [bidder for bidder in question.bidders if bidder.name in evictable]
-    ledgers = {}
+    hosts = [node_info for node_info in plan_input.node_infos if node_info.name in evictable]
+    node_states = {}
     for host in hosts:  # New reclaimed work only has what the refused services left.
-        ledger = result.ledgers[host.name]
-        new = ledger.grants.keys() - host.ledger.grants.keys()
-        ledgers[host.name] = ledger.without_all(
-            name for name in new if ledger.grants[name].request.qos is Qos.RECLAIMED
+        node_state = result.node_states[host.name]
+        new = node_state.allocations.keys() - host.node_state.allocations.keys()
+        node_states[host.name] = node_state.without_all(
+            name for name in new if node_state.allocations[name].request.qos is Qos.RECLAIMED
         )
     refused = (
-        question.items[n] for n, r in result.refusals.items() if r.reason not in _NOT_FOR_ROOM
+        plan_input.items[n] for n, r in result.refusals.items() if r.reason not in _NOT_FOR_ROOM
     )
     victims: dict[str, str] = {}
-    for lot in lots(refused) if hosts else ():
+    for lot in ordered_groups_of(refused) if hosts else ():
         workload = lot[0].workload
         if lot[0].pod or workload.request.qos is Qos.RECLAIMED:
             continue
         admitted = admitting({item.name: item.workload.request for item in lot})
-        suitable = [h.name for h in hosts if not mismatch(h.name, h.traits, workload.needs)]
+        suitable = [
+            h.name for h in hosts if not mismatch(h.name, h.attributes, workload.constraints)
+        ]
         # Earlier victims may have left more room than their service takes.
-        node = next((node for node in suitable if admitted(ledgers[node])), None)
+        node = next((node for node in suitable if admitted(node_states[node])), None)
         for host_name in suitable if node is None else ():
             left = {n: each for n, each in evictable[host_name].items() if n not in victims}
-            if chosen := choose_victims(ledgers[host_name], left, admitted):
+            if chosen := choose_victims(node_states[host_name], left, admitted):
                 victims |= dict.fromkeys(chosen, lot[0].name)
-                node, ledgers[host_name] = host_name, ledgers[host_name].without_all(chosen)
+                node, node_states[host_name] = host_name, node_states[host_name].without_all(chosen)
                 break
         if node is not None:
-            ledgers[node] = admitted(ledgers[node]) or ledgers[node]
+            node_states[node] = admitted(node_states[node]) or node_states[node]
     return victims
 
 
-def _evicting(question: Question, victims: Collection[str]) -> Question:
+def _evicting(plan_input: PlanInput, victims: Collection[str]) -> PlanInput:
     """Return the question with the victims off their nodes, and in the auction."""
-    bidders = [
-        structs.replace(b, ledger=b.ledger.without_all(b.ledger.grants.keys() & victims))
-        for b in question.bidders
+    node_infos = [
+        structs.replace(
+            b, node_state=b.node_state.without_all(b.node_state.allocations.keys() & victims)
+        )
+        for b in plan_input.node_infos
     ]
     return replace(
-        question,
-        bidders=bidders,
-        items={**question.items, **{name: question.running[name].item for name in victims}},
-        misfits={name: why for name, why in question.misfits.items() if name not in victims},
+        plan_input,
+        node_infos=node_infos,
+        items={**plan_input.items, **{name: plan_input.running[name].item for name in victims}},
+        misfits={name: why for name, why in plan_input.misfits.items() if name not in victims},
     )
 
 
@@ -176,33 +184,37 @@ def _evicted_for(service: str) -> Refusal:
     return Refusal(Reason.EVICTED, lambda: f"evicted, because {reason_for_eviction(service)}")
 
 
-def _immobile(question: Question) -> dict[str, Refusal]:
+def _immobile(plan_input: PlanInput) -> dict[str, Refusal]:
     """Return the VMs that a drain cannot move."""
 
     def refusal(why: str) -> Refusal:
         return Refusal(Reason.NOT_MIGRATABLE, lambda: f"cannot leave its node, because {why}")
 
-    drained = (name for node in question.drained for name in node.ledger.grants)
-    moving = {name: question.items[name].workload for name in drained if name in question.items}
-    return {name: refusal(each.immobility) for name, each in moving.items() if each.immobility}
+    drained = (name for node in plan_input.drained for name in node.node_state.allocations)
+    moving = {name: plan_input.items[name].workload for name in drained if name in plan_input.items}
+    return {
+        name: refusal(each.not_migratable_reason)
+        for name, each in moving.items()
+        if each.not_migratable_reason
+    }
 
 
 def _nodes_called(name: str, nodes: Sequence[Node]) -> list[str]:
     by_name = [node.name for node in nodes if node.name == name]
-    by_zone = [node.name for node in nodes if name and node.traits.zone == name]
+    by_zone = [node.name for node in nodes if name and node.attributes.zone == name]
     if by_name and by_zone and by_name != by_zone:
         raise InputError(f"--drain {name}: both a node and a zone have this name; rename one")
     if not by_name and not by_zone:
-        zones = dict.fromkeys(node.traits.zone for node in nodes if node.traits.zone)
+        zones = dict.fromkeys(node.attributes.zone for node in nodes if node.attributes.zone)
         advice = suggest(name, [*zones, *(node.name for node in nodes)])
         raise InputError(f"--drain {name}: there is no such node or zone; {advice}")
     return by_name or by_zone
 
 
-def _belongs_to(item: Item, nodes: Collection[str]) -> bool:
+def _belongs_to(item: PendingInstance, nodes: Collection[str]) -> bool:
     """Tell whether it is a fixture of one of these nodes, and so not wanted without it."""
-    if not item.fixture:
+    if not item.node_bound:
         return False
-    terms = item.workload.needs.terms or ()
+    terms = item.workload.constraints.terms or ()
     pins = (each for term in terms for each in term if each.key is None)
     return any(name in nodes for pin in pins for name in pin.values)

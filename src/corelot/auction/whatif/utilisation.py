@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from corelot.allocate.allocatable import UNLIMITED
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.auction.spread.score import totals
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY, SLOTS
@@ -24,22 +24,24 @@ class NodeUse(NamedTuple):
     memory: Use
 
 
-def usage(ledgers: Sequence[Ledger]) -> list[NodeUse]:
+def usage(node_states: Sequence[NodeState]) -> list[NodeUse]:
     """Stranded is what a node in use would have left, once filled with average instances.
 
     That is CPU whose memory or slots are gone, or memory whose CPU is.
     """
-    bare = [(_cpu(ledger), _memory(ledger)) for ledger in ledgers]
-    instances = sum(len(ledger.grants) for ledger in ledgers)
+    bare = [(_cpu(node_state), _memory(node_state)) for node_state in node_states]
+    instances = sum(len(node_state.allocations) for node_state in node_states)
     sums = [sum(uses[kind].used for uses in bare) for kind in (0, 1)]
     found = []
-    for ledger, uses in zip(ledgers, bare, strict=True):
+    for node_state, uses in zip(node_states, bare, strict=True):
         free = [None if use.total is None else max(use.total - use.used, 0) for use in uses]
         fits = (f * instances / s for f, s in zip(free, sums, strict=True) if f is not None and s)
-        more = min([ledger.amounts[SLOTS], *fits])
+        more = min([node_state.amounts[SLOTS], *fits])
         part = more / instances if more >= 1 and instances else 0
         stranded = [
-            max(round(left - part * requested), 0) if left and requested and ledger.grants else 0
+            max(round(left - part * requested), 0)
+            if left and requested and node_state.allocations
+            else 0
             for left, requested in zip(free, sums, strict=True)
         ]
         found.append(
@@ -54,13 +56,15 @@ def summed(uses: Sequence[Use]) -> Use:
     return Use(sum(use.used for use in uses), total, sum(use.stranded for use in uses))
 
 
-def _cpu(ledger: Ledger) -> Use:
-    total = totals(ledger.capacity)[0] + len(ledger.held_isolated) * MILLI
-    return Use(total - ledger.free_millicores, total, 0)
+def _cpu(node_state: NodeState) -> Use:
+    total = totals(node_state.allocatable)[0] + len(node_state.held_isolated) * MILLI
+    return Use(total - node_state.free_millicores, total, 0)
 
 
-def _memory(ledger: Ledger) -> Use:
-    total = ledger.capacity.amounts[MEMORY]
+def _memory(node_state: NodeState) -> Use:
+    total = node_state.allocatable.amounts[MEMORY]
     if total < UNLIMITED // 2:
-        return Use(total - ledger.amounts[MEMORY], total, 0)
-    return Use(sum(grant.request.memory for grant in ledger.grants.values()), None, 0)
+        return Use(total - node_state.amounts[MEMORY], total, 0)
+    return Use(
+        sum(allocation.request.memory for allocation in node_state.allocations.values()), None, 0
+    )

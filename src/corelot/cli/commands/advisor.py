@@ -8,11 +8,11 @@ from typing import Annotated
 
 from corelot.cli.output import OK, PATH_OR_DASH, JsonFlag, print_json
 from corelot.formats.topology.load import read_machine
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
-from corelot.model.extras import needing
-from corelot.model.node_constraints import System
+from corelot.model.extras import requires_extra
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 
 _KATALYST_SOCKET = Path("/var/lib/katalyst/qrm_advisor/cpu_advisor.sock")
@@ -50,19 +50,19 @@ def advisor(
     stream_only
         Serve only ListAndWatch, and not GetAdvice, like Katalyst's advisor of May 2024.
     """
-    if system.KIND is not System.LINUX:
+    if platform.KIND is not OperatingSystem.LINUX:
         raise InputError("Katalyst's protocol needs Unix sockets; run the advisor on Linux")
-    with needing("grpc"):
+    with requires_extra("grpc"):
         from corelot.agent.katalyst.advisor_service import AdvisorService, serve
-        from corelot.agent.katalyst.counsel import Counsel
+        from corelot.agent.katalyst.counsel import AdvisorSession
 
     def ready() -> None:
         if json:
             print_json({"socket": str(socket.absolute()), "pid": os.getpid()})
             sys.stdout.flush()
 
-    counsel = Counsel(_machine(machine, cpus), overlap=not no_overlap)
-    serve(AdvisorService(socket.absolute(), counsel, get_advice=not stream_only), ready)
+    session = AdvisorSession(_machine(machine, cpus), overlap=not no_overlap)
+    serve(AdvisorService(socket.absolute(), session, get_advice=not stream_only), ready)
     return OK
 
 
@@ -75,6 +75,6 @@ def _machine(description: str | None, cpus: str | None) -> Callable[[CpuSet], To
         whole = read_machine(description)
         nodes = CpuSet.of(node.id for node in whole.numa)
         return lambda named: whole.restricted_to((given or whole.cpus) | named, nodes)
-    live, (ours, nodes) = system.live_machine(), system.permitted()
+    live, (ours, nodes) = platform.live_machine(), platform.permitted()
     # The advisor may itself be confined to one of the plugin's pools.
     return lambda named: live.topology((given or ours) | named, nodes)

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from corelot.agent.daemon import Options, serve
+from corelot.agent.daemon import AgentOptions, serve
 from corelot.agent.home import Home
 from corelot.agent.offline_status import left_behind
 from corelot.cli.load_files import read_to_run
 from corelot.cli.output import OK, File, JsonFlag, print_json
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.report.entries import Json
 from corelot.model.errors import InputError
 
@@ -45,12 +45,12 @@ def agent(*files: File, advisor: _Socket = None, json: JsonFlag = False) -> int:
 
     home, advisor, given = Home.from_environment(), advisor and advisor.absolute(), dict(os.environ)
     try:
-        manifest = read_manifest(read_to_run(files).manifest(), whole=True)
-        serve(home, manifest, ready, Options(advisor))
+        apply_request = read_apply_request(read_to_run(files).apply_request(), whole=True)
+        serve(home, apply_request, ready, AgentOptions(advisor))
     except InputError as error:
         stored = left_behind(home) if files else None
         if stored is None or stored.is_clear:
             raise
         os.environ.update(given)  # The first try took systemd's socket out of it.
-        serve(home, read_manifest({}), ready, Options(advisor, bad_files=str(error)))
+        serve(home, read_apply_request({}), ready, AgentOptions(advisor, bad_files=str(error)))
     return OK

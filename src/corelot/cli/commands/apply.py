@@ -14,7 +14,7 @@ from corelot.cli.views import terminal
 from corelot.cli.views.machine import note_on
 from corelot.cli.views.power import profiles_view, warnings_in
 from corelot.formats.config.inputs import Inputs
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.errors import InputError
 
 _FIXED_AT_START = "observe", "cgroup_root"
@@ -54,7 +54,7 @@ def stop(name: Name, /, *more: Name, json: JsonFlag = False) -> int:
       corelot stop web.1 batch
     """
     client = Client(Home.from_environment())
-    if not revive(client):
+    if not ensure_agent(client):
         raise InputError(f"nothing is called {name[:60]!r}; no agent is running")
     _print_stopped(client.request("POST", "/v1/stop", {"names": [name, *more]}), json)
     return OK
@@ -70,19 +70,19 @@ def down(*, json: JsonFlag = False) -> int:
       corelot down
     """
     client = Client(Home.from_environment())
-    reply = take_down(client) if revive(client) else {"stopped": [], "down": True}
+    reply = take_down(client) if ensure_agent(client) else {"stopped": [], "down": True}
     _print_stopped(reply, json)
     return FAILED if reply.get("warnings") else OK
 
 
 def submit(client: Client, inputs: Inputs) -> tuple[Json, bool]:
     """Apply the files. Also tell whether that took starting an agent."""
-    manifest = inputs.manifest()
+    apply_request = inputs.apply_request()
     replaces = _end_limited_agent(client)
-    started = not client.is_running() and client.start_agent(_to_start_with(client, manifest))
+    started = not client.is_running() and client.start_agent(_to_start_with(client, apply_request))
     started = started and not replaces
     try:
-        reply = client.request("POST", "/v1/apply", manifest)
+        reply = client.request("POST", "/v1/apply", apply_request)
     except InputError:
         if started:
             take_down(client, only_if_empty=True)
@@ -92,7 +92,7 @@ def submit(client: Client, inputs: Inputs) -> tuple[Json, bool]:
     return reply, started
 
 
-def revive(client: Client) -> bool:
+def ensure_agent(client: Client) -> bool:
     """Tell whether there is an agent, after starting one if the last left work behind."""
     if not client.is_running():
         if not left_behind(client.home):
@@ -103,7 +103,7 @@ def revive(client: Client) -> bool:
 
 def take_down(client: Client, *, only_if_empty: bool = False) -> Json:
     """Return only when the agent has ended, so that the next command finds a clean home."""
-    agent = system.identify(client.status()["agent"]["pid"])
+    agent = platform.identify(client.status()["agent"]["pid"])
     reply = client.request("POST", "/v1/down", {"only_if_empty": only_if_empty})
     if reply["down"]:
         client.wait_for_end(agent)
@@ -118,20 +118,20 @@ def went_well(status: Json, name: str) -> bool:
     return name not in status["unplaced"] and not failing
 
 
-def _to_start_with(client: Client, manifest: Json) -> Json:
+def _to_start_with(client: Client, apply_request: Json) -> Json:
     """Work that runs must not feel settings that may yet be refused with the rest."""
     if (stored := left_behind(client.home)) is None or not stored.instances:
-        return {**manifest, "workloads": []}
-    settings = manifest.get("agent", {})
+        return {**apply_request, "workloads": []}
+    settings = apply_request.get("agent", {})
     return {"agent": {key: settings[key] for key in _FIXED_AT_START if key in settings}}
 
 
 def _end_limited_agent(client: Client) -> bool:
     """Its workloads would inherit limits that it may not lift, and that this command is free of."""
     holder = client.home.read_pid_file()
-    if not (holder and holder.limited and system.is_more_limited(holder.process.pid)):
+    if not (holder and holder.limited and platform.has_stricter_limits(holder.process.pid)):
         return False
-    with closing(system.watch(holder.process)) as watch:
+    with closing(platform.watch(holder.process)) as watch:
         watch.kill()  # On TERM it would forget its settings, if it has no workloads.
     client.wait_for_end(holder.process)
     return True

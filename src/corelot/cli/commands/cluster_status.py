@@ -8,12 +8,12 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from corelot.auction.whatif.plan import answer
+from corelot.auction.whatif.plan import make_plan
 from corelot.cli.output import complain
 from corelot.cli.views import terminal
 from corelot.cli.views.machine import refusal_lines
 from corelot.formats.config.inputs import Inputs
-from corelot.formats.config.plan_input import read_question
+from corelot.formats.config.plan_input import read_plan_input
 from corelot.formats.kubernetes.index import Kind
 from corelot.formats.report.entries import Json
 from corelot.formats.report.plan import plan_document
@@ -26,21 +26,21 @@ _MOST_ROWS = 40
 def cluster_status(kubeconfig: Path | None) -> Json:
     """Return the plan of what runs, with nothing auctioned, and our scheduler's waiting pods."""
     from corelot.kube.client.dump import FOR_STATUS, read_cluster
-    from corelot.kube.scheduler.pod_info import read_tenant
+    from corelot.kube.scheduler.pod_info import read_pod_info
 
     documents, notes = read_cluster(kubeconfig, FOR_STATUS)
-    question, more = read_question(Inputs(objects=documents), None, ())
+    plan_input, more = read_plan_input(Inputs(objects=documents), None, ())
     for note in (*notes, *more):
         complain(note)
-    document = plan_document(answer(replace(question, items={})), 0.0)
-    for bidder in question.bidders:  # Only the node's own agent knows the ids of CPUs.
-        document["nodes"][bidder.name] |= {"agent": bidder.traits.agent, "pools": {}}
+    document = plan_document(make_plan(replace(plan_input, items={})), 0.0)
+    for node_info in plan_input.node_infos:  # Only the node's own agent knows the ids of CPUs.
+        document["nodes"][node_info.name] |= {"agent": node_info.attributes.agent, "pools": {}}
     for entry in document["placed"].values():
         entry["cpus"] = ""
         if not document["nodes"][entry["node"]]["agent"]:
             entry |= {"pool": SHARE, "qos": "shared", "numa": ""}
     values: list[Any] = [each.value for each in documents]
-    for tenant in (read_tenant(each) for each in values if each["kind"] == Kind.POD):
+    for tenant in (read_pod_info(each) for each in values if each["kind"] == Kind.POD):
         if tenant.waits and not tenant.pod.finished:
             document["unplaced"][tenant.pod.key.title] = _why_waiting(tenant.verdict)
     return document

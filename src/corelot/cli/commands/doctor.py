@@ -11,11 +11,11 @@ from corelot.agent.offline_status import left_behind
 from corelot.cli.output import OK, File, JsonFlag, print_json
 from corelot.cli.views import terminal
 from corelot.formats.config.inputs import read_inputs
-from corelot.host.checks import Finding
-from corelot.host.platform import system
+from corelot.host.checks import CheckResult
+from corelot.host.platform import platform
 from corelot.library.local_machine import host_tsc
 from corelot.model.errors import CorelotError
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.tsc import Tsc
 from corelot.model.version import __version__
 
@@ -28,13 +28,13 @@ def doctor(*files: File, json: JsonFlag = False) -> int:
       corelot doctor
       sudo corelot doctor agent.yaml --json
     """
-    topology = system.read_live()
+    topology = platform.read_live()
     settings = read_inputs(files).settings
-    findings = system.diagnose(topology, settings)
-    if system.KIND is System.LINUX:
+    findings = platform.diagnose(topology, settings)
+    if platform.KIND is OperatingSystem.LINUX:
         from corelot.host.linux.doctor import diagnose_fence
 
-        findings += [diagnose_fence(settings), *_tsc(settings.traits.tsc)]
+        findings += [diagnose_fence(settings), *_tsc(settings.attributes.tsc)]
     findings += _agent(Home.from_environment())
     if json:
         print_json({"checks": [asdict(finding) for finding in findings]})
@@ -47,41 +47,43 @@ def doctor(*files: File, json: JsonFlag = False) -> int:
     return OK
 
 
-def _tsc(configured: Tsc | None) -> Iterator[Finding]:
-    host, measured = host_tsc(configured), system.discover_tsc()
+def _tsc(configured: Tsc | None) -> Iterator[CheckResult]:
+    host, measured = host_tsc(configured), platform.discover_tsc()
     if not host.tsc:
         remedy = "only VMs need it; run as a user who may open /dev/kvm, or set `tsc` under `agent`"
-        yield Finding("TSC", False, f"unknown: {host.source}", remedy)
+        yield CheckResult("TSC", False, f"unknown: {host.source}", remedy)
     elif measured.tsc and not (
         measured.tsc.fits(host.tsc.hz) and measured.tsc.scalable >= host.tsc.scalable
     ):
         found = f"{host.tsc}, by {host.source}, but {measured.source} says {measured.tsc}"
-        yield Finding("TSC", False, found, "correct or remove `tsc` under `agent`")
+        yield CheckResult("TSC", False, found, "correct or remove `tsc` under `agent`")
     else:
-        yield Finding("TSC", True, f"{host.tsc}, by {host.source}")
+        yield CheckResult("TSC", True, f"{host.tsc}, by {host.source}")
 
 
-def _agent(home: Home) -> Iterator[Finding]:
+def _agent(home: Home) -> Iterator[CheckResult]:
     try:
         try:
             status = Client(home).status()
         except NoAgentError as error:
             abandoned = left_behind(home) is not None
             remedy = "it left work behind; run `corelot agent` or `corelot down`" * abandoned
-            yield Finding("agent", not abandoned, str(error), remedy)
+            yield CheckResult("agent", not abandoned, str(error), remedy)
             return
     except CorelotError as error:
-        yield Finding("agent", False, str(error))
+        yield CheckResult("agent", False, str(error))
         return
-    agent, on_linux = status["agent"], system.KIND is System.LINUX
+    agent, on_linux = status["agent"], platform.KIND is OperatingSystem.LINUX
     where = agent["cgroup_root"] or ("no cgroup" if on_linux else "a job for each instance")
-    yield Finding("agent", True, f"process {agent['pid']}, in {home.path}, with {where}")
+    yield CheckResult("agent", True, f"process {agent['pid']}, in {home.path}, with {where}")
     if agent["version"] != __version__:
         kill = "kill" if on_linux else "taskkill /f /pid"
         remedy = f"end it with `{kill} {agent['pid']}` and start a new one; workloads run on"
-        yield Finding("agent", False, f"runs version {agent['version']}, not {__version__}", remedy)
+        yield CheckResult(
+            "agent", False, f"runs version {agent['version']}, not {__version__}", remedy
+        )
     for trouble in (*agent["warnings"], *agent["problems"]):
-        yield Finding("agent", False, trouble)
+        yield CheckResult("agent", False, trouble)
     for name, entry in status["placed"].items():
         if entry.get("fenced") is False:
-            yield Finding("fence", False, f"{name} is not fenced: {entry['unfenced_reason']}")
+            yield CheckResult("fence", False, f"{name} is not fenced: {entry['unfenced_reason']}")

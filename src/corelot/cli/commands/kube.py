@@ -13,7 +13,7 @@ from corelot.daemon.logging import log_to_standard_error
 from corelot.formats.config.settings import read_address
 from corelot.formats.text import fields
 from corelot.model.errors import InputError
-from corelot.model.settings import Rules, Strategy
+from corelot.model.settings import AuctionConfig, StrategyName
 from corelot.model.version import __version__
 
 _Repeated = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
@@ -57,18 +57,22 @@ def scheduler(
     metrics
         Serve /metrics, /healthz and /livez on this port of loopback, or on HOST:PORT.
     """
-    rules = Rules(strategy=fields.under("--strategy", fields.choice(Strategy), strategy))
+    rules = AuctionConfig(
+        strategy=fields.under("--strategy", fields.choice(StrategyName), strategy)
+    )
     if not 1 <= (seconds := fields.under("--lease", fields.seconds, lease)) <= 3600:
         raise InputError("--lease: give between 1s and 1h")
     address = fields.under("--metrics", read_address, metrics) if metrics else None
     selector, namespace = _selector(node_selector), _checked(namespace)
     from corelot.kube.scheduler.daemon import serve
-    from corelot.kube.scheduler.scheduler import Options
+    from corelot.kube.scheduler.scheduler import SchedulerOptions
 
     log_to_standard_error()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(
-        serve(kubeconfig, Options(rules, selector, tsc_labels), namespace, seconds, address)
+        serve(
+            kubeconfig, SchedulerOptions(rules, selector, tsc_labels), namespace, seconds, address
+        )
     )
     return OK
 

@@ -13,15 +13,15 @@ from corelot.agent.client import Client
 from corelot.agent.home import Home
 from corelot.cli.load_files import read_to_run
 from corelot.cli.output import FAILED, OK, File, JsonFlag, Kubeconfig, complain, print_json
-from corelot.formats.config.apply_request import read_manifest
+from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.settings import read_address
 from corelot.formats.text.fields import under
-from corelot.host.platform import system
-from corelot.kube.agent.options import RELEASE, Options
+from corelot.host.platform import platform
+from corelot.kube.agent.options import RELEASE, NodeAgentOptions
 from corelot.model.errors import CorelotError, InputError
-from corelot.model.extras import needing
+from corelot.model.extras import requires_extra
 from corelot.model.node import AgentSettings
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.refusal import counted
 
 _NRI_SOCKET, _KUBELET_DIR = Path("/var/run/nri/nri.sock"), Path("/var/lib/kubelet")
@@ -53,7 +53,7 @@ def agent(
     """
     options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe)
     settings = _settings(files, metrics)
-    with needing("kube"):
+    with requires_extra("kube"):
         from corelot.kube.agent.daemon import serve
     serve(Home.from_environment(), settings, options)
     return OK
@@ -83,7 +83,7 @@ def release(
         done = client.request("POST", RELEASE)
     else:
         options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe=False)
-        with needing("kube"):
+        with requires_extra("kube"):
             from corelot.kube.agent.daemon import release_alone
         done = release_alone(client.home, options)
     for problem in done["problems"]:
@@ -98,8 +98,8 @@ def release(
 
 def _options(
     kubeconfig: Path | None, name: str | None, nri_socket: Path, kubelet_dir: Path, observe: bool
-) -> Options:
-    if system.KIND is not System.LINUX:
+) -> NodeAgentOptions:
+    if platform.KIND is not OperatingSystem.LINUX:
         raise InputError("the node agent needs Linux: containerd has no NRI on Windows")
     if name is None:
         name = os.environ.get("NODE_NAME") or socket.gethostname().lower()
@@ -107,7 +107,7 @@ def _options(
         raise InputError(
             f"--node-name: {name[:60]!r} is no name of a Node; see `kubectl get nodes`"
         )
-    return Options(
+    return NodeAgentOptions(
         node=name,
         kubeconfig=kubeconfig and kubeconfig.absolute(),
         nri_socket=nri_socket.absolute(),
@@ -120,7 +120,7 @@ def _settings(files: tuple[str, ...], metrics: str | None) -> AgentSettings:
     inputs = read_to_run(files)
     for _, origin in inputs.workloads:
         raise origin.error("a Kubernetes node takes its work as pods; remove this")
-    settings = read_manifest(inputs.manifest()).settings(AgentSettings())
+    settings = read_apply_request(inputs.apply_request()).settings(AgentSettings())
     if metrics is None:
         return settings
     return replace(settings, metrics=under("--metrics", read_address, metrics))

@@ -17,7 +17,7 @@ from cyclopts import Parameter
 from corelot.agent.home import Home
 from corelot.cli.log_reader import LogReader
 from corelot.cli.output import OK, JsonFlag
-from corelot.model.errors import InputError, harmless, suggest
+from corelot.model.errors import InputError, escape_control_chars, suggest
 
 _POLL_SECONDS = 0.2
 _FORMATTING = re.compile(r"(\x1b\[[0-9;]*m|\t|\r?\n)")
@@ -113,5 +113,5 @@ def _print_lines(instance: str | None, data: bytes) -> None:
 def _tamed(line: bytes) -> bytes:
     """Keep colours, but let no workload drive the terminal of whoever reads its log."""
     parts = _FORMATTING.split(line.decode(errors="replace"))
-    parts[::2] = map(harmless, parts[::2])
+    parts[::2] = map(escape_control_chars, parts[::2])
     return "".join(parts).encode()

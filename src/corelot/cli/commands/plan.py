@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from corelot.auction.whatif.plan import Plan, Question
+from corelot.auction.whatif.plan import Plan, PlanInput
 from corelot.cli.load_files import read_files
 from corelot.cli.output import FAILED, OK, File, JsonFlag, Kubeconfig, complain, print_json
 from corelot.cli.views import terminal
@@ -23,7 +23,7 @@ from corelot.formats.report.plan import explanation, instance_called, plan_docum
 from corelot.formats.report.plan_page import write_page
 from corelot.formats.report.vms import check_vm
 from corelot.formats.text.documents import Document
-from corelot.library.planning import question_from, timed_answer
+from corelot.library.planning import plan_input_from, timed_plan
 from corelot.model.errors import InputError
 from corelot.model.quantity import MIB
 
@@ -73,12 +73,12 @@ def plan(
     if html and any(html.resolve() == Path(each).resolve() for each in files):
         raise InputError(f"--html {html} would overwrite an input; name another file")
     with _without_collection():
-        question = read_plan(files, drain or (), _live(kubeconfig) if cluster else None)
-        instance = None if explain is None else instance_called(explain, question, "--explain")
-        vm = None if libvirt is None else instance_called(libvirt, question, "--libvirt")
+        plan_input = read_plan(files, drain or (), _live(kubeconfig) if cluster else None)
+        instance = None if explain is None else instance_called(explain, plan_input, "--explain")
+        vm = None if libvirt is None else instance_called(libvirt, plan_input, "--libvirt")
         if vm:
-            check_vm(vm, question)
-        result, seconds = _place(question)
+            check_vm(vm, plan_input)
+        result, seconds = _place(plan_input)
         document = plan_document(result, seconds)
         if instance:
             document["explain"] = explanation(instance, result)
@@ -92,13 +92,13 @@ def plan(
 
 def read_plan(
     files: Sequence[str], drain: Sequence[str] = (), live: list[Document] | None = None
-) -> Question:
+) -> PlanInput:
     size = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
     with stage("reading", long=size > _LONG_TO_READ):
-        question, notes = question_from(read_files(files), drain, live)
+        plan_input, notes = plan_input_from(read_files(files), drain, live)
     for note in notes:
         complain(note)
-    return question
+    return plan_input
 
 
 def _live(kubeconfig: Path | None) -> list[Document]:
@@ -114,14 +114,14 @@ def _libvirt(name: str, result: Plan) -> Json:
     from corelot.formats.report.libvirt_xml import domain_xml  # It loads the XML writer.
 
     node = next((node for node in result.nodes if name in node.placements), None)
-    xml = node and domain_xml(name, result.question.item(name).workload, node)
-    return {"instance": name, "node": node and node.bidder.name, "xml": xml}
+    xml = node and domain_xml(name, result.plan_input.item(name).workload, node)
+    return {"instance": name, "node": node and node.node_info.name, "xml": xml}
 
 
-def _place(question: Question) -> tuple[Plan, float]:
-    items, nodes = len(question.items), len(question.bidders)
+def _place(plan_input: PlanInput) -> tuple[Plan, float]:
+    items, nodes = len(plan_input.items), len(plan_input.node_infos)
     with stage(f"placing {items:,} instances on {nodes:,} nodes", long=items > _LONG_TO_PLACE):
-        return timed_answer(question)
+        return timed_plan(plan_input)
 
 
 def _print(result: Plan, document: Json, json: bool) -> None:
@@ -134,7 +134,7 @@ def _print(result: Plan, document: Json, json: bool) -> None:
     elif "explain" in document:
         terminal.show(explanation_view(document["explain"], document["stats"]["strategy"]))
     elif len(result.nodes) == 1 and "drain" not in document:
-        topology = result.nodes[0].ledger.capacity.topology
+        topology = result.nodes[0].node_state.allocatable.topology
         terminal.show(machine_view(document, topology), *profiles_view(document))
     else:
         terminal.show(cluster_view(document), *profiles_view(document))

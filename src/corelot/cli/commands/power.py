@@ -10,8 +10,8 @@ from corelot.agent.api.power_status import power_document
 from corelot.agent.client import Client, Json, NoAgentError
 from corelot.agent.home import Home
 from corelot.agent.offline_status import stored_state
-from corelot.auction.whatif.plan import answer
-from corelot.cli.commands.apply import revive
+from corelot.auction.whatif.plan import make_plan
+from corelot.cli.commands.apply import ensure_agent
 from corelot.cli.commands.plan import read_plan
 from corelot.cli.output import FAILED, OK, File, JsonFlag, complain, print_json
 from corelot.cli.views import terminal
@@ -57,16 +57,18 @@ def power(
 
 
 def _planned(files: Sequence[str]) -> Json:
-    plan = answer(read_plan(files))
+    plan = make_plan(read_plan(files))
     unplaced = {name: refusal.message for name, refusal in plan.result.refusals.items()}
-    nodes = {n.bidder.name: node_document(n.bidder.name, n.ledger, n.pools) for n in plan.nodes}
+    nodes = {
+        n.node_info.name: node_document(n.node_info.name, n.node_state, n.pools) for n in plan.nodes
+    }
     return {"nodes": nodes, "unplaced": unplaced}
 
 
 def _current(remove: list[str]) -> Json:
     client = Client(Home.from_environment())
     if remove:
-        if not revive(client):
+        if not ensure_agent(client):
             raise InputError(f"nothing is called {remove[0][:60]!r}; no agent is running")
         return client.request("POST", "/v1/power/remove", {"names": remove})
     try:

@@ -15,7 +15,7 @@ from corelot.agent.home import Home
 from corelot.cli.output import complain, print_json
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.text.fields import FieldError, under
-from corelot.host.cli_platform import access
+from corelot.host.cli_platform import cli_platform
 from corelot.model.errors import InputError
 from corelot.model.workload import Workload
 
@@ -157,7 +157,7 @@ def run(
     private = {"env": _mapping("env", env), "cwd": cwd, "user": user}
     workload = _read({**request, **private, "rlimits": _mapping("rlimit", rlimit)})
     workload = replace(workload, launch=replace(workload.launch, command=command))
-    if access.is_missing(workload):  # Or a typo could evict reclaimed work.
+    if cli_platform.is_missing(workload):  # Or a typo could evict reclaimed work.
         complain(f"cannot run {command[0]!r}: there is no such program")
         return _NOT_FOUND
     client = Client(Home.from_environment())
@@ -168,7 +168,7 @@ def run(
     if json:
         print_json(placed)
     sys.stdout.flush()
-    status, problem = access.become(workload, placed)
+    status, problem = cli_platform.exec_command(workload, placed)
     if problem:
         complain(problem)
     return status
@@ -177,9 +177,9 @@ def run(
 def _read(entry: dict[str, Any]) -> Workload:
     try:
         workload = read_workload(entry)
-        access.check_foreign(workload)
+        cli_platform.check_foreign(workload)
         if workload.launch.user:
-            under("user", access.check_user, workload.launch.user)
+            under("user", cli_platform.check_user, workload.launch.user)
     except FieldError as error:
         key, *below = map(str, error.path)
         flag = " ".join([f"--{_FLAGS.get(key, key).replace('_', '-')}", *below])

@@ -15,7 +15,7 @@ from corelot.cli.views import terminal
 from corelot.cli.views.advice import advice_view
 from corelot.cli.views.machine import machine_view
 from corelot.cli.views.power import profiles_view, warnings_in
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.errors import InputError
 
 _METHODS = {
@@ -92,7 +92,7 @@ def status_view(document: Json) -> Group:
     if agent.get("enforcement") in _ON_KUBERNETES:  # `doctor` does not know of these.
         problems += [terminal.plain(warning, "yellow") for warning in agent["warnings"]]
     idle = document["agent"]["pid"] is None and not document["placed"]
-    machine = machine_view(document, system.read_live(), with_map=not idle)
+    machine = machine_view(document, platform.read_live(), with_map=not idle)
     power = *profiles_view(document), *(terminal.plain(w, "yellow") for w in warnings_in(document))
     return Group(_headline(document), *problems, machine, *advice_view(document), *power)
 

@@ -11,11 +11,11 @@ from rich.text import Text
 
 from corelot.cli.output import OK, PATH_OR_DASH, JsonFlag, complain, print_json
 from corelot.cli.views import terminal
-from corelot.cli.views.cpu_map import CoreMap, Mark
+from corelot.cli.views.cpu_map import CpuMap, CpuSymbol
 from corelot.formats.report.topology import topology_document
 from corelot.formats.topology.load import read_machine
 from corelot.formats.topology.sysfs.snapshot import save_snapshot
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.library.local_machine import host_tsc
 from corelot.model.devices import Device
 from corelot.model.errors import InputError
@@ -23,7 +23,7 @@ from corelot.model.quantity import format_bytes
 from corelot.model.refusal import counted
 from corelot.model.topology import Topology
 
-_SLOWER, _ISOLATED = Mark("e", "green"), Mark("!", "yellow")
+_SLOWER, _ISOLATED = CpuSymbol("e", "green"), CpuSymbol("!", "yellow")
 _MOST_NODES_IN_TABLE = 24
 
 
@@ -57,14 +57,14 @@ def topology(
         raise InputError("--save captures this machine or a sysfs folder; leave MACHINE out")
     if machine is None:
         host = host_tsc()
-        found = replace(system.read_live(), tsc=host.tsc)
+        found = replace(platform.read_live(), tsc=host.tsc)
         counter = f"TSC: {host.tsc}, by {host.source}" if host.tsc else ""
     else:
         found = read_machine(machine)
         counter = f"TSC: {found.tsc}" if found.tsc else ""
     if save:
         if machine is None:
-            system.save_live(save, found.tsc)
+            platform.save_live(save, found.tsc)
         else:
             save_snapshot(Path(machine), save, found.tsc)
         complain(f"saved {save}")
@@ -79,7 +79,7 @@ def _picture(machine: Topology) -> Iterator[RenderableType]:
     marks = {cpu: _SLOWER for kind in machine.core_types[1:] for cpu in kind}
     marks |= dict.fromkeys(machine.isolated, _ISOLATED)
     yield Text(_summary(machine), "bold")
-    yield CoreMap(machine, marks)
+    yield CpuMap(machine, marks)
     if machine.core_types:
         kinds = "; ".join(map(str, machine.core_types))
         yield Text.assemble(_SLOWER.text, f" slower cores. Core types, fastest first: {kinds}")
@@ -97,7 +97,7 @@ def _picture(machine: Topology) -> Iterator[RenderableType]:
 
 
 def _device_row(device: Device) -> list[Text | str | int | None]:
-    node = "unknown" if device.node is None else str(device.node)
+    node = "unknown" if device.numa_node is None else str(device.numa_node)
     return [device.kind.value, device.address, node, " ".join(device.names)]
 
 

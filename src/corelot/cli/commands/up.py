@@ -10,13 +10,13 @@ from rich.live import Live
 
 from corelot.agent.client import Client, Json
 from corelot.agent.home import Home
-from corelot.cli.commands.apply import revive, submit, take_down
+from corelot.cli.commands.apply import ensure_agent, submit, take_down
 from corelot.cli.commands.status import status_view
 from corelot.cli.load_files import read_to_run
 from corelot.cli.output import FAILED, OK, File, JsonFlag, complain, print_json
 from corelot.cli.views import terminal
 from corelot.cli.views.machine import note_on
-from corelot.host.platform import system
+from corelot.host.platform import platform
 from corelot.model.errors import CorelotError
 
 _POLL_SECONDS = 0.25
@@ -76,7 +76,7 @@ def _poll(client: Client) -> Json | None:
         return client.status()
     except CorelotError:
         time.sleep(_POLL_SECONDS)
-        return client.status() if revive(client) else None
+        return client.status() if ensure_agent(client) else None
 
 
 def _clean_up(client: Client, created: Collection[str], own_agent: bool) -> None:
@@ -97,7 +97,7 @@ def _interruptions() -> Iterator[Callable[[], bool]]:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)
 
-    before = {number: signal.signal(number, note) for number in system.ENDING_SIGNALS}
+    before = {number: signal.signal(number, note) for number in platform.ENDING_SIGNALS}
     try:
         yield lambda: bool(received)
     finally:

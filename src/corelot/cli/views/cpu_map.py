@@ -17,7 +17,7 @@ _FRAME = 4  # A panel's borders and padding.
 _BETWEEN_CACHES = " | "
 
 
-class Mark(NamedTuple):
+class CpuSymbol(NamedTuple):
     """How a CPU shows its use. The sign tells it without colour."""
 
     sign: str
@@ -28,13 +28,13 @@ class Mark(NamedTuple):
         return Text(self.sign, self.style)
 
 
-_UNMARKED = Mark("", "")
+_UNMARKED = CpuSymbol("", "")
 
 
 @dataclass(frozen=True)
-class CoreMap:
+class CpuMap:
     topology: Topology
-    marks: Mapping[int, Mark]
+    marks: Mapping[int, CpuSymbol]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for number, socket in enumerate(self.topology.sockets):

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from corelot.cli.views import terminal
-from corelot.cli.views.cpu_map import CoreMap, Mark
+from corelot.cli.views.cpu_map import CpuMap, CpuSymbol
 from corelot.formats.report.entries import Json
 from corelot.model.cpuset import CpuSet
 from corelot.model.refusal import counted, some_of
@@ -17,7 +17,11 @@ from corelot.model.topology import Topology
 from corelot.model.tsc import format_rate
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE
 
-_POOL_MARKS = {RESERVE: Mark("#", "dim"), SHARE: Mark(".", "green"), RECLAIM: Mark("", "")}
+_POOL_MARKS = {
+    RESERVE: CpuSymbol("#", "dim"),
+    SHARE: CpuSymbol(".", "green"),
+    RECLAIM: CpuSymbol("", ""),
+}
 _MOST_REFUSALS = 8
 _COLOURS = ("cyan", "magenta", "yellow", "blue", "red", "bright_cyan", "bright_magenta")
 _STATE_STYLES = {
@@ -39,7 +43,7 @@ def machine_view(document: Json, topology: Topology, *, with_map: bool = True) -
         owners = [(pools[pool], mark) for pool, mark in pool_marks.items() if mark.sign]
         owners += [(placed[name]["cpus"], mark) for name, mark in own_marks.items()]
         marks = {cpu: mark for cpus, mark in owners for cpu in CpuSet.parse(cpus)}
-        parts += [CoreMap(topology, marks), _legend(pools, pool_marks)]
+        parts += [CpuMap(topology, marks), _legend(pools, pool_marks)]
     if placed:
         cpus = ("WANTED", "ACTUAL") if observing else ("CPUS", "")
         figures = "USE", "WAIT", "REMOTE"
@@ -83,19 +87,21 @@ def _on_vm(entry: Json) -> Iterator[str]:
         yield f"can move to {counted(entry['migration_targets'], 'other node')}"
 
 
-def _marks(pools: Json, placed: Json) -> tuple[dict[str, Mark], dict[str, Mark]]:
+def _marks(pools: Json, placed: Json) -> tuple[dict[str, CpuSymbol], dict[str, CpuSymbol]]:
     colours = cycle(_COLOURS)
     named = (pool for pool in pools if pool not in _POOL_MARKS)
     dedicated = (
         name for name, each in placed.items() if each["pool"] == DEDICATED and each["cpus"]
     )
     pool_marks = {pool: _POOL_MARKS[pool] for pool in pools if pool in _POOL_MARKS}
-    pool_marks |= {p: Mark(sign, next(colours)) for p, sign in zip(named, cycle(ascii_lowercase))}
+    pool_marks |= {
+        p: CpuSymbol(sign, next(colours)) for p, sign in zip(named, cycle(ascii_lowercase))
+    }
     signs = cycle(ascii_uppercase)
-    return pool_marks, {name: Mark(next(signs), f"bold {next(colours)}") for name in dedicated}
+    return pool_marks, {name: CpuSymbol(next(signs), f"bold {next(colours)}") for name in dedicated}
 
 
-def _legend(pools: Json, marks: Mapping[str, Mark]) -> Text:
+def _legend(pools: Json, marks: Mapping[str, CpuSymbol]) -> Text:
     entries = (
         Text.assemble(mark.text, " " if mark.sign else "", terminal.plain(f"{pool} {pools[pool]}"))
         for pool, mark in marks.items()
@@ -105,7 +111,10 @@ def _legend(pools: Json, marks: Mapping[str, Mark]) -> Text:
 
 
 def _rows(
-    placed: Json, pool_marks: Mapping[str, Mark], own_marks: Mapping[str, Mark], observing: bool
+    placed: Json,
+    pool_marks: Mapping[str, CpuSymbol],
+    own_marks: Mapping[str, CpuSymbol],
+    observing: bool,
 ) -> Iterator[list[Text | str | int | None]]:
     for name, entry in placed.items():
         mark = own_marks.get(name) or pool_marks.get(entry["pool"])

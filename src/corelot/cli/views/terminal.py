@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from corelot.model.errors import harmless
+from corelot.model.errors import escape_control_chars
 
 _PIPE_WIDTH = 160
 
@@ -29,7 +29,7 @@ def show(*parts: RenderableType) -> None:
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text("" if value is None else harmless(str(value)), style)
+    return Text("" if value is None else escape_control_chars(str(value)), style)
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[Text | str | int | None]]) -> Table:

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from corelot.formats.config.power import check_requested, read_profile
 from corelot.formats.config.settings import (
     LENDING_KEYS,
-    OFFER_KEYS,
+    NODE_CONFIG_KEYS,
     TRAIT_KEYS,
-    check_offer,
-    read_rules,
+    check_node_config,
+    read_auction_config,
     read_settings,
 )
 from corelot.formats.config.workloads import read_tallied
@@ -29,7 +29,7 @@ S = TypeVar("S", bound=Struct)
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ApplyRequest:
     """The workloads and the sections of one request."""
 
     workloads: Sequence[Workload]
@@ -45,7 +45,11 @@ class Manifest:
             settings = _merged_settings(current, settings, set(self.written.get("agent", ())))
             rules = _merged(current.rules, rules, self.written.get("auction", ()))
         if topology and "agent" in self.sections:
-            fields.under("agent", lambda offer: check_offer(offer, topology), settings.offer)
+            fields.under(
+                "agent",
+                lambda node_config: check_node_config(node_config, topology),
+                settings.node_config,
+            )
         # Profiles and objects add up, as workloads do.
         added = (*self.sections.get("power_profiles", ()), *self.sections.get("power_objects", ()))
         objects = PowerObjects.of([*current.power_objects, *added])
@@ -63,12 +67,12 @@ class Manifest:
         )
 
 
-def read_manifest(value: Value, *, whole: bool = False) -> Manifest:
+def read_apply_request(value: Value, *, whole: bool = False) -> ApplyRequest:
     """With `whole`, the keys that a section leaves out return to their defaults."""
     keys: dict[str, Reader[Any]] = {
         "workloads": fields.list_of(partial(_runnable, limits.agent_instances())),
         "agent": read_settings,
-        "auction": read_rules,
+        "auction": read_auction_config,
         "power_profiles": fields.list_of(read_profile),
         "power_objects": fields.list_of(_power_object),
     }
@@ -81,7 +85,7 @@ def read_manifest(value: Value, *, whole: bool = False) -> Manifest:
         seen[workload.name].update(workload.indices)
     given = fields.mapping(value)
     written = {key: fields.mapping(given[key]) for key in sections.keys() & {"agent", "auction"}}
-    return Manifest(workloads, sections, None if whole else written)
+    return ApplyRequest(workloads, sections, None if whole else written)
 
 
 def check_runnable(workload: Workload) -> None:
@@ -90,12 +94,12 @@ def check_runnable(workload: Workload) -> None:
 
 
 def _merged_settings(current: AgentSettings, new: AgentSettings, keys: set[str]) -> AgentSettings:
-    if "labels" in keys and new.traits.tsc:  # KubeVirt's labels state one.
+    if "labels" in keys and new.attributes.tsc:  # KubeVirt's labels state one.
         keys = keys | {"tsc"}
     return replace(
         _merged(current, new, keys & set(AgentSettings.__struct_fields__)),
-        offer=_merged(current.offer, new.offer, keys & OFFER_KEYS.keys()),
-        traits=_merged(current.traits, new.traits, keys & TRAIT_KEYS.keys()),
+        node_config=_merged(current.node_config, new.node_config, keys & NODE_CONFIG_KEYS.keys()),
+        attributes=_merged(current.attributes, new.attributes, keys & TRAIT_KEYS.keys()),
         lending=_merged(current.lending, new.lending, keys & LENDING_KEYS.keys()),
     )
 
@@ -110,7 +114,7 @@ def _power_object(value: Value) -> PowerObject:
     return read_power_object(value)
 
 
-def _runnable(instances: limits.Tally, value: Value) -> Workload:
+def _runnable(instances: limits.LimitCounter, value: Value) -> Workload:
     workload = read_tallied(instances, None, value)
     check_runnable(workload)
     return workload

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from corelot.formats.config.nodes import read_nodes
 from corelot.formats.config.power import read_profile
-from corelot.formats.config.settings import check_offer, read_rules, read_settings
+from corelot.formats.config.settings import check_node_config, read_auction_config, read_settings
 from corelot.formats.config.workloads import read_tallied
 from corelot.formats.text import fields, limits, sources
 from corelot.formats.text.documents import Document, read_documents
@@ -19,7 +19,7 @@ from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings, Node
 from corelot.model.power import PowerProfile
 from corelot.model.quantity import MIB
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 from corelot.model.topology import Topology
 from corelot.model.workload import Workload
 
@@ -30,7 +30,7 @@ _OFFERED_SIZES = ("memory", "reserved_memory", "disk")
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class SourceLocation:
     """Where something was written."""
 
     document: Document
@@ -39,12 +39,12 @@ class Origin:
     def error(self, cause: str, *below: Step) -> InputError:
         return self.document.error(cause, *self.path, *below)
 
-    def twice(self, name: str, first: "Origin") -> InputError:
+    def twice(self, name: str, first: "SourceLocation") -> InputError:
         other = first.document.place(*first.path)
         return self.error(f"{name!r} is also given at {other}; rename or remove one")
 
-    def below(self, *steps: Step) -> "Origin":
-        return Origin(self.document, (*self.path, *steps))
+    def below(self, *steps: Step) -> "SourceLocation":
+        return SourceLocation(self.document, (*self.path, *steps))
 
     def check(self, step: Callable[[], T]) -> T:
         """Run a step that needs more than this value, and give its complaint this place."""
@@ -60,8 +60,8 @@ class Origin:
 
 @dataclass
 class Inputs:
-    workloads: list[tuple[Workload, Origin]] = field(default_factory=list)
-    entries: dict[str, dict[int, Origin]] = field(default_factory=dict)
+    workloads: list[tuple[Workload, SourceLocation]] = field(default_factory=list)
+    entries: dict[str, dict[int, SourceLocation]] = field(default_factory=dict)
     """By workload and index, since a workload may have several entries."""
     nodes: dict[str, Node] = field(default_factory=dict)
     profiles: list[PowerProfile] = field(default_factory=list)
@@ -74,10 +74,10 @@ class Inputs:
     sections: set[str] = field(default_factory=set)
     """Which of `agent` and `auction` were given, if only as `{}`."""
     empty_files: list[str] = field(default_factory=list)
-    origins: dict[tuple[str, str], Origin] = field(default_factory=dict)
+    origins: dict[tuple[str, str], SourceLocation] = field(default_factory=dict)
     """By section, and then by name or key."""
-    instance_tally: limits.Tally = field(default_factory=limits.plan_instances)
-    node_tally: limits.Tally = field(default_factory=limits.plan_nodes)
+    instance_tally: limits.LimitCounter = field(default_factory=limits.plan_instances)
+    node_tally: limits.LimitCounter = field(default_factory=limits.plan_nodes)
 
     @property
     def warnings(self) -> list[str]:
@@ -90,34 +90,38 @@ class Inputs:
             found.append(str(small.error(cause)))
         return found
 
-    def _sizes_in_bytes(self) -> Iterator[Origin]:
+    def _sizes_in_bytes(self) -> Iterator[SourceLocation]:
         for workload, origin in self.workloads:
             request = workload.request
             yield from _unitless(origin, memory=request.memory, disk=request.disk)
-        offers = [(node.offer, self.origins["nodes", name]) for name, node in self.nodes.items()]
-        for offer, origin in offers:
-            yield from _unitless(origin, **{key: getattr(offer, key) for key in _OFFERED_SIZES})
+        node_configs = [
+            (node.node_config, self.origins["nodes", name]) for name, node in self.nodes.items()
+        ]
+        for node_config, origin in node_configs:
+            yield from _unitless(
+                origin, **{key: getattr(node_config, key) for key in _OFFERED_SIZES}
+            )
         for key in _OFFERED_SIZES:
             if stated := self.origins.get(("agent", key)):
-                section = Origin(stated.document, ("agent",))
-                yield from _unitless(section, **{key: getattr(self.settings.offer, key)})
+                section = SourceLocation(stated.document, ("agent",))
+                yield from _unitless(section, **{key: getattr(self.settings.node_config, key)})
 
     @property
     def settings(self) -> AgentSettings:
         return read_settings(self._section("agent"))
 
     @property
-    def rules(self) -> Rules:
-        return read_rules(self._section("auction"))
+    def rules(self) -> AuctionConfig:
+        return read_auction_config(self._section("auction"))
 
     def check_machine(self, topology: Topology) -> None:
         """Refuse an `agent` section that reserves what this machine does not have."""
         try:
-            check_offer(self.settings.offer, topology)
+            check_node_config(self.settings.node_config, topology)
         except FieldError as error:
             raise self.origins["agent", str(error.path[0])].error(error.cause) from None
 
-    def manifest(self) -> dict[str, Any]:
+    def apply_request(self) -> dict[str, Any]:
         """Return what was written, as the one document that the agent takes."""
         workloads = [{**origin.value, "cwd": each.launch.cwd} for each, origin in self.workloads]
         power = {
@@ -133,7 +137,7 @@ class Inputs:
     def _section(self, name: str) -> dict[str, Value]:
         return {key: each.value for (section, key), each in self.origins.items() if section == name}
 
-    def add_workload(self, workload: Workload, origin: Origin) -> None:
+    def add_workload(self, workload: Workload, origin: SourceLocation) -> None:
         earlier = self.entries.setdefault(workload.name, {})
         for index in earlier.keys() & workload.indices if earlier else ():
             raise origin.twice(workload.name, earlier[index])
@@ -141,7 +145,7 @@ class Inputs:
         self.origins.setdefault(("workloads", workload.name), origin)
         self.workloads.append((workload, origin))
 
-    def claim(self, section: str, key: str, origin: Origin) -> None:
+    def claim(self, section: str, key: str, origin: SourceLocation) -> None:
         if (first := self.origins.setdefault((section, key), origin)) is not origin:
             raise origin.twice(key, first)
 
@@ -168,23 +172,25 @@ def _merge(inputs: Inputs, document: Document, machine: Callable[[str], Topology
         "nodes": fields.list_of(partial(read_nodes, machine, inputs.node_tally)),
         "power_profiles": fields.list_of(read_profile),
         "agent": _checked_by(read_settings),
-        "auction": _checked_by(read_rules),
+        "auction": _checked_by(read_auction_config),
     }
     found = document.read(lambda value: fields.fields(_ours(value), keys))
     for position, workload in enumerate(found.get("workloads", ())):
-        inputs.add_workload(workload, Origin(document, ("workloads", position)))
+        inputs.add_workload(workload, SourceLocation(document, ("workloads", position)))
     for position, nodes in enumerate(found.get("nodes", ())):
         inputs.describes_nodes = True
         for node in nodes:
-            inputs.claim("nodes", node.name, Origin(document, ("nodes", position)))
+            inputs.claim("nodes", node.name, SourceLocation(document, ("nodes", position)))
             inputs.nodes[node.name] = node
     for position, profile in enumerate(found.get("power_profiles", ())):
-        inputs.claim("power_profiles", profile.name, Origin(document, ("power_profiles", position)))
+        inputs.claim(
+            "power_profiles", profile.name, SourceLocation(document, ("power_profiles", position))
+        )
         inputs.profiles.append(profile)
     for section in sorted(found.keys() & {"agent", "auction"}):
         inputs.sections.add(section)
         for key in found[section]:
-            inputs.claim(section, key, Origin(document, (section, key)))
+            inputs.claim(section, key, SourceLocation(document, (section, key)))
 
 
 def _ours(value: Value) -> Value:
@@ -194,7 +200,7 @@ def _ours(value: Value) -> Value:
     return {key: each for key, each in table.items() if not re.match(OTHERS_KEYS, key)}
 
 
-def _unitless(origin: Origin, **sizes: int | None) -> Iterator[Origin]:
+def _unitless(origin: SourceLocation, **sizes: int | None) -> Iterator[SourceLocation]:
     """Other schedulers count memory in MiB, and nothing runs in less than one."""
     for key, size in sizes.items():
         if size and size < MIB and origin.value[key].strip()[-1].isdigit():

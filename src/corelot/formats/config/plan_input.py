@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from corelot.auction.existing import PinError
 from corelot.auction.tsc_rates import at_rate
-from corelot.auction.types import Item, Running, items_of
-from corelot.auction.whatif.plan import Question, pose
-from corelot.formats.config.inputs import Inputs, Origin
+from corelot.auction.types import PendingInstance, RunningInstance, items_of
+from corelot.auction.whatif.plan import PlanInput, build_plan_input
+from corelot.formats.config.inputs import Inputs, SourceLocation
 from corelot.formats.config.power_inputs import PowerInputs
 from corelot.formats.config.running import read_running
 from corelot.formats.config.vm_keys import VM_KEYS
@@ -25,9 +25,9 @@ from corelot.model.tsc import whole_khz
 _OF_ALL_INDICES = ("type", "priority", "selector", "tolerations", "os", *VM_KEYS)
 
 
-def read_question(
+def read_plan_input(
     inputs: Inputs, this_machine: Callable[[], Node] | None, drain: Collection[str]
-) -> tuple[Question, list[str]]:
+) -> tuple[PlanInput, list[str]]:
     """Return the question, and what the user should know about the input.
 
     `this_machine` stands in when the input has no nodes.
@@ -62,18 +62,18 @@ def read_question(
     power.check_names()
     equipped = power.equip(nodes, chain(theirs, (each.item.workload for each in running)))
     try:
-        question = pose(equipped, running, items, rules, drain)
+        plan_input = build_plan_input(equipped, running, items, rules, drain)
     except PinError as error:
         if error.instance not in origins:
             raise
         raise origins[error.instance].error(error.cause, error.key) from None
-    power.check_bidders(question.bidders)
-    return question, notes + power.notes + notes_on_vms(question)
+    power.check_node_infos(plan_input.node_infos)
+    return plan_input, notes + power.notes + notes_on_vms(plan_input)
 
 
-def _read_running(inputs: Inputs) -> tuple[list[Running], dict[str, Origin]]:
-    running: list[Running] = []
-    origins: dict[str, Origin] = {}
+def _read_running(inputs: Inputs) -> tuple[list[RunningInstance], dict[str, SourceLocation]]:
+    running: list[RunningInstance] = []
+    origins: dict[str, SourceLocation] = {}
     for node in inputs.nodes:
         entry = inputs.origins["nodes", node]
         for position, value in enumerate(entry.value.get("running") or ()):
@@ -88,12 +88,12 @@ def _read_running(inputs: Inputs) -> tuple[list[Running], dict[str, Origin]]:
 
 
 def _at_host_rates(
-    running: list[Running], nodes: Mapping[str, Node]
-) -> tuple[list[Running], list[str]]:
+    running: list[RunningInstance], nodes: Mapping[str, Node]
+) -> tuple[list[RunningInstance], list[str]]:
     """A VM that runs with no `tsc_hz` has the rate of its host."""
     rated, guessed = [], []
     for each in running:
-        item, host = each.item, nodes[each.node].traits.tsc
+        item, host = each.item, nodes[each.node].attributes.tsc
         if host and item.workload.lacks_rate:
             guessed.append(item.name)
             item = replace(item, workload=at_rate(item.workload, whole_khz(host.hz)))
@@ -115,7 +115,9 @@ def _keys_of(inputs: Inputs, workload: str, index: int) -> Mapping[str, Any]:
     return fields.fields({**written, "replicas": None}, KEYS)  # It may be a million long.
 
 
-def _check_distinct(inputs: Inputs, running: Mapping[str, Origin], theirs: Sequence[Item]) -> None:
+def _check_distinct(
+    inputs: Inputs, running: Mapping[str, SourceLocation], theirs: Sequence[PendingInstance]
+) -> None:
     for item in theirs:
         ours = inputs.origins.get(("workloads", item.workload.name))
         if origin := ours or running.get(item.name):

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.clocks import KHZ_PER_MHZ, PERFORMANCE, POWERSAVE, PREFERENCES
 from corelot.model.errors import InputError, suggest
-from corelot.model.power import Bindings, Idle, PowerProfile, Speed, UncoreLimits
+from corelot.model.power import IdleStates, PoolProfiles, PowerProfile, Speed, UncoreLimits
 
 GOVERNORS = (PERFORMANCE, POWERSAVE, "schedutil", "ondemand", "conservative", "userspace")
 
@@ -25,7 +25,7 @@ _HIGHEST_PREFERENCE = 255
 def read_profile(value: Value) -> PowerProfile:
     found = fields.fields(value, PROFILE_KEYS)
     fields.required(found, "name", "eco")
-    idle = Idle(
+    idle = IdleStates(
         max_latency=found.pop("max_idle_latency", None), states=found.pop("idle_states", ())
     )
     return checked(PowerProfile(**found, idle=idle))
@@ -55,7 +55,7 @@ def check_order(low: Speed | None, high: Speed | None, key: str) -> None:
         raise FieldError(f"{high} is below the minimum of {low}; swap them", key)
 
 
-@takes(schema_fragments.amount("[kMG]Hz|%", "2.4GHz", "60%"))
+@with_schema(schema_fragments.amount("[kMG]Hz|%", "2.4GHz", "60%"))
 def read_speed(value: Value) -> Speed:
     written = fields.text(value).strip()
     found = _AMOUNT.fullmatch(written.lower())
@@ -82,14 +82,14 @@ def speed_in(number: float, unit: str) -> Speed:
     raise InputError(f"{cause}; check the unit")
 
 
-@takes(schema_fragments.one_of(GOVERNORS))
+@with_schema(schema_fragments.one_of(GOVERNORS))
 def read_governor(value: Value) -> str:
     if (written := fields.text(value)) not in GOVERNORS:
         raise InputError(f"{written[:40]!r} is not a governor; {suggest(written, GOVERNORS)}")
     return written
 
 
-@takes(
+@with_schema(
     schema_fragments.either(
         schema_fragments.one_of(PREFERENCES),
         {**schema_fragments.COUNT, "maximum": _HIGHEST_PREFERENCE},
@@ -105,7 +105,7 @@ def read_preference(value: Value) -> str:
     return written
 
 
-@takes(schema_fragments.map_of(fields.boolean))
+@with_schema(schema_fragments.map_of(fields.boolean))
 def read_idle_states(value: Value) -> tuple[tuple[str, bool], ...]:
     if not isinstance(value, dict):
         raise InputError("say of each state whether it is allowed, as in {C1: true, C6: false}")
@@ -120,7 +120,7 @@ def check_distinct(limits: tuple[UncoreLimits, ...]) -> tuple[UncoreLimits, ...]
     return limits
 
 
-@takes(schema_fragments.amount("|".join(_MICROSECONDS), "10us"))
+@with_schema(schema_fragments.amount("|".join(_MICROSECONDS), "10us"))
 def _latency(value: Value) -> int:
     written = fields.text(value).strip()
     found = _AMOUNT.fullmatch(written)
@@ -137,7 +137,7 @@ _UNCORE_KEYS: dict[str, Reader[Any]] = {
 }
 
 
-@takes(schema_fragments.table("Uncore", _UNCORE_KEYS))
+@with_schema(schema_fragments.table("Uncore", _UNCORE_KEYS))
 def _uncore_limits(value: Value) -> UncoreLimits:
     limits = UncoreLimits(**fields.fields(value, _UNCORE_KEYS))
     if limits.die is not None and limits.package is None:
@@ -146,7 +146,7 @@ def _uncore_limits(value: Value) -> UncoreLimits:
     return limits
 
 
-@takes(schema_fragments.either(_uncore_limits, schema_fragments.list_of(_uncore_limits)))
+@with_schema(schema_fragments.either(_uncore_limits, schema_fragments.list_of(_uncore_limits)))
 def _uncore(value: Value) -> tuple[UncoreLimits, ...]:
     if isinstance(value, list):
         return check_distinct(fields.list_of(_uncore_limits)(value))
@@ -171,8 +171,8 @@ BINDING_KEYS: dict[str, Reader[Any]] = {
 }
 
 
-@takes(schema_fragments.table("Power of a machine", BINDING_KEYS))
-def read_bindings(value: Value) -> Bindings:
+@with_schema(schema_fragments.table("Power of a machine", BINDING_KEYS))
+def read_bindings(value: Value) -> PoolProfiles:
     if isinstance(value, str):
         raise InputError(f"say which CPUs get it, as in {{share: {value[:40]}}}")
-    return Bindings(**fields.fields(value, BINDING_KEYS))
+    return PoolProfiles(**fields.fields(value, BINDING_KEYS))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from corelot.allocate.allocatable import Capacity
+from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.power.admission import impossibility
-from corelot.allocate.power.node_config import OWN_KEY, Fault, rules_of
-from corelot.allocate.power.object_index import Directory
-from corelot.auction.types import Bidder
-from corelot.formats.config.inputs import Inputs, Origin
+from corelot.allocate.power.node_config import OWN_KEY, PowerError, power_config_of
+from corelot.allocate.power.object_index import PowerObjectIndex
+from corelot.auction.types import NodeInfo
+from corelot.formats.config.inputs import Inputs, SourceLocation
 from corelot.formats.config.power import check_requested
 from corelot.formats.config.power_notes import beyond_configs, selecting_nothing, unusable_profiles
 from corelot.formats.text.fields import Value
@@ -24,17 +24,17 @@ from corelot.model.power_objects import PowerObject, PowerObjects, title
 from corelot.model.workload import Workload
 
 if TYPE_CHECKING:  # Reading Kubernetes objects takes many imports, and most files have none.
-    from corelot.formats.kubernetes.power_objects import Found
+    from corelot.formats.kubernetes.power_objects import PowerObjectSource
 
 
 class PowerInputs:
-    def __init__(self, inputs: Inputs, theirs: Sequence[Found] = ()) -> None:
+    def __init__(self, inputs: Inputs, theirs: Sequence[PowerObjectSource] = ()) -> None:
         self._inputs = inputs
         self._origins = {
             title(p): inputs.origins["power_profiles", p.name] for p in inputs.profiles
         }
         for each in theirs:
-            origin = Origin(each.source.document, each.source.path)
+            origin = SourceLocation(each.source.document, each.source.path)
             if (first := self._origins.setdefault(title(each.value), origin)) is not origin:
                 raise origin.twice(each.value.name, first)
         self._stored = {title(each.value) for each in theirs if each.stored}
@@ -63,7 +63,7 @@ class PowerInputs:
         }
         if not self.objects and not asked:
             return nodes
-        directory = Directory(self.objects)
+        directory = PowerObjectIndex(self.objects)
         equipped = [_equipped(node, directory, asked) for node in nodes]
         written = [each for each in self.objects if title(each) in self._origins]
         self.notes += [
@@ -73,21 +73,25 @@ class PowerInputs:
         ]
         return equipped
 
-    def check_bidders(self, bidders: Iterable[Bidder]) -> None:
-        for bidder in bidders:
-            self.check_node(bidder.name, bidder.ledger.capacity)
+    def check_node_infos(self, node_infos: Iterable[NodeInfo]) -> None:
+        for node_info in node_infos:
+            self.check_node(node_info.name, node_info.node_state.allocatable)
 
-    def check_node(self, name: str, capacity: Capacity) -> None:
+    def check_node(self, name: str, allocatable: Allocatable) -> None:
         """Refuse impossible settings. Those that come from a cluster are only left out."""
-        for fault in rules_of(capacity).faults if capacity.offer.sets_power else ():
+        for fault in (
+            power_config_of(allocatable).faults if allocatable.node_config.sets_power else ()
+        ):
             if fault.subject not in self._stored and (error := self._located(name, fault)):
                 raise error
 
-    def check_stored(self, name: str, capacity: Capacity, profiles: Mapping[str, str]) -> None:
+    def check_stored(
+        self, name: str, allocatable: Allocatable, profiles: Mapping[str, str]
+    ) -> None:
         """Refuse an edit that makes the profile of an agent's instance impossible."""
         for instance, profile in profiles.items():
-            cause = impossibility(capacity, profile)
-            if cause and (error := self._located(name, Fault(instance, cause, profile))):
+            cause = impossibility(allocatable, profile)
+            if cause and (error := self._located(name, PowerError(instance, cause, profile))):
                 raise error
 
     def _unnamed_profiles(self, written: Iterable[PowerObject]) -> list[PowerProfile]:
@@ -97,7 +101,7 @@ class PowerInputs:
             named.update([each.profile, *(profile for _, profile in each.reserved)])
         return [p for p in written if isinstance(p, PowerProfile) and p.name not in named]
 
-    def _located(self, node: str, fault: Fault) -> InputError | None:
+    def _located(self, node: str, fault: PowerError) -> InputError | None:
         """Return None if neither it nor its profile is in these files."""
         origins, (key, _, pool) = self._inputs.origins, fault.subject.partition(".")
         entry = origins.get(("nodes", node))
@@ -109,10 +113,12 @@ class PowerInputs:
         return origin.error(f"on {node}, {fault}") if origin else None
 
 
-def _equipped(node: Node, directory: Directory, asked: set[str]) -> Node:
-    offer = directory.offer_of(node)
+def _equipped(node: Node, directory: PowerObjectIndex, asked: set[str]) -> Node:
+    node_config = directory.config_of(node)
     # A node that advertises profiles has an agent that knows better.
-    if asked and not any(name.startswith(RESOURCE_PREFIX) for name, _ in offer.resources):
+    if asked and not any(name.startswith(RESOURCE_PREFIX) for name, _ in node_config.resources):
         added = [pair for pair in directory.resources_of(node).items() if pair[0] in asked]
-        offer = replace(offer, resources=tuple(sorted([*offer.resources, *added])))
-    return replace(node, offer=offer)
+        node_config = replace(
+            node_config, resources=tuple(sorted([*node_config.resources, *added]))
+        )
+    return replace(node, node_config=node_config)

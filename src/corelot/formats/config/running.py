@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from corelot.auction.tsc_rates import at_rate
-from corelot.auction.types import Item, Running
+from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.config.nodes import RUNNING_KEYS
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import build_workload
@@ -17,7 +17,7 @@ from corelot.model.workload import NumaPolicy, Qos, WorkloadType
 
 def read_running(
     value: Value, node: str, keys_of: Callable[[str, int], Mapping[str, Any]]
-) -> Running:
+) -> RunningInstance:
     """What the entry leaves out comes from `keys_of` its workload, if the files define that."""
     own = fields.fields(value, RUNNING_KEYS)
     name = fields.required(own, "instance", "web.0")
@@ -43,5 +43,5 @@ def read_running(
         if workload.type is not WorkloadType.VM:
             raise FieldError("only a VM has this; set type to vm", "tsc_hz")
         workload = at_rate(workload, own["tsc_hz"])
-    item = Item(name, workload, index)
-    return Running(item, node, cpus, nodes, starting=own.get("starting", False))
+    item = PendingInstance(name, workload, index)
+    return RunningInstance(item, node, cpus, nodes, starting=own.get("starting", False))

@@ -17,7 +17,7 @@ DECIMAL = r"([0-9]+\.?[0-9]*|\.[0-9]+)"
 EXPONENT = "[eE][+-]?[0-9]+"
 
 
-def takes(form: Form | Callable[..., Any]) -> Callable[[R], R]:
+def with_schema(form: Form | Callable[..., Any]) -> Callable[[R], R]:
     """Mark a reader with its form, or with another reader whose form it shares."""
 
     def mark(read: R) -> R:

@@ -6,17 +6,17 @@ from typing import Any
 
 from corelot.formats.config import schema_fragments
 from corelot.formats.config.power import read_bindings
-from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.config.vm_keys import read_rate, read_tsc
 from corelot.formats.config.workloads import read_hugepages, read_labels, read_resources
 from corelot.formats.kubernetes.tsc_labels import tsc_in
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.errors import InputError
-from corelot.model.node import AgentSettings, Lending, Offer, Traits
+from corelot.model.node import AgentSettings, LendingConfig, NodeAttributes, NodeConfig
 from corelot.model.node_constraints import Taint
 from corelot.model.quantity import format_bytes
-from corelot.model.settings import Rules, Strategy
+from corelot.model.settings import AuctionConfig, StrategyName
 from corelot.model.topology import Topology
 
 _HEAVIEST_WEIGHT = 1e6
@@ -27,45 +27,49 @@ _SWITCHES = ("isolate_host", "observe", "ignore_neighbours")
 def read_settings(value: Value) -> AgentSettings:
     found = fields.fields(value, AGENT_KEYS)
     return AgentSettings(
-        offer=build_offer(found),
-        traits=build_traits(found),
-        lending=Lending(**{key: found[key] for key in LENDING_KEYS if key in found}),
+        node_config=build_node_config(found),
+        attributes=build_attributes(found),
+        lending=LendingConfig(**{key: found[key] for key in LENDING_KEYS if key in found}),
         cgroup_root=found.get("cgroup_root"),
         metrics=found.get("metrics"),
         **{key: found[key] for key in _SWITCHES if key in found},
     )
 
 
-def read_rules(value: Value) -> Rules:
-    return Rules(**fields.fields(value, RULE_KEYS))
+def read_auction_config(value: Value) -> AuctionConfig:
+    return AuctionConfig(**fields.fields(value, RULE_KEYS))
 
 
-def build_offer(found: Mapping[str, Any]) -> Offer:
-    return Offer(**{key: found[key] for key in OFFER_KEYS if key in found})
+def build_node_config(found: Mapping[str, Any]) -> NodeConfig:
+    return NodeConfig(**{key: found[key] for key in NODE_CONFIG_KEYS if key in found})
 
 
-def build_traits(found: Mapping[str, Any]) -> Traits:
+def build_attributes(found: Mapping[str, Any]) -> NodeAttributes:
     stated = {**found, "tsc": found.get("tsc") or tsc_in(found.get("labels", {}))}
-    return Traits(**{key: stated[key] for key in Traits.__struct_fields__ if key in stated})
+    return NodeAttributes(
+        **{key: stated[key] for key in NodeAttributes.__struct_fields__ if key in stated}
+    )
 
 
-def check_offer(offer: Offer, topology: Topology) -> None:
+def check_node_config(node_config: NodeConfig, topology: Topology) -> None:
     """Refuse reservations of what the machine does not have."""
     present = topology.cpus | topology.offline
-    if offer.reserved_cpus and (absent := offer.reserved_cpus - present):
+    if node_config.reserved_cpus and (absent := node_config.reserved_cpus - present):
         raise FieldError(f"the machine has no CPU {absent}; choose from {present}", "reserved_cpus")
-    memory = topology.total_memory if offer.memory is None else offer.memory
-    if memory is not None and offer.reserved_memory > memory:
+    memory = topology.total_memory if node_config.memory is None else node_config.memory
+    if memory is not None and node_config.reserved_memory > memory:
         cause = f"the machine has only {format_bytes(memory)}; reserve less"
         raise FieldError(cause, "reserved_memory")
 
 
-@takes(fields.word)
+@with_schema(fields.word)
 def _taint(value: Value) -> Taint:
     return Taint(fields.word(value))
 
 
-@takes({**schema_fragments.amount(schema_fragments.EXPONENT, "0.25"), "maximum": _HEAVIEST_WEIGHT})
+@with_schema(
+    {**schema_fragments.amount(schema_fragments.EXPONENT, "0.25"), "maximum": _HEAVIEST_WEIGHT}
+)
 def _weight(value: Value) -> float:
     written = fields.text(value)
     with suppress(ValueError):
@@ -74,7 +78,7 @@ def _weight(value: Value) -> float:
     raise InputError(f"{written[:40]!r} is not a weight; write a number from 0 up, such as 0.25")
 
 
-@takes(fields.text)
+@with_schema(fields.text)
 def _cgroup_root(value: Value) -> str:
     path = fields.text(value)
     if not path or ".." in path.split("/") or not path.isprintable():
@@ -82,7 +86,7 @@ def _cgroup_root(value: Value) -> str:
     return path
 
 
-@takes({"type": ["integer", "string"], "pattern": "(^|:)[0-9]{1,5}$"})
+@with_schema({"type": ["integer", "string"], "pattern": "(^|:)[0-9]{1,5}$"})
 def read_address(value: Value) -> tuple[str, int]:
     host, _, port = fields.text(value).rpartition(":")
     if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
@@ -90,7 +94,7 @@ def read_address(value: Value) -> tuple[str, int]:
     return host.strip("[]") or _LOOPBACK, int(port)
 
 
-OFFER_KEYS: dict[str, Reader[Any]] = {
+NODE_CONFIG_KEYS: dict[str, Reader[Any]] = {
     "reserved_cpus": fields.cpu_list,
     "reserved_memory": fields.size,
     "memory": fields.size,
@@ -112,7 +116,7 @@ LENDING_KEYS: dict[str, Reader[Any]] = {
     "evict_after": fields.seconds,
 }
 AGENT_KEYS: dict[str, Reader[Any]] = {
-    **OFFER_KEYS,
+    **NODE_CONFIG_KEYS,
     **TRAIT_KEYS,
     **LENDING_KEYS,
     "cgroup_root": _cgroup_root,
@@ -120,7 +124,7 @@ AGENT_KEYS: dict[str, Reader[Any]] = {
     **dict.fromkeys(_SWITCHES, fields.boolean),
 }
 RULE_KEYS: dict[str, Reader[Any]] = {
-    "strategy": fields.choice(Strategy),
+    "strategy": fields.choice(StrategyName),
     "starting_weight": _weight,
     "first_fit_weight": _weight,
     "max_starting": fields.integer,

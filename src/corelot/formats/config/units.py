@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.errors import InputError
@@ -17,7 +17,7 @@ _WITHOUT = ("socket", "timer", "target", "mount", "automount", "swap", "path", "
 _SYSTEMDS_BUSINESS = ("command", "env", "cwd", "user", "rlimits", "stop_signal", "stop_timeout")
 
 
-@takes(fields.word)
+@with_schema(fields.word)
 def read_unit(value: Value) -> str:
     """As for systemctl, a name without a suffix is a service."""
     name = fields.word(value).strip()

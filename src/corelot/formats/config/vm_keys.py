@@ -7,20 +7,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.qemu_command import read_command
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.errors import InputError
 from corelot.model.tsc import KHZ, MHZ, RATES, Tsc
-from corelot.model.workload import Guest, Qos, Selection, Workload, WorkloadType
+from corelot.model.workload import Qos, Selection, VmSpec, Workload, WorkloadType
 
 _GUEST_STOP_SECONDS = 300.0  # As libvirt gives: a guest may have a database to shut down.
 _RATE = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?(?:e\+?([0-9]))? ?(|hz|khz|mhz|ghz)")
 _UNITS = {"": 1, "hz": 1, "khz": KHZ, "mhz": MHZ, "ghz": KHZ * MHZ}
 
 
-@takes(schema_fragments.amount(f"[kMG]?Hz|{schema_fragments.EXPONENT}", "2.4GHz"))
+@with_schema(schema_fragments.amount(f"[kMG]?Hz|{schema_fragments.EXPONENT}", "2.4GHz"))
 def read_rate(value: Value) -> int:
     written = fields.text(value).strip()
     example = "write one like 2400000000 or 2.4GHz"
@@ -37,13 +37,13 @@ def read_rate(value: Value) -> int:
 _TSC_KEYS: dict[str, Reader[Any]] = {"hz": read_rate, "scalable": fields.boolean}
 
 
-@takes(schema_fragments.table("TSC", _TSC_KEYS, "hz"))
+@with_schema(schema_fragments.table("TSC", _TSC_KEYS, "hz"))
 def read_tsc(value: Value) -> Tsc:
     found = fields.fields(value, _TSC_KEYS)
     return Tsc(fields.required(found, "hz", "2400000000"), found.get("scalable", False))
 
 
-@takes(fields.seconds)
+@with_schema(fields.seconds)
 def _start_timeout(value: Value) -> float:
     if not (seconds := fields.seconds(value)):
         raise InputError("no QEMU starts in no time; write a duration such as 30s")
@@ -72,16 +72,18 @@ def with_vm_keys(workload: Workload, found: Mapping[str, Any]) -> Workload:
     rate = found.get("tsc_hz") or said.tsc_hz
     if said.tsc_hz and rate != said.tsc_hz:
         raise FieldError(f"the command sets {said.tsc_hz}; keep one of the two", "tsc_hz")
-    stated = {key: found[key] for key in Guest.__struct_fields__ if key in found}
-    guest = Guest(**stated, vcpus=said.vcpus, threads=said.threads)
+    stated = {key: found[key] for key in VmSpec.__struct_fields__ if key in found}
+    guest = VmSpec(**stated, vcpus=said.vcpus, threads=said.threads)
     request = workload.request
     if request.qos is Qos.DEDICATED:
         pairs = said.threads > 1 and request.selection is not Selection.SPREAD
-        request = replace(request, emulator=True, whole_cores=found.get("whole_cores", pairs))
+        request = replace(request, pins_vcpus=True, whole_cores=found.get("whole_cores", pairs))
     return replace(
         workload,
         request=request,
-        needs=replace(workload.needs, invtsc=workload.needs.invtsc or said.invtsc, tsc_hz=rate),
+        constraints=replace(
+            workload.constraints, invtsc=workload.constraints.invtsc or said.invtsc, tsc_hz=rate
+        ),
         guest=replace(guest, reenlightenment=guest.reenlightenment or said.reenlightenment),
         stop_timeout=found.get("stop_timeout", _GUEST_STOP_SECONDS),
     )

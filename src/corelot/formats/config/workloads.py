@@ -7,15 +7,15 @@ from typing import Any
 
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.formats.config import schema_fragments
-from corelot.formats.config.placement_keys import SITE_KEYS, with_site
-from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.placement_keys import PLACEMENT_KEYS, with_explicit_placement
+from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.config.units import check_unit, read_unit
 from corelot.formats.config.vm_keys import VM_KEYS, with_vm_keys
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
-from corelot.formats.text.limits import MAX_REPLICAS, Tally
+from corelot.formats.text.limits import MAX_REPLICAS, LimitCounter
 from corelot.model.errors import InputError, suggest
-from corelot.model.node_constraints import Needs, System, Toleration
+from corelot.model.node_constraints import NodeConstraints, OperatingSystem, Toleration
 from corelot.model.quantity import KIB, MILLI, format_bytes, format_millicores, whole_cpus
 from corelot.model.workload import (
     DEDICATED,
@@ -51,14 +51,14 @@ def read_workload(value: Value, folder: str | None = None) -> Workload:
     return build_workload(fields.required(found, "name", "web"), found, folder)
 
 
-def read_tallied(instances: Tally, folder: str | None, value: Value) -> Workload:
+def read_tallied(instances: LimitCounter, folder: str | None, value: Value) -> Workload:
     workload = read_workload(value, folder)
     instances.add(len(workload.indices))
     return workload
 
 
 def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> Workload:
-    found = with_site(found)
+    found = with_explicit_placement(found)
     request = Request(**{field: found[key] for key, field in _REQUEST.items() if key in found})
     _check_request(request, found)
     cwd = found.get("cwd", None if "unit" in found else folder)
@@ -71,8 +71,10 @@ def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> W
         unit=found.get("unit", ""),
     )
     rest = {field: found[key] for key, field in _WORKLOAD.items() if key in found}
-    if needs := {key: found[key] for key in Needs.__struct_fields__ if key in found}:
-        rest["needs"] = Needs(**needs)
+    if constraints := {
+        key: found[key] for key in NodeConstraints.__struct_fields__ if key in found
+    }:
+        rest["constraints"] = NodeConstraints(**constraints)
     workload = Workload(name=name, request=request, launch=launch, **rest)
     if launch.unit:
         check_unit(workload, found)
@@ -113,21 +115,21 @@ def _check_dedicated(request: Request, limits: Limits) -> None:
         raise FieldError("spread takes one thread of a core; remove whole_cores", "selection")
 
 
-@takes({**schema_fragments.COUNT, "maximum": MAX_REPLICAS})
+@with_schema({**schema_fragments.COUNT, "maximum": MAX_REPLICAS})
 def read_replica_count(value: Value) -> int:
     if (count := fields.count(value)) > MAX_REPLICAS:
         raise InputError(f"at most {MAX_REPLICAS:,} replicas are supported; ask for fewer")
     return count
 
 
-@takes(schema_fragments.either(read_replica_count, schema_fragments.list_of(fields.count)))
+@with_schema(schema_fragments.either(read_replica_count, schema_fragments.list_of(fields.count)))
 def _replicas(value: Value) -> tuple[int, ...]:
     if isinstance(value, list):
         return tuple(sorted(set(fields.list_of(fields.count)(value))))
     return tuple(range(read_replica_count(value)))
 
 
-@takes(fields.name)
+@with_schema(fields.name)
 def _pool(value: Value) -> str:
     pool = fields.name(value)
     if pool in (RESERVE, RECLAIM, DEDICATED, FALLBACK) or pool.startswith(ISOLATION):
@@ -142,7 +144,7 @@ def _page_size(value: Value) -> int:
     return size
 
 
-@takes(schema_fragments.map_of(fields.size))
+@with_schema(schema_fragments.map_of(fields.size))
 def read_hugepages(value: Value) -> tuple[tuple[int, int], ...]:
     sizes = fields.map_of(_page_size, fields.size)(value)
     for key, (page, size) in zip(fields.mapping(value), sizes.items(), strict=True):
@@ -152,7 +154,7 @@ def read_hugepages(value: Value) -> tuple[tuple[int, int], ...]:
     return tuple(sorted((page, size) for page, size in sizes.items() if size))
 
 
-@takes(schema_fragments.map_of(fields.count))
+@with_schema(schema_fragments.map_of(fields.count))
 def read_resources(value: Value) -> tuple[tuple[str, int], ...]:
     counts = fields.map_of(fields.word, fields.count)(value)
     for name in counts:
@@ -161,22 +163,22 @@ def read_resources(value: Value) -> tuple[tuple[str, int], ...]:
     return tuple(sorted((name, count) for name, count in counts.items() if count))
 
 
-@takes(schema_fragments.map_of(fields.text_or_empty))
+@with_schema(schema_fragments.map_of(fields.text_or_empty))
 def read_labels(value: Value) -> dict[str, str]:
     return fields.map_of(fields.word, fields.text_or_empty)(value)
 
 
-@takes(read_labels)
+@with_schema(read_labels)
 def read_label_pairs(value: Value) -> tuple[tuple[str, str], ...]:
     return tuple(sorted(read_labels(value).items()))
 
 
-@takes(fields.word)
+@with_schema(fields.word)
 def _toleration(value: Value) -> Toleration:
     return Toleration(fields.word(value))
 
 
-@takes(schema_fragments.table("Limits", _LIMIT_KEYS))
+@with_schema(schema_fragments.table("Limits", _LIMIT_KEYS))
 def _limits(value: Value) -> Limits:
     found = fields.fields(value, _LIMIT_KEYS)
     if found.get("cpu") == 0:
@@ -186,7 +188,7 @@ def _limits(value: Value) -> Limits:
     return Limits(millicores=found.get("cpu"), memory=found.get("memory"))
 
 
-@takes({**schema_fragments.list_of(fields.text), "minItems": 1})
+@with_schema({**schema_fragments.list_of(fields.text), "minItems": 1})
 def _command(value: Value) -> tuple[str, ...]:
     if isinstance(value, str):
         raise InputError(
@@ -199,7 +201,7 @@ def _command(value: Value) -> tuple[str, ...]:
     return command
 
 
-@takes(schema_fragments.map_of(fields.text_or_empty))
+@with_schema(schema_fragments.map_of(fields.text_or_empty))
 def _environment(value: Value) -> dict[str, str]:
     # The usual complaints would show the secret in `NAME=secret`.
     if not isinstance(value, dict) or any(not name or "=" in name for name in value):
@@ -214,7 +216,7 @@ def _rlimit_name(value: Value) -> str:
     return name
 
 
-@takes(
+@with_schema(
     schema_fragments.either(fields.text, {**schema_fragments.list_of(fields.text), "maxItems": 2})
 )
 def _rlimit(value: Value) -> tuple[int, int]:
@@ -228,7 +230,7 @@ def _rlimit(value: Value) -> tuple[int, int]:
     return soft, hard
 
 
-@takes({**schema_fragments.TEXT, "examples": ["TERM", "INT", "QUIT"]})
+@with_schema({**schema_fragments.TEXT, "examples": ["TERM", "INT", "QUIT"]})
 def _signal(value: Value) -> str:
     here = {each.name.removeprefix("SIG"): str(each.value) for each in signal.Signals}
     known = _UNIX_SIGNALS | here  # Windows lacks those, and may be planning for Linux.
@@ -251,7 +253,7 @@ KEYS: dict[str, Reader[Any]] = {
     "disk": fields.size,
     "resources": read_resources,
     "gang": fields.boolean,
-    "os": fields.choice(System),
+    "os": fields.choice(OperatingSystem),
     "selector": read_label_pairs,
     "tolerations": fields.list_of(_toleration),
     "numa": fields.choice(NumaPolicy),
@@ -269,11 +271,11 @@ KEYS: dict[str, Reader[Any]] = {
     "rlimits": fields.map_of(_rlimit_name, _rlimit),
     "stop_signal": _signal,
     "stop_timeout": fields.seconds,
-    **SITE_KEYS,
+    **PLACEMENT_KEYS,
     **VM_KEYS,
 }
 # Which field of the model each key fills.
-_REQUEST = {key: key for key in (*KEYS, "site") if key in Request.__struct_fields__}
+_REQUEST = {key: key for key in (*KEYS, "explicit") if key in Request.__struct_fields__}
 _REQUEST["cpu"] = "millicores"
 _WORKLOAD = {key: key for key in KEYS if key in Workload.__struct_fields__ and key != "name"} | {
     "replicas": "indices"

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from corelot.auction.types import Item, Running
+from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.kubernetes import volumes
 from corelot.formats.kubernetes.contract import as_seen_by_agent
 from corelot.formats.kubernetes.index import (
@@ -20,13 +20,13 @@ from corelot.formats.kubernetes.index import (
 )
 from corelot.formats.kubernetes.kubevirt import cluster_rate, read_vms
 from corelot.formats.kubernetes.nodes.node import read_node
-from corelot.formats.kubernetes.nodes.nrt import Zones, read_zones
-from corelot.formats.kubernetes.nodes.nrt_usage import Tenant, attribute_use
+from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
+from corelot.formats.kubernetes.nodes.nrt_usage import PodUsage, attribute_use
 from corelot.formats.kubernetes.notes import Notes
-from corelot.formats.kubernetes.pods.controllers import Controller, read_controller
-from corelot.formats.kubernetes.pods.expand import Instances, Lacking
+from corelot.formats.kubernetes.pods.controllers import PodOwner, read_controller
+from corelot.formats.kubernetes.pods.expand import InstanceExpander, Lacking
 from corelot.formats.kubernetes.pods.pod import Pod, read_pod
-from corelot.formats.kubernetes.power_objects import Found, read_power_objects
+from corelot.formats.kubernetes.power_objects import PowerObjectSource, read_power_objects
 from corelot.formats.text import fields, limits
 from corelot.formats.text.documents import Document
 from corelot.model.node import Node
@@ -38,14 +38,14 @@ _NOT_WORK = POWER_KINDS | KUBEVIRT_KINDS | volumes.KINDS | {Kind.NODE, Kind.TOPO
 class ClusterObjects:
     nodes: list[Node]
     """In file order."""
-    running: list[Running]
+    running: list[RunningInstance]
     """Bound pods, node by node."""
-    pending: list[Item]
+    pending: list[PendingInstance]
     """Unbound pods, and the replicas that controllers still lack, in file order."""
     skipped: Counter[str]
     """By kind."""
     notes: list[str]
-    power: list[Found]
+    power: list[PowerObjectSource]
     tsc_hz: int | None
     """The rate that KubeVirt is configured to give new VMs."""
 
@@ -54,8 +54,8 @@ def read_objects(
     documents: Sequence[Document],
     other_nodes: Sequence[Node] = (),
     stand_in: Callable[[], Node] | None = None,
-    instance_tally: limits.Tally | None = None,
-    node_tally: limits.Tally | None = None,
+    instance_tally: limits.LimitCounter | None = None,
+    node_tally: limits.LimitCounter | None = None,
 ) -> ClusterObjects:
     """Read the documents that have an `apiVersion`.
 
@@ -76,7 +76,7 @@ def read_objects(
     )
 
 
-def _read_topologies(objects: Sequence[Object], notes: Notes) -> dict[str, Zones]:
+def _read_topologies(objects: Sequence[Object], notes: Notes) -> dict[str, NrtZones]:
     nodes = {each.key.name for each in objects if each.key.kind == Kind.NODE}
     found = {}
     for each in objects:
@@ -97,10 +97,10 @@ def _read_topologies(objects: Sequence[Object], notes: Notes) -> dict[str, Zones
 
 def _read_nodes(
     objects: Iterable[Object],
-    zones: dict[str, Zones],
+    zones: dict[str, NrtZones],
     others: Iterable[Node],
     notes: Notes,
-    tally: limits.Tally,
+    tally: limits.LimitCounter,
 ) -> list[Node]:
     taken = {node.name for node in others}
     nodes = []
@@ -114,7 +114,7 @@ def _read_nodes(
         own = zones[name].zones if name in zones else ()
         node = each.read(partial(read_node, name, own, notes))
         if name in zones and zones[name].agent:
-            node = replace(node, traits=replace(node.traits, agent=True))
+            node = replace(node, attributes=replace(node.attributes, agent=True))
         nodes.append(node)
     return nodes
 
@@ -122,11 +122,11 @@ def _read_nodes(
 def _read_work(
     objects: Sequence[Object],
     nodes: Sequence[Node],
-    zones: dict[str, Zones],
+    zones: dict[str, NrtZones],
     notes: Notes,
-    tally: limits.Tally,
-) -> tuple[list[Running], list[Item]]:
-    around = _read_surroundings(objects)
+    tally: limits.LimitCounter,
+) -> tuple[list[RunningInstance], list[PendingInstance]]:
+    around = _read_volume_objects(objects)
     work = {
         each: _read_pod_or_controller(each) for each in objects if each.key.kind not in _NOT_WORK
     }
@@ -136,65 +136,68 @@ def _read_work(
     launchers = {vm.launcher for vm in vms}
     work = {source: each for source, each in work.items() if each not in launchers}
     pods = {source: each for source, each in work.items() if isinstance(each, Pod)}
-    controllers = [each for each in work.values() if isinstance(each, Controller)]
-    instances, names = Instances(list(pods.values()), controllers, around, notes), _Names()
+    controllers = [each for each in work.values() if isinstance(each, PodOwner)]
+    instances, names = InstanceExpander(list(pods.values()), controllers, around, notes), _Names()
     lacking = _count(work, instances, nodes, tally)
-    tenants: defaultdict[str, list[Tenant]] = defaultdict(list)
+    tenants: defaultdict[str, list[PodUsage]] = defaultdict(list)
     for source, pod in pods.items():
         if pod.template.node and not pod.finished:
-            tenant = Tenant(instances.running(pod), pod.template.demand)
+            tenant = PodUsage(instances.running(pod), pod.template.demand)
             names.claim(tenant.running.item, source)
             tenants[pod.template.node].append(tenant)
     pending = []
     for source, each in work.items():
-        if isinstance(each, Controller):
+        if isinstance(each, PodOwner):
             pending += [
                 names.claim(item, source) for item in instances.missing(each, lacking[each])
             ]
         elif not (each.template.node or each.finished or each.terminating):
             pending.append(names.claim(instances.item(each), source))
     for vm in vms:
-        item = replace(vm.item, pod=vm.item.pod and around.dressed(vm.item.pod))
+        item = replace(vm.item, pod=vm.item.pod and around.with_namespace_labels(vm.item.pod))
         names.claim(item, vm.source)
         if vm.node:
-            tenants[vm.node].append(Tenant(vm.running(item), vm.demand))
+            tenants[vm.node].append(PodUsage(vm.running(item), vm.demand))
         elif not vm.ending:
             pending.append(item)
     return _seat(nodes, tenants, zones, notes), pending
 
 
 def _count(
-    work: dict[Object, Pod | Controller],
-    instances: Instances,
+    work: dict[Object, Pod | PodOwner],
+    instances: InstanceExpander,
     nodes: Sequence[Node],
-    tally: limits.Tally,
-) -> dict[Controller, Lacking]:
+    tally: limits.LimitCounter,
+) -> dict[PodOwner, Lacking]:
     """Return what each controller has yet to make, unless that is more than a plan takes."""
     lacking = {}
     for source, each in work.items():
-        if isinstance(each, Controller):
+        if isinstance(each, PodOwner):
             lacking[each] = instances.lacking(each, nodes)
-        source.check(partial(tally.add, len(lacking[each]) if isinstance(each, Controller) else 1))
+        source.check(partial(tally.add, len(lacking[each]) if isinstance(each, PodOwner) else 1))
     return lacking
 
 
-def _read_surroundings(objects: Iterable[Object]) -> volumes.Surroundings:
-    around = volumes.Surroundings()
+def _read_volume_objects(objects: Iterable[Object]) -> volumes.VolumeIndex:
+    around = volumes.VolumeIndex()
     for source in objects:
         if source.key.kind in volumes.KINDS:
             source.read(partial(around.learn, source.key))
     return around
 
 
-def _read_pod_or_controller(source: Object) -> Pod | Controller:
+def _read_pod_or_controller(source: Object) -> Pod | PodOwner:
     if source.key.kind == Kind.POD:
         return source.read(partial(read_pod, source.key))
     return source.read(partial(read_controller, source.key))
 
 
 def _seat(
-    nodes: Sequence[Node], tenants: dict[str, list[Tenant]], zones: dict[str, Zones], notes: Notes
-) -> list[Running]:
+    nodes: Sequence[Node],
+    tenants: dict[str, list[PodUsage]],
+    zones: dict[str, NrtZones],
+    notes: Notes,
+) -> list[RunningInstance]:
     running = []
     for node in nodes:
         here = tenants.pop(node.name, [])
@@ -213,7 +216,7 @@ class _Names:
     def __init__(self) -> None:
         self._sources: dict[str, Object] = {}
 
-    def claim(self, item: Item, source: Object) -> Item:
+    def claim(self, item: PendingInstance, source: Object) -> PendingInstance:
         if item.name in self._sources and is_stored(fields.mapping(source.value)["metadata"]):
             item = replace(item, name=f"{source.key.kind.lower()}:{item.name}")
         if (first := self._sources.setdefault(item.name, source)) is not source:

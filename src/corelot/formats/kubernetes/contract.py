@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from corelot.allocate.numa_assignment import Promise
-from corelot.auction.types import Running
-from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.allocate.numa_assignment import NumaAssignment
+from corelot.auction.types import RunningInstance
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in
 from corelot.model.cpuset import MAX_ID
 from corelot.model.errors import InputError
@@ -18,7 +18,7 @@ from corelot.model.workload import MEMORY, Qos, Request, Workload
 
 SCHEDULER_NAME = "corelot"
 
-PROMISE = "scheduler.corelot/promise"
+NUMA_ASSIGNMENT = "scheduler.corelot/promise"
 """The annotation that a bind adds to a pod, on a node whose agent is to manage it."""
 
 # The attributes of a NodeResourceTopology that an agent has published.
@@ -32,22 +32,24 @@ class _Written(Struct):
     numa: dict[Annotated[int, Meta(ge=0, le=MAX_ID)], dict[str, Annotated[int, Meta(ge=0)]]]
 
 
-def write_promise(node: str, promise: Promise) -> str:
-    return msgspec.json.encode({"node": node, "numa": promise}).decode()
+def write_assignment(node: str, numa_assignment: NumaAssignment) -> str:
+    return msgspec.json.encode({"node": node, "numa": numa_assignment}).decode()
 
 
-def read_promise(annotations: Mapping[str, object], node: str) -> Promise | None:
+def read_assignment(annotations: Mapping[str, object], node: str) -> NumaAssignment | None:
     """Whoever may edit a pod can write one. One for another node came with a copied pod."""
-    if (text := annotations.get(PROMISE)) is None:
+    if (text := annotations.get(NUMA_ASSIGNMENT)) is None:
         return None
     try:
         written = msgspec.json.decode(str(text), type=_Written)
     except (msgspec.MsgspecError, RecursionError) as error:
-        raise InputError(f"the annotation {PROMISE} is not the scheduler's: {error}") from None
+        raise InputError(
+            f"the annotation {NUMA_ASSIGNMENT} is not the scheduler's: {error}"
+        ) from None
     return written.numa if written.node == node else None
 
 
-def unbacked(workload: Workload, demand: Demand) -> str:
+def unrequested_cpus_error(workload: Workload, demand: PodRequests) -> str:
     """Exclusive CPUs that Kubernetes does not count would escape quotas and other schedulers."""
     asked, counted = workload.request.millicores, dict(demand.amounts).get(CPU, 0)
     if workload.request.qos is not Qos.DEDICATED or asked <= counted:
@@ -58,16 +60,16 @@ def unbacked(workload: Workload, demand: Demand) -> str:
     )
 
 
-def as_seen_by_agent(running: Running, demand: Demand) -> Running:
+def as_seen_by_agent(running: RunningInstance, demand: PodRequests) -> RunningInstance:
     """Without a promise, a pod runs in `share` whatever its class and annotations."""
-    if running.promise is not None:
+    if running.numa_assignment is not None:
         return running
     return replace(
         running, item=replace(running.item, workload=unmanaged(running.item.workload, demand))
     )
 
 
-def unmanaged(workload: Workload, demand: Demand) -> Workload:
+def unmanaged(workload: Workload, demand: PodRequests) -> Workload:
     """Return a pod as the kubelet sees it: in `share`, with its own requests and no more."""
     amounts = dict(demand.amounts)
     request = Request(

@@ -49,7 +49,7 @@ def one_of(*known: str) -> Reader[str]:
     return read_word
 
 
-def remembered(shape: Any = Any) -> Callable[[Reader[T]], Reader[T]]:
+def memoize(shape: Any = Any) -> Callable[[Reader[T]], Reader[T]]:
     """Make a reader run once for each distinct value, so that equal objects share one result.
 
     A cluster has many pods and few kinds of pod. `shape` is a TypedDict of the fields that the

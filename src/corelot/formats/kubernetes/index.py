@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.text import fields
 from corelot.formats.text.documents import Document
@@ -154,7 +154,7 @@ def read_owner(metadata: Value, namespace: str) -> Key | None:
     return owner and Key(owner[0], namespace, owner[1])
 
 
-@remembered()
+@memoize()
 def _controlling_owner(value: Value) -> tuple[str, str] | None:
     def read_reference(reference: Value) -> tuple[bool, str, str]:
         kind = required(reference, "kind", fields.word, "ReplicaSet")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from corelot.auction.tsc_rates import at_rate
-from corelot.auction.types import Item, Running
+from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.config.vm_keys import read_rate
 from corelot.formats.config.workloads import read_labels
 from corelot.formats.kubernetes.fields import one_of, optional, required
@@ -15,16 +15,16 @@ from corelot.formats.kubernetes.index import Key, Kind, Object, is_terminating
 from corelot.formats.kubernetes.kubevirt_spec import read_domain
 from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.pods.pod import Pod
-from corelot.formats.kubernetes.pods.pod_constraints import read_ties
-from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.pods.pod_constraints import read_pod_constraints
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU
 from corelot.formats.kubernetes.tsc_labels import labelled_rates
-from corelot.formats.kubernetes.volumes import Surroundings
+from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node import Node
 from corelot.model.node_constraints import Operator, Requirement
-from corelot.model.pod_constraints import Persona
+from corelot.model.pod_constraints import PodIdentity
 from corelot.model.workload import Qos, Workload, WorkloadType
 
 _SCHEDULABLE, _PINS_CPUS = "kubevirt.io/schedulable", "cpumanager"
@@ -36,28 +36,32 @@ _CLAIMS = ("persistentVolumeClaim", "dataVolume")
 
 class Vm(NamedTuple):
     source: Object
-    item: Item
+    item: PendingInstance
     node: str
     """Empty while it has none."""
     starting: bool = False
     ending: bool = False
     launcher: Pod | None = None
 
-    def running(self, item: Item) -> Running:
-        promise = self.launcher.promise if self.launcher else None
-        return Running(
-            item, self.node, starting=self.starting, movable=not self.ending, promise=promise
+    def running(self, item: PendingInstance) -> RunningInstance:
+        numa_assignment = self.launcher.numa_assignment if self.launcher else None
+        return RunningInstance(
+            item,
+            self.node,
+            starting=self.starting,
+            movable=not self.ending,
+            numa_assignment=numa_assignment,
         )
 
     @property
-    def demand(self) -> Demand:
+    def demand(self) -> PodRequests:
         """What the kubelet counts for it."""
         if self.launcher:
             return self.launcher.template.demand
         request = self.item.workload.request
         pinned = request.millicores * (request.qos is Qos.DEDICATED)
         amounts = {CPU: request.millicores, **request.numa_amounts}
-        return Demand(tuple(sorted(amounts.items())), bool(pinned), pinned)
+        return PodRequests(tuple(sorted(amounts.items())), bool(pinned), pinned)
 
 
 def read_vms(
@@ -77,7 +81,7 @@ def read_vms(
     enabled = {
         key
         for key in (_SCHEDULABLE, _PINS_CPUS)
-        if any(n.traits.labels.get(key) == "true" for n in nodes)
+        if any(n.attributes.labels.get(key) == "true" for n in nodes)
     }
     for source in objects:
         key, found = source.key, None
@@ -91,10 +95,10 @@ def read_vms(
             item = (
                 _item(f"vm:{key.title}", found.item.workload) if key.title in taken else found.item
             )
-            item = replace(item, pod=source.read(partial(_persona, key)))
+            item = replace(item, pod=source.read(partial(_identity, key)))
             if found.launcher:  # Other pods' rules see its labels, which KubeVirt adds to.
                 item = replace(
-                    item, pod=Surroundings().persona(key.namespace, found.launcher.template)
+                    item, pod=VolumeIndex().identity(key.namespace, found.launcher.template)
                 )
             yield found._replace(item=_on_hosts(item, enabled))
 
@@ -118,9 +122,11 @@ def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm
     if launcher:
         # Its selector has the CPU model; the rate is ours to judge.
         pod = launcher.template.workload
-        added = [each for each in pod.needs.selector if not labelled_rates(dict([each]))]
-        needs = replace(workload.needs, selector=tuple(sorted({*workload.needs.selector, *added})))
-        workload = replace(workload, priority=pod.priority, needs=needs)
+        added = [each for each in pod.constraints.selector if not labelled_rates(dict([each]))]
+        constraints = replace(
+            workload.constraints, selector=tuple(sorted({*workload.constraints.selector, *added}))
+        )
+        workload = replace(workload, priority=pod.priority, constraints=constraints)
     return Vm(
         source,
         _item(source.key.title, workload),
@@ -150,8 +156,10 @@ def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
         workload = required(spec, "template", read, "{spec: {domain: ...}}")
         if optional(spec, "instancetype", fields.mapping, None) is None:
             return workload
-        needs = replace(workload.needs, unsupported=(*workload.needs.unsupported, "instancetype"))
-        return replace(workload, needs=needs)
+        constraints = replace(
+            workload.constraints, unsupported=(*workload.constraints.unsupported, "instancetype")
+        )
+        return replace(workload, constraints=constraints)
 
     return Vm(
         source,
@@ -160,34 +168,40 @@ def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
     )
 
 
-def _persona(key: Key, value: Value) -> Persona:
-    def read(instance: Value) -> Persona:
+def _identity(key: Key, value: Value) -> PodIdentity:
+    def read(instance: Value) -> PodIdentity:
         labels: dict[str, str] = optional(instance, "metadata.labels", read_labels, {})
-        ties = fields.under(
-            "spec", partial(read_ties, key.namespace, labels), fields.mapping(instance)["spec"]
+        pod_constraints = fields.under(
+            "spec",
+            partial(read_pod_constraints, key.namespace, labels),
+            fields.mapping(instance)["spec"],
         )
-        return Persona(namespace=key.namespace, labels=tuple(sorted(labels.items())), ties=ties)
+        return PodIdentity(
+            namespace=key.namespace,
+            labels=tuple(sorted(labels.items())),
+            pod_constraints=pod_constraints,
+        )
 
     return optional(value, "spec.template", read, None) or read(value)
 
 
-def _item(name: str, workload: Workload) -> Item:
-    return Item(name, replace(workload, name=name), 0)
+def _item(name: str, workload: Workload) -> PendingInstance:
+    return PendingInstance(name, replace(workload, name=name), 0)
 
 
-def off_unschedulable(item: Item) -> Item:
+def off_unschedulable(item: PendingInstance) -> PendingInstance:
     """Keep a VM of our own files off the nodes that KubeVirt has marked."""
     if item.workload.type is not WorkloadType.VM:
         return item
     return _requiring(item, [_SCHEDULABLE], set())
 
 
-def _on_hosts(item: Item, enabled: set[str]) -> Item:
+def _on_hosts(item: PendingInstance, enabled: set[str]) -> PendingInstance:
     dedicated = item.workload.request.qos is Qos.DEDICATED
     return _requiring(item, [_SCHEDULABLE, _PINS_CPUS] if dedicated else [_SCHEDULABLE], enabled)
 
 
-def _requiring(item: Item, labels: Sequence[str], enabled: set[str]) -> Item:
+def _requiring(item: PendingInstance, labels: Sequence[str], enabled: set[str]) -> PendingInstance:
     """A label must be `true`. If no node has it so, as in a sketch, it only must not be `false`."""
     added = tuple(
         Requirement(key, Operator.IN, ("true",))
@@ -195,9 +209,15 @@ def _requiring(item: Item, labels: Sequence[str], enabled: set[str]) -> Item:
         else Requirement(key, Operator.NOT_IN, ("false",))
         for key in labels
     )
-    needs = item.workload.needs
-    terms = (added,) if needs.terms is None else tuple((*t, *added) for t in needs.terms if t)
-    return replace(item, workload=replace(item.workload, needs=replace(needs, terms=terms)))
+    constraints = item.workload.constraints
+    terms = (
+        (added,)
+        if constraints.terms is None
+        else tuple((*t, *added) for t in constraints.terms if t)
+    )
+    return replace(
+        item, workload=replace(item.workload, constraints=replace(constraints, terms=terms))
+    )
 
 
 def _phase(value: Value) -> str:

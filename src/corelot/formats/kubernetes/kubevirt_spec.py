@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from corelot.formats.kubernetes.fields import one_of, optional, required
 from corelot.formats.kubernetes.pods.annotations import describe, read_annotations
-from corelot.formats.kubernetes.pods.node_constraints import read_needs
-from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.pods.node_constraints import read_node_constraints
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU, Amounts, page_size, read_amounts, summed
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.quantity import MILLI, whole_cpus
-from corelot.model.workload import MEMORY, Guest, Qos, Workload, WorkloadType, hugepages_name
+from corelot.model.workload import MEMORY, Qos, VmSpec, Workload, WorkloadType, hugepages_name
 
 _VCPUS_PER_CPU = 10  # KubeVirt's default cpuAllocationRatio.
 _LEVELS = ("sockets", "cores", "threads")
@@ -21,18 +21,22 @@ _PLACING = ("nodeSelector", "affinity", "tolerations")
 _POLICIES = one_of("force", "require", "optional", "disable", "forbid")
 
 
-def read_domain(value: Value, launcher: Demand | None) -> Workload:
+def read_domain(value: Value, launcher: PodRequests | None) -> Workload:
     """Read an instance or a VM's template. Its launcher pod knows what it takes with overhead."""
     spec = required(value, "spec", fields.mapping, "{domain: ...}")
     domain = fields.under("spec", _read_domain, spec)
     placing: Value = {key: spec[key] for key in _PLACING if key in spec}
-    needs = fields.under("spec", read_needs, placing)
+    constraints = fields.under("spec", read_node_constraints, placing)
     if (architecture := optional(value, "spec.architecture", fields.word, "amd64")) != "amd64":
-        needs = replace(needs, selector=(*needs.selector, ("kubernetes.io/arch", architecture)))
+        constraints = replace(
+            constraints, selector=(*constraints.selector, ("kubernetes.io/arch", architecture))
+        )
     amounts = launcher.amounts if launcher else tuple(sorted(domain["amounts"].items()))
     annotations = optional(value, "metadata.annotations", read_annotations, ())
     try:
-        workload = describe(Demand(amounts, domain["dedicated"], 0), needs, 0, annotations)
+        workload = describe(
+            PodRequests(amounts, domain["dedicated"], 0), constraints, 0, annotations
+        )
     except FieldError as error:
         raise FieldError(error.cause, "metadata", "annotations", *error.path) from None
     request, guest = workload.request, workload.guest
@@ -41,9 +45,11 @@ def read_domain(value: Value, launcher: Demand | None) -> Workload:
         workload,
         type=WorkloadType.VM,
         # KubeVirt keeps QEMU's other threads inside the pod's own CPUs.
-        request=replace(request, emulator=False, whole_cores=request.whole_cores or pairs),
-        needs=replace(workload.needs, invtsc=workload.needs.invtsc or domain["invtsc"]),
-        guest=Guest(
+        request=replace(request, pins_vcpus=False, whole_cores=request.whole_cores or pairs),
+        constraints=replace(
+            workload.constraints, invtsc=workload.constraints.invtsc or domain["invtsc"]
+        ),
+        guest=VmSpec(
             migratable=guest.migratable and not domain["devices"],
             reenlightenment=guest.reenlightenment or domain["reenlightenment"],
             vcpus=domain["vcpus"],

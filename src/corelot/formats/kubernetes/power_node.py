@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import offered
 from corelot.allocate.power.plan import PowerPlan
-from corelot.allocate.power.resolve_profile import Clock, resolve
+from corelot.allocate.power.resolve_profile import PolicySettings, resolve
 from corelot.formats.kubernetes.index import POWER_API, Kind
 from corelot.formats.kubernetes.power_objects import NAMESPACE
 from corelot.formats.report.power import Json, overall
@@ -13,7 +13,7 @@ from corelot.model.cpuset import CpuSet
 from corelot.model.workload import DEDICATED, RESERVE, SHARE
 
 
-def power_node(name: str, ledger: Ledger, plan: PowerPlan) -> Json:
+def power_node(name: str, node_state: NodeState, plan: PowerPlan) -> Json:
     """As there, what is empty is left out."""
     bound = [part for part in plan.parts if part.profile]
     ranged = {
@@ -22,14 +22,14 @@ def power_node(name: str, ledger: Ledger, plan: PowerPlan) -> Json:
     # There a profile is a pool, so one that only reclaimed work has is listed as a workload.
     own = [part for part in bound if part.pool not in (SHARE, RESERVE)]
     shared = [f"{part.profile} || {ranged[part]}" for part in bound if part.pool == SHARE]
-    unaffected = ledger.capacity.topology.cpus - CpuSet.union(part.cpus for part in bound)
+    unaffected = node_state.allocatable.topology.cpus - CpuSet.union(part.cpus for part in bound)
     spec = {
         "nodeName": name,
-        "powerProfiles": list(_profiles(ledger, {part.profile for part in own})),
+        "powerProfiles": list(_profiles(node_state, {part.profile for part in own})),
         "powerWorkloads": [
             f"{p.profile if p.pool == DEDICATED else p.pool}: {p.profile} || {p.cpus}" for p in own
         ],
-        "powerContainers": list(_containers(name, ledger)),
+        "powerContainers": list(_containers(name, node_state)),
         "sharedPool": "".join(shared),
         "reservedPools": [ranged[part] for part in bound if part.pool == RESERVE],
         "unaffectedCores": str(unaffected),
@@ -42,28 +42,30 @@ def power_node(name: str, ledger: Ledger, plan: PowerPlan) -> Json:
     }
 
 
-def _profiles(ledger: Ledger, in_use: set[str]) -> Iterator[str]:
-    objects = ledger.capacity.offer.power_objects
+def _profiles(node_state: NodeState, in_use: set[str]) -> Iterator[str]:
+    objects = node_state.allocatable.node_config.power_objects
     listed = in_use.union(*(config.built_in for config in objects.configs))
     listed.update(profile.name for profile in objects.profiles if not profile.shared)
     for name, profile in sorted(objects.all_profiles().items()):
-        if name in listed and (found := resolve(profile, ledger.capacity.topology)).clocks:
+        if name in listed and (found := resolve(profile, node_state.allocatable.topology)).clocks:
             clocks = [clock for _, clock in found.clocks]
             yield f"{name}: {_limits(clocks)} || {clocks[0].epp}"
 
 
-def _containers(node: str, ledger: Ledger) -> Iterator[Json]:
-    for name, grant in sorted(ledger.grants.items()):
-        if (profile := grant.request.power) and grant.cpus & offered(ledger.capacity, profile).able:
+def _containers(node: str, node_state: NodeState) -> Iterator[Json]:
+    for name, allocation in sorted(node_state.allocations.items()):
+        if (profile := allocation.request.power) and allocation.cpus & offered(
+            node_state.allocatable, profile
+        ).able:
             yield {
                 "name": name,
                 "pod": name,
-                "exclusiveCpus": list(grant.cpus),
+                "exclusiveCpus": list(allocation.cpus),
                 "powerProfile": profile,
                 "workload": f"{profile}-{node}",
             }
 
 
-def _limits(clocks: Iterable[Clock]) -> str:
+def _limits(clocks: Iterable[PolicySettings]) -> str:
     low, high = overall(clocks)
     return f"{high or 0} || {low or 0}"

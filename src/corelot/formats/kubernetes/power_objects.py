@@ -15,7 +15,7 @@ from corelot.model.power_objects import PowerObject
 NAMESPACE = "intel-power"
 
 
-class Found(NamedTuple):
+class PowerObjectSource(NamedTuple):
     value: PowerObject
     source: Object
     written: Value
@@ -23,7 +23,7 @@ class Found(NamedTuple):
     stored: bool
 
 
-def read_power_objects(objects: Iterable[Object], notes: Notes) -> Iterator[Found]:
+def read_power_objects(objects: Iterable[Object], notes: Notes) -> Iterator[PowerObjectSource]:
     for each in objects:
         kind, name = each.key.kind, each.key.name
         if kind not in POWER_KINDS:
@@ -36,11 +36,13 @@ def read_power_objects(objects: Iterable[Object], notes: Notes) -> Iterator[Foun
             yield from _read(each, notes)
 
 
-def _read(source: Object, notes: Notes) -> Iterator[Found]:
+def _read(source: Object, notes: Notes) -> Iterator[PowerObjectSource]:
     written = {"apiVersion": POWER_API, "kind": source.key.kind, **fields.mapping(source.value)}
     stored = is_stored(written["metadata"])
     try:
-        yield Found(source.read(lambda _: read_power_object(written)), source, written, stored)
+        yield PowerObjectSource(
+            source.read(lambda _: read_power_object(written)), source, written, stored
+        )
     except InputError as error:
         if not stored:
             raise

@@ -15,7 +15,14 @@ from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.clocks import POWERSAVE
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
-from corelot.model.power import BUILT_IN, Idle, PowerProfile, Speed, UncoreLimits, by_preference
+from corelot.model.power import (
+    BUILT_IN,
+    IdleStates,
+    PowerProfile,
+    Speed,
+    UncoreLimits,
+    by_preference,
+)
 from corelot.model.power_objects import (
     CStates,
     PowerConfig,
@@ -124,8 +131,8 @@ def _own_cpus(value: Value) -> tuple[str, CpuSet]:
 
 
 def _cstates(name: str, spec: Value) -> CStates:
-    def read_idle(value: Value) -> Idle:
-        return Idle(states=power.read_idle_states(value))
+    def read_idle(value: Value) -> IdleStates:
+        return IdleStates(states=power.read_idle_states(value))
 
     keys: dict[str, Reader[Any]] = {
         "sharedPoolCStates": read_idle,
@@ -135,7 +142,7 @@ def _cstates(name: str, spec: Value) -> CStates:
     found = fields.fields(spec, keys)
     return CStates(
         name=name,
-        shared=found.get("sharedPoolCStates", Idle()),
+        shared=found.get("sharedPoolCStates", IdleStates()),
         by_profile=tuple(sorted(found.get("exclusivePoolCStates", {}).items())),
         by_cpu=tuple(sorted(found.get("individualCoreCStates", {}).items())),
     )

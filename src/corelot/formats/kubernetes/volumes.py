@@ -14,7 +14,7 @@ from corelot.formats.kubernetes.pods.pod import Template
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node_constraints import NodeTerms, Operator, Requirement
-from corelot.model.pod_constraints import Persona
+from corelot.model.pod_constraints import PodIdentity
 from corelot.model.workload import Workload
 
 KINDS = frozenset({Kind.NAMESPACE, Kind.CLAIM, Kind.VOLUME})
@@ -29,7 +29,7 @@ _ZONE_LABELS = tuple(
 _Pairs = tuple[tuple[str, str], ...]
 
 
-class _Claim(NamedTuple):
+class _VolumeClaim(NamedTuple):
     volume: str
     """Empty until it is bound."""
     sole: bool
@@ -37,9 +37,9 @@ class _Claim(NamedTuple):
 
 
 @dataclass
-class Surroundings:
+class VolumeIndex:
     _namespaces: dict[Key, _Pairs] = field(default_factory=dict)
-    _claims: dict[Key, _Claim] = field(default_factory=dict)
+    _claims: dict[Key, _VolumeClaim] = field(default_factory=dict)
     _volumes: dict[Key, tuple[NodeTerms, ...]] = field(default_factory=dict)
 
     def learn(self, key: Key, value: Value) -> bool:
@@ -57,20 +57,24 @@ class Surroundings:
         for known in (self._namespaces, self._claims, self._volumes):
             known.pop(key, None)
 
-    def persona(self, namespace: str, template: Template, *, terminating: bool = False) -> Persona:
-        ties = template.ties
+    def identity(
+        self, namespace: str, template: Template, *, terminating: bool = False
+    ) -> PodIdentity:
+        pod_constraints = template.pod_constraints
         if sole := [name for name in template.claims if self._claim(namespace, name).sole]:
-            ties = replace(ties, sole_claims=tuple(f"{namespace}/{name}" for name in sole))
-        return self.dressed(
-            Persona(
+            pod_constraints = replace(
+                pod_constraints, sole_claims=tuple(f"{namespace}/{name}" for name in sole)
+            )
+        return self.with_namespace_labels(
+            PodIdentity(
                 namespace=namespace,
                 labels=tuple(sorted(template.labels.items())),
                 terminating=terminating,
-                ties=ties,
+                pod_constraints=pod_constraints,
             )
         )
 
-    def dressed(self, pod: Persona) -> Persona:
+    def with_namespace_labels(self, pod: PodIdentity) -> PodIdentity:
         """Add the labels of its namespace."""
         return _with_namespace(
             pod, self._namespaces.get(Key(Kind.NAMESPACE, "", pod.namespace), ())
@@ -79,16 +83,16 @@ class Surroundings:
     def with_volumes(self, workload: Workload, namespace: str, claims: tuple[str, ...]) -> Workload:
         if not claims:
             return workload
-        needs = workload.needs
+        constraints = workload.constraints
         for name in claims:
             claim = self._claim(namespace, name)
             reach = self._volumes.get(Key(Kind.VOLUME, "", claim.volume))
             if reach is not None and not claim.terminating:
-                needs = replace(needs, volumes=needs.volumes + reach)
+                constraints = replace(constraints, volumes=constraints.volumes + reach)
             else:
                 why = f"volumes.persistentVolumeClaim, since {self._trouble(namespace, name)}"
-                needs = replace(needs, unsupported=(*needs.unsupported, why))
-        return replace(workload, needs=needs)
+                constraints = replace(constraints, unsupported=(*constraints.unsupported, why))
+        return replace(workload, constraints=constraints)
 
     def _trouble(self, namespace: str, name: str) -> str:
         if (claim := self._claims.get(Key(Kind.CLAIM, namespace, name))) is None:
@@ -97,15 +101,15 @@ class Surroundings:
             return f"{name} is being deleted"
         return f"there is no volume {claim.volume}" if claim.volume else f"{name} is not bound"
 
-    def _claim(self, namespace: str, name: str) -> _Claim:
-        return self._claims.get(Key(Kind.CLAIM, namespace, name), _Claim("", False, False))
+    def _claim(self, namespace: str, name: str) -> _VolumeClaim:
+        return self._claims.get(Key(Kind.CLAIM, namespace, name), _VolumeClaim("", False, False))
 
     def _of(self, key: Key) -> object:
         return self._namespaces.get(key), self._claims.get(key), self._volumes.get(key)
 
 
 @lru_cache(maxsize=REMEMBERED)  # Replicas share one result.
-def _with_namespace(pod: Persona, labels: _Pairs) -> Persona:
+def _with_namespace(pod: PodIdentity, labels: _Pairs) -> PodIdentity:
     return replace(pod, namespace_labels=(*labels, (_NAME_LABEL, pod.namespace)))
 
 
@@ -113,12 +117,12 @@ def _labels(value: Value) -> _Pairs:
     return optional(value, "metadata.labels", read_label_pairs, ())
 
 
-def _read_claim(value: Value) -> _Claim:
+def _read_claim(value: Value) -> _VolumeClaim:
     """A claim can name its volume before it has it."""
     pending = optional(value, "status.phase", fields.text, "Bound") != "Bound"
     annotations = optional(value, "metadata.annotations", fields.mapping, ())
     bound = not pending or "pv.kubernetes.io/bind-completed" in annotations
-    return _Claim(
+    return _VolumeClaim(
         optional(value, "spec.volumeName", fields.text, "") * bound,
         "ReadWriteOncePod" in optional(value, "spec.accessModes", fields.list_of(fields.text), ()),
         optional(value, "metadata", is_terminating, False),

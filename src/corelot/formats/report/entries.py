@@ -7,7 +7,7 @@ from corelot.allocate.pools.layout import Pools
 from corelot.allocate.power.plan import NO_PLAN, PowerPlan
 from corelot.formats.report.power import power_entry
 from corelot.formats.topology.windows_groups import group_masks
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.refusal import Refusal
 from corelot.model.tsc import Tsc
 from corelot.model.workload import Request, Workload
@@ -16,18 +16,18 @@ Json = dict[str, Any]
 
 
 def placed_entry(
-    node: str, placement: Placement, request: Request, os: System = System.LINUX
+    node: str, placement: Placement, request: Request, os: OperatingSystem = OperatingSystem.LINUX
 ) -> Json:
     entry: Json = {
         "node": node,
         "cpus": str(placement.cpus),
-        "numa": str(placement.nodes),
+        "numa": str(placement.numa_nodes),
         "pool": placement.pool,
         "qos": request.qos.value,
     }
     if request.power:
         entry["power"] = request.power
-    if os is System.WINDOWS:
+    if os is OperatingSystem.WINDOWS:
         masks = group_masks(placement.cpus).items()
         entry["group_affinity"] = [{"cpu_group": group, "cpu_mask": mask} for group, mask in masks]
         entry["memory_affinity"] = "best-effort"  # Windows cannot bind memory to a node.

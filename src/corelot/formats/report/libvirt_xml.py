@@ -4,13 +4,13 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from corelot.allocate.placement import emulator_cpus
 from corelot.allocate.vcpus import pin_vcpus
-from corelot.auction.whatif.plan import Outcome
+from corelot.auction.whatif.plan import NodeResult
 from corelot.model.cpuset import CpuSet
 from corelot.model.quantity import KIB, whole_cpus
 from corelot.model.workload import MemoryPolicy, Qos, Workload
 
 
-def domain_xml(name: str, workload: Workload, node: Outcome) -> str:
+def domain_xml(name: str, workload: Workload, node: NodeResult) -> str:
     """Return a domain with no devices, whose elements go into the user's own."""
     request, placement = workload.request, node.placements[name]
     vcpus = workload.guest.vcpus or whole_cpus(request.millicores) or 1
@@ -28,7 +28,7 @@ def domain_xml(name: str, workload: Workload, node: Outcome) -> str:
             SubElement(domain, "cputune"), vcpus, workload.guest.threads, name, node
         )
     else:
-        cpus = placement.cpus or node.ledger.capacity.eligible
+        cpus = placement.cpus or node.node_state.allocatable.eligible
         SubElement(domain, "vcpu", placement="static", cpuset=str(cpus)).text = str(vcpus)
     mode = "strict" if placement.policy in (None, MemoryPolicy.BIND) else str(placement.policy)
     nodeset = str(placement.policy_nodes)
@@ -37,21 +37,21 @@ def domain_xml(name: str, workload: Workload, node: Outcome) -> str:
     if threads:
         shape = {"sockets": "1", "cores": str(vcpus // threads), "threads": str(threads)}
         SubElement(SubElement(domain, "cpu"), "topology", shape)
-    if rate := workload.needs.tsc_hz:
+    if rate := workload.constraints.tsc_hz:
         clock = SubElement(domain, "clock", offset="utc")
         SubElement(clock, "timer", name="tsc", frequency=str(rate))
     indent(domain)
     return tostring(domain, encoding="unicode")
 
 
-def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: Outcome) -> int:
+def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: NodeResult) -> int:
     """Return the threads of each guest core.
 
     They follow from the request and not from its CPUs, since they must not change in a move.
     """
-    ledger, grant = node.ledger, node.ledger.grants[name]
-    topology = ledger.capacity.topology
-    threads = threads or (topology.threads_per_core if grant.request.whole_cores else 1)
+    node_state, allocation = node.node_state, node.node_state.allocations[name]
+    topology = node_state.allocatable.topology
+    threads = threads or (topology.threads_per_core if allocation.request.whole_cores else 1)
     threads = 1 if vcpus % threads else threads
     cores = [range(first, first + threads) for first in range(0, vcpus, threads)]
     own = node.placements[name].cpus
@@ -60,6 +60,10 @@ def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: Outco
         SubElement(cputune, "vcpupin", vcpu=str(vcpu), cpuset=str(cpus))
     # A VM of KubeVirt's has its other threads on its own CPUs.
     others = own - CpuSet.union(pins.values()) or own
-    others = emulator_cpus(ledger, node.pools, grant) if grant.request.emulator else others
+    others = (
+        emulator_cpus(node_state, node.pools, allocation)
+        if allocation.request.pins_vcpus
+        else others
+    )
     SubElement(cputune, "emulatorpin", cpuset=str(others))
     return threads

@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from corelot.auction.explain import Candidate, replay_turn
-from corelot.auction.types import Verdict
-from corelot.auction.whatif.plan import Outcome, Plan, Question
+from corelot.auction.explain import Candidate, explain_placement
+from corelot.auction.types import Unschedulable
+from corelot.auction.whatif.plan import NodeResult, Plan, PlanInput
 from corelot.auction.whatif.utilisation import NodeUse, summed, usage
 from corelot.formats.report.entries import Json, node_entry, placed_entry, refusal_entry
 from corelot.formats.report.vms import add_vms
@@ -16,19 +16,19 @@ _MOST_CANDIDATES = 5
 
 
 def plan_document(plan: Plan, seconds: float) -> Json:
-    question = plan.question
-    uses = usage([node.ledger for node in plan.nodes])
+    plan_input = plan.plan_input
+    uses = usage([node.node_state for node in plan.nodes])
     document = {
         "placed": {
             name: entry for node in plan.nodes for name, entry in _placed(plan, node).items()
         },
         "unplaced": _unplaced(plan),
         "nodes": {
-            n.bidder.name: _node(plan, n, use) for n, use in zip(plan.nodes, uses, strict=True)
+            n.node_info.name: _node(plan, n, use) for n, use in zip(plan.nodes, uses, strict=True)
         },
         "stats": {
             "auction_seconds": seconds,
-            "strategy": question.rules.strategy.value,
+            "strategy": plan_input.rules.strategy.value,
             "nodes_used": sum(_is_used(plan, node) for node in plan.nodes),
             **_use(
                 NodeUse(summed([use.cpu for use in uses]), summed([use.memory for use in uses]))
@@ -36,14 +36,17 @@ def plan_document(plan: Plan, seconds: float) -> Json:
         },
     }
     add_vms(document, plan)
-    if question.drained:
-        document["drain"] = {"nodes": [n.name for n in question.drained], "ended": question.ended}
+    if plan_input.drained:
+        document["drain"] = {
+            "nodes": [n.name for n in plan_input.drained],
+            "ended": plan_input.ended,
+        }
     return document
 
 
-def instance_called(name: str, question: Question, flag: str) -> str:
+def instance_called(name: str, plan_input: PlanInput, flag: str) -> str:
     """Return the instance that a name means. A workload's name means its first."""
-    known = {**{n: each.item for n, each in question.running.items()}, **question.items}
+    known = {**{n: each.item for n, each in plan_input.running.items()}, **plan_input.items}
     if name in known:
         return name
     if first := next((n for n, item in known.items() if item.workload.name == name), None):
@@ -52,39 +55,41 @@ def instance_called(name: str, question: Question, flag: str) -> str:
 
 
 def explanation(name: str, plan: Plan) -> Json:
-    question, result = plan.question, plan.result
-    if name in result.awards:
-        turn = replay_turn(name, question.items, question.bidders, question.rules, result)
+    plan_input, result = plan.plan_input, plan.result
+    if name in result.assignments:
+        turn = explain_placement(
+            name, plan_input.items, plan_input.node_infos, plan_input.rules, result
+        )
         return {
             "instance": name,
             "outcome": "placed",
-            "node": result.awards[name].node,
+            "node": result.assignments[name].node,
             "fitting_nodes": len(turn.candidates),
             "refusing_nodes": dict(turn.refused.most_common()),
             "candidates": [_candidate(each) for each in turn.candidates[:_MOST_CANDIDATES]],
         }
     if (refusal := result.refusals.get(name)) is None:
-        outcome = "ended" if name in question.ended else "running"
-        return {"instance": name, "outcome": outcome, "node": question.running[name].node}
+        outcome = "ended" if name in plan_input.ended else "running"
+        return {"instance": name, "outcome": outcome, "node": plan_input.running[name].node}
     found = {"instance": name, "outcome": "unplaced", **refusal_entry(refusal)}
-    if isinstance(refusal, Verdict):
+    if isinstance(refusal, Unschedulable):
         found |= {"refusing_nodes": dict(refusal.counts), "nearest_miss": refusal.nearest}
     return found
 
 
-def _placed(plan: Plan, node: Outcome) -> dict[str, Json]:
-    question, entries = plan.question, {}
-    bidder, os = node.bidder, node.bidder.traits.os
+def _placed(plan: Plan, node: NodeResult) -> dict[str, Json]:
+    plan_input, entries = plan.plan_input, {}
+    node_info, os = node.node_info, node.node_info.attributes.os
     for name, placement in node.placements.items():
-        item = question.item(name)
-        entry = entries[name] = placed_entry(bidder.name, placement, item.workload.request, os)
+        item = plan_input.item(name)
+        entry = entries[name] = placed_entry(node_info.name, placement, item.workload.request, os)
         entry["workload"] = item.workload.name
-        if name not in question.items:
+        if name not in plan_input.items:
             entry["running"] = True
-        elif origin := question.moved_from(name):
+        elif origin := plan_input.moved_from(name):
             entry["moved_from"] = origin
-        if name in question.misfits:
-            entry["message"] = f"runs here, but {question.misfits[name]}"
+        if name in plan_input.misfits:
+            entry["message"] = f"runs here, but {plan_input.misfits[name]}"
         elif placement.pool == RECLAIM and not placement.cpus:
             entry["state"] = "paused"
     return entries
@@ -94,20 +99,20 @@ def _unplaced(plan: Plan) -> dict[str, Json]:
     texts = cache(refusal_entry)  # Thousands of replicas can share one refusal.
     entries = {}
     for name, refusal in plan.result.refusals.items():
-        entries[name] = {**texts(refusal), "workload": plan.question.items[name].workload.name}
-        if origin := plan.question.moved_from(name):
+        entries[name] = {**texts(refusal), "workload": plan.plan_input.items[name].workload.name}
+        if origin := plan.plan_input.moved_from(name):
             entries[name]["moved_from"] = origin
     return entries
 
 
-def _is_used(plan: Plan, node: Outcome) -> bool:
-    return any(not plan.question.item(name).fixture for name in node.placements)
+def _is_used(plan: Plan, node: NodeResult) -> bool:
+    return any(not plan.plan_input.item(name).node_bound for name in node.placements)
 
 
-def _node(plan: Plan, node: Outcome, use: NodeUse) -> Json:
+def _node(plan: Plan, node: NodeResult, use: NodeUse) -> Json:
     return {
         **node_entry(node.pools, node.power),
-        "zone": node.bidder.traits.zone,
+        "zone": node.node_info.attributes.zone,
         "instances": len(node.placements),
         "used": _is_used(plan, node),
         **_use(use),

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from corelot.allocate.power.plan import Part, PowerPlan
-from corelot.allocate.power.resolve_profile import Clock
+from corelot.allocate.power.plan import PowerPlan, ProfiledCpus
+from corelot.allocate.power.resolve_profile import PolicySettings
 from corelot.model.clocks import mhz
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import Idle
+from corelot.model.power import IdleStates
 
 Json = dict[str, Any]
 Limits = tuple[int | None, int | None]
@@ -15,7 +15,7 @@ Limits = tuple[int | None, int | None]
 
 def power_entry(plan: PowerPlan) -> Json:
     """Return what a node's entry says of power."""
-    by_profile: dict[str, list[Part]] = {}
+    by_profile: dict[str, list[ProfiledCpus]] = {}
     for part in plan.parts:
         if part.profile:
             by_profile.setdefault(part.profile, []).append(part)
@@ -33,11 +33,14 @@ def wanted_pools(plan: PowerPlan) -> list[Json]:
     """Return an entry for each set of CPUs in which pool, profile and settings are the same."""
     entries = []
     for part in plan.parts:
-        clocks: dict[Clock | None, CpuSet] = {}
+        clocks: dict[PolicySettings | None, CpuSet] = {}
         for cpus, _, clock in part.clocks:
             clocks[clock] = clocks.get(clock, EMPTY) | cpus
         clocks[None] = part.cpus - CpuSet.union(clocks.values())
-        idles = [*plan.idle, (part.cpus - CpuSet.union(cpus for cpus, _ in plan.idle), Idle())]
+        idles = [
+            *plan.idle,
+            (part.cpus - CpuSet.union(cpus for cpus, _ in plan.idle), IdleStates()),
+        ]
         entries += [
             {
                 "pool": part.pool or None,
@@ -59,7 +62,7 @@ def wanted_uncore(plan: PowerPlan) -> list[Json]:
     ]
 
 
-def overall(clocks: Iterable[Clock]) -> Limits:
+def overall(clocks: Iterable[PolicySettings]) -> Limits:
     limits = [(clock.min, clock.max) for clock in clocks]
     lows, highs = ([each[end] for each in limits] for end in (0, 1))
     return min(filter(None, lows), default=None), max(filter(None, highs), default=None)
@@ -70,7 +73,7 @@ def in_mhz(limits: Limits) -> Json:
     return {"min_mhz": low and mhz(low), "max_mhz": high and mhz(high)}
 
 
-def _profile(parts: list[Part]) -> Json:
+def _profile(parts: list[ProfiledCpus]) -> Json:
     clocks = [(cpus, clock) for part in parts for cpus, _, clock in part.clocks]
     entry = {
         "cpus": str(CpuSet.union(part.cpus for part in parts)),
@@ -85,13 +88,13 @@ def _profile(parts: list[Part]) -> Json:
     return entry
 
 
-def _clock(clock: Clock | None) -> Json:
+def _clock(clock: PolicySettings | None) -> Json:
     if clock is None:
         return {}
     return _stated({**in_mhz((clock.min, clock.max)), "governor": clock.governor, "epp": clock.epp})
 
 
-def _idle(idle: Idle) -> Json:
+def _idle(idle: IdleStates) -> Json:
     latency = {} if idle.max_latency is None else {"max_idle_latency_us": idle.max_latency}
     return latency | _stated({"idle_states": dict(idle.states)})
 

@@ -1,18 +1,18 @@
 """One node as `corelot power` shows it."""
 
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.layout import Pools
 from corelot.allocate.power.plan import plan_in_full
 from corelot.formats.kubernetes.power_node import power_node
 from corelot.formats.report.power import Json, wanted_pools, wanted_uncore, warnings_of
 
 
-def node_document(name: str, ledger: Ledger, pools: Pools) -> Json:
-    plan = plan_in_full(ledger, pools)
+def node_document(name: str, node_state: NodeState, pools: Pools) -> Json:
+    plan = plan_in_full(node_state, pools)
     return {
-        "cpufreq": bool(ledger.capacity.topology.controls.scalings),
+        "cpufreq": bool(node_state.allocatable.topology.controls.scalings),
         "pools": wanted_pools(plan),
         "uncore": wanted_uncore(plan),
         "warnings": warnings_of(plan),
-        "power_node": power_node(name, ledger, plan),
+        "power_node": power_node(name, node_state, plan),
     }

@@ -30,7 +30,7 @@ def _device(device: Device) -> dict[str, object]:
         "kind": device.kind.value,
         "address": device.address or None,
         "names": list(device.names),
-        "numa": device.node,
+        "numa": device.numa_node,
     }
 
 

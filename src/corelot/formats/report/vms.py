@@ -4,8 +4,8 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from corelot.auction.whatif.migration_targets import Mobility, mobility
-from corelot.auction.whatif.plan import Plan, Question
+from corelot.auction.whatif.migration_targets import MigrationTargets, migration_targets
+from corelot.auction.whatif.plan import Plan, PlanInput
 from corelot.formats.kubernetes.tsc_labels import labelled_rates, rate_label
 from corelot.formats.report.entries import Json, tsc_entry, vm_entry
 from corelot.model.errors import InputError
@@ -18,52 +18,64 @@ _SLOWEST_LIKELY = 100 * MHZ
 
 def add_vms(document: Json, plan: Plan) -> None:
     """Add each VM's rate and where it could move, and each node's rates."""
-    question = plan.question
+    plan_input = plan.plan_input
     vms = {
         name: (workload, position)
         for position, node in enumerate(plan.nodes)
         for name in node.placements
-        if (workload := question.item(name).workload).type is WorkloadType.VM
+        if (workload := plan_input.item(name).workload).type is WorkloadType.VM
     }
-    nodes = [replace(node.bidder, ledger=node.ledger) for node in plan.nodes] if vms else []
-    for name, found in mobility(vms, nodes).items():
+    nodes = (
+        [replace(node.node_info, node_state=node.node_state) for node in plan.nodes] if vms else []
+    )
+    for name, found in migration_targets(vms, nodes).items():
         document["placed"][name] |= _entry(vms[name][0], found)
-    waiting = {name: question.items[name].workload.needs.tsc_hz for name in document["unplaced"]}
+    waiting = {
+        name: plan_input.items[name].workload.constraints.tsc_hz for name in document["unplaced"]
+    }
     for name, rate in waiting.items():
         if rate:
             document["unplaced"][name]["tsc_hz"] = rate
-    rates = {question.rules.tsc_hz, *waiting.values(), *(w.needs.tsc_hz for w, _ in vms.values())}
+    rates = {
+        plan_input.rules.tsc_hz,
+        *waiting.values(),
+        *(w.constraints.tsc_hz for w, _ in vms.values()),
+    }
     _add_rates(document, plan, list(filter(None, rates)))
 
 
-def check_vm(name: str, question: Question) -> None:
-    if question.item(name).workload.type is not WorkloadType.VM:
+def check_vm(name: str, plan_input: PlanInput) -> None:
+    if plan_input.item(name).workload.type is not WorkloadType.VM:
         raise InputError(f"--libvirt {name}: it is not a VM; set its type to vm")
 
 
-def notes_on_vms(question: Question) -> list[str]:
+def notes_on_vms(plan_input: PlanInput) -> list[str]:
     """Point out a VM that could not start, and a rate that looks like kHz taken for Hz."""
-    items = (*question.items.values(), *(each.item for each in question.running.values()))
-    rates = {b.name: b.traits.tsc.hz for b in question.bidders if b.traits.tsc}
-    rates |= {item.name: rate for item in items if (rate := item.workload.needs.tsc_hz)}
+    items = (*plan_input.items.values(), *(each.item for each in plan_input.running.values()))
+    rates = {b.name: b.attributes.tsc.hz for b in plan_input.node_infos if b.attributes.tsc}
+    rates |= {item.name: rate for item in items if (rate := item.workload.constraints.tsc_hz)}
     slow = [(name, rate) for name, rate in rates.items() if rate < _SLOWEST_LIKELY]
     notes = [f"{n} has a TSC rate of only {format_rate(hz)}; rates are in Hz" for n, hz in slow[:1]]
-    pinned = {item.workload.name: item.workload for item in items if item.workload.request.emulator}
-    return notes + [f"{name}: {vm.miscount}" for name, vm in pinned.items() if vm.miscount]
+    pinned = {
+        item.workload.name: item.workload for item in items if item.workload.request.pins_vcpus
+    }
+    return notes + [
+        f"{name}: {vm.vcpu_mismatch}" for name, vm in pinned.items() if vm.vcpu_mismatch
+    ]
 
 
-def _entry(workload: Workload, found: Mobility) -> Json:
-    entry: Json = {"type": workload.type.value, **vm_entry(workload, workload.needs.tsc_hz)}
+def _entry(workload: Workload, found: MigrationTargets) -> Json:
+    entry: Json = {"type": workload.type.value, **vm_entry(workload, workload.constraints.tsc_hz)}
     entry |= {"compatible_nodes": found.compatible, "migration_targets": found.targets}
     if not found.targets:
-        entry["stranded"] = workload.immobility or _why_stranded(workload, found)
+        entry["stranded"] = workload.not_migratable_reason or _why_stranded(workload, found)
     return entry
 
 
-def _why_stranded(workload: Workload, found: Mobility) -> str:
+def _why_stranded(workload: Workload, found: MigrationTargets) -> str:
     if found.compatible:
         return f"there is no room on the {counted(found.compatible, 'other node')} that it may use"
-    if rate := workload.needs.tsc_hz:
+    if rate := workload.constraints.tsc_hz:
         return f"no other node that it may use can give {format_rate(rate)}"
     return "there is no other node that it may use"
 
@@ -74,12 +86,12 @@ def _add_rates(document: Json, plan: Plan, in_use: list[int]) -> None:
         return sorted(diff_labels(host, in_use, ()).add)
 
     for node in plan.nodes:
-        traits, entry = node.bidder.traits, document["nodes"][node.bidder.name]
-        entry["tsc_rates"] = rates = rates_of(traits.tsc)
-        if traits.tsc:
-            entry["tsc"] = tsc_entry(traits.tsc)
-        if present := labelled_rates(traits.labels):
-            diff = diff_labels(traits.tsc, rates, present)
+        attributes, entry = node.node_info.attributes, document["nodes"][node.node_info.name]
+        entry["tsc_rates"] = rates = rates_of(attributes.tsc)
+        if attributes.tsc:
+            entry["tsc"] = tsc_entry(attributes.tsc)
+        if present := labelled_rates(attributes.labels):
+            diff = diff_labels(attributes.tsc, rates, present)
             entry["tsc_labels"] = {
                 "add": [rate_label(rate) for rate in sorted(diff.add - present)],
                 "remove": [rate_label(rate) for rate in sorted(diff.remove)],

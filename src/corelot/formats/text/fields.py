@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias, TypeVar
 
 from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import takes
+from corelot.formats.config.schema_fragments import with_schema
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError, suggest
 from corelot.model.quantity import parse_bytes, parse_millicores
@@ -82,7 +82,7 @@ def mapping(value: Value) -> dict[str, Value]:
 
 
 def list_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
-    @takes(schema_fragments.list_of(read))
+    @with_schema(schema_fragments.list_of(read))
     def read_list(value: Value) -> tuple[T, ...]:
         if not isinstance(value, list):
             raise InputError(f"expected a list, found {_kind(value)}; start each item with `- `")
@@ -92,7 +92,7 @@ def list_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
 
 
 def map_of(read_key: Reader[Any], read: Reader[T]) -> Reader[dict[Any, T]]:
-    @takes(schema_fragments.map_of(read))
+    @with_schema(schema_fragments.map_of(read))
     def read_map(value: Value) -> dict[Any, T]:
         found = {}
         for key, item in mapping(value).items():
@@ -108,7 +108,7 @@ def choice(kind: type[E], aliases: Mapping[str, E] | None = None) -> Reader[E]:
     known = {member.value: member for member in kind}
     spellings = {**known, **(aliases or {})}
 
-    @takes(schema_fragments.one_of(spellings))
+    @with_schema(schema_fragments.one_of(spellings))
     def read_choice(value: Value) -> E:
         written = text(value)
         if (found := spellings.get(written.strip().lower())) is None:
@@ -118,7 +118,7 @@ def choice(kind: type[E], aliases: Mapping[str, E] | None = None) -> Reader[E]:
     return read_choice
 
 
-@takes(schema_fragments.TEXT)
+@with_schema(schema_fragments.TEXT)
 def text(value: Value) -> str:
     if isinstance(value, bool):
         return str(value).lower()
@@ -129,12 +129,12 @@ def text(value: Value) -> str:
     return value
 
 
-@takes({"type": [*schema_fragments.TEXT["type"], "null"]})
+@with_schema({"type": [*schema_fragments.TEXT["type"], "null"]})
 def text_or_empty(value: Value) -> str:
     return "" if value is None else text(value)
 
 
-@takes(schema_fragments.TEXT)
+@with_schema(schema_fragments.TEXT)
 def word(value: Value) -> str:
     """Read text that will be shown, such as a label or a zone."""
     found = text(value)
@@ -143,7 +143,7 @@ def word(value: Value) -> str:
     return found
 
 
-@takes({**schema_fragments.TEXT, "pattern": r"^[^\s!-/:-@\[-`{-~][^\s!-,/:-@\[-^`{-~]*$"})
+@with_schema({**schema_fragments.TEXT, "pattern": r"^[^\s!-/:-@\[-`{-~][^\s!-,/:-@\[-^`{-~]*$"})
 def name(value: Value) -> str:
     """Read a name that is safe as a file name, a cgroup and a line on a terminal."""
     written = text(value)
@@ -157,7 +157,7 @@ def name(value: Value) -> str:
     return written
 
 
-@takes({"type": ["boolean"]})
+@with_schema({"type": ["boolean"]})
 def boolean(value: Value) -> bool:
     written = text(value)
     if (found := _BOOLEANS.get(written.strip().lower())) is None:
@@ -165,7 +165,7 @@ def boolean(value: Value) -> bool:
     return found
 
 
-@takes(schema_fragments.INTEGER)
+@with_schema(schema_fragments.INTEGER)
 def integer(value: Value) -> int:
     written = text(value).strip()
     if not (found := _INTEGER.fullmatch(written)):
@@ -173,14 +173,14 @@ def integer(value: Value) -> int:
     return int(found[1])
 
 
-@takes(schema_fragments.COUNT)
+@with_schema(schema_fragments.COUNT)
 def count(value: Value) -> int:
     if (number := integer(value)) < 0:
         raise InputError(f"{number} is negative; write 0 or more")
     return number
 
 
-@takes(schema_fragments.amount("ms|s|m|h", "10s"))
+@with_schema(schema_fragments.amount("ms|s|m|h", "10s"))
 def seconds(value: Value) -> float:
     written = text(value).strip()
     if not (found := _DURATION.fullmatch(written)):
@@ -188,17 +188,17 @@ def seconds(value: Value) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
-@takes(schema_fragments.amount(f"[num]|{schema_fragments.EXPONENT}", "500m"))
+@with_schema(schema_fragments.amount(f"[num]|{schema_fragments.EXPONENT}", "500m"))
 def millicores(value: Value) -> int:
     return parse_millicores(text(value))
 
 
-@takes(schema_fragments.amount(f"[KMGTPE]i|[kMGTPE]|{schema_fragments.EXPONENT}", "512Mi"))
+@with_schema(schema_fragments.amount(f"[KMGTPE]i|[kMGTPE]|{schema_fragments.EXPONENT}", "512Mi"))
 def size(value: Value) -> int:
     return parse_bytes(text(value))
 
 
-@takes(schema_fragments.either(_IDS, schema_fragments.list_of(_IDS)))
+@with_schema(schema_fragments.either(_IDS, schema_fragments.list_of(_IDS)))
 def cpu_list(value: Value) -> CpuSet:
     if isinstance(value, list):
         return CpuSet.union(list_of(cpu_list)(value))

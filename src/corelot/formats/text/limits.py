@@ -19,7 +19,7 @@ TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; flatten it"
 TOO_MANY_VALUES = f"more than {MAX_VALUES:,} values; split the file"
 
 
-class Tally:
+class LimitCounter:
     """Counts what a few bytes can ask for, such as replicas, before it takes any memory."""
 
     def __init__(self, things: str, taker: str, most: int) -> None:
@@ -34,13 +34,13 @@ class Tally:
             )
 
 
-def plan_instances() -> Tally:
-    return Tally("instances", "a plan", MAX_PLAN_INSTANCES)
+def plan_instances() -> LimitCounter:
+    return LimitCounter("instances", "a plan", MAX_PLAN_INSTANCES)
 
 
-def plan_nodes() -> Tally:
-    return Tally("nodes", "a plan", MAX_NODES)
+def plan_nodes() -> LimitCounter:
+    return LimitCounter("nodes", "a plan", MAX_NODES)
 
 
-def agent_instances() -> Tally:
-    return Tally("instances", "one agent", MAX_AGENT_INSTANCES)
+def agent_instances() -> LimitCounter:
+    return LimitCounter("instances", "one agent", MAX_AGENT_INSTANCES)

@@ -42,7 +42,7 @@ class _Anchor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tree:
+class YamlTree:
     value: Value
     line: int
 
@@ -57,7 +57,7 @@ class Tree:
         return line
 
 
-def parse_yaml(text: str, source: str) -> list[Tree]:
+def parse_yaml(text: str, source: str) -> list[YamlTree]:
     try:
         return _Builder(text, source).documents()
     except yaml.MarkedYAMLError as error:
@@ -80,13 +80,13 @@ class _Builder:
         self._anchors: dict[str, _Anchor] = {}
         self._written = self._aliased = self._characters = self._deepest = 0
 
-    def documents(self) -> list[Tree]:
+    def documents(self) -> list[YamlTree]:
         trees = []
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
                 self._anchors.clear()
                 first = next(self._events)
-                trees.append(Tree(self._value(first, 0), _line(first)))
+                trees.append(YamlTree(self._value(first, 0), _line(first)))
         return trees
 
     def _value(self, event: Any, depth: int) -> Value:

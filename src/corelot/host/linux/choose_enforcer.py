@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from corelot.host.enforcer import Confinement, Enforcer, ProcessId
+from corelot.host.enforcer import Enforcer, ProcessId, ResourceSpec
 from corelot.host.linux import procfs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.affinity.enforcer import AffinityEnforcer
@@ -16,7 +16,7 @@ from corelot.host.linux.cgroup import (
     root as cgroup_root,
     search as cgroup_search,
 )
-from corelot.host.linux.cgroup.choose_parent import Choice, NoCgroups, Source
+from corelot.host.linux.cgroup.choose_parent import NoCgroups, ParentChoice, ParentKind
 from corelot.host.linux.cgroup.enforcer import CgroupEnforcer
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.cgroup.root import CgroupRoot
@@ -42,7 +42,7 @@ def open_enforcer(
     systemd, `on_shutdown` runs before anything that the workloads need is stopped.
     """
     opening = _Opening(name, setting, remember, on_shutdown, rebooted)
-    with preserve_masks.spared():
+    with preserve_masks.masks_preserved():
         try:
             root, idle = _existing(name, stored, setting)
             if root:
@@ -81,9 +81,9 @@ class _WithoutCgroups(AffinityEnforcer):
     ) -> None:
         super().__init__(why)
         self._name, self._lost = name, lost
-        self.shortcomings += stop_at_shutdown(name, on_shutdown)
+        self.warnings += stop_at_shutdown(name, on_shutdown)
 
-    def adopt(self, name: str, wanted: Confinement) -> None:
+    def adopt(self, name: str, wanted: ResourceSpec) -> None:
         self._lost.pop(name, None)
         super().adopt(name, wanted)
 
@@ -109,7 +109,7 @@ class _Opening:
         self._remember, self._on_shutdown = remember, on_shutdown
         self._origins = {key: hierarchy.own for key, hierarchy in find_hierarchies().items()}
         self._root: CgroupRoot | None = None
-        self._shortcomings: list[str] = []
+        self._warnings: list[str] = []
 
     def reuse(self, root: CgroupRoot) -> Enforcer:
         self._name = root.name  # A home that was moved keeps the cgroups and units that it had.
@@ -118,12 +118,12 @@ class _Opening:
         self._install_shutdown(root.folders)
         return self._open(root)
 
-    def create(self, choice: Choice, idle: str) -> Enforcer:
+    def create(self, choice: ParentChoice, idle: str) -> Enforcer:
         """`idle` is an idle group that has outlived its root."""
         if idle:
             self._name = cgroup_root.name_of(idle)
         try:
-            if choice.source is Source.SCOPE:
+            if choice.source is ParentKind.SCOPE:
                 root = self._in_new_scope()
             else:
                 self._install_shutdown(choice.parents)
@@ -154,13 +154,13 @@ class _Opening:
 
     def _install_shutdown(self, folders: Mapping[str, str] | None) -> None:
         within = None if folders is None else folders.get(UNIFIED) or systemd.own_cgroup()
-        self._shortcomings = shutdown_unit.install(self._name, self._on_shutdown, within=within)
+        self._warnings = shutdown_unit.install(self._name, self._on_shutdown, within=within)
 
     def _open(self, root: CgroupRoot) -> Enforcer:
         root = replace(root, idle=root.idle or scopes.idle_beside(root))
         self._store(root)
         enforcer = CgroupEnforcer(root, self._origins, self._store)
-        enforcer.shortcomings += self._shortcomings
+        enforcer.warnings += self._warnings
         return enforcer
 
     def _store(self, root: CgroupRoot) -> None:

@@ -1,4 +1,4 @@
-"""Linux as an `Access`: file modes, a Unix socket, and exec."""
+"""Linux as a `CliPlatform`: file modes, a Unix socket, and exec."""
 
 import fcntl
 import os
@@ -68,7 +68,7 @@ def lock(descriptor: int, *, wait: bool) -> bool:
     return True
 
 
-def take_name(name: str) -> Callable[[], None] | None:
+def lock_name(name: str) -> Callable[[], None] | None:
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(_abstract(name))
@@ -76,11 +76,11 @@ def take_name(name: str) -> Callable[[], None] | None:
     except OSError:
         listener.close()
         # Any user can take any such name, and that must keep out no agent.
-        return None if holder_of_name(name) else listener.close
+        return None if name_lock_holder(name) else listener.close
     return listener.close
 
 
-def holder_of_name(name: str) -> ProcessId | None:
+def name_lock_holder(name: str) -> ProcessId | None:
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
         probe.setblocking(False)
         probe.connect(_abstract(name))
@@ -167,13 +167,13 @@ def check_user(name: str) -> None:
     exec_spec.find_user(name)
 
 
-def become(workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:
+def exec_command(workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:
     process = procfs.identify(os.getpid())
     where = placed["instance"], placed["cpus"], placed["numa"]
     own = own_variables(*where, process, placed.get("policy", ""))
     order = exec_spec.prepare(workload, _environment_as_given(), own)
     try:
-        pre_exec.become(**order)
+        pre_exec.exec_command(**order)
     except pre_exec.StartError as error:
         return error.status, str(error)
     return pre_exec.CANNOT_RUN, ""

@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from corelot.formats.text.struct_codec import decode, encode
-from corelot.host.enforcer import Claim, ProcessId
+from corelot.host.enforcer import CpuClaim, ProcessId
 from corelot.host.linux import procfs, pseudofs
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
@@ -35,7 +35,7 @@ _ROOT = 0
 
 class _Claims(Struct, frozen=True):
     boot: str
-    claims: tuple[Claim, ...]
+    claims: tuple[CpuClaim, ...]
 
 
 class _File(NamedTuple):
@@ -48,7 +48,7 @@ class _File(NamedTuple):
     changed: int
 
 
-class ClaimBoard:
+class CpuClaimFiles:
     """The claim files of all agents, as one of them sees them."""
 
     def __init__(self, name: str) -> None:
@@ -68,7 +68,7 @@ class ClaimBoard:
             self._living(each)
         return CpuSet.union(claim.cpus for each in heeded for claim in self._living(each))
 
-    def post(self, claims: Sequence[Claim]) -> None:
+    def post(self, claims: Sequence[CpuClaim]) -> None:
         """Write only if the file says something else: logind removes it when its owner logs out."""
         own = sorted(filter(self._is_own, self._files(_SUFFIX)))
         wanted = _Claims(self._boot, tuple(claims))
@@ -135,7 +135,7 @@ class ClaimBoard:
         stem = file.name.removesuffix(_SUFFIX)
         return file.owner == self._user and self._name in (stem, stem.rpartition("~")[0])
 
-    def _living(self, file: _File) -> list[Claim]:
+    def _living(self, file: _File) -> list[CpuClaim]:
         """Return its claims that still count. A file that has none is removed, if we may."""
         try:
             found = self._read(file)

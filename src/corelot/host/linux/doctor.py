@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from corelot.host.checks import Finding
+from corelot.host.checks import CheckResult
 from corelot.host.linux import cpu_lists, procfs, rivals
 from corelot.host.linux.affinity.enforcer import has_autogroups, permitted
 from corelot.host.linux.cgroup import choose_parent
-from corelot.host.linux.cgroup.choose_parent import Choice, NoCgroups, Source
+from corelot.host.linux.cgroup.choose_parent import NoCgroups, ParentChoice, ParentKind
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.fence import host_fence, irqbalance
 from corelot.host.linux.systemd import logins, manager as systemd
@@ -19,7 +19,7 @@ _WITHOUT_CGROUPS = "needs cgroups"
 _IDLE_CGROUPS_SINCE = (5, 15)
 
 
-def diagnose(topology: Topology, cgroup_root: str | None) -> list[Finding]:
+def diagnose(topology: Topology, cgroup_root: str | None) -> list[CheckResult]:
     choice = choose_parent.choose(cgroup_root, {os.getpid()})
     enforcement = (
         _without_cgroups(choice) if isinstance(choice, NoCgroups) else _with_cgroups(choice)
@@ -27,88 +27,98 @@ def diagnose(topology: Topology, cgroup_root: str | None) -> list[Finding]:
     return [*_machine(topology), *enforcement, *_systemd(choice), *_rivals()]
 
 
-def _machine(topology: Topology) -> Iterator[Finding]:
+def _machine(topology: Topology) -> Iterator[CheckResult]:
     usable = (topology.cpus & (permitted()[0] | cpu_lists.fenced())) - topology.isolated
     nodes = counted(len(topology.nodes_of(usable)) or 1, "NUMA node")
     found = f"{usable} of {topology.cpus}, in {nodes}"
     if len(usable) < 2:
-        yield Finding("CPUs", False, found, "give it 2 CPUs or more, or nothing can be kept apart")
+        yield CheckResult(
+            "CPUs", False, found, "give it 2 CPUs or more, or nothing can be kept apart"
+        )
     else:
-        yield Finding("CPUs", True, found)
+        yield CheckResult("CPUs", True, found)
     if topology.isolated:
         found = f"{topology.isolated} are in no pool, and go to work with `isolated: true`"
-        yield Finding("isolated CPUs", True, found)
+        yield CheckResult("isolated CPUs", True, found)
 
 
-def _with_cgroups(choice: Choice) -> Iterator[Finding]:
+def _with_cgroups(choice: ParentChoice) -> Iterator[CheckResult]:
     hierarchies = find_hierarchies()
     parents = choice.parents or {name: each.own for name, each in hierarchies.items()}
     if UNIFIED in hierarchies:
         version, controllers = 2, {"freezer", *choose_parent.controllers_of(choice)}
     else:
         version, controllers = 1, set(parents)
-    yield Finding("cgroups", True, f"version {version}, under {choice.source}")
-    yield Finding("CPU pinning", True, "by cpuset")
-    yield Finding("NUMA memory", True, "by cpuset")
+    yield CheckResult("cgroups", True, f"version {version}, under {choice.source}")
+    yield CheckResult("CPU pinning", True, "by cpuset")
+    yield CheckResult("NUMA memory", True, "by cpuset")
     for name, controller in (
         ("CPU weights and limits", "cpu"),
         ("memory limits", "memory"),
         ("pausing", "freezer"),
     ):
         if controller in controllers:
-            yield Finding(name, True, f"by the {controller} controller")
+            yield CheckResult(name, True, f"by the {controller} controller")
         else:
             remedy = f"enable or delegate the {controller} controller"
-            yield Finding(name, False, f"no {controller} controller", remedy)
+            yield CheckResult(name, False, f"no {controller} controller", remedy)
     if "cpu" in controllers and procfs.kernel_release() >= _IDLE_CGROUPS_SINCE:
-        yield Finding("idle priority", True, "by cpu.idle")
+        yield CheckResult("idle priority", True, "by cpu.idle")
     else:
         found = "by SCHED_IDLE and, with the cpu controller, the lowest weight"
-        yield Finding("idle priority", False, found, "Linux 5.15 has cpu.idle, which yields sooner")
+        yield CheckResult(
+            "idle priority", False, found, "Linux 5.15 has cpu.idle, which yields sooner"
+        )
 
 
-def _without_cgroups(why: NoCgroups) -> Iterator[Finding]:
-    yield Finding("cgroups", False, why.cause, why.remedy)
-    yield Finding("CPU pinning", True, "by affinity, which a process can undo until the next check")
-    yield Finding("NUMA memory", True, "by memory policy, which a process can undo")
+def _without_cgroups(why: NoCgroups) -> Iterator[CheckResult]:
+    yield CheckResult("cgroups", False, why.cause, why.remedy)
+    yield CheckResult(
+        "CPU pinning", True, "by affinity, which a process can undo until the next check"
+    )
+    yield CheckResult("NUMA memory", True, "by memory policy, which a process can undo")
     for name in ("CPU weights and limits", "memory limits"):
-        yield Finding(name, False, "not enforced", _WITHOUT_CGROUPS)
-    yield Finding("pausing", True, "by SIGSTOP")
-    yield Finding("idle priority", True, "by SCHED_IDLE" + " and autogroup nice" * has_autogroups())
+        yield CheckResult(name, False, "not enforced", _WITHOUT_CGROUPS)
+    yield CheckResult("pausing", True, "by SIGSTOP")
+    yield CheckResult(
+        "idle priority", True, "by SCHED_IDLE" + " and autogroup nice" * has_autogroups()
+    )
 
 
-def diagnose_fence(settings: AgentSettings) -> Finding:
+def diagnose_fence(settings: AgentSettings) -> CheckResult:
     if reason := host_fence.why_off(settings):
-        return Finding("isolate_host", False, reason.cause, reason.remedy)
+        return CheckResult("isolate_host", False, reason.cause, reason.remedy)
     choice = choose_parent.choose(settings.cgroup_root, {os.getpid()})
-    by_cpusets = isinstance(choice, Choice) and host_fence.can_use_cpusets()
+    by_cpusets = isinstance(choice, ParentChoice) and host_fence.can_use_cpusets()
     means = "cpusets and affinity" if by_cpusets else "affinity"
-    return Finding("isolate_host", True, f"dedicated CPUs are fenced by {means}")
+    return CheckResult("isolate_host", True, f"dedicated CPUs are fenced by {means}")
 
 
-def _systemd(choice: Choice | NoCgroups) -> Iterator[Finding]:
+def _systemd(choice: ParentChoice | NoCgroups) -> Iterator[CheckResult]:
     if not systemd.is_running():
         return
     if UNIFIED in find_hierarchies():
-        yield Finding("units", True, "by runtime properties")
+        yield CheckResult("units", True, "by runtime properties")
     else:
         remedy = "boot with systemd.unified_cgroup_hierarchy=1"
-        yield Finding("units", False, "systemd confines CPUs only on cgroup v2", remedy)
-    takes_scope = isinstance(choice, Choice) and choice.source is Source.SCOPE
+        yield CheckResult("units", False, "systemd confines CPUs only on cgroup v2", remedy)
+    takes_scope = isinstance(choice, ParentChoice) and choice.source is ParentKind.SCOPE
     if danger := logins.foreseen_danger(takes_scope=takes_scope):
         found = f"an agent started here ends with its workloads: {danger}"
-        yield Finding("logout", False, found, "run `loginctl enable-linger` before starting it")
+        yield CheckResult("logout", False, found, "run `loginctl enable-linger` before starting it")
     else:
-        yield Finding("logout", True, "an agent started here outlives it")
+        yield CheckResult("logout", True, "an agent started here outlives it")
 
 
-def _rivals() -> Iterator[Finding]:
-    running = rivals.running()
+def _rivals() -> Iterator[CheckResult]:
+    running = rivals.conflicting_daemons()
     if "irqbalance" in running and irqbalance.sockets():
         running.remove("irqbalance")
-        yield Finding("neighbours", True, "irqbalance is running, and can be told what is fenced")
+        yield CheckResult(
+            "neighbours", True, "irqbalance is running, and can be told what is fenced"
+        )
     elif not running:
-        yield Finding("neighbours", True, f"none of {', '.join(rivals.RIVALS)} is running")
+        yield CheckResult("neighbours", True, f"none of {', '.join(rivals.RIVALS)} is running")
     for name in running:
         does, remedy = rivals.RIVALS[name]
-        yield Finding("neighbours", False, f"{name} is running, and {does}", remedy)
+        yield CheckResult("neighbours", False, f"{name} is running, and {does}", remedy)

@@ -12,7 +12,7 @@ from corelot.formats.topology.sysfs.file_tree import FolderTree
 from corelot.formats.topology.sysfs.files import SysfsFiles
 from corelot.formats.topology.sysfs.topology import read_sysfs
 from corelot.host.linux import pseudofs
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.topology import Topology
 
 _SYSTEM = "sys/devices/system"
@@ -35,7 +35,7 @@ class LiveMachine:
         self._event_count, self._events = str(root / "sys/kernel/uevent_seqnum"), ""
         self._last: tuple[object, Topology] | None = None
 
-    def topology(self, cpus: CpuSet, nodes: NodeSet) -> Topology:
+    def topology(self, cpus: CpuSet, nodes: NumaSet) -> Topology:
         """Return the machine within a cpuset: the very same object while nothing changes."""
         total_memory = pseudofs.read_or_empty(self._meminfo).partition("\n")[0]
         # A driver or a governor can be loaded at any time, and turbo turned off.

@@ -9,7 +9,7 @@ from pathlib import Path
 from corelot.host.linux import pseudofs
 
 
-class Mark:
+class OwnerFile:
     """The file, as the agent of one home sees it."""
 
     def __init__(self, path: str, home: str) -> None:

@@ -1,4 +1,4 @@
-"""Linux as an `OperatingSystem`."""
+"""Linux as a `Platform`."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from corelot.formats.text.fields import FieldError
 from corelot.formats.topology.sysfs import snapshot, topology as sysfs
-from corelot.host.checks import Finding
+from corelot.host.checks import CheckResult
 from corelot.host.enforcer import ProcessId
 from corelot.host.linux import (
     choose_enforcer,
@@ -25,17 +25,17 @@ from corelot.host.linux.cgroup import enforcer as cgroup_enforcer
 from corelot.host.linux.cgroup.root import CgroupRoot
 from corelot.host.linux.machine import LiveMachine
 from corelot.host.linux.process import inheritance
-from corelot.host.linux.process.handles import Watch
+from corelot.host.linux.process.handles import ProcessHandle
 from corelot.host.linux.process.launcher import Launcher
 from corelot.host.linux.usage import free, meters
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
 
-KIND = System.LINUX
+KIND = OperatingSystem.LINUX
 ENDING_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _BACKLOG = 128
 
@@ -48,17 +48,17 @@ discover_tsc = tsc.discover
 identify = procfs.identify
 is_alive = procfs.is_alive
 pipe_readers = procfs.pipe_readers
-watch = Watch
+watch = ProcessHandle
 threads_meter = meters.threads_meter
 launcher = Launcher
 open_enforcer = choose_enforcer.open_enforcer
 has_cgroups = choose_enforcer.has_cgroups
-is_limited = inheritance.is_limited
-is_more_limited = inheritance.is_more_limited
-rivals = _rivals.running
+has_inherited_limits = inheritance.has_inherited_limits
+has_stricter_limits = inheritance.has_stricter_limits
+rivals = _rivals.conflicting_daemons
 
 
-def permitted() -> tuple[CpuSet, NodeSet]:
+def permitted() -> tuple[CpuSet, NumaSet]:
     """The fence keeps a shell off the dedicated CPUs, and no agent."""
     cpus, nodes = enforcer.permitted()
     return cpus | cpu_lists.fenced(), nodes
@@ -68,7 +68,7 @@ def save_live(destination: Path, tsc: Tsc | None) -> None:
     snapshot.save_snapshot(Path("/"), destination, tsc)
 
 
-def diagnose(topology: Topology, settings: AgentSettings) -> list[Finding]:
+def diagnose(topology: Topology, settings: AgentSettings) -> list[CheckResult]:
     from corelot.host.linux import doctor
     from corelot.host.linux.power import doctor as power_doctor  # Only `doctor` needs them.
 

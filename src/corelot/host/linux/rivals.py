@@ -10,6 +10,6 @@ RIVALS = {
 }
 
 
-def running() -> list[str]:
+def conflicting_daemons() -> list[str]:
     names = {pseudofs.read_or_empty(f"/proc/{pid}/comm") for pid in procfs.pids()}
     return [name for name in RIVALS if name in names]

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack
 from functools import cache
 
-from corelot.host.checks import Discovery
+from corelot.host.checks import TscDiscovery
 from corelot.model.errors import CorelotError, explain
 from corelot.model.tsc import KHZ, Tsc
 
@@ -20,18 +20,18 @@ _VIRSH_SECONDS = 5
 
 
 @cache
-def discover() -> Discovery:
+def discover() -> TscDiscovery:
     if not set(_first_cpu().split()) >= _INVARIANT:
-        return Discovery(None, "this CPU has no invariant TSC")
+        return TscDiscovery(None, "this CPU has no invariant TSC")
     failures = []
     for source, ask in (("KVM", _from_kvm), ("libvirt", _from_libvirt)):
         try:
-            return Discovery(ask(), source)
+            return TscDiscovery(ask(), source)
         except OSError as error:
             failures.append(explain(error))
         except CorelotError as error:
             failures.append(str(error))
-    return Discovery(None, "; ".join(failures))
+    return TscDiscovery(None, "; ".join(failures))
 
 
 def _first_cpu() -> str:

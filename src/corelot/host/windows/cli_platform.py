@@ -1,4 +1,4 @@
-"""Windows as an `Access`: access lists, a named pipe, and a parent in place of exec."""
+"""Windows as a `CliPlatform`: access lists, a named pipe, and a parent in place of exec."""
 
 import os
 import re
@@ -93,12 +93,12 @@ def lock(descriptor: int, *, wait: bool) -> bool:
     return True
 
 
-def take_name(name: str) -> Callable[[], None]:
+def lock_name(name: str) -> Callable[[], None]:
     """The lock in the home will do."""
     return lambda: None
 
 
-def holder_of_name(name: str) -> None:
+def name_lock_holder(name: str) -> None:
     pass
 
 
@@ -122,8 +122,8 @@ def check_user(name: str) -> None:
     raise InputError(unsupported.NO_USERS)
 
 
-def become(workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:
-    """Be the keeper of a command that shares our console."""
+def exec_command(workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:
+    """Be the shim of a command that shares our console."""
     process = processes.identify(os.getpid())
     where = placed["instance"], placed["cpus"], placed["numa"]
     own = own_variables(*where, process, placed.get("policy", ""))

@@ -1,7 +1,7 @@
 """What this Windows can enforce. Nothing here lasts."""
 
 from corelot.formats.topology.windows_groups import group_masks
-from corelot.host.checks import Finding
+from corelot.host.checks import CheckResult
 from corelot.host.windows import machine
 from corelot.host.windows.job import probe
 from corelot.model.node import AgentSettings
@@ -12,12 +12,12 @@ from corelot.model.topology import Topology
 _NEWER = "use Windows 10, Server 2016 or newer"
 
 
-def diagnose(topology: Topology, settings: AgentSettings) -> list[Finding]:
+def diagnose(topology: Topology, settings: AgentSettings) -> list[CheckResult]:
     cpus = machine.LiveMachine().permitted()[0]
     lacks, groups = probe.probe(cpus), counted(len(group_masks(cpus)), "processor group")
     narrowed = "" if cpus == topology.cpus else "a job around this command keeps back the others"
     return [
-        Finding("CPUs", not narrowed, f"{cpus}, in {groups}", narrowed),
+        CheckResult("CPUs", not narrowed, f"{cpus}, in {groups}", narrowed),
         _finding(
             "pinning",
             lacks.affinity,
@@ -42,13 +42,17 @@ def diagnose(topology: Topology, settings: AgentSettings) -> list[Finding]:
             "by process, which can raise its own until the next check",
             "run the agent as an administrator",
         ),
-        Finding("NUMA memory", True, f"best effort, since Windows cannot bind it{_free(topology)}"),
+        CheckResult(
+            "NUMA memory", True, f"best effort, since Windows cannot bind it{_free(topology)}"
+        ),
     ]
 
 
-def _finding(name: str, lack: str, with_it: str, without: str, remedy: str) -> Finding:
+def _finding(name: str, lack: str, with_it: str, without: str, remedy: str) -> CheckResult:
     return (
-        Finding(name, False, f"{without}; {lack}", remedy) if lack else Finding(name, True, with_it)
+        CheckResult(name, False, f"{without}; {lack}", remedy)
+        if lack
+        else CheckResult(name, True, with_it)
     )
 
 

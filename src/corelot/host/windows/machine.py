@@ -10,7 +10,7 @@ from corelot.formats.topology.windows_groups import GROUP_SIZE
 from corelot.host.windows import win32
 from corelot.host.windows.job.job_object import Job
 from corelot.host.windows.win32 import Win32Error
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.topology import Topology
 
 _ALL = 0xFFFF  # Kinds of record, or groups.
@@ -24,39 +24,39 @@ class LiveMachine:
 
     def __init__(self) -> None:
         self._whole: tuple[object, Topology] | None = None
-        self._part: tuple[Topology, CpuSet, NodeSet, Topology] | None = None
+        self._part: tuple[Topology, CpuSet, NumaSet, Topology] | None = None
 
     def whole(self) -> Topology:
-        size = cpu_count(), memory_room()[1]
+        size = cpu_count(), free_memory_and_total()[1]
         if self._whole is None or self._whole[0] != size:
             self._whole = size, read_windows(capture())
         return self._whole[1]
 
-    def topology(self, cpus: CpuSet, nodes: NodeSet) -> Topology:
+    def topology(self, cpus: CpuSet, nodes: NumaSet) -> Topology:
         whole = self.whole()
         if self._part is None or self._part[:3] != (whole, cpus, nodes):
             self._part = whole, cpus, nodes, whole.restricted_to(cpus, nodes)
         return self._part[3]
 
-    def permitted(self) -> tuple[CpuSet, NodeSet]:
+    def permitted(self) -> tuple[CpuSet, NumaSet]:
         """A job cannot have more CPUs than the one around it, so ours bounds them all."""
         whole, around = self.whole(), EMPTY
         with suppress(Win32Error):
             around = Job.around_us().affinity()
-        return whole.cpus & around or whole.cpus, NodeSet.of(node.id for node in whole.numa)
+        return whole.cpus & around or whole.cpus, NumaSet.of(node.id for node in whole.numa)
 
 
 def capture() -> Capture:
     records = _records()
     nodes = [node.id for node in read_windows(Capture(records)).numa]
-    return Capture(records, memory_room()[1], free_memory(nodes))
+    return Capture(records, free_memory_and_total()[1], free_memory(nodes))
 
 
 def cpu_count() -> int:
     return win32.call("GetActiveProcessorCount", _ALL)
 
 
-def memory_room() -> tuple[int, int]:
+def free_memory_and_total() -> tuple[int, int]:
     """Return the bytes that are available, and of how many."""
     status = win32.buffer(_MEMORY_STATUS.pack(_MEMORY_STATUS.size, 0, 0))
     win32.call("GlobalMemoryStatusEx", status)

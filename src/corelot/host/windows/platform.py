@@ -1,4 +1,4 @@
-"""Windows as an `OperatingSystem`."""
+"""Windows as a `Platform`."""
 
 import asyncio
 import signal
@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from corelot.formats.topology.windows_snapshot import save_capture
-from corelot.host.checks import Discovery
+from corelot.host.checks import TscDiscovery
 from corelot.host.enforcer import Meter, ProcessId
 from corelot.host.windows import doctor, machine, pipe_server, processes, security, unsupported
 from corelot.host.windows.job.enforcer import JobEnforcer
 from corelot.host.windows.job.launcher import Launcher
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
 
-KIND = System.WINDOWS
+KIND = OperatingSystem.WINDOWS
 ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGBREAK")]
 
 live_machine = machine.LiveMachine
@@ -27,7 +27,7 @@ diagnose = doctor.diagnose
 check_settings = unsupported.check_settings
 identify = processes.identify
 is_alive = processes.is_alive
-watch = processes.Watch
+watch = processes.ProcessHandle
 launcher = Launcher
 listening = pipe_server.listening
 caller = pipe_server.caller
@@ -37,7 +37,7 @@ def read_live() -> Topology:
     return machine.LiveMachine().whole()
 
 
-def permitted() -> tuple[CpuSet, NodeSet]:
+def permitted() -> tuple[CpuSet, NumaSet]:
     return machine.LiveMachine().permitted()
 
 
@@ -50,8 +50,8 @@ def numa_memory() -> dict[int, tuple[int, int]]:
     return {}
 
 
-def discover_tsc() -> Discovery:
-    return Discovery(None, "Windows does not tell it")
+def discover_tsc() -> TscDiscovery:
+    return TscDiscovery(None, "Windows does not tell it")
 
 
 def rivals() -> list[str]:
@@ -73,12 +73,12 @@ def has_cgroups(name: str) -> bool:
     return False
 
 
-def is_limited() -> bool:
+def has_inherited_limits() -> bool:
     """An agent is created with normal priority, outside the job of whoever starts it."""
     return False
 
 
-def is_more_limited(pid: int) -> bool:
+def has_stricter_limits(pid: int) -> bool:
     return False
 
 

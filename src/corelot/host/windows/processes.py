@@ -52,7 +52,7 @@ def kill(process: ProcessId) -> None:
 
 
 def ask_to_stop(process: ProcessId, stop_signal: str) -> None:
-    """Have its keeper press the keys. Any other process has no console to itself, and is killed."""
+    """Have its shim press the keys. Any other process has no console to itself, and is killed."""
     if stop_signal in CONSOLE_EVENTS:
         name = object_name(tree_mark(process), stop_signal)
         with (
@@ -78,7 +78,7 @@ def _started(handle: int) -> int:
     return win32.number(created)
 
 
-class Watch:
+class ProcessHandle:
     """One process, followed until it ends. A handle tells the status to anyone, parent or not."""
 
     def __init__(self, process: ProcessId) -> None:
@@ -89,7 +89,7 @@ class Watch:
         return self._handle is not None and win32.wait([self._handle], 0) is None
 
     def ask_to_stop(self, stop_signal: str, pids: Collection[int]) -> None:
-        """The keys reach all that share the keeper's console. Without it, none can be asked."""
+        """The keys reach all that share the shim's console. Without it, none can be asked."""
         if self.alive and stop_signal in CONSOLE_EVENTS:
             ask_to_stop(self.process, stop_signal)
             return

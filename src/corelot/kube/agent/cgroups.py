@@ -8,10 +8,15 @@ from corelot.host.enforcer import Meter
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, V1_CONTROLLERS
-from corelot.host.linux.usage.free import MemoryRoom
+from corelot.host.linux.usage.free import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
-from corelot.kube.agent.container_resources import LEAST_QUOTA, NO_QUOTA, Tuning, quota_of
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.kube.agent.container_resources import (
+    LEAST_QUOTA,
+    NO_QUOTA,
+    ContainerResources,
+    quota_of,
+)
+from corelot.model.cpuset import CpuSet, NumaSet
 
 _SLICE = ".slice"
 
@@ -33,14 +38,14 @@ class PodCgroups:
         present = [name for name in V1_CONTROLLERS if (mount / name).exists()]
         self._mounts = {UNIFIED: mount} if self._unified else {n: mount / n for n in present}
         self._mount = mount
-        self._memory = MemoryRoom(self.top("memory"))
+        self._memory = FreeMemory(self.top("memory"))
 
     def top(self, controller: str = "cpuset") -> str | None:
         """Return the folder that holds all pods, under either driver."""
         folders = (self._folder(controller, name) for name in ("kubepods.slice", "kubepods"))
         return next(filter(os.path.isdir, folders), None)
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         def read(kind: str, otherwise: str) -> str:
             file = cgroup_files.effective(kind, unified=self._unified)
             allowed = top and pseudofs.read_or_empty(f"{top}/{file}")
@@ -48,16 +53,16 @@ class PodCgroups:
 
         top = self.top()
         cpus, mems = read("cpus", "cpu/online"), read("mems", "node/has_memory")
-        return CpuSet.parse(cpus), NodeSet.parse(mems or "0")
+        return CpuSet.parse(cpus), NumaSet.parse(mems or "0")
 
-    def memory_room(self) -> tuple[int, int] | None:
+    def free_memory_and_total(self) -> tuple[int, int] | None:
         return self._memory.read()
 
     def meter(self, path: str) -> Meter | None:
         folders = {key: f"{mount}/{path}" for key, mount in self._mounts.items()}
         return cgroup_meter(folders) if path and folders.keys() & {UNIFIED, "cpuset"} else None
 
-    def drift(self, path: str, wanted: Tuning) -> str:
+    def drift(self, path: str, wanted: ContainerResources) -> str:
         """Say how a container differs. The runtime reports no update that fails."""
         try:
             for kind, due in (("cpus", wanted.cpus), ("mems", wanted.mems)):

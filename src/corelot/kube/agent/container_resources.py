@@ -7,10 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.kube.agent.dividing import divide
 from corelot.kube.agent.pods import BoundPod
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI
 from corelot.model.workload import SHARE, Qos
 
@@ -19,16 +19,18 @@ LEAST_SHARES, _MOST_SHARES, _SHARES_PER_CPU = 2, 262_144, 1024
 DEFAULT_PERIOD = 100_000
 
 
-class Tuning(Struct, frozen=True):
+class ContainerResources(Struct, frozen=True):
     """What is empty or 0 is not set, or is to be left as it is."""
 
     cpus: CpuSet = EMPTY
-    mems: NodeSet = EMPTY
+    mems: NumaSet = EMPTY
     shares: int = 0
     quota: int = 0
 
-    def over(self, old: "Tuning") -> "Tuning":
-        return Tuning(*(getattr(self, f) or getattr(old, f) for f in self.__struct_fields__))
+    def over(self, old: "ContainerResources") -> "ContainerResources":
+        return ContainerResources(
+            *(getattr(self, f) or getattr(old, f) for f in self.__struct_fields__)
+        )
 
 
 @dataclass
@@ -40,48 +42,48 @@ class Container:
     """Its uid."""
     cgroup: str
     pod_cgroup: str
-    tuning: Tuning
+    resources: ContainerResources
     """What the runtime has been told."""
     period: int = DEFAULT_PERIOD
     opts_out: bool = False
 
 
-def wanted_tunings(
+def wanted_resources(
     state: State, pods: Mapping[str, BoundPod], by_pod: Mapping[str, list[Container]]
-) -> dict[str, Tuning]:
+) -> dict[str, ContainerResources]:
     """Return them by container id, with those that make way before those that move in."""
-    capacity, confinements = state.ledger.capacity, state.confinements()
-    names = {each.pod: name for name, each in state.instances.items() if name in confinements}
-    anywhere = state.ledger.open or capacity.reserved or capacity.topology.cpus
-    in_share = Tuning(state.pools[SHARE] or anywhere, capacity.memory_nodes)
-    others: dict[str, Tuning] = {}
-    exclusive: dict[str, Tuning] = {}
+    allocatable, resource_specs = state.node_state.allocatable, state.resource_specs()
+    names = {each.pod: name for name, each in state.instances.items() if name in resource_specs}
+    anywhere = state.node_state.unallocated or allocatable.reserved or allocatable.topology.cpus
+    in_share = ContainerResources(state.pools[SHARE] or anywhere, allocatable.memory_nodes)
+    others: dict[str, ContainerResources] = {}
+    exclusive: dict[str, ContainerResources] = {}
     for uid, containers in by_pod.items():
         pod, instance = pods.get(uid), state.instances.get(names.get(uid, ""))
         if instance is None or instance.unmanaged:
             touched = (each for each in containers if not each.opts_out)
             others |= {each.id: in_share.over(as_kubelet_set(each, pod)) for each in touched}
             continue
-        wanted, qos = confinements[instance.name], instance.workload.request.qos
+        wanted, qos = resource_specs[instance.name], instance.workload.request.qos
         if qos is Qos.DEDICATED:
             exclusive |= _dedicated(state, wanted, pod, containers)
             continue
         for each in containers:
-            tuning = Tuning(wanted.cpus or anywhere, wanted.nodes)
+            resources = ContainerResources(wanted.cpus or anywhere, wanted.numa_nodes)
             if qos is Qos.RECLAIMED:
                 # A frozen container would fail its probes and its stop, so a pause is a quota.
                 quota = LEAST_QUOTA if wanted.paused else _own(each, pod).quota
-                tuning = replace(tuning, shares=LEAST_SHARES, quota=quota)
-            others[each.id] = tuning.over(as_kubelet_set(each, pod))
+                resources = replace(resources, shares=LEAST_SHARES, quota=quota)
+            others[each.id] = resources.over(as_kubelet_set(each, pod))
     return others | exclusive
 
 
-def as_kubelet_set(container: Container, pod: BoundPod | None) -> Tuning:
+def as_kubelet_set(container: Container, pod: BoundPod | None) -> ContainerResources:
     """Return what undoes our changes to a weight and a quota. Only our own pods have any."""
     if pod is None or not pod.ours:
-        return Tuning()
-    own, has = _own(container, pod), container.tuning
-    return Tuning(
+        return ContainerResources()
+    own, has = _own(container, pod), container.resources
+    return ContainerResources(
         shares=own.shares * (has.shares == LEAST_SHARES),
         quota=own.quota * (has.quota in (NO_QUOTA, LEAST_QUOTA)),
     )
@@ -92,30 +94,30 @@ def quota_of(millicores: int, period: int) -> int:
 
 
 def held_by(containers: Iterable[Container]) -> dict[str, CpuSet]:
-    return {each.name: each.tuning.cpus for each in containers}
+    return {each.name: each.resources.cpus for each in containers}
 
 
 def _dedicated(
-    state: State, wanted: Confinement, pod: BoundPod | None, containers: list[Container]
-) -> dict[str, Tuning]:
+    state: State, wanted: ResourceSpec, pod: BoundPod | None, containers: list[Container]
+) -> dict[str, ContainerResources]:
     held = held_by(containers)
     if pod:
-        parts = divide(state.ledger.capacity.units, wanted.cpus, pod, held)
+        parts = divide(state.node_state.allocatable.masks, wanted.cpus, pod, held)
     else:  # It was deleted by force, and its containers have yet to stop.
         parts = {"": wanted.cpus, **{name: cpus & wanted.cpus for name, cpus in held.items()}}
     return {
-        each.id: Tuning(
+        each.id: ContainerResources(
             parts.get(each.name) or parts[""],
-            wanted.nodes,
+            wanted.numa_nodes,
             as_kubelet_set(each, pod).shares,
-            NO_QUOTA if each.tuning.quota else 0,
+            NO_QUOTA if each.resources.quota else 0,
         )
         for each in containers
     }
 
 
-def _own(container: Container, pod: BoundPod | None) -> Tuning:
+def _own(container: Container, pod: BoundPod | None) -> ContainerResources:
     specs = [each for each in (pod.containers if pod else ()) if each.name == container.name]
     millicores, limit = (specs[0].millicores, specs[0].limit) if specs else (0, 0)
     shares = min(max(millicores * _SHARES_PER_CPU // MILLI, LEAST_SHARES), _MOST_SHARES)
-    return Tuning(shares=shares, quota=quota_of(limit, container.period))
+    return ContainerResources(shares=shares, quota=quota_of(limit, container.period))

@@ -10,12 +10,12 @@ from aiohttp import web
 
 from corelot.agent.api.monitoring import Monitoring
 from corelot.agent.api.server import listen, reading_routes
-from corelot.agent.api.status import Reporter
-from corelot.agent.controller import BaseCore
+from corelot.agent.api.status import StatusService
+from corelot.agent.controller import BaseController
 from corelot.agent.home import Home
-from corelot.agent.locks import occupy
-from corelot.agent.loops.advice import Advising
-from corelot.agent.loops.power import Powering
+from corelot.agent.locks import lock_home
+from corelot.agent.loops.advice import AdviceLoop
+from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.state import reclaim
 from corelot.agent.state.recovery import recover
@@ -26,12 +26,12 @@ from corelot.host.linux.machine import LiveMachine
 from corelot.kube.agent import transitions
 from corelot.kube.agent.cgroups import PodCgroups
 from corelot.kube.agent.enforcer import PodEnforcer
-from corelot.kube.agent.kubelet import rival_policy
-from corelot.kube.agent.node_controller import Surroundings
-from corelot.kube.agent.nri.plugin import Plugin
-from corelot.kube.agent.options import RELEASE, Options
-from corelot.kube.agent.pod_controller import Tenants
-from corelot.kube.agent.publisher import Publishing
+from corelot.kube.agent.kubelet import conflicting_policy
+from corelot.kube.agent.node_controller import NodeController
+from corelot.kube.agent.nri.plugin import NriPlugin
+from corelot.kube.agent.options import RELEASE, NodeAgentOptions
+from corelot.kube.agent.pod_controller import PodController
+from corelot.kube.agent.publisher import Publisher
 from corelot.kube.agent.release import release
 from corelot.kube.client.api import Api, connect
 from corelot.model.errors import CorelotError
@@ -43,18 +43,18 @@ log = logging.getLogger(__name__)
 _ROUND_SECONDS, _LAST_UPDATE_SECONDS = 1.0, 5.0
 
 
-def serve(home: Home, settings: AgentSettings, options: Options) -> None:
+def serve(home: Home, settings: AgentSettings, options: NodeAgentOptions) -> None:
     """Run until a signal. Pins and power settings stay, for the next agent to carry on with."""
 
     async def run(store: Store) -> None:
         async with connect(options.kubeconfig) as api:
             await _Daemon(api, home, store, settings, options).run()
 
-    with occupy(home) as store:
+    with lock_home(home) as store:
         asyncio.run(run(store))
 
 
-def release_alone(home: Home, options: Options) -> Json:
+def release_alone(home: Home, options: NodeAgentOptions) -> Json:
     """Release a node on which no agent is running."""
 
     async def run(store: Store) -> Json:
@@ -62,7 +62,7 @@ def release_alone(home: Home, options: Options) -> Json:
         async with connect(options.kubeconfig) as api:
             return await release(api, store, options)
 
-    with occupy(home) as store:
+    with lock_home(home) as store:
         return asyncio.run(run(store))
 
 
@@ -77,7 +77,7 @@ def _load(home: Home, store: Store) -> Stored:
 
 class _Daemon:
     def __init__(
-        self, api: Api, home: Home, store: Store, settings: AgentSettings, options: Options
+        self, api: Api, home: Home, store: Store, settings: AgentSettings, options: NodeAgentOptions
     ) -> None:
         self._api, self._home, self._store = api, home, store
         self._settings, self._options = settings, options
@@ -90,14 +90,16 @@ class _Daemon:
         # The stored settings hold until the API server has been heard.
         first = stored.header.settings if stored.header.boot else settings
         state = recover(stored, first, topology, node=options.node, boot=boot)
-        self._enforcer, self._core = enforcer, BaseCore(state, store, enforcer, machine)
-        (core := self._core).commit(state)
-        self._tenants = Tenants(api, core, enforcer, options)
-        self._surroundings = Surroundings(api, core, enforcer, settings)
-        self._plugin = Plugin(core, enforcer, self._tenants, options)
-        self._reconciler = Reconciler(core, home)
-        powering = Powering(core, store, stored.power, options.power_files())
-        self._reporter = Reporter(core, self._reconciler, Advising(core), powering)
+        self._enforcer, self._controller = enforcer, BaseController(state, store, enforcer, machine)
+        (controller := self._controller).commit(state)
+        self._pod_controller = PodController(api, controller, enforcer, options)
+        self._node_controller = NodeController(api, controller, enforcer, settings)
+        self._plugin = NriPlugin(controller, enforcer, self._pod_controller, options)
+        self._reconciler = Reconciler(controller, home)
+        power_reconciler = PowerReconciler(controller, store, stored.power, options.power_files())
+        self._reporter = StatusService(
+            controller, self._reconciler, AdviceLoop(controller), power_reconciler
+        )
         self._duties: list[asyncio.Task[None]] = []
         self._releasing = asyncio.Lock()
 
@@ -114,7 +116,7 @@ class _Daemon:
             routes = [*reading_routes(self._reporter), *monitoring.routes, *own]
             await listen(self._home, routes, stack)
             log.info("corelot %s is up on %s", __version__, self._options.node)
-            for shortcoming in self._enforcer.shortcomings:
+            for shortcoming in self._enforcer.warnings:
                 log.warning("%s", shortcoming)
             try:
                 async with asyncio.TaskGroup() as group:
@@ -130,40 +132,54 @@ class _Daemon:
                 ) from None
 
     async def _work(self) -> None:
-        tenants, surroundings, reporter = self._tenants, self._surroundings, self._reporter
+        pod_controller, node_controller, reporter = (
+            self._pod_controller,
+            self._node_controller,
+            self._reporter,
+        )
         async with asyncio.TaskGroup() as group:
 
             def start(*loops: Coroutine[None, None, None]) -> None:
                 for loop in loops:
                     group.create_task(loop)
 
-            watches = tenants.watch, surroundings.node_watch, *surroundings.power_watches
-            start(*(each.run() for each in watches), self._keep_checking(), tenants.events.run())
-            await tenants.watch.synced.wait()
-            await surroundings.node_watch.synced.wait()
-            surroundings.settle()
-            tenants.start()
-            start(surroundings.run(), surroundings.await_power(), tenants.run())
-            start(self._plugin.run(), self._plugin.keep_updating(), tenants.keep_evicting())
-            start(reporter.advising.run(), reporter.powering.meter())
+            watches = (
+                pod_controller.watch,
+                node_controller.node_watch,
+                *node_controller.power_watches,
+            )
+            start(
+                *(each.run() for each in watches),
+                self._keep_checking(),
+                pod_controller.events.run(),
+            )
+            await pod_controller.watch.synced.wait()
+            await node_controller.node_watch.synced.wait()
+            node_controller.settle()
+            pod_controller.start()
+            start(node_controller.run(), node_controller.await_power(), pod_controller.run())
+            start(self._plugin.run(), self._plugin.keep_updating(), pod_controller.keep_evicting())
+            start(reporter.advice_loop.run(), reporter.power_reconciler.meter())
             if not self._enforcer.observing:
-                reporter.powering.start()
-                start(reporter.powering.run())
-            found = self._settings.traits.tsc or (await asyncio.to_thread(tsc.discover)).tsc
-            parts = self._core, self._enforcer, surroundings, self._plugin
-            await Publishing(self._api, *parts, self._options).run(found)
+                reporter.power_reconciler.start()
+                start(reporter.power_reconciler.run())
+            found = self._settings.attributes.tsc or (await asyncio.to_thread(tsc.discover)).tsc
+            parts = self._controller, self._enforcer, node_controller, self._plugin
+            await Publisher(self._api, *parts, self._options).run(found)
 
     async def _keep_checking(self) -> None:
-        pods, node = self._tenants.watch, self._surroundings.node_watch
+        pods, node = self._pod_controller.watch, self._node_controller.node_watch
         while True:
-            absent = node.synced.is_set() and self._surroundings.node is None
+            absent = node.synced.is_set() and self._node_controller.node is None
             problem = pods.problem or node.problem
             if absent:
                 problem = f"it has no Node {self._options.node}; name this one with --node-name"
             elif not problem and not pods.synced.is_set():
                 problem = "it has not listed the pods yet"
-            self._core.note("the API server", problem or None)
-            problem = next(filter(None, (w.problem for w in self._surroundings.power_watches)), "")
+            self._controller.note("the API server", problem or None)
+            problem = next(
+                filter(None, (w.problem for w in self._node_controller.power_watches)), ""
+            )
             self._enforcer.warn(
                 "power", f"cannot follow power objects: {problem}" if problem else None
             )
@@ -175,16 +191,16 @@ class _Daemon:
         if self._options.observe:
             return "it was started with --observe"
         try:
-            return rival_policy(self._options.kubelet_dir)
+            return conflicting_policy(self._options.kubelet_dir)
         except CorelotError as error:
             return str(error)
 
     async def _end_pauses(self) -> None:
         """With no agent to end it, a short pause would last for ever."""
-        if self._enforcer.observing or not self._core.state.curbs.pause:
+        if self._enforcer.observing or not self._controller.state.suppression.pause:
             return
         with suppress(CorelotError, TimeoutError):
-            self._core.commit(reclaim.uncurbed(self._core.state))
+            self._controller.commit(reclaim.unsuppressed(self._controller.state))
             async with asyncio.timeout(_LAST_UPDATE_SECONDS):
                 await self._enforcer.applied()
 
@@ -195,10 +211,10 @@ class _Daemon:
             for task in duties:
                 task.cancel()
             await asyncio.gather(*duties, return_exceptions=True)
-            self._reporter.powering.stop()
+            self._reporter.power_reconciler.stop()
             self._enforcer.observing = "the node has been released"
             self._enforcer.containers.clear()
-            self._core.commit(transitions.housed(self._core.state, {}, {}))
+            self._controller.commit(transitions.sync_pods(self._controller.state, {}, {}))
             return web.json_response(await release(self._api, self._store, self._options))
 
 

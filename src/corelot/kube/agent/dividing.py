@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from corelot.allocate.cpu_selection import Units, packed
+from corelot.allocate.cpu_selection import TopologyMasks, packed
 from corelot.kube.agent.pods import BoundPod, ContainerSpec
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.quantity import MILLI
@@ -11,7 +11,7 @@ Held = Mapping[str, CpuSet]
 """The CPUs of a pod's containers, by name."""
 
 
-def divide(units: Units, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, CpuSet]:
+def divide(units: TopologyMasks, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, CpuSet]:
     """Containers that are not listed, such as those for debugging, get what is under ""."""
     own = own_cpus(units, cpus, pod, held)
     rest = cpus - CpuSet.union(own.values())
@@ -29,7 +29,7 @@ def divide(units: Units, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, C
     return parts
 
 
-def own_cpus(units: Units, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, CpuSet]:
+def own_cpus(units: TopologyMasks, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, CpuSet]:
     """Return the CPUs of the lasting containers that request whole ones."""
     sizes = {each.name: _whole(each) for each in pod.containers if _whole(each) and not each.init}
     own = dict.fromkeys(sizes, EMPTY)
@@ -46,7 +46,7 @@ def _whole(container: ContainerSpec) -> int:
     return 0 if container.millicores % MILLI else container.millicores // MILLI
 
 
-def _some(units: Units, cpus: CpuSet, count: int) -> CpuSet:
+def _some(units: TopologyMasks, cpus: CpuSet, count: int) -> CpuSet:
     if count >= len(cpus):
         return cpus
     return packed(units, cpus, count) if count else EMPTY

@@ -8,11 +8,16 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from corelot.agent.state.agent_state import State
-from corelot.host.enforcer import Confinement, Meter, Outcome
+from corelot.host.enforcer import EnforceResult, Meter, ResourceSpec
 from corelot.kube.agent.cgroups import PodCgroups
-from corelot.kube.agent.container_resources import NO_QUOTA, Container, Tuning, wanted_tunings
+from corelot.kube.agent.container_resources import (
+    NO_QUOTA,
+    Container,
+    ContainerResources,
+    wanted_resources,
+)
 from corelot.kube.agent.pods import BoundPod
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import explain
 from corelot.model.workload import Qos
 
@@ -30,13 +35,13 @@ class PodEnforcer:
         """By uid, as the API server has them."""
         self.observing = ""
         """Why it changes nothing, if it does not."""
-        self.warnings: dict[str, str] = {}
+        self.warning_by_subject: dict[str, str] = {}
         """What is missing or passed over, by subject. Unlike a problem, it fails no probe."""
         self.due = asyncio.Event()
         """Set when there may be updates to take."""
         self._uids: dict[str, str] = {}
         self._by_pod: dict[str, list[Container]] = {}
-        self._wanted: dict[str, Tuning] = {}
+        self._wanted: dict[str, ContainerResources] = {}
         self._dedicated: set[str] = set()
         self._drifted: set[str] = set()
         self._sent: dict[str, float] = {}
@@ -51,23 +56,23 @@ class PodEnforcer:
         return self._cgroups.top()
 
     @property
-    def shortcomings(self) -> list[str]:
+    def warnings(self) -> list[str]:
         observing = [f"only observing, because {self.observing}"] * bool(self.observing)
-        return [*observing, *self.warnings.values()]
+        return [*observing, *self.warning_by_subject.values()]
 
     def warn(self, subject: str, warning: str | None) -> None:
         """Record a warning, or that it is over. Each is logged once."""
         if warning is None:
-            self.warnings.pop(subject, None)
-        elif self.warnings.get(subject) != warning:
-            self.warnings[subject] = warning
+            self.warning_by_subject.pop(subject, None)
+        elif self.warning_by_subject.get(subject) != warning:
+            self.warning_by_subject[subject] = warning
             log.warning("%s", warning)
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         return self._cgroups.usable()
 
-    def memory_room(self) -> tuple[int, int] | None:
-        return self._cgroups.memory_room()
+    def free_memory_and_total(self) -> tuple[int, int] | None:
+        return self._cgroups.free_memory_and_total()
 
     def meter(self, name: str) -> Meter | None:
         containers = self._containers_of(name)
@@ -86,34 +91,34 @@ class PodEnforcer:
         """Work out what is wanted, after any change of the state, the pods or the containers."""
         self._uids = {name: each.pod for name, each in state.instances.items()}
         self._by_pod = self.by_pod()
-        self._wanted = {} if self.observing else wanted_tunings(state, self.pods, self._by_pod)
-        grants = () if self.observing else state.ledger.grants.items()
-        self._dedicated = {self._uids[n] for n, g in grants if g.request.qos is Qos.DEDICATED}
+        self._wanted = {} if self.observing else wanted_resources(state, self.pods, self._by_pod)
+        allocations = () if self.observing else state.node_state.allocations.items()
+        self._dedicated = {self._uids[n] for n, g in allocations if g.request.qos is Qos.DEDICATED}
         self._drifted &= self._wanted.keys()
         for gone in self._sent.keys() - self._wanted.keys():
             del self._sent[gone], self._tries[gone]
         if self.pending():
             self.due.set()
 
-    def pending(self) -> dict[str, Tuning]:
-        return {key: tuning for key, tuning in self._wanted.items() if self._is_pending(key)}
+    def pending(self) -> dict[str, ContainerResources]:
+        return {key: resources for key, resources in self._wanted.items() if self._is_pending(key)}
 
-    def take_updates(self) -> dict[str, Tuning]:
+    def take_updates(self) -> dict[str, ContainerResources]:
         """Return what the caller must now tell the runtime. Quotas of pods are set at once."""
         updates, now = self.pending(), time.monotonic()
         for uid, containers in self._by_pod.items():
             if any(each.id in updates for each in containers):
                 with suppress(OSError):  # `converge` tries again, and reports it.
                     self._limit_pod(uid)
-        for key, tuning in updates.items():
-            self.containers[key].tuning = tuning.over(self.containers[key].tuning)
+        for key, resources in updates.items():
+            self.containers[key].resources = resources.over(self.containers[key].resources)
             self._sent[key] = now
         self._drifted.clear()
         return updates
 
-    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+    def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         """Read the cgroups back, and have whatever differs sent again."""
-        outcome, settled = Outcome(), time.monotonic() - _APPLIED_WITHIN_SECONDS
+        outcome, settled = EnforceResult(), time.monotonic() - _APPLIED_WITHIN_SECONDS
         for name in wanted:
             for each in self._containers_of(name):
                 fresh = self._sent.get(each.id, settled) > settled or self._is_pending(each.id)
@@ -151,7 +156,7 @@ class PodEnforcer:
     def _is_pending(self, key: str) -> bool:
         if key not in self._wanted or key not in self.containers:
             return False
-        has = self.containers[key].tuning
+        has = self.containers[key].resources
         return key in self._drifted or self._wanted[key].over(has) != has
 
     def _limit_pod(self, uid: str) -> bool:
@@ -166,5 +171,5 @@ class PodEnforcer:
 
 def restore_quota(cgroups: PodCgroups, pod: BoundPod, containers: Iterable[Container]) -> bool:
     """A pod's quota was lifted with those of its containers, and is put back before them."""
-    lifted = [each for each in containers if each.tuning.quota == NO_QUOTA]
+    lifted = [each for each in containers if each.resources.quota == NO_QUOTA]
     return bool(lifted and pod.limit) and cgroups.limit_pod(lifted[0].pod_cgroup, pod.limit)

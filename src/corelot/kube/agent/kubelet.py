@@ -8,7 +8,7 @@ from corelot.model.errors import CorelotError
 _MANAGERS = {"cpu_manager_state": "cpuManagerPolicy", "memory_manager_state": "memoryManagerPolicy"}
 
 
-def rival_policy(folder: Path) -> str:
+def conflicting_policy(folder: Path) -> str:
     """Return why the agent must leave cpusets to the kubelet, if it must."""
     for file, setting in _MANAGERS.items():
         try:

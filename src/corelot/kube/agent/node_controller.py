@@ -7,12 +7,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.database import StoreError
-from corelot.allocate.allocatable import Capacity
-from corelot.allocate.power.object_index import Directory
+from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.formats.kubernetes.fields import optional
 from corelot.formats.kubernetes.index import POWER_API, Kind, path_of
 from corelot.formats.kubernetes.power_objects import NAMESPACE
@@ -20,9 +20,9 @@ from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.client.api import Api, Object
-from corelot.kube.client.informer import Watch
+from corelot.kube.client.informer import Informer
 from corelot.model.errors import InputError
-from corelot.model.node import AgentSettings, Node, Offer
+from corelot.model.node import AgentSettings, Node, NodeConfig
 from corelot.model.power_objects import PowerObject, PowerObjects
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY
@@ -36,23 +36,23 @@ def power_path(kind: Kind) -> str:
     return f"{api}/namespaces/{NAMESPACE}/{plural}"
 
 
-class Surroundings:
+class NodeController:
     def __init__(
-        self, api: Api, core: BaseCore, enforcer: PodEnforcer, configured: AgentSettings
+        self, api: Api, controller: BaseController, enforcer: PodEnforcer, configured: AgentSettings
     ) -> None:
-        self._core, self._enforcer, self._configured = core, enforcer, configured
+        self._controller, self._enforcer, self._configured = controller, enforcer, configured
         self.node: Object | None = None
         self.resources: dict[str, int] | None = None
         """The `power.intel.com/PROFILE` that pods can have here; None until that is known."""
         self.changed = asyncio.Event()
         """Set after each change, and every few seconds."""
         self._objects: dict[str, PowerObject] = {}
-        self._directory: Directory | None = None
+        self._directory: PowerObjectIndex | None = None
         self._stale = asyncio.Event()
-        own = f"metadata.name={core.state.node}"
-        self.node_watch = Watch(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
+        own = f"metadata.name={controller.state.node}"
+        self.node_watch = Informer(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
         self.power_watches = [
-            Watch(api, power_path(Kind(k)), partial(self._take_power, k), optional=True)
+            Informer(api, power_path(Kind(k)), partial(self._take_power, k), optional=True)
             for k in READERS
         ]
 
@@ -76,25 +76,34 @@ class Surroundings:
     def settle(self) -> None:
         if self.node is None:
             return
-        state = self._core.state
-        topology, labels = state.ledger.capacity.topology, self.node["metadata"].get("labels", {})
-        traits = replace(
-            self._configured.traits, labels={**self._configured.traits.labels, **labels}
+        state = self._controller.state
+        topology, labels = (
+            state.node_state.allocatable.topology,
+            self.node["metadata"].get("labels", {}),
         )
-        offer = within_allocatable(state, self._configured.offer, _allocatable(self.node))
+        attributes = replace(
+            self._configured.attributes, labels={**self._configured.attributes.labels, **labels}
+        )
+        node_config = within_allocatable(
+            state, self._configured.node_config, _allocatable(self.node)
+        )
         # Until every kind has been listed, the stored objects hold, or clocks would flap.
         objects = state.settings.power_objects
         if all(watch.synced.is_set() for watch in self.power_watches):
             if self._directory is None:
                 everything = [*self._configured.power_objects, *self._objects.values()]
-                self._directory = Directory(PowerObjects.of(everything))
-            here = Node(name=state.node, topology=topology, offer=offer, traits=traits)
-            objects = self._directory.offer_of(here).power_objects
+                self._directory = PowerObjectIndex(PowerObjects.of(everything))
+            here = Node(
+                name=state.node, topology=topology, node_config=node_config, attributes=attributes
+            )
+            objects = self._directory.config_of(here).power_objects
             self.resources = self._directory.resources_of(here)
-        settings = replace(self._configured, offer=offer, traits=traits, power_objects=objects)
+        settings = replace(
+            self._configured, node_config=node_config, attributes=attributes, power_objects=objects
+        )
         if settings != state.settings:
             with suppress(StoreError):  # The core has noted it.
-                self._core.commit(transitions.refitted(state, topology, settings))
+                self._controller.commit(transitions.with_topology(state, topology, settings))
         self.changed.set()
 
     def _take_node(self, uid: str, value: Object | None) -> None:
@@ -117,18 +126,24 @@ class Surroundings:
         self._stale.set()
 
 
-def within_allocatable(state: State, offer: Offer, allocatable: Mapping[str, int]) -> Offer:
+def within_allocatable(
+    state: State, node_config: NodeConfig, allocatable: Mapping[str, int]
+) -> NodeConfig:
     """Keep back what the kubelet keeps back, where that is more than our own reservation."""
-    offer = replace(offer, slots=_ANY_NUMBER_OF_PODS)
-    topology = state.ledger.capacity.topology
-    reserved = state.default_reserved if offer.reserved_cpus is None else offer.reserved_cpus
-    whole = Capacity.of(topology, replace(offer, reserved_cpus=reserved, reserved_memory=0))
+    node_config = replace(node_config, slots=_ANY_NUMBER_OF_PODS)
+    topology = state.node_state.allocatable.topology
+    reserved = (
+        state.default_reserved if node_config.reserved_cpus is None else node_config.reserved_cpus
+    )
+    whole = Allocatable.of(
+        topology, replace(node_config, reserved_cpus=reserved, reserved_memory=0)
+    )
     has = {CPU: len(whole.eligible) * MILLI, MEMORY: whole.amounts[MEMORY]}
     excess = {name: max(amount - allocatable.get(name, amount), 0) for name, amount in has.items()}
     return replace(
-        offer,
+        node_config,
         reserved_millicores=excess[CPU],
-        reserved_memory=max(offer.reserved_memory, excess[MEMORY]),
+        reserved_memory=max(node_config.reserved_memory, excess[MEMORY]),
     )
 
 

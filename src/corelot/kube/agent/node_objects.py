@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from corelot.agent.state.agent_state import State
-from corelot.allocate.node_state import Ledger
+from corelot.allocate.node_state import NodeState
 from corelot.formats.kubernetes import contract
 from corelot.formats.kubernetes.index import Kind
 from corelot.formats.kubernetes.resource_list import CPU
@@ -21,10 +21,10 @@ _OUR_RATE = "agent.corelot/tsc-frequency"
 
 
 def topology_object(state: State, headroom: int, *, enforcing: bool) -> Object:
-    ledger = state.ledger
+    node_state = state.node_state
     attributes = {
         contract.AGENT: contract.ENFORCING if enforcing else contract.OBSERVING,
-        contract.THREADS_PER_CORE: ledger.capacity.topology.threads_per_core,
+        contract.THREADS_PER_CORE: node_state.allocatable.topology.threads_per_core,
         contract.HEADROOM: headroom,
     }
     return {
@@ -32,7 +32,7 @@ def topology_object(state: State, headroom: int, *, enforcing: bool) -> Object:
         "kind": Kind.TOPOLOGY.value,
         "metadata": {"name": state.node},
         "attributes": [{"name": name, "value": str(value)} for name, value in attributes.items()],
-        "zones": [_zone(ledger, node) for node in ledger.cells],
+        "zones": [_zone(node_state, node) for node in node_state.numa_free],
     }
 
 
@@ -69,13 +69,13 @@ def _changes(has: Mapping[str, str], wanted: Mapping[str, str | None]) -> dict[s
     return {key: value for key, value in wanted.items() if has.get(key) != value}
 
 
-def _zone(ledger: Ledger, node: int) -> Object:
-    cell, room = ledger.capacity.cells[node], ledger.cells[node]
-    pages = {hugepages_name(page): size for page, size in cell.node.hugepages.items()}
-    present = {MEMORY: (cell.node.memory or 0) - sum(pages.values()), **pages}
-    spare = max(len(cell.cpus & ledger.open) * MILLI - room.demand.millicores, 0)
+def _zone(node_state: NodeState, node: int) -> Object:
+    cell, room = node_state.allocatable.numa[node], node_state.numa_free[node]
+    pages = {hugepages_name(page): size for page, size in cell.numa_node.hugepages.items()}
+    present = {MEMORY: (cell.numa_node.memory or 0) - sum(pages.values()), **pages}
+    spare = max(len(cell.cpus & node_state.unallocated) * MILLI - room.demand.millicores, 0)
     available = f"{spare}m" if spare % MILLI else spare // MILLI
-    resources = [(CPU, len(cell.node.cpus), len(cell.cpus), available)]
+    resources = [(CPU, len(cell.numa_node.cpus), len(cell.cpus), available)]
     for name, amount in cell.amounts.items():
         left = 0 if room.closed else max(room.amounts[name], 0)
         resources.append((name, max(present.get(name, 0), amount), amount, left))
@@ -83,6 +83,9 @@ def _zone(ledger: Ledger, node: int) -> Object:
     return {
         "name": f"node-{node}",
         "type": "Node",
-        "costs": [{"name": f"node-{n}", "value": cell.node.distance_to(n)} for n in ledger.cells],
+        "costs": [
+            {"name": f"node-{n}", "value": cell.numa_node.distance_to(n)}
+            for n in node_state.numa_free
+        ],
         "resources": [dict(zip(fields, map(str, each), strict=True)) for each in resources],
     }

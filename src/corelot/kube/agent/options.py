@@ -10,7 +10,7 @@ RELEASE = "/v1/release"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class NodeAgentOptions:
     node: str
     kubeconfig: Path | None
     nri_socket: Path

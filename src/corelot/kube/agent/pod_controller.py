@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import EVICTIONS, Instance, Phase
 from corelot.agent.store.database import StoreError
@@ -13,29 +13,36 @@ from corelot.kube.agent import transitions
 from corelot.kube.agent.container_resources import held_by
 from corelot.kube.agent.dividing import Held
 from corelot.kube.agent.enforcer import PodEnforcer
-from corelot.kube.agent.options import Options
+from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.agent.pods import read_bound_pod
 from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError, Object
 from corelot.kube.client.events import Event, Events, PodRef
-from corelot.kube.client.informer import Watch
+from corelot.kube.client.informer import Informer
 from corelot.model.errors import CorelotError
 
 log = logging.getLogger(__name__)
 
-_POD_PATIENCE_SECONDS = 1.0  # The runtime gives a plugin two.
+_POD_TIMEOUT_SECONDS = 1.0  # The runtime gives a plugin two.
 _RETRY_SECONDS = 5.0
 
 
-class Tenants:
-    def __init__(self, api: Api, core: BaseCore, enforcer: PodEnforcer, options: Options) -> None:
-        self._api, self._core, self._enforcer, self._node = api, core, enforcer, options.node
-        self.watch = Watch(api, "/api/v1/pods", self._take, fieldSelector=options.own_pods)
+class PodController:
+    def __init__(
+        self, api: Api, controller: BaseController, enforcer: PodEnforcer, options: NodeAgentOptions
+    ) -> None:
+        self._api, self._controller, self._enforcer, self._node = (
+            api,
+            controller,
+            enforcer,
+            options.node,
+        )
+        self.watch = Informer(api, "/api/v1/pods", self._take, fieldSelector=options.own_pods)
         self.events = Events(api, "corelot/agent", options.node)
         self.heard_of_containers = False
         self._started = False
         self._news = asyncio.Condition()
         self._stale, self._evict = asyncio.Event(), asyncio.Event()
-        core.listeners.append(self._on_commit)
+        controller.listeners.append(self._on_commit)
 
     def start(self) -> None:
         """Call this once the pods and the node's settings are known."""
@@ -56,24 +63,24 @@ class Tenants:
     def settle(self) -> None:
         if not self._started:
             return
-        state = self._core.state
+        state = self._controller.state
         with suppress(StoreError):  # The core has noted it.
             if (
-                new := transitions.housed(state, self._enforcer.pods, self._running())
+                new := transitions.sync_pods(state, self._enforcer.pods, self._running())
             ) is not state:
-                self._core.commit(new)
+                self._controller.commit(new)
                 return
         self._enforcer.follow(state)
 
-    async def require_grant(self, pod: PodRef) -> None:
+    async def require_allocation(self, pod: PodRef) -> None:
         """Raise if a container of a pod with a promise must not start yet."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_POD_PATIENCE_SECONDS), self._news:
+            async with asyncio.timeout(_POD_TIMEOUT_SECONDS), self._news:
                 await self._news.wait_for(lambda: pod.uid in self._enforcer.pods)
         self.settle()
-        state = self._core.state
+        state = self._controller.state
         name = next((n for n, each in state.instances.items() if each.pod == pod.uid), "")
-        if name in state.ledger.grants:
+        if name in state.node_state.allocations:
             return
         if name:
             cause = state.instances[name].message
@@ -87,7 +94,7 @@ class Tenants:
     async def keep_evicting(self) -> None:
         asked: set[str] = set()
         while True:
-            instances = self._core.state.instances.values()
+            instances = self._controller.state.instances.values()
             due = {each.pod: each for each in instances if each.ending in EVICTIONS}
             asked &= due.keys()
             for uid in due.keys() - asked:
@@ -113,7 +120,9 @@ class Tenants:
             if error.status not in (NOT_FOUND, CONFLICT):
                 self._tell(pod.ref, "FailedEviction", "Evict", str(error))
             with suppress(StoreError):
-                self._core.commit(transitions.reprieved(self._core.state, instance.pod))
+                self._controller.commit(
+                    transitions.cancel_eviction(self._controller.state, instance.pod)
+                )
             return False
         self._tell(pod.ref, "Evicted", "Evict", instance.evicted_for)
         return True
@@ -121,7 +130,7 @@ class Tenants:
     def _running(self) -> Mapping[str, Held]:
         if self.heard_of_containers:
             return {uid: held_by(each) for uid, each in self._enforcer.by_pod().items()}
-        instances = self._core.state.instances.values()
+        instances = self._controller.state.instances.values()
         return {each.pod: {} for each in instances if each.phase is Phase.RUNNING}
 
     def _take(self, uid: str, value: Object | None) -> None:

@@ -5,11 +5,20 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.allocate.numa_assignment import Promise
-from corelot.formats.kubernetes.contract import SCHEDULER_NAME, read_promise, unbacked, unmanaged
+from corelot.allocate.numa_assignment import NumaAssignment
+from corelot.formats.kubernetes.contract import (
+    SCHEDULER_NAME,
+    read_assignment,
+    unmanaged,
+    unrequested_cpus_error,
+)
 from corelot.formats.kubernetes.index import Key, Kind, is_terminating
 from corelot.formats.kubernetes.pods.pod import read_pod
-from corelot.formats.kubernetes.pods.requests import Demand, is_sidecar, read_demand_leniently
+from corelot.formats.kubernetes.pods.requests import (
+    PodRequests,
+    is_sidecar,
+    read_requests_leniently,
+)
 from corelot.formats.kubernetes.resource_list import CPU
 from corelot.kube.client.api import Object
 from corelot.kube.client.events import PodRef
@@ -33,7 +42,7 @@ class ContainerSpec(NamedTuple):
 class BoundPod(Struct, frozen=True, kw_only=True):
     ref: PodRef
     workload: Workload
-    promise: Promise | None = None
+    numa_assignment: NumaAssignment | None = None
     """None unless the agent is to manage it."""
     fault: str = ""
     """Why its annotations cannot be followed."""
@@ -68,27 +77,27 @@ def read_bound_pod(value: Object, node: str) -> BoundPod:
     containers, main = _containers(value), spec["containers"][0]["name"]
     pod = replace(pod, ours=True, containers=containers, main=main, limit=_pod_limit(spec))
     try:
-        if (promise := read_promise(annotations, node)) is None:
+        if (numa_assignment := read_assignment(annotations, node)) is None:
             return pod
         template = read_pod(Key(Kind.POD, ref.namespace, ref.name), value).template
     except InputError as error:
         return replace(pod, fault=str(error))
-    if fault := template.fault or unbacked(template.workload, demand):
+    if fault := template.fault or unrequested_cpus_error(template.workload, demand):
         return replace(pod, fault=fault)
-    return replace(pod, workload=_local(template.workload), promise=promise)
+    return replace(pod, workload=_local(template.workload), numa_assignment=numa_assignment)
 
 
 def _local(workload: Workload) -> Workload:
     """The scheduler has seen to the constraints, and the kubelet counts disk and devices."""
-    request = replace(workload.request, disk=0, resources=(), emulator=False)
+    request = replace(workload.request, disk=0, resources=(), pins_vcpus=False)
     return Workload(name="", priority=workload.priority, request=request)
 
 
-def _demand(pod: Object) -> Demand:
+def _demand(pod: Object) -> PodRequests:
     try:
-        return read_demand_leniently(pod)
+        return read_requests_leniently(pod)
     except InputError:  # It runs all the same.
-        return Demand((), guaranteed=False, pinned_millicores=0)
+        return PodRequests((), guaranteed=False, pinned_millicores=0)
 
 
 def _millicores(spec: Object, status: Object | None = None) -> int:

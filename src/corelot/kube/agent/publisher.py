@@ -7,15 +7,15 @@ from functools import partial
 
 import msgspec
 
-from corelot.agent.controller import BaseCore
+from corelot.agent.controller import BaseController
 from corelot.auction.filters import headroom
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.formats.kubernetes.power_node import power_node
 from corelot.kube.agent import node_objects
 from corelot.kube.agent.enforcer import PodEnforcer
-from corelot.kube.agent.node_controller import Surroundings, power_path
-from corelot.kube.agent.nri.plugin import Plugin
-from corelot.kube.agent.options import Options
+from corelot.kube.agent.node_controller import NodeController, power_path
+from corelot.kube.agent.nri.plugin import NriPlugin
+from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.client.api import CONFLICT, MERGE, NOT_FOUND, Api, ApiError, Object, decode
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import MILLI
@@ -84,27 +84,27 @@ def own_objects(api: Api, node: str) -> tuple[OwnObject, OwnObject]:
     )
 
 
-async def patch_node(api: Api, options: Options, patch: Object) -> None:
+async def patch_node(api: Api, options: NodeAgentOptions, patch: Object) -> None:
     if patch:
         await api.call("PATCH", f"{options.node_path}/status", patch, kind=MERGE)
 
 
-class Publishing:
+class Publisher:
     def __init__(
         self,
         api: Api,
-        core: BaseCore,
+        controller: BaseController,
         enforcer: PodEnforcer,
-        surroundings: Surroundings,
-        plugin: Plugin,
-        options: Options,
+        node_controller: NodeController,
+        plugin: NriPlugin,
+        options: NodeAgentOptions,
     ) -> None:
-        self._api, self._core, self._enforcer = api, core, enforcer
-        self._surroundings, self._plugin, self._options = surroundings, plugin, options
+        self._api, self._controller, self._enforcer = api, controller, enforcer
+        self._node_controller, self._plugin, self._options = node_controller, plugin, options
         self._topology, self._power_node = own_objects(api, options.node)
         self._headroom, self._headroom_since = 0, float("-inf")
-        self._grants: object = None
-        core.listeners.append(lambda *_: surroundings.changed.set())
+        self._allocations: object = None
+        controller.listeners.append(lambda *_: node_controller.changed.set())
 
     async def run(self, tsc: Tsc | None) -> None:
         await self._plugin.tried.wait()
@@ -116,14 +116,14 @@ class Publishing:
             steps["the Node's power resources and TSC"] = partial(self._write_node, tsc)
         not_before = dict.fromkeys(steps, 0.0)
         while True:
-            self._surroundings.changed.clear()
+            self._node_controller.changed.clear()
             for what, step in steps.items():
-                node = self._surroundings.node
+                node = self._node_controller.node
                 due = time.monotonic() >= not_before[what]
                 if node and due and not await self._attempt(what, step(node)):
                     not_before[what] = time.monotonic() + _RETRY_SECONDS
             await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
-            await self._surroundings.changed.wait()
+            await self._node_controller.changed.wait()
 
     async def _attempt(self, what: str, step: Awaitable[None]) -> bool:
         try:
@@ -137,23 +137,28 @@ class Publishing:
         return True
 
     async def _write_topology(self, node: Object) -> None:
-        ledger, now = self._core.state.ledger, time.monotonic()
+        node_state, now = self._controller.state.node_state, time.monotonic()
         # Headroom moves with every sample, and a large cluster has many agents.
-        urgent = ledger.grants is not self._grants or headroom(ledger) <= self._headroom - MILLI
+        urgent = (
+            node_state.allocations is not self._allocations
+            or headroom(node_state) <= self._headroom - MILLI
+        )
         if urgent or now - self._headroom_since >= _HEADROOM_SECONDS:
-            self._headroom, self._headroom_since = headroom(ledger), now
-            self._grants = ledger.grants
+            self._headroom, self._headroom_since = headroom(node_state), now
+            self._allocations = node_state.allocations
         enforcing = self._plugin.is_reachable and not self._enforcer.observing
-        wanted = node_objects.topology_object(self._core.state, self._headroom, enforcing=enforcing)
+        wanted = node_objects.topology_object(
+            self._controller.state, self._headroom, enforcing=enforcing
+        )
         await self._topology.keep(wanted, node)
 
     async def _write_power_node(self, node: Object) -> None:
-        state = self._core.state
-        if self._surroundings.resources is not None:
-            in_use = self._surroundings.has_power_objects
-            wanted = power_node(state.node, state.ledger, state.power) if in_use else None
+        state = self._controller.state
+        if self._node_controller.resources is not None:
+            in_use = self._node_controller.has_power_objects
+            wanted = power_node(state.node, state.node_state, state.power) if in_use else None
             await self._power_node.keep(wanted, node)
 
     async def _write_node(self, tsc: Tsc | None, node: Object) -> None:
-        patch = node_objects.node_patch(node, self._surroundings.resources, tsc)
+        patch = node_objects.node_patch(node, self._node_controller.resources, tsc)
         await patch_node(self._api, self._options, patch)

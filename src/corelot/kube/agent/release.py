@@ -12,22 +12,22 @@ from corelot.host.linux import procfs
 from corelot.host.linux.power.applier import PowerApplier
 from corelot.kube.agent import node_objects
 from corelot.kube.agent.cgroups import PodCgroups
-from corelot.kube.agent.container_resources import Container, Tuning, as_kubelet_set
+from corelot.kube.agent.container_resources import Container, ContainerResources, as_kubelet_set
 from corelot.kube.agent.enforcer import restore_quota
-from corelot.kube.agent.kubelet import rival_policy
+from corelot.kube.agent.kubelet import conflicting_policy
 from corelot.kube.agent.nri import convert, messages as nri
-from corelot.kube.agent.nri.connection import Courier
-from corelot.kube.agent.options import Options
+from corelot.kube.agent.nri.connection import UpdateConnection
+from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.agent.pods import BoundPod, read_bound_pod
 from corelot.kube.agent.publisher import own_objects, patch_node
 from corelot.kube.client.api import Api
 from corelot.kube.client.informer import list_all
 from corelot.model.errors import CorelotError, explain
 
-_PATIENCE_SECONDS, _LOOK_SECONDS = 30.0, 0.1
+_TIMEOUT_SECONDS, _LOOK_SECONDS = 30.0, 0.1
 
 
-async def release(api: Api, store: Store, options: Options) -> Json:
+async def release(api: Api, store: Store, options: NodeAgentOptions) -> Json:
     """Do all that can be done, and say under `problems` what is left. It can be run again."""
     problems: list[str] = []
     unpinned: list[str] = []
@@ -50,52 +50,56 @@ async def release(api: Api, store: Store, options: Options) -> Json:
     return {"node": options.node, "containers": len(unpinned), "problems": problems}
 
 
-async def _clean_node(api: Api, options: Options) -> None:
+async def _clean_node(api: Api, options: NodeAgentOptions) -> None:
     await patch_node(
         api, options, node_objects.node_patch(await api.get(options.node_path), {}, None)
     )
 
 
-async def _unpin(api: Api, options: Options, unpinned: list[str]) -> None:
-    if rival_policy(options.kubelet_dir):  # The cpusets are the kubelet's own.
+async def _unpin(api: Api, options: NodeAgentOptions, unpinned: list[str]) -> None:
+    if conflicting_policy(options.kubelet_dir):  # The cpusets are the kubelet's own.
         return
     pods: dict[str, BoundPod] = {}
     async for page in list_all(api, "/api/v1/pods", fieldSelector=options.own_pods):
         read = (read_bound_pod(each, options.node) for each in page.get("items") or ())
         pods |= {pod.ref.uid: pod for pod in read}
     cgroups, parts = PodCgroups(options.root), []
-    anywhere = Tuning(*cgroups.usable())  # An empty cpuset would mean no change.
-    due: list[tuple[Container, Tuning]] = []
+    anywhere = ContainerResources(*cgroups.usable())  # An empty cpuset would mean no change.
+    due: list[tuple[Container, ContainerResources]] = []
 
     def answer(payload: bytes) -> nri.Updates:
         parts.append(part := nri.decode(nri.Listing, payload))
         for each in () if part.more else convert.live_containers(parts):
             pod = pods.get(each.pod)
-            tuning = anywhere.over(as_kubelet_set(each, pod))
-            touched = each.tuning.cpus and (not each.opts_out or (pod and pod.promise is not None))
-            if touched and tuning.over(each.tuning) != each.tuning:
-                due.append((each, tuning))
+            resources = anywhere.over(as_kubelet_set(each, pod))
+            touched = each.resources.cpus and (
+                not each.opts_out or (pod and pod.numa_assignment is not None)
+            )
+            if touched and resources.over(each.resources) != each.resources:
+                due.append((each, resources))
         return nri.Updates(convert.updates_of({each.id: t for each, t in due}), more=part.more)
 
-    with closing(Courier(options.nri_socket)) as courier:
-        await courier.deliver(answer)
+    with closing(UpdateConnection(options.nri_socket)) as updater:
+        await updater.deliver(answer)
         for each, _ in due:
             if each.pod in pods:
                 restore_quota(cgroups, pods[each.pod], [each])
-        for each, tuning in due:
-            await _see_applied(cgroups, each, tuning)
+        for each, resources in due:
+            await _see_applied(cgroups, each, resources)
             unpinned.append(each.id)
 
 
-async def _see_applied(cgroups: PodCgroups, container: Container, tuning: Tuning) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while drift := cgroups.drift(container.cgroup, tuning):
+async def _see_applied(
+    cgroups: PodCgroups, container: Container, resources: ContainerResources
+) -> None:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while drift := cgroups.drift(container.cgroup, resources):
         if time.monotonic() > deadline:
             raise CorelotError(f"the runtime has not updated {container.id[:12]}: {drift}")
         await asyncio.sleep(_LOOK_SECONDS)
 
 
-async def _restore_power(store: Store, options: Options) -> None:
+async def _restore_power(store: Store, options: NodeAgentOptions) -> None:
     stored, boot = store.load().power, procfs.boot_id()
     if stored.boot != boot:  # A reboot has restored them.
         store.save_power(StoredPower())

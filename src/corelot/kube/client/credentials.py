@@ -19,7 +19,7 @@ from corelot.formats.text import fields
 from corelot.formats.text.documents import read_documents
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.errors import InputError
-from corelot.model.extras import needing
+from corelot.model.extras import requires_extra
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _REREAD_SECONDS = 60.0
@@ -111,7 +111,7 @@ def _current(config: Value) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
 
 
 async def _through_the_library(source: str) -> Credentials:
-    with needing("kube"):
+    with requires_extra("kube"):
         from kubernetes_asyncio import client, config
 
     async def load() -> Any:

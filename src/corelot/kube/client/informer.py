@@ -6,14 +6,14 @@ import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
-from corelot.daemon.cluster import Patience
+from corelot.daemon.cluster import Backoff
 from corelot.kube.client.api import GONE, NOT_FOUND, Api, ApiError, Object, decode
 
 log = logging.getLogger(__name__)
 
 _PAGE = 500
 _WATCH_SECONDS, _SLACK_SECONDS = (300, 600), 30
-_RETRIES = Patience(first_retry=0.2, longest_retry=5.0)
+_RETRIES = Backoff(first_retry=0.2, longest_retry=5.0)
 _ABSENT_SECONDS = 10.0
 
 
@@ -27,7 +27,7 @@ async def list_all(api: Api, path: str, **selectors: str) -> AsyncIterator[Objec
         query["continue"] = token
 
 
-class Watch:
+class Informer:
     """Tells of each object by its uid, and with None of one that is gone, even during a gap."""
 
     def __init__(

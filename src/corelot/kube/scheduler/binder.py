@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from corelot.allocate.numa_assignment import promise_of, redeem
+from corelot.allocate.numa_assignment import admit_assigned, assignment_of
 from corelot.auction.filters import mismatch
-from corelot.auction.types import Bidder
+from corelot.auction.types import NodeInfo
 from corelot.daemon.cluster import Commit
-from corelot.formats.kubernetes.contract import PROMISE, write_promise
+from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
 from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError
 from corelot.kube.client.events import Event, Events, PodRef
-from corelot.kube.scheduler.cache import Cache, Seat
+from corelot.kube.scheduler.cache import AssumedBinding, Cache
 from corelot.model.refusal import Reason, Refusal
 
 _BINDS_AT_ONCE = 20
@@ -26,7 +26,7 @@ _OUTDATED = Refusal(Reason.NO_NODES, lambda: "the node or the pod changed during
 
 class _Bind(NamedTuple):
     pod: PodRef
-    seat: Seat
+    assume: AssumedBinding
     pause: float = 0.0
     """Before this try, if an earlier one had no answer."""
 
@@ -45,25 +45,27 @@ class Binder:
         self._may_write, self._failed = may_write, failed
         self._queue: asyncio.Queue[_Bind] = asyncio.Queue()
         self._in_flight, self._closing = 0, False
-        self._bidders: dict[str, Bidder] = {}
+        self._node_infos: dict[str, NodeInfo] = {}
         self.tally: Counter[str] = Counter()
 
     async def nodes(self) -> Sequence[str]:
-        self._bidders = {name: self._cache.bidder(name) for name in self._cache.nodes}
-        return list(self._bidders)
+        self._node_infos = {name: self._cache.node_info(name) for name in self._cache.nodes}
+        return list(self._node_infos)
 
-    async def state(self, node: str) -> Bidder:
-        return self._bidders[node]
+    async def state(self, node: str) -> NodeInfo:
+        return self._node_infos[node]
 
     async def commit(self, commit: Commit) -> Mapping[str, Refusal]:
         cache, node = self._cache, commit.node
-        if node not in cache.nodes or not self._still_fits(commit, cache.bidder(node)):
+        if node not in cache.nodes or not self._still_fits(commit, cache.node_info(node)):
             return {item.name: _OUTDATED for item, _ in commit.work}
-        for item, grant in commit.work:
+        for item, allocation in commit.work:
             if cache.is_waiting(item.name):
-                seat = Seat(node, promise_of(grant) if cache.nodes[node].traits.agent else None)
-                cache.seat(item.name, seat)
-                self._queue.put_nowait(_Bind(cache.tenants[item.name].ref, seat))
+                assume = AssumedBinding(
+                    node, assignment_of(allocation) if cache.nodes[node].attributes.agent else None
+                )
+                cache.assume(item.name, assume)
+                self._queue.put_nowait(_Bind(cache.pod_infos[item.name].ref, assume))
         return {}
 
     async def settle(self, commit: Commit) -> Iterable[str]:
@@ -78,24 +80,24 @@ class Binder:
         while self._in_flight:
             await asyncio.sleep(0.02)
 
-    def _still_fits(self, commit: Commit, now: Bidder) -> bool:
-        if now is self._bidders.get(commit.node):
+    def _still_fits(self, commit: Commit, now: NodeInfo) -> bool:
+        if now is self._node_infos.get(commit.node):
             return True
-        ledger = now.ledger
+        node_state = now.node_state
         for item, won in commit.work:
             workload = item.workload
-            grant = mismatch(now.name, now.traits, workload.needs) or redeem(
-                ledger, workload.request, promise_of(won)
+            allocation = mismatch(now.name, now.attributes, workload.constraints) or admit_assigned(
+                node_state, workload.request, assignment_of(won)
             )
-            if isinstance(grant, Refusal):
+            if isinstance(allocation, Refusal):
                 return False
-            ledger = ledger.with_grant(item.name, grant)
+            node_state = node_state.with_allocation(item.name, allocation)
         return True
 
     async def _keep_binding(self) -> None:
         while True:
             bind = await self._queue.get()
-            pod, seat = bind.pod, bind.seat
+            pod, assume = bind.pod, bind.assume
             if not self._is_unbound(pod):  # Then the watch has told what became of it.
                 continue
             try:
@@ -107,33 +109,39 @@ class Binder:
                 continue
             self.tally["bound" if why is None else "failed"] += 1
             if why is None:
-                where = f" on NUMA node {','.join(map(str, seat.promise))}" if seat.promise else ""
-                note = f"Assigned {pod.namespace}/{pod.name} to {seat.node}{where}"
+                where = (
+                    f" on NUMA node {','.join(map(str, assume.numa_assignment))}"
+                    if assume.numa_assignment
+                    else ""
+                )
+                note = f"Assigned {pod.namespace}/{pod.name} to {assume.node}{where}"
                 self._events.emit(Event(pod, "Scheduled", "Binding", note))
             elif self._is_unbound(pod):
-                self._cache.unseat(pod.uid)
+                self._cache.forget(pod.uid)
                 self._failed(pod.uid, why)
 
     def _is_unbound(self, pod: PodRef) -> bool:
-        tenant = self._cache.tenants.get(pod.uid)
-        return tenant is not None and not tenant.pod.template.node
+        pod_info = self._cache.pod_infos.get(pod.uid)
+        return pod_info is not None and not pod_info.pod.template.node
 
     async def _bind(self, bind: _Bind) -> str | None:
         """Return why the pod is not bound to its seat, or raise if that cannot be known yet."""
-        pod, seat = bind.pod, bind.seat
+        pod, assume = bind.pod, bind.assume
         metadata: dict[str, object] = {"name": pod.name, "uid": pod.uid}
-        if seat.promise is not None:
-            metadata["annotations"] = {PROMISE: write_promise(seat.node, seat.promise)}
+        if assume.numa_assignment is not None:
+            metadata["annotations"] = {
+                NUMA_ASSIGNMENT: write_assignment(assume.node, assume.numa_assignment)
+            }
         try:
-            if seat.node not in self._cache.nodes:  # The server would not notice.
-                raise ApiError(f"the node {seat.node} is gone", NOT_FOUND)
-            target = {"kind": "Node", "name": seat.node}
+            if assume.node not in self._cache.nodes:  # The server would not notice.
+                raise ApiError(f"the node {assume.node} is gone", NOT_FOUND)
+            target = {"kind": "Node", "name": assume.node}
             await self._post(f"{pod.path}/binding", {"metadata": metadata, "target": target})
         except ApiError as error:
             if not error.is_final and error.status != _WEBHOOK_FAILED:
                 raise
             is_certain = error.is_final and error.status != CONFLICT and not bind.pause
-            return str(error) if is_certain or await self._node_of(pod) != seat.node else None
+            return str(error) if is_certain or await self._node_of(pod) != assume.node else None
         return None
 
     async def _post(self, path: str, binding: object) -> None:

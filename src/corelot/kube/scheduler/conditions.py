@@ -15,7 +15,7 @@ _SWEEP_SECONDS = 0.2
 _SECONDS_BETWEEN_UPDATES, _SECONDS_BEFORE_RETRY = 10.0, 1.0
 
 
-class Verdicts:
+class ConditionWriter:
     def __init__(self, api: Api, cache: Cache, events: Events) -> None:
         self._api, self._cache, self._events = api, cache, events
         self._untold: dict[str, Refusal] = {}
@@ -43,8 +43,8 @@ class Verdicts:
         refusal = self._untold.pop(uid, None)
         if refusal is None or not self._cache.is_waiting(uid):
             return
-        tenant, message = self._cache.tenants[uid], f"{refusal.reason}: {refusal.message}"
-        if message == tenant.verdict:
+        pod_info, message = self._cache.pod_infos[uid], f"{refusal.reason}: {refusal.message}"
+        if message == pod_info.verdict:
             return
         condition = {
             "type": "PodScheduled",
@@ -52,18 +52,18 @@ class Verdicts:
             "reason": "Unschedulable",
             "message": message,
         }
-        if not tenant.verdict:
+        if not pod_info.verdict:
             condition["lastTransitionTime"] = now()
         # Without the version, a late patch would mark a bound pod as unschedulable.
         patch = {
-            "metadata": {"resourceVersion": tenant.version},
+            "metadata": {"resourceVersion": pod_info.version},
             "status": {"conditions": [condition]},
         }
         pause = _SECONDS_BEFORE_RETRY
         with suppress(ApiError):
-            await self._api.call("PATCH", f"{tenant.ref.path}/status", patch, kind=STRATEGIC)
+            await self._api.call("PATCH", f"{pod_info.ref.path}/status", patch, kind=STRATEGIC)
             self._events.emit(
-                Event(tenant.ref, "FailedScheduling", "Scheduling", message, warning=True)
+                Event(pod_info.ref, "FailedScheduling", "Scheduling", message, warning=True)
             )
             pause = _SECONDS_BETWEEN_UPDATES
         if self._cache.is_waiting(uid):

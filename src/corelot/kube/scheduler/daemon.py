@@ -14,7 +14,7 @@ from corelot.daemon.http import Address, listen_at
 from corelot.kube.client.api import Api, connect
 from corelot.kube.client.lease import Lease
 from corelot.kube.manifests.scheduler import NAME
-from corelot.kube.scheduler.scheduler import Options, Term
+from corelot.kube.scheduler.scheduler import Scheduler, SchedulerOptions
 from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 async def serve(
     kubeconfig: Path | None,
-    options: Options,
+    options: SchedulerOptions,
     namespace: str,
     lease_seconds: float,
     address: Address | None,
@@ -37,15 +37,20 @@ async def serve(
 
 
 class _Daemon:
-    def __init__(self, api: Api, options: Options, namespace: str, lease_seconds: float) -> None:
+    def __init__(
+        self, api: Api, options: SchedulerOptions, namespace: str, lease_seconds: float
+    ) -> None:
         self._api, self._options = api, options
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._lease = Lease(api, namespace, NAME, self._identity, lease_seconds)
-        self.term: Term | None = None
+        self.scheduler: Scheduler | None = None
 
     @property
     def problems(self) -> list[str]:
-        return [*filter(None, [self._lease.problem]), *(self.term.problems if self.term else ())]
+        return [
+            *filter(None, [self._lease.problem]),
+            *(self.scheduler.problems if self.scheduler else ()),
+        ]
 
     async def run(self) -> None:
         ended = asyncio.Event()
@@ -54,7 +59,7 @@ class _Daemon:
         async with asyncio.TaskGroup() as group:
             terms = group.create_task(self._serve_terms())
             await ended.wait()
-            is_quiet = self.term is not None and await self.term.close()
+            is_quiet = self.scheduler is not None and await self.scheduler.close()
             terms.cancel()
         if is_quiet:
             await self._lease.release()
@@ -63,19 +68,21 @@ class _Daemon:
         while True:
             await self._lease.acquire()
             log.info("leading as %s", self._identity)
-            self.term = Term(self._api, self._options, self._identity, self._lease.is_held)
+            self.scheduler = Scheduler(
+                self._api, self._options, self._identity, self._lease.is_held
+            )
             async with asyncio.TaskGroup() as group:
-                work = group.create_task(self.term.run())
+                work = group.create_task(self.scheduler.run())
                 await self._lease.keep()
                 work.cancel()
-            self.term = None
+            self.scheduler = None
             log.warning("no longer leading")
 
 
 async def _listen(daemon: _Daemon, address: Address, stack: AsyncExitStack) -> None:
     async def alive(_: web.Request) -> web.Response:
         """A restart would not bring the API server back, so that is no reason to fail this."""
-        return web.json_response({"leading": daemon.term is not None})
+        return web.json_response({"leading": daemon.scheduler is not None})
 
     async def health(_: web.Request) -> web.Response:
         problems = daemon.problems
@@ -86,7 +93,7 @@ async def _listen(daemon: _Daemon, address: Address, stack: AsyncExitStack) -> N
     async def metrics(_: web.Request) -> web.Response:
         from corelot.kube.scheduler.metrics import exposition
 
-        return web.Response(body=exposition(daemon.term), content_type="text/plain")
+        return web.Response(body=exposition(daemon.scheduler), content_type="text/plain")
 
     routes = {"/livez": alive, "/healthz": health, "/metrics": metrics}
     server = await listen_at(address, [web.get(*route) for route in routes.items()], "--metrics")

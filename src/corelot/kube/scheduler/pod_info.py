@@ -5,15 +5,15 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from corelot.auction.types import Item
+from corelot.auction.types import PendingInstance
 from corelot.formats.kubernetes.contract import SCHEDULER_NAME, unmanaged
 from corelot.formats.kubernetes.fields import REMEMBERED
 from corelot.formats.kubernetes.index import Key, Kind
 from corelot.formats.kubernetes.pods.annotations import KATALYST, OURS
 from corelot.formats.kubernetes.pods.pod import Pod, read_pod
-from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU
-from corelot.formats.kubernetes.volumes import Surroundings
+from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.kube.client.api import Object
 from corelot.kube.client.events import PodRef
 from corelot.model.workload import SHARE, NumaPolicy, Qos, Request, Workload, WorkloadType
@@ -24,7 +24,7 @@ KUBELET_CPU = "allocatable millicores"
 """The kubelet counts every pod's CPU request, whatever its class here, and fails those too many."""
 
 
-class Tenant(NamedTuple):
+class PodInfo(NamedTuple):
     ref: PodRef
     version: str
     pod: Pod
@@ -35,30 +35,30 @@ class Tenant(NamedTuple):
     """The message of its PodScheduled condition, if that is false."""
 
 
-def read_tenant(value: Object) -> Tenant:
+def read_pod_info(value: Object) -> PodInfo:
     metadata, spec = value["metadata"], value["spec"]
     key = Key(Kind.POD, metadata["namespace"], metadata["name"])
     pod = read_pod(key, value)
     held_back = pod.template.node or pod.terminating or spec.get("schedulingGates")
     conditions = value.get("status", {}).get("conditions", ())
-    verdicts = (
+    messages = (
         c.get("message", "")
         for c in conditions
         if (c["type"], c["status"]) == ("PodScheduled", "False")
     )
-    return Tenant(
+    return PodInfo(
         PodRef(key.namespace, key.name, metadata["uid"]),
         metadata["resourceVersion"],
         pod,
         ours=(ours := spec.get("schedulerName") == SCHEDULER_NAME),
         waits=ours and not held_back,
-        verdict=next(verdicts, ""),
+        verdict=next(messages, ""),
     )
 
 
-def item_of(tenant: Tenant, around: Surroundings, *, managed: bool) -> Item:
+def item_of(pod_info: PodInfo, around: VolumeIndex, *, managed: bool) -> PendingInstance:
     """`managed` is whether its annotations count. Pods are known by uid, since names recur."""
-    pod, template = tenant.pod, tenant.pod.template
+    pod, template = pod_info.pod, pod_info.pod.template
     workload = template.workload if managed else unmanaged(template.workload, template.demand)
     owner = pod.owner or pod.key
     workload = replace(
@@ -67,8 +67,8 @@ def item_of(tenant: Tenant, around: Surroundings, *, managed: bool) -> Item:
         type=WorkloadType.TASK if owner.kind == Kind.JOB else workload.type,
         request=_for_kubelet(workload.request, template.demand),
     )
-    persona = around.persona(pod.key.namespace, template, terminating=pod.terminating)
-    return Item(tenant.ref.uid, workload, 0, pod=persona)
+    identity = around.identity(pod.key.namespace, template, terminating=pod.terminating)
+    return PendingInstance(pod_info.ref.uid, workload, 0, pod=identity)
 
 
 def needs_pinning(request: Request) -> bool:
@@ -85,7 +85,7 @@ def is_dedicated_unasked(pod: Pod) -> bool:
 
 
 @lru_cache(maxsize=REMEMBERED)
-def _for_kubelet(request: Request, demand: Demand) -> Request:
+def _for_kubelet(request: Request, demand: PodRequests) -> Request:
     """Annotations can ask for more than the pod's requests, but never hide those."""
     own = unmanaged(Workload(name=""), demand).request
 

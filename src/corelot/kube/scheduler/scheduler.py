@@ -8,30 +8,30 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from corelot.auction.types import Item
-from corelot.daemon.cluster import Patience
-from corelot.daemon.queue import QueueFullError, Report, Runner
+from corelot.auction.types import PendingInstance
+from corelot.daemon.cluster import Backoff
+from corelot.daemon.queue import QueueFullError, RoundResult, SchedulingQueue
 from corelot.formats.kubernetes import volumes
 from corelot.formats.kubernetes.contract import SCHEDULER_NAME
 from corelot.formats.kubernetes.index import Key, Kind, path_of
 from corelot.kube.client.api import Api, Object
 from corelot.kube.client.events import Events
-from corelot.kube.client.informer import Watch
+from corelot.kube.client.informer import Informer
 from corelot.kube.scheduler.binder import Binder
 from corelot.kube.scheduler.cache import Cache
-from corelot.kube.scheduler.conditions import Verdicts
-from corelot.kube.scheduler.pod_info import read_tenant
-from corelot.kube.scheduler.tsc_labels import RateLabels
+from corelot.kube.scheduler.conditions import ConditionWriter
+from corelot.kube.scheduler.pod_info import read_pod_info
+from corelot.kube.scheduler.tsc_labels import TscLabeller
 from corelot.model.errors import InputError
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.selectors import Labels
-from corelot.model.settings import Rules
+from corelot.model.settings import AuctionConfig
 
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 # The cache answers at once, so a node could only be late because the process is busy.
-_PATIENCE = Patience(grace=60.0, deadline=120.0, first_retry=0.25)
+_PATIENCE = Backoff(grace=60.0, deadline=120.0, first_retry=0.25)
 _MOST_IN_ROUND = 3000  # The Lease has to be renewed between rounds.
 _REST_PER_WORK, _LONGEST_REST = 4, 1.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 60.0
@@ -39,37 +39,41 @@ _CLOSING_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Options:
-    rules: Rules = field(default_factory=Rules)
+class SchedulerOptions:
+    rules: AuctionConfig = field(default_factory=AuctionConfig)
     node_selector: Labels = field(default_factory=dict)
     tsc_labels: bool = False
 
 
-class Term:
+class Scheduler:
     def __init__(
-        self, api: Api, options: Options, identity: str, leads: Callable[[], bool]
+        self, api: Api, options: SchedulerOptions, identity: str, leads: Callable[[], bool]
     ) -> None:
         self.cache = cache = Cache(options.node_selector)
         self._events = Events(api, SCHEDULER_NAME, identity)
-        self._verdicts = Verdicts(api, cache, self._events)
+        self._conditions = ConditionWriter(api, cache, self._events)
         self.binder = Binder(api, cache, self._events, leads, self._back_off)
-        self.runner = Runner(
+        self.runner = SchedulingQueue(
             self.binder,
             self._take_report,
             rules=options.rules,
-            patience=_PATIENCE,
+            backoff=_PATIENCE,
             most_in_round=_MOST_IN_ROUND,
         )
-        self._labels = RateLabels(api, cache, options.node_selector) if options.tsc_labels else None
+        self._labels = (
+            TscLabeller(api, cache, options.node_selector) if options.tsc_labels else None
+        )
         self._keys: dict[str, Key] = {}
         self._watches = [
-            Watch(api, path_of(Kind.POD), self._take_pod, fieldSelector=_UNFINISHED),
+            Informer(api, path_of(Kind.POD), self._take_pod, fieldSelector=_UNFINISHED),
             *(
-                Watch(api, path_of(kind), partial(self._take, kind), optional=kind is Kind.TOPOLOGY)
+                Informer(
+                    api, path_of(kind), partial(self._take, kind), optional=kind is Kind.TOPOLOGY
+                )
                 for kind in (Kind.NODE, Kind.TOPOLOGY, *volumes.KINDS)
             ),
         ]
-        self._queued: dict[str, Item] = {}
+        self._queued: dict[str, PendingInstance] = {}
         self._changed: dict[str, None] = {}
         """The pods whose place in the queue is out of date."""
         self._backoffs: dict[str, tuple[float, float]] = {}
@@ -83,7 +87,7 @@ class Term:
 
     @property
     def waiting(self) -> int:
-        return sum(map(self.cache.is_waiting, self.cache.tenants))
+        return sum(map(self.cache.is_waiting, self.cache.pod_infos))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -94,7 +98,7 @@ class Term:
             log.info(
                 "scheduling on %d nodes, with %d pods waiting", len(self.cache.nodes), self.waiting
             )
-            for part in (self.runner, self.binder, self._verdicts, self._events):
+            for part in (self.runner, self.binder, self._conditions, self._events):
                 group.create_task(part.run())
             group.create_task(self._keep_queue())
             if self._labels:
@@ -111,7 +115,7 @@ class Term:
         return False
 
     @property
-    def _all_watches(self) -> Sequence[Watch]:
+    def _all_watches(self) -> Sequence[Informer]:
         return [*self._watches, *(self._labels.watches if self._labels else ())]
 
     def _take(self, kind: Kind, uid: str, value: Object | None) -> None:
@@ -124,7 +128,7 @@ class Term:
             return  # After a gap in the watch, its successor is listed before it is missed.
         try:
             if kind in volumes.KINDS:
-                news = self.cache.take_surrounding(key, value)
+                news = self.cache.take_volume_object(key, value)
             else:
                 take = self.cache.take_node if kind is Kind.NODE else self.cache.take_topology
                 news = take(key.name, value)
@@ -136,13 +140,13 @@ class Term:
             self._news.set()
 
     def _take_pod(self, uid: str, value: Object | None) -> None:
-        tenant = read_tenant(value) if value else None
-        self._room_appeared |= self.cache.take_pod(uid, tenant)
-        self._pods_came |= bool(tenant and tenant.pod.template.node)
+        pod_info = read_pod_info(value) if value else None
+        self._room_appeared |= self.cache.take_pod(uid, pod_info)
+        self._pods_came |= bool(pod_info and pod_info.pod.template.node)
         if uid in self._queued or self.cache.is_waiting(uid):
             self._changed[uid] = None
-        if not (tenant and tenant.waits):
-            self._verdicts.forget(uid)
+        if not (pod_info and pod_info.waits):
+            self._conditions.forget(uid)
             self._backoffs.pop(uid, None)
         if self._changed or self._queued:
             self._news.set()
@@ -167,7 +171,9 @@ class Term:
         for uid in changed:
             self._requeue(uid)
         wants_company = (
-            i.pod.ties.attractions or i.pod.ties.spreads for i in self._queued.values() if i.pod
+            i.pod.pod_constraints.affinity or i.pod.pod_constraints.spreads
+            for i in self._queued.values()
+            if i.pod
         )
         if self._room_appeared or (self._pods_came and any(wants_company)):
             self.runner.room_appeared()
@@ -188,16 +194,16 @@ class Term:
             except QueueFullError as error:
                 self._back_off(uid, str(error))
 
-    def _take_report(self, report: Report) -> None:
+    def _take_report(self, report: RoundResult) -> None:
         for uid in report.placed:
             self._queued.pop(uid, None)
         for uid, refusal in report.refused.items():
-            self._verdicts.refuse(uid, refusal)
+            self._conditions.refuse(uid, refusal)
 
     def _back_off(self, uid: str, why: str) -> None:
         seconds = min(2 * self._backoffs.get(uid, (0, 0))[0] or _FIRST_BACKOFF, _LONGEST_BACKOFF)
         self._backoffs[uid] = seconds, time.monotonic() + seconds
-        self._verdicts.refuse(uid, Refusal(Reason.BINDING, lambda: why))
+        self._conditions.refuse(uid, Refusal(Reason.BINDING, lambda: why))
         self._room_appeared = True
         self._news.set()
 

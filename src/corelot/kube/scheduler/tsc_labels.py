@@ -10,7 +10,7 @@ from corelot.formats.kubernetes.kubevirt import configured_rate, recorded_rate
 from corelot.formats.kubernetes.tsc_labels import labelled_rates, rate_label
 from corelot.formats.text.fields import Value
 from corelot.kube.client.api import MERGE, Api, ApiError, Object
-from corelot.kube.client.informer import Watch
+from corelot.kube.client.informer import Informer
 from corelot.kube.scheduler.cache import Cache
 from corelot.model.errors import InputError
 from corelot.model.node import Node
@@ -23,14 +23,14 @@ _PERIOD_SECONDS = 2.0
 _SCHEDULABLE = "kubevirt.io/schedulable"
 
 
-class RateLabels:
+class TscLabeller:
     def __init__(self, api: Api, cache: Cache, node_selector: Labels) -> None:
         self._api, self._cache, self._selector = api, cache, node_selector
         self._recorded: dict[str, int] = {}
         self._configured: dict[str, int] = {}
         self._complaints: dict[str, str] = {}
         self.watches = [
-            Watch(api, path_of(kind), partial(_note, rates, read), optional=True)
+            Informer(api, path_of(kind), partial(_note, rates, read), optional=True)
             for kind, rates, read in (
                 (Kind.VM_INSTANCE, self._recorded, recorded_rate),
                 (Kind.KUBEVIRT, self._configured, configured_rate),
@@ -42,7 +42,7 @@ class RateLabels:
             if not any(watch.problem for watch in self.watches):  # A rate may be missing.
                 nodes = list(self._cache.nodes.values())
                 in_use = {*self._recorded.values(), *(self._configured.values() or _lowest(nodes))}
-                pool = [n for n in nodes if self._selector.items() <= n.traits.labels.items()]
+                pool = [n for n in nodes if self._selector.items() <= n.attributes.labels.items()]
                 for node, labels in _changes(pool, in_use):
                     await self._patch(node, labels)
             await asyncio.sleep(_PERIOD_SECONDS)
@@ -60,7 +60,7 @@ class RateLabels:
 
 def _lowest(nodes: Iterable[Node]) -> list[int]:
     """Return the rate that KubeVirt gives its next VM, if there is one."""
-    usable = (n.traits.tsc for n in nodes if n.traits.labels.get(_SCHEDULABLE) == "true")
+    usable = (n.attributes.tsc for n in nodes if n.attributes.labels.get(_SCHEDULABLE) == "true")
     return sorted(tsc.hz for tsc in usable if tsc)[:1]
 
 
@@ -68,8 +68,8 @@ def _changes(
     nodes: Iterable[Node], in_use: set[int]
 ) -> Iterator[tuple[str, dict[str, str | None]]]:
     for node in nodes:
-        present = labelled_rates(node.traits.labels)
-        diff = diff_labels(node.traits.tsc, in_use, present)
+        present = labelled_rates(node.attributes.labels)
+        diff = diff_labels(node.attributes.tsc, in_use, present)
         labels: dict[str, str | None] = {rate_label(rate): "true" for rate in diff.add - present}
         if labels := labels | dict.fromkeys(map(rate_label, diff.remove)):
             yield node.name, labels

@@ -2,13 +2,13 @@ import pytest
 
 from corelot.formats.topology.load import read_machine
 from corelot.model.node import Node
-from corelot.model.node_constraints import System
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.quantity import GIB, MILLI
-from tests.formats.kubernetes.made_up import ledger, node, read, refusal, topology
+from tests.formats.kubernetes.made_up import node, node_state, read, refusal, topology
 
 
 def millicores_left(books):
-    return len(books.open) * MILLI - books.demand.millicores
+    return len(books.unallocated) * MILLI - books.demand.millicores
 
 
 @pytest.mark.parametrize(
@@ -16,15 +16,15 @@ def millicores_left(books):
     [("16", 16000, ""), ("15890m", 15890, ""), ("13500m", 13500, "0-1"), ("20", 20000, "")],
 )
 def test_exactly_the_allocatable_cpu_is_on_offer(allocatable, millicores, reserved):
-    books = ledger(node(allocatable={"cpu": allocatable}))
-    assert (millicores_left(books), str(books.capacity.reserved)) == (millicores, reserved)
+    books = node_state(node(allocatable={"cpu": allocatable}))
+    assert (millicores_left(books), str(books.allocatable.reserved)) == (millicores, reserved)
 
 
 @pytest.mark.parametrize("zones", [[], [topology({"cpu": (8, 8, 8)}, {"cpu": (8, 8, 8)})]])
 def test_exactly_the_allocatable_amounts_are_on_offer(zones):
     allocatable = {"cpu": "14500m", "memory": "50Gi", "hugepages-1Gi": "3Gi", "pods": 30}
     allocatable |= {"ephemeral-storage": "9Gi", "nvidia.com/gpu": 2}
-    books = ledger(node(allocatable=allocatable), *zones)
+    books = node_state(node(allocatable=allocatable), *zones)
     assert millicores_left(books) == 14500
     assert books.amounts == {
         "memory": 50 * GIB,
@@ -42,18 +42,22 @@ def test_zones_give_the_numa_nodes():
     )
     zones["zones"][0]["costs"] = [{"name": "node-1", "value": 32}, {"name": "other", "value": 1}]
     zones["zones"] = [{"name": "socket-0", "type": "Socket"}, *reversed(zones["zones"])]
-    cells = ledger(node(), zones).capacity.cells
+    cells = node_state(node(), zones).allocatable.numa
     assert {n: (str(cell.cpus), cell.amounts) for n, cell in cells.items()} == {
         0: ("1-3", {"memory": 10 * GIB, "hugepages-1Gi": 4 * GIB}),
         1: ("4-15", {"memory": 48 * GIB}),
     }
-    assert cells[0].node.distance_to(1) == 32
+    assert cells[0].numa_node.distance_to(1) == 32
 
 
 def test_zone_and_system_come_from_labels():
     labels = {"failure-domain.beta.kubernetes.io/zone": "z", "kubernetes.io/os": "windows"}
-    traits = read(node(labels=labels)).nodes[0].traits
-    assert (traits.zone, traits.os, traits.labels) == ("z", System.WINDOWS, labels)
+    attributes = read(node(labels=labels)).nodes[0].attributes
+    assert (attributes.zone, attributes.os, attributes.labels) == (
+        "z",
+        OperatingSystem.WINDOWS,
+        labels,
+    )
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,11 @@ def test_reclaimed_resources_of_katalyst_are_cpu_and_memory():
 
 def test_annotated_needs_add_to_those_of_the_spec():
     annotations = {"corelot/selector": "{a: b}", "corelot/tolerations": "[gpu]"}
-    needs = workload(nodeSelector={"c": "d"}, annotations=annotations).needs
-    assert (needs.selector, needs.tolerations) == ((("a", "b"), ("c", "d")), (Toleration("gpu"),))
+    constraints = workload(nodeSelector={"c": "d"}, annotations=annotations).constraints
+    assert (constraints.selector, constraints.tolerations) == (
+        (("a", "b"), ("c", "d")),
+        (Toleration("gpu"),),
+    )
 
 
 def test_annotated_priority_wins():

@@ -90,7 +90,7 @@ def test_a_stateful_set_fills_the_gaps_in_its_ordinals():
 
 def test_claim_templates_are_unsupported():
     [item] = read(controller("StatefulSet", volumeClaimTemplates=[{}])).pending
-    assert item.workload.needs.unsupported == ("volumeClaimTemplates",)
+    assert item.workload.constraints.unsupported == ("volumeClaimTemplates",)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,9 @@ def test_a_daemon_set_covers_each_matching_node_once():
     )
     nodes = [*cluster.nodes, ours]
     assert {
-        item.name: [n.name for n in nodes if not mismatch(n.name, n.traits, item.workload.needs)]
+        item.name: [
+            n.name for n in nodes if not mismatch(n.name, n.attributes, item.workload.constraints)
+        ]
         for item in cluster.pending
     } == {"web.bare": ["bare"], "web.cordoned": ["cordoned"], "web.ours": ["ours"], "p": ["waits"]}
     assert not cluster.running[0].movable
@@ -148,7 +150,7 @@ def test_only_daemons_on_the_host_network_do_without_a_network(host_network, exp
 
 def test_a_daemon_set_with_an_unsupported_constraint_still_lacks_its_pods():
     [item] = read(node(), controller("DaemonSet", pod_spec={"resourceClaims": [{}]})).pending
-    assert item.workload.needs.unsupported == ("resourceClaims",)
+    assert item.workload.constraints.unsupported == ("resourceClaims",)
 
 
 @pytest.mark.parametrize(
@@ -162,8 +164,10 @@ def test_a_static_pod_stays_with_its_node(meta):
 def test_a_template_may_name_its_node():
     nodes = node("a"), node("b", unschedulable=True)
     cluster = read(*nodes, controller("Deployment", pod_spec={"nodeName": "b"}))
-    needs = cluster.pending[0].workload.needs
-    assert [n.name for n in cluster.nodes if not mismatch(n.name, n.traits, needs)] == ["b"]
+    constraints = cluster.pending[0].workload.constraints
+    assert [n.name for n in cluster.nodes if not mismatch(n.name, n.attributes, constraints)] == [
+        "b"
+    ]
 
 
 def test_priority_classes_are_learnt_from_pods():

@@ -1,8 +1,8 @@
 import pytest
 
 from corelot.auction.filters import mismatch
-from corelot.model.node_constraints import Needs
-from corelot.model.pod_constraints import Ties
+from corelot.model.node_constraints import NodeConstraints
+from corelot.model.pod_constraints import PodConstraints
 from tests.formats.kubernetes.made_up import (
     REQUIRED,
     container,
@@ -55,8 +55,10 @@ def term(key, operator, *values, on="matchExpressions"):
 )
 def test_which_nodes_match(spec, nodes):
     cluster = read(*NODES, pod(**spec))
-    needs = cluster.pending[0].workload.needs
-    assert {n.name for n in cluster.nodes if not mismatch(n.name, n.traits, needs)} == nodes
+    constraints = cluster.pending[0].workload.constraints
+    assert {
+        n.name for n in cluster.nodes if not mismatch(n.name, n.attributes, constraints)
+    } == nodes
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_which_nodes_match(spec, nodes):
 def test_other_hard_constraints_are_named_for_pending_and_running_pods(spec, field):
     cluster = read(node(), pod("new", **spec), pod("old", nodeName="a", **spec))
     items = [*cluster.pending, cluster.running[0].item]
-    assert [item.workload.needs.unsupported for item in items] == [(field,), (field,)]
+    assert [item.workload.constraints.unsupported for item in items] == [(field,), (field,)]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,10 @@ def test_other_hard_constraints_are_named_for_pending_and_running_pods(spec, fie
 )
 def test_what_binds_nothing_is_skipped(spec):
     [item] = read(pod(**spec)).pending
-    assert (item.workload.needs, item.pod.ties) == (Needs(), Ties())
+    assert (item.workload.constraints, item.pod.pod_constraints) == (
+        NodeConstraints(),
+        PodConstraints(),
+    )
 
 
 def test_a_finished_pod_repels_nobody():

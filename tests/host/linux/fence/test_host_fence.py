@@ -3,9 +3,9 @@
 import pytest
 
 from corelot.allocate.fence.cpuset_plan import Fence
-from corelot.host.conflicts import REPAIRS, TRUCE_SECONDS, Quarrels
+from corelot.host.conflicts import BACKOFF_SECONDS, REPAIRS, ConflictBackoff
 from corelot.host.linux.fence import host_fence as module
-from corelot.host.linux.fence.host_fence import Isolation, why_off
+from corelot.host.linux.fence.host_fence import HostFence, why_off
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
@@ -35,7 +35,7 @@ class Interrupts(dict):
 
 
 def sweeper(strays, remember=lambda records: None):
-    isolation = Isolation({}, remember, {"interrupts": strays}, ban=lambda *_: None)
+    isolation = HostFence({}, remember, {"interrupts": strays}, ban=lambda *_: None)
     return isolation, lambda avoid=DEDICATED: isolation.sweep(Fence(avoid, ALL - avoid), set)
 
 
@@ -73,16 +73,16 @@ def test_what_keeps_being_rewritten_is_reported_and_left_alone():
 
 def test_a_truce_ends_and_rare_repairs_never_make_one():
     now = 0.0
-    quarrels = Quarrels(lambda: now)
+    conflicts = ConflictBackoff(lambda: now)
     for _ in range(REPAIRS * 2):
         now += 300
-        quarrels.repaired("rare")
+        conflicts.repaired("rare")
     for _ in range(REPAIRS):
-        quarrels.repaired("often")
-    assert quarrels.yielded() == {"often"}
-    now += TRUCE_SECONDS
-    quarrels.repaired("often")
-    assert quarrels.yielded() == set()
+        conflicts.repaired("often")
+    assert conflicts.yielded() == {"often"}
+    now += BACKOFF_SECONDS
+    conflicts.repaired("often")
+    assert conflicts.yielded() == set()
 
 
 @pytest.mark.parametrize(

@@ -192,13 +192,13 @@ def test_idle_states_and_uncore_on_copies_of_real_machines(tmp_path, machine, cp
         packed.extractall(tmp_path, members, filter="data")
     profile = {"name": "p", "max_idle_latency": "10us", "idle_states": {"C1E": False}}
     uncore = {"min": "1.55GHz", "max": "2GHz"}
-    ledger = powered(
+    node_state = powered(
         read_machine(str(archive)), profile, reserved=str(cpu), reserve="p", uncore=uncore
     )
     before = contents(tmp_path / CPU)
     applier = PowerApplier(PowerFiles(str(tmp_path / CPU)), {}, lambda _: None)
 
-    applier.apply(plan_of(ledger))
+    applier.apply(plan_of(node_state))
     changed = dict(contents(tmp_path / CPU).items() - before.items())
     named = off[0] - 1  # C1E is the last state within the latency.
     assert changed == {

@@ -9,7 +9,7 @@ from corelot.host.enforcer import ProcessId
 from corelot.host.environment import own_variables
 from corelot.host.launcher import Folders
 from corelot.host.linux import procfs
-from corelot.host.linux.process.handles import Watch
+from corelot.host.linux.process.handles import ProcessHandle
 from corelot.host.linux.process.launcher import Launcher
 from corelot.model.workload import Launch, Workload
 
@@ -27,7 +27,7 @@ def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
             process = gate.watch.process
             order = launcher.order(workload, {}, own_variables("w.0", "", "", process))
             assert not opened or await gate.open(order) == ""
-        with closing(Watch(process)) as watch:
+        with closing(ProcessHandle(process)) as watch:
             await watch.ended()
         await launcher.flush("w.0")
         launcher.close()
@@ -73,7 +73,7 @@ def test_a_check_finds_what_exec_would_refuse_and_runs_nothing(tmp_path, text, m
 def test_the_status_of_an_adopted_process_is_read_while_it_is_a_zombie(status):
     with (
         subprocess.Popen(["sh", "-c", f"exit {status}"]) as child,
-        closing(Watch(procfs.identify(child.pid))) as watch,
+        closing(ProcessHandle(procfs.identify(child.pid))) as watch,
     ):
         asyncio.run(watch.ended())
         assert watch.exit_status() == status
@@ -82,7 +82,7 @@ def test_the_status_of_an_adopted_process_is_read_while_it_is_a_zombie(status):
 def test_a_stranger_with_the_same_pid_is_neither_followed_nor_signalled():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
         earlier = ProcessId(stranger.pid, procfs.identify(stranger.pid).started - 1)
-        with closing(Watch(earlier)) as watch:
+        with closing(ProcessHandle(earlier)) as watch:
             watch.signal(9)
             asyncio.run(watch.ended())
             assert watch.exit_status() is None

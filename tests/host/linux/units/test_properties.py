@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from corelot.host.enforcer import NOBODY, Confinement
+from corelot.host.enforcer import NOBODY, ResourceSpec
 from corelot.host.linux.systemd import daemon_reload
 from corelot.host.linux.systemd.manager import INFINITY
 from corelot.host.linux.units import inherited_affinity, slices as unit_slices
@@ -43,7 +43,7 @@ UNSET = {NODES: 0, WEIGHT: INFINITY, QUOTA: INFINITY, MEMORY: INFINITY}
 def test_a_unit_keeps_what_is_its_own_unless_its_class_says_otherwise(
     keys, own, throttle, expected
 ):
-    wanted = Confinement(process=NOBODY, cpus=cpus("0"), nodes=cpus("0-1"), **keys)
+    wanted = ResourceSpec(process=NOBODY, cpus=cpus("0"), numa_nodes=cpus("0-1"), **keys)
     found = properties_for(wanted, UNSET | own, default_weight=100, throttle=throttle, version=252)
     assert {name: found.get(name) for name in expected} == expected
 

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from corelot.agent.loops import units as following
-from corelot.agent.loops.linux_features import LinuxSurroundings
+from corelot.agent.loops.linux_features import LinuxFeatures
 from corelot.agent.store.state_store import Store
-from corelot.allocate.fence.mask_plan import Record
-from corelot.host.enforcer import NOBODY, Confinement
+from corelot.allocate.fence.mask_plan import OriginalMasks
+from corelot.host.enforcer import NOBODY, ResourceSpec
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.systemd import daemon_reload
 from corelot.host.linux.systemd.manager import INFINITY
 from corelot.host.linux.units import oom_check, properties as unit_properties, registry
-from corelot.host.linux.units.managed_unit import FollowedUnit
-from corelot.host.linux.units.overrides import UnitHolds
+from corelot.host.linux.units.managed_unit import ManagedUnit
+from corelot.host.linux.units.overrides import UnitOverrides
 from corelot.host.linux.units.properties import CPUS, MEMORY, NODES, QUOTA, SWAP, WEIGHT
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError, InputError
@@ -72,15 +72,15 @@ def db(tmp_path, monkeypatch):
     unit = Database(tmp_path)
     monkeypatch.setattr(registry, "Unit", lambda manager, name: unit)
     monkeypatch.setattr(registry, "Manager", lambda of_user: unit)
-    monkeypatch.setattr(registry.Units, "_check_machine", lambda self: None)
-    monkeypatch.setattr(registry.Units, "_version", 252)
+    monkeypatch.setattr(registry.UnitRegistry, "_check_machine", lambda self: None)
+    monkeypatch.setattr(registry.UnitRegistry, "_version", 252)
     monkeypatch.setattr(daemon_reload, "reload_unless_edited", unit.reloads.append)
     monkeypatch.setattr(preserve_masks, "are_at_risk", lambda: False)
     return unit
 
 
 def agent(db):
-    return registry.Units(UnitHolds(db.stored, db.remember, "/home"), observe=False)
+    return registry.UnitRegistry(UnitOverrides(db.stored, db.remember, "/home"), observe=False)
 
 
 def take_down(enforcer):
@@ -91,7 +91,7 @@ def take_down(enforcer):
 
 def on(allowed, **keys):
     where = {"cpus": cpus(allowed), "nodes": cpus("0")}
-    return {"db.0": Confinement(process=NOBODY, unit=Database.name, **where, **keys)}
+    return {"db.0": ResourceSpec(process=NOBODY, unit=Database.name, **where, **keys)}
 
 
 def test_the_next_agent_restores_a_unit_wherever_the_last_one_broke_off(db):
@@ -140,7 +140,7 @@ def test_a_workload_outranks_an_owner_and_neither_is_taken_for_the_original(db):
 def test_taking_cpus_from_a_unit_leaves_its_weight_and_limits_alone(db, monkeypatch):
     enforcer = agent(db)
     enforcer.grow(on("0-3", idle=True, limits=Limits(memory=GIB)))
-    monkeypatch.setattr(FollowedUnit, "_cpuset", lambda self, file: cpus("0-3"))
+    monkeypatch.setattr(ManagedUnit, "_cpuset", lambda self, file: cpus("0-3"))
     enforcer.shrink(on("0-1", idle=True, limits=Limits(memory=GIB)))
     assert db.history[1:] == [{CPUS: 0b11}]
 
@@ -154,7 +154,7 @@ def test_a_unit_never_gets_more_memory_than_its_own_limit(db):
 
 def test_a_second_agent_does_not_take_the_first_ones_settings_for_the_units_own(db):
     agent(db).grow(on("0"))
-    second = registry.Units(UnitHolds({}, None, "/other"), observe=False)
+    second = registry.UnitRegistry(UnitOverrides({}, None, "/other"), observe=False)
     with pytest.raises(InputError, match="the agent of /home has changed db"):
         second.check({"db": db.name}, ["db"], None)
     assert "the agent of /home" in second.grow(on("1")).problems["db.0"]
@@ -213,9 +213,9 @@ def test_only_one_agent_isolates_the_host(tmp_path, monkeypatch):
     monkeypatch.setattr("corelot.agent.loops.linux_features._ISOLATOR", str(tmp_path / "mark"))
     first, second = stores = [Store(tmp_path / name) for name in "ab"]
     a, b = (
-        LinuxSurroundings(n, n, s, "boot", observe=False) for n, s in zip("ab", stores, strict=True)
+        LinuxFeatures(n, n, s, "boot", observe=False) for n, s in zip("ab", stores, strict=True)
     )
-    records = {"threads": Record(((cpus("0"), cpus("0-1")),))}
+    records = {"threads": OriginalMasks(((cpus("0"), cpus("0-1")),))}
     a._remember_masks(records)
     b.restore()
     with pytest.raises(CorelotError, match="the agent of a isolates the host"):

@@ -36,10 +36,10 @@ def files(tmp_path, monkeypatch):
 
 
 def test_the_arc_above_its_minimum_is_available_on_the_node_that_has_it(files):
-    assert room.MemoryRoom(None).read() == (200 * MIB, 16 * GIB)
+    assert room.FreeMemory(None).read() == (200 * MIB, 16 * GIB)
     stats = f"9 1 0x01 2 9 1 1\nname type data\nc_min 4 {GIB}\nsize 4 {5 * GIB}\nl2_size 4 {GIB}"
     write_folder(files, {"_ARCSTATS": stats})
-    assert room.MemoryRoom(None).read() == (200 * MIB + 4 * GIB, 16 * GIB)
+    assert room.FreeMemory(None).read() == (200 * MIB + 4 * GIB, 16 * GIB)
     assert room.numa_memory() == {0: (100 * MIB + 4 * GIB, 8 * GIB), 1: (100 * MIB, 8 * GIB)}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from corelot.host.linux import pseudofs
 from corelot.host.linux.usage import meters, run_queue
-from corelot.host.linux.usage.free import MemoryRoom
+from corelot.host.linux.usage.free import FreeMemory
 from corelot.model.quantity import MIB
 from tests.support.needs import need
 
@@ -79,4 +79,4 @@ def test_a_limit_above_counts_and_its_cache_is_available(tmp_path):
     (tmp_path / "memory.max").write_text(str(100 * MIB))
     (tmp_path / "memory.current").write_text(str(99 * MIB))
     (tmp_path / "memory.stat").write_text(f"active_file {MIB}\ninactive_file {MIB}\n")
-    assert MemoryRoom(str(tmp_path / "root")).read() == (3 * MIB, 100 * MIB)
+    assert FreeMemory(str(tmp_path / "root")).read() == (3 * MIB, 100 * MIB)

@@ -1,9 +1,9 @@
 """Node objects."""
 
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.index import is_stored
-from corelot.formats.kubernetes.nodes.nrt import Zone
+from corelot.formats.kubernetes.nodes.nrt import NrtZone
 from corelot.formats.kubernetes.nodes.synthetic_topology import (
     MAX_MILLICORES,
     plain_machine,
@@ -19,8 +19,8 @@ from corelot.formats.kubernetes.resource_list import CPU, read_amounts
 from corelot.formats.kubernetes.tsc_labels import RATE, tsc_in
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
-from corelot.model.node import Node, Traits
-from corelot.model.node_constraints import System, Taint
+from corelot.model.node import Node, NodeAttributes
+from corelot.model.node_constraints import OperatingSystem, Taint
 from corelot.model.quantity import MILLI
 from corelot.model.selectors import Labels
 
@@ -29,15 +29,15 @@ _ZONE_LABELS = ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.i
 _OS_LABELS = ("kubernetes.io/os", "beta.kubernetes.io/os")
 
 
-def read_node(name: str, zones: tuple[Zone, ...], notes: Notes, value: Value) -> Node:
+def read_node(name: str, zones: tuple[NrtZone, ...], notes: Notes, value: Value) -> Node:
     """`zones` are those of its NodeResourceTopology, if it has one."""
     capacity = optional(value, "status.capacity", _read_amounts, ())
     allocatable = optional(value, "status.allocatable", _read_amounts, ()) or capacity
     millicores = dict(allocatable).get(CPU)
     if zones:
-        topology, offer = zoned_machine(zones, allocatable)
+        topology, node_config = zoned_machine(zones, allocatable)
     else:
-        topology, offer = plain_machine(capacity, allocatable)
+        topology, node_config = plain_machine(capacity, allocatable)
         if millicores is None and not optional(value, "metadata", is_stored, False):
             raise FieldError(
                 "say what it has, as in `allocatable: {cpu: 8, memory: 32Gi}`", "status"
@@ -46,27 +46,27 @@ def read_node(name: str, zones: tuple[Zone, ...], notes: Notes, value: Value) ->
             notes.add("nodes that report no CPUs yet", name)
         elif millicores > MAX_MILLICORES:
             notes.add(f"only {MAX_MILLICORES // MILLI} CPUs of each are planned with", name)
-    traits = _read_traits(value)
-    if RATE in traits.labels and not traits.tsc:
+    attributes = _read_attributes(value)
+    if RATE in attributes.labels and not attributes.tsc:
         notes.add(f"{RATE} is no rate in Hz, so their TSC is not known", name)
-    return Node(name=name, topology=topology, offer=offer, traits=traits)
+    return Node(name=name, topology=topology, node_config=node_config, attributes=attributes)
 
 
-@remembered()
+@memoize()
 def _read_amounts(value: Value) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(read_amounts(value).items()))
 
 
-def _read_traits(value: Value) -> Traits:
+def _read_attributes(value: Value) -> NodeAttributes:
     labels: dict[str, str] = optional(value, "metadata.labels", read_labels, {})
     taints = optional(value, "spec.taints", fields.list_of(_read_taint), ())
     if optional(value, "spec.unschedulable", fields.boolean, False) and _CORDON not in taints:
         taints += (_CORDON,)
     reported = optional(value, "status.nodeInfo.operatingSystem", fields.text, "")
-    windows = (_first(labels, _OS_LABELS) or reported) == System.WINDOWS
-    return Traits(
+    windows = (_first(labels, _OS_LABELS) or reported) == OperatingSystem.WINDOWS
+    return NodeAttributes(
         zone=_first(labels, _ZONE_LABELS),
-        os=System.WINDOWS if windows else System.LINUX,
+        os=OperatingSystem.WINDOWS if windows else OperatingSystem.LINUX,
         labels=labels,
         tsc=tsc_in(labels),
         taints=tuple(taint for taint in taints if taint.effect != PREFER_NO_SCHEDULE),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from msgspec import Struct
 
 from corelot.formats.kubernetes.contract import AGENT, ENFORCING, HEADROOM, THREADS_PER_CORE
-from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader, is_memory, resource_name
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
@@ -19,7 +19,7 @@ _NUMBERED = re.compile(r".*?([0-9]{1,3})")
 _STRICT_POLICIES = ("single-numa-node", "restricted", "SingleNUMANode", "Restricted")
 
 
-class Zone(Struct, frozen=True):
+class NrtZone(Struct, frozen=True):
     """One NUMA node, without what changes from minute to minute."""
 
     id: int
@@ -30,8 +30,8 @@ class Zone(Struct, frozen=True):
     """In each core. Only our own agent tells."""
 
 
-class Zones(NamedTuple):
-    zones: tuple[Zone, ...]
+class NrtZones(NamedTuple):
+    zones: tuple[NrtZone, ...]
     """Ordered by id."""
     in_use: dict[int, dict[str, int]]
     strict: bool
@@ -61,7 +61,7 @@ class _ZoneFields(TypedDict, total=False):
     costs: Any
 
 
-def read_zones(value: Value) -> Zones:
+def read_zones(value: Value) -> NrtZones:
     read_list = fields.list_of(_read_zone)
     listed = [each for each in required(value, "zones", read_list, "[...]") if each]
     if len(listed) > MAX_NUMA_NODES:
@@ -74,14 +74,14 @@ def read_zones(value: Value) -> Zones:
         cpus = whole_cpus(resources[CPU].capacity) if CPU in resources else 0
         allocatable = tuple(sorted((r.name, r.allocatable) for r in resources.values()))
         distances = tuple(sorted((ids[to], cost) for to, cost in costs.items() if to in ids))
-        zones.append(Zone(ids[name], cpus, allocatable, distances, threads))
+        zones.append(NrtZone(ids[name], cpus, allocatable, distances, threads))
         used = {each.name: each.allocatable - each.available for each in resources.values()}
         in_use[ids[name]] = {kind: amount for kind, amount in used.items() if amount > 0}
     if sum(zone.cpus for zone in zones) > MAX_ID + 1:
         raise FieldError(f"a machine has at most {MAX_ID + 1} CPUs; check the units", "zones")
     policies = optional(value, "topologyPolicies", fields.list_of(fields.text), ())
     policies += (attributes.get("topologyManagerPolicy", ""),)
-    return Zones(
+    return NrtZones(
         tuple(zones),
         in_use,
         strict=any(policy.startswith(_STRICT_POLICIES) for policy in policies),
@@ -98,7 +98,7 @@ def _number(names: list[str]) -> dict[str, int]:
     return dict(zip(names, ids if len(set(ids)) == len(names) else range(len(names)), strict=True))
 
 
-@remembered(_ZoneFields)
+@memoize(_ZoneFields)
 def _read_zone(zone: Value) -> _Listed | None:
     if optional(zone, "type", fields.text, "Node") != "Node":
         return None

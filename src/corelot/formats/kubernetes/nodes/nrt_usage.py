@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from corelot.auction.types import Item, Running
+from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.kubernetes.fields import REMEMBERED
-from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU, Amounts, hugepages_in
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.node import Node
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY, NumaPolicy, Qos, Request, Workload
@@ -23,26 +23,26 @@ from corelot.model.workload import MEMORY, NumaPolicy, Qos, Request, Workload
 _MOST_SECOND_TRIES = 200
 
 
-class Tenant(NamedTuple):
-    running: Running
-    demand: Demand
+class PodUsage(NamedTuple):
+    running: RunningInstance
+    demand: PodRequests
 
 
-class _Claim(NamedTuple):
+class _UnattributedPod(NamedTuple):
     """What one pod would account for."""
 
-    running: Running
+    running: RunningInstance
     amounts: Amounts
 
 
 def attribute_use(
-    node: Node, in_use: Mapping[int, Amounts], tenants: Sequence[Tenant]
-) -> list[Running]:
+    node: Node, in_use: Mapping[int, Amounts], tenants: Sequence[PodUsage]
+) -> list[RunningInstance]:
     """Return the tenants, pinned where they explain some use, and then the stand-ins."""
     tracked = {name for amounts in in_use.values() for name in amounts}
     claims = [claim for tenant in tenants if (claim := _claim(tenant, tracked)).amounts]
     claims.sort(key=lambda claim: [-claim.amounts.get(name, 0) for name in (CPU, MEMORY)])
-    books = _Books(node, in_use)
+    books = _Attribution(node, in_use)
     whole = [each for each in claims if _request(each).numa is NumaPolicy.EXCLUSIVE]
     pinned = {each.running: books.settle(each, books.likeliest(each)) for each in whole}
     rest = [each for each in claims if each.running not in pinned]
@@ -53,7 +53,7 @@ def attribute_use(
     return [pinned.get(each.running, each.running) for each in tenants] + books.stand_ins()
 
 
-def _claim(tenant: Tenant, tracked: set[str]) -> _Claim:
+def _claim(tenant: PodUsage, tracked: set[str]) -> _UnattributedPod:
     """Exporters count exclusive CPUs, and the memory of Guaranteed pods."""
     request = tenant.running.item.workload.request
     bound = request.numa is not NumaPolicy.ANY
@@ -63,20 +63,22 @@ def _claim(tenant: Tenant, tracked: set[str]) -> _Claim:
         amounts = {CPU: millicores, **request.numa_amounts}
     elif request.qos is Qos.SHARED and tenant.demand.guaranteed:
         amounts = {CPU: tenant.demand.pinned_millicores, **request.numa_amounts}
-    return _Claim(tenant.running, {k: size for k, size in amounts.items() if size and k in tracked})
+    return _UnattributedPod(
+        tenant.running, {k: size for k, size in amounts.items() if size and k in tracked}
+    )
 
 
-def _request(claim: _Claim) -> Request:
+def _request(claim: _UnattributedPod) -> Request:
     return claim.running.item.workload.request
 
 
-class _Books:
+class _Attribution:
     """The use on each NUMA node that no pod explains yet, and the CPUs that no pod has yet."""
 
     def __init__(self, node: Node, in_use: Mapping[int, Amounts]) -> None:
         self._node = node.name
         self._left = {zone: dict(amounts) for zone, amounts in in_use.items()}
-        reserved = node.offer.reserved_cpus or EMPTY
+        reserved = node.node_config.reserved_cpus or EMPTY
         self._cpus = {each.id: each.cpus - reserved for each in node.topology.numa}
 
     def one_zone_each(self, claims: Sequence[Amounts]) -> list[int]:
@@ -100,7 +102,7 @@ class _Books:
                 return []
         return homes
 
-    def likeliest(self, claim: _Claim) -> list[int]:
+    def likeliest(self, claim: _UnattributedPod) -> list[int]:
         """Return one zone whose use covers a claim, or else those that explain any of it."""
         if covering := _covering(self._left, claim.amounts):
             return covering[-1:]
@@ -111,7 +113,7 @@ class _Books:
                 wanted = {k: size - n for (k, size), n in zip(wanted.items(), part, strict=True)}
         return zones
 
-    def settle(self, claim: _Claim, zones: Sequence[int]) -> Running:
+    def settle(self, claim: _UnattributedPod, zones: Sequence[int]) -> RunningInstance:
         """Strike a claim from the use of some zones, and return its pod pinned there."""
         running, request = claim.running, _request(claim)
         if not zones:
@@ -126,26 +128,26 @@ class _Books:
                 cpus |= self._take(zone, len(self._cpus[zone]))
             elif request.qos is Qos.DEDICATED:
                 cpus |= self._take(zone, part.get(CPU, 0) // MILLI)
-        nodes = NodeSet.of(zones)
+        nodes = NumaSet.of(zones)
         if request.qos is Qos.DEDICATED:  # The object may be older than the pod.
             for zone in (*zones, *self._cpus):
                 spare = len(self._cpus[zone]) - self._left[zone].get(CPU, 0) // MILLI
                 if more := self._take(zone, min(request.millicores // MILLI - len(cpus), spare)):
-                    cpus, nodes = cpus | more, nodes | NodeSet.of([zone])
+                    cpus, nodes = cpus | more, nodes | NumaSet.of([zone])
             if request.numa is NumaPolicy.ANY and set(claim.amounts) == {CPU}:
                 return replace(running, cpus=cpus)
         # Only what is bound counts against a NUMA node.
         workload = replace(running.item.workload, request=_bound(request))
         return replace(
-            running, item=replace(running.item, workload=workload), cpus=cpus, nodes=nodes
+            running, item=replace(running.item, workload=workload), cpus=cpus, numa_nodes=nodes
         )
 
-    def stand_ins(self) -> list[Running]:
+    def stand_ins(self) -> list[RunningInstance]:
         return [
             self._stand_in(zone, left) for zone, left in self._left.items() if any(left.values())
         ]
 
-    def _stand_in(self, zone: int, left: Amounts) -> Running:
+    def _stand_in(self, zone: int, left: Amounts) -> RunningInstance:
         millicores = left.get(CPU, 0)
         # Of all classes, only reclaimed work can hold memory without keeping a CPU.
         qos = Qos.SHARED if millicores % MILLI else Qos.DEDICATED if millicores else Qos.RECLAIMED
@@ -158,8 +160,8 @@ class _Books:
         )
         name = f"{self._node}:numa{zone}"
         cpus = self._take(zone, millicores // MILLI) if qos is Qos.DEDICATED else EMPTY
-        item = Item(name, Workload(name=name, request=request), 0)
-        return Running(item, self._node, cpus, NodeSet.of([zone]), movable=False)
+        item = PendingInstance(name, Workload(name=name, request=request), 0)
+        return RunningInstance(item, self._node, cpus, NumaSet.of([zone]), movable=False)
 
     def _take(self, zone: int, count: int) -> CpuSet:
         taken = CpuSet.of(islice(self._cpus[zone], max(count, 0)))

@@ -10,7 +10,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from corelot.formats.kubernetes.fields import REMEMBERED
-from corelot.formats.kubernetes.nodes.nrt import Zone
+from corelot.formats.kubernetes.nodes.nrt import NrtZone
 from corelot.formats.kubernetes.resource_list import (
     CPU,
     PODS,
@@ -23,7 +23,7 @@ from corelot.formats.kubernetes.resource_list import (
 )
 from corelot.model.clocks import Clocks, Scaling
 from corelot.model.cpuset import MAX_ID, CpuSet
-from corelot.model.node import Offer
+from corelot.model.node import NodeConfig
 from corelot.model.quantity import MILLI, whole_cpus
 from corelot.model.topology import NumaNode, Topology
 from corelot.model.workload import MEMORY, hugepages_name
@@ -36,14 +36,14 @@ _Pairs = tuple[tuple[str, int], ...]
 
 
 @lru_cache(maxsize=REMEMBERED)
-def plain_machine(capacity: _Pairs, allocatable: _Pairs) -> tuple[Topology, Offer]:
+def plain_machine(capacity: _Pairs, allocatable: _Pairs) -> tuple[Topology, NodeConfig]:
     has, offered = dict(capacity), dict(allocatable)
     millicores = min(offered.get(CPU, 0), MAX_MILLICORES)
     cpus = whole_cpus(min(max(has.get(CPU, 0), millicores, 1), MAX_MILLICORES))
     reserved, fraction = divmod(cpus * MILLI - millicores, MILLI)
     hugepages = hugepages_in(offered)
-    offer = replace(
-        _common_offer(offered),
+    node_config = replace(
+        _common_config(offered),
         reserved_cpus=_run(0, reserved),
         reserved_millicores=fraction,
         hugepages=hugepages,
@@ -52,12 +52,12 @@ def plain_machine(capacity: _Pairs, allocatable: _Pairs) -> tuple[Topology, Offe
         # Capacity includes the huge pages, and allocatable memory does not.
         usable = offered[MEMORY] + sum(size for _, size in hugepages)
         memory = max(has.get(MEMORY, 0), usable)
-        offer = replace(offer, memory=memory, reserved_memory=memory - usable)
-    return _one_numa_node(cpus), offer
+        node_config = replace(node_config, memory=memory, reserved_memory=memory - usable)
+    return _one_numa_node(cpus), node_config
 
 
 @lru_cache(maxsize=REMEMBERED)
-def zoned_machine(zones: tuple[Zone, ...], allocatable: _Pairs) -> tuple[Topology, Offer]:
+def zoned_machine(zones: tuple[NrtZone, ...], allocatable: _Pairs) -> tuple[Topology, NodeConfig]:
     """Each NUMA node offers what its zone does, and the whole no more than the Node."""
     offered = dict(allocatable)
     amounts = _by_zone(zones, offered)
@@ -70,16 +70,16 @@ def zoned_machine(zones: tuple[Zone, ...], allocatable: _Pairs) -> tuple[Topolog
         first += zone.cpus
     in_zones = {name: sum(own.get(name, 0) for own in amounts) for name in (CPU, MEMORY)}
     on_offer = {name: min(amount, offered.get(name, amount)) for name, amount in in_zones.items()}
-    offer = replace(
-        _common_offer(offered),
+    node_config = replace(
+        _common_config(offered),
         reserved_cpus=reserved,
         reserved_millicores=(first - len(reserved)) * MILLI - on_offer[CPU],
         reserved_memory=in_zones[MEMORY] - on_offer[MEMORY],
     )
-    return _topology(numa, zones[0].threads), offer
+    return _topology(numa, zones[0].threads), node_config
 
 
-def _by_zone(zones: Sequence[Zone], offered: Amounts) -> list[dict[str, int]]:
+def _by_zone(zones: Sequence[NrtZone], offered: Amounts) -> list[dict[str, int]]:
     """Memory is listed only where the kubelet manages it. What is not listed is split evenly."""
     amounts = [dict(zone.allocatable) for zone in zones]
     listed = {name for own in amounts for name in own}
@@ -95,8 +95,8 @@ def _by_zone(zones: Sequence[Zone], offered: Amounts) -> list[dict[str, int]]:
     return amounts
 
 
-def _common_offer(offered: Amounts) -> Offer:
-    return Offer(
+def _common_config(offered: Amounts) -> NodeConfig:
+    return NodeConfig(
         disk=offered.get(STORAGE),
         slots=offered.get(PODS, _KUBELET_MAX_PODS),
         resources=extended_in(offered),

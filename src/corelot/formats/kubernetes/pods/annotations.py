@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS, build_workload
 from corelot.formats.kubernetes.fields import REMEMBERED, optional
-from corelot.formats.kubernetes.pods.requests import Demand
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.formats.text.json_tree import parse_json_value
 from corelot.formats.text.yaml_tree import parse_yaml
 from corelot.model.errors import InputError, suggest
-from corelot.model.node_constraints import Needs
+from corelot.model.node_constraints import NodeConstraints
 from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
 from corelot.model.workload import (
@@ -70,7 +70,9 @@ def read_annotations(value: Value) -> Annotations:
 
 
 @lru_cache(maxsize=REMEMBERED)
-def describe(demand: Demand, needs: Needs, priority: int, annotations: Annotations) -> Workload:
+def describe(
+    demand: PodRequests, constraints: NodeConstraints, priority: int, annotations: Annotations
+) -> Workload:
     """Return a workload without a name. An error's path starts at the annotation to blame."""
     written = dict(annotations)
     ours = dict(_our_settings(written))
@@ -89,7 +91,9 @@ def describe(demand: Demand, needs: Needs, priority: int, annotations: Annotatio
         suspects += [f"{OURS}qos", _QOS_LEVEL, *written]
         raise FieldError(error.cause, next(each for each in suspects if each in written)) from None
     request = _shared(workload.request)
-    return replace(workload, request=request, needs=_shared(_both(needs, workload.needs)))
+    return replace(
+        workload, request=request, constraints=_shared(_both(constraints, workload.constraints))
+    )
 
 
 @lru_cache(maxsize=REMEMBERED)
@@ -98,18 +102,18 @@ def _shared(value: Any) -> Any:
     return value
 
 
-def _both(needs: Needs, more: Needs) -> Needs:
+def _both(constraints: NodeConstraints, more: NodeConstraints) -> NodeConstraints:
     return replace(
-        needs,
-        selector=tuple(sorted({*needs.selector, *more.selector})),
-        tolerations=needs.tolerations + more.tolerations,
-        os=more.os or needs.os,
+        constraints,
+        selector=tuple(sorted({*constraints.selector, *more.selector})),
+        tolerations=constraints.tolerations + more.tolerations,
+        os=more.os or constraints.os,
         invtsc=more.invtsc,
         tsc_hz=more.tsc_hz,
     )
 
 
-def _requests(demand: Demand, *, reclaimed: bool) -> dict[str, Any]:
+def _requests(demand: PodRequests, *, reclaimed: bool) -> dict[str, Any]:
     amounts = dict(demand.amounts)
     if reclaimed:
         for theirs, name in _RECLAIMED_NAMES.items():

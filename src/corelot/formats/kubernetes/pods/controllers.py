@@ -22,7 +22,7 @@ from corelot.formats.kubernetes.selectors import read_selector, selector_of
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node import Node
-from corelot.model.node_constraints import Needs, Toleration
+from corelot.model.node_constraints import NodeConstraints, Toleration
 from corelot.model.selectors import Labels, Selector
 
 _JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
@@ -38,7 +38,7 @@ _DAEMON_TOLERATIONS = _tolerate(NO_EXECUTE, "not-ready", "unreachable") + _toler
 _HOST_NETWORK_TOLERATIONS = _tolerate(NO_SCHEDULE, "network-unavailable")
 
 
-class Controller(Struct, frozen=True, eq=False, kw_only=True):
+class PodOwner(Struct, frozen=True, eq=False, kw_only=True):
     key: Key
     owner: Key | None
     labels: Labels
@@ -74,13 +74,13 @@ class Controller(Struct, frozen=True, eq=False, kw_only=True):
         if self.stopped:
             return
         served = {
-            pod.template.node or only_node(pod.template.workload.needs)
+            pod.template.node or only_node(pod.template.workload.constraints)
             for pod in pods
             if self.counts(pod)
         }
-        needs = replace(self.template.workload.needs, unsupported=())
+        constraints = replace(self.template.workload.constraints, unsupported=())
         for node in nodes:
-            if node.name not in served and not mismatch(node.name, node.traits, needs):
+            if node.name not in served and not mismatch(node.name, node.attributes, constraints):
                 yield node.name
 
     def _job_size(self, pods: Sequence[Pod]) -> int:
@@ -90,7 +90,7 @@ class Controller(Struct, frozen=True, eq=False, kw_only=True):
         return min(self.replicas, self.completions - succeeded)
 
 
-def read_controller(key: Key, value: Value) -> Controller:
+def read_controller(key: Key, value: Value) -> PodOwner:
     stored = optional(value, "metadata", is_stored, False)
 
     def read_pods(spec: Value) -> Template:
@@ -98,13 +98,13 @@ def read_controller(key: Key, value: Value) -> Controller:
         return required(spec, "template", read, "{spec: {containers: [...]}}")
 
     template = required(value, "spec", read_pods, "{template: ...}")
-    needs = _needs_of_pods(key, value, template)
-    controller = Controller(
+    constraints = _constraints_of_pods(key, value, template)
+    controller = PodOwner(
         key=key,
         owner=optional(value, "metadata", partial(read_owner, namespace=key.namespace), None),
         labels=optional(value, "metadata.labels", read_labels, {}),
         selector=optional(value, "spec.selector", read_selector, ()),
-        template=replace(template, workload=replace(template.workload, needs=needs)),
+        template=replace(template, workload=replace(template.workload, constraints=constraints)),
         stopped=optional(value, "metadata", is_terminating, False),
         patient=key.kind in (Kind.STATEFUL_SET, Kind.DAEMON_SET),
         misplaced_annotations=bool(optional(value, "metadata.annotations", read_annotations, ())),
@@ -116,20 +116,24 @@ def read_controller(key: Key, value: Value) -> Controller:
     return replace(controller, selector=controller.selector or selector_of(template.labels))
 
 
-def _needs_of_pods(key: Key, value: Value, template: Template) -> Needs:
+def _constraints_of_pods(key: Key, value: Value, template: Template) -> NodeConstraints:
     """Return the template's needs, with what the controller adds as it makes a pod."""
-    needs = template.workload.needs
+    constraints = template.workload.constraints
     if key.kind == Kind.DAEMON_SET:
         added = _DAEMON_TOLERATIONS
         if optional(value, "spec.template.spec.hostNetwork", fields.boolean, False):
             added += _HOST_NETWORK_TOLERATIONS
-        needs = replace(needs, tolerations=tuple(dict.fromkeys(needs.tolerations + added)))
+        constraints = replace(
+            constraints, tolerations=tuple(dict.fromkeys(constraints.tolerations + added))
+        )
     if optional(value, "spec.volumeClaimTemplates", fields.list_of(fields.mapping), ()):
-        needs = replace(needs, unsupported=(*needs.unsupported, "volumeClaimTemplates"))
-    return assigned_to(template.node, needs) if template.node else needs
+        constraints = replace(
+            constraints, unsupported=(*constraints.unsupported, "volumeClaimTemplates")
+        )
+    return assigned_to(template.node, constraints) if template.node else constraints
 
 
-def _as_job(controller: Controller, value: Value) -> Controller:
+def _as_job(controller: PodOwner, value: Value) -> PodOwner:
     suspended = optional(value, "spec.suspend", fields.boolean, False)
     ended = any(optional(value, "status.conditions", fields.list_of(_is_ending), ()))
     has_failure_policy = optional(value, "spec.podFailurePolicy", fields.mapping, None) is not None

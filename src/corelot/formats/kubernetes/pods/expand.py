@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from corelot.auction.types import Item, Running
+from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.kubernetes.index import Key, Kind
 from corelot.formats.kubernetes.notes import Notes
-from corelot.formats.kubernetes.pods.controllers import Controller
+from corelot.formats.kubernetes.pods.controllers import PodOwner
 from corelot.formats.kubernetes.pods.node_constraints import named
 from corelot.formats.kubernetes.pods.ownership import Ownership
 from corelot.formats.kubernetes.pods.pod import Pod, Template
-from corelot.formats.kubernetes.volumes import Surroundings
+from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.model.node import Node
 from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.workload import Request, Workload, WorkloadType
@@ -27,59 +27,61 @@ _BUILT_IN_PRIORITIES = {
 }
 
 
-class Instances:
+class InstanceExpander:
     """Ask it for the bound pods first, so that they get the lowest indices."""
 
     def __init__(
         self,
         pods: Sequence[Pod],
-        controllers: Sequence[Controller],
-        around: Surroundings,
+        controllers: Sequence[PodOwner],
+        around: VolumeIndex,
         notes: Notes,
     ) -> None:
         self._around, self._notes = around, notes
         self._ownership = Ownership(controllers)
         self._owners: dict[Pod, Key] = {}
-        self._pods_of: defaultdict[Controller | None, list[Pod]] = defaultdict(list)
+        self._pods_of: defaultdict[PodOwner | None, list[Pod]] = defaultdict(list)
         self._priorities = dict(_BUILT_IN_PRIORITIES)
         self._workloads: dict[tuple[Key, int, int, tuple[str, ...]], Workload] = {}
         self._numbered: Counter[Key] = Counter()
         for pod in pods:
             self._learn_from(pod)
 
-    def running(self, pod: Pod) -> Running:
+    def running(self, pod: Pod) -> RunningInstance:
         owner = self._owners[pod]
         controller = self._ownership.in_charge(owner)
         # Unless its controller waits, a terminating pod has a successor in the plan already.
         lasts = controller.counts(pod) if controller else not pod.terminating
         item = self.item(pod)
-        return Running(
+        return RunningInstance(
             item,
             pod.template.node,
             starting=pod.phase == "Pending",
-            movable=lasts and not item.fixture,
-            promise=pod.promise,
+            movable=lasts and not item.node_bound,
+            numa_assignment=pod.numa_assignment,
         )
 
-    def item(self, pod: Pod) -> Item:
+    def item(self, pod: Pod) -> PendingInstance:
         owner = self._owners[pod]
         top = self._ownership.top(owner)
         index = self._numbered[top]
         self._numbered[top] = index + 1
         daemon = owner.kind.partition(".")[0] == Kind.DAEMON_SET  # Of whichever API group.
-        persona = self._around.persona(pod.key.namespace, pod.template, terminating=pod.terminating)
-        return Item(
-            pod.key.title, self._workload(top, pod.template), index, daemon or pod.static, persona
+        identity = self._around.identity(
+            pod.key.namespace, pod.template, terminating=pod.terminating
+        )
+        return PendingInstance(
+            pod.key.title, self._workload(top, pod.template), index, daemon or pod.static, identity
         )
 
-    def lacking(self, controller: Controller, nodes: Sequence[Node]) -> Lacking:
+    def lacking(self, controller: PodOwner, nodes: Sequence[Node]) -> Lacking:
         if self._ownership.in_charge(controller.key) is not controller:
             return ()
         if controller.key.kind == Kind.DAEMON_SET:
             return list(controller.missing_nodes(self._pods_of[controller], nodes))
         return controller.missing_indices(self._pods_of[controller])
 
-    def missing(self, controller: Controller, lacking: Lacking) -> Iterator[Item]:
+    def missing(self, controller: PodOwner, lacking: Lacking) -> Iterator[PendingInstance]:
         """Yield the pods that a controller has yet to make."""
         key, template = controller.key, controller.template
         if self._ownership.in_charge(key) is not controller:
@@ -92,15 +94,21 @@ class Instances:
             if key.kind == Kind.DAEMON_SET and not pods and not controller.stopped:
                 self._notes.add("DaemonSets that match no node in the files", key.title)
             return
-        persona = self._around.persona(key.namespace, template)
+        identity = self._around.identity(key.namespace, template)
         workload = self._workload(top, template)
         for number, each in enumerate(lacking, start=len(pods)):
             name = f"{key.title}.{each}"
             if isinstance(each, int):
-                yield Item(name, workload, each, pod=persona)
+                yield PendingInstance(name, workload, each, pod=identity)
             else:
-                needs = replace(workload.needs, terms=((named(each),),))
-                yield Item(name, replace(workload, needs=needs), number, fixture=True, pod=persona)
+                constraints = replace(workload.constraints, terms=((named(each),),))
+                yield PendingInstance(
+                    name,
+                    replace(workload, constraints=constraints),
+                    number,
+                    node_bound=True,
+                    pod=identity,
+                )
 
     def _learn_from(self, pod: Pod) -> None:
         template = pod.template

@@ -6,11 +6,17 @@ from typing import Any, TypedDict
 from msgspec.structs import replace
 
 from corelot.formats.config.workloads import KEYS, read_label_pairs
-from corelot.formats.kubernetes.fields import one_of, optional, remembered, required
+from corelot.formats.kubernetes.fields import memoize, one_of, optional, required
 from corelot.formats.kubernetes.selectors import read_requirement
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
-from corelot.model.node_constraints import Needs, NodeTerms, Operator, Requirement, Toleration
+from corelot.model.node_constraints import (
+    NodeConstraints,
+    NodeTerms,
+    Operator,
+    Requirement,
+    Toleration,
+)
 
 NO_SCHEDULE, NO_EXECUTE, PREFER_NO_SCHEDULE = "NoSchedule", "NoExecute", "PreferNoSchedule"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -49,13 +55,13 @@ class _SpecFields(TypedDict, total=False):
     schedulingGroup: _Present
 
 
-@remembered(_SpecFields)
-def read_needs(spec: Value) -> Needs:
+@memoize(_SpecFields)
+def read_node_constraints(spec: Value) -> NodeConstraints:
     tolerations = optional(spec, "tolerations", _read_tolerations, ())
     unsupported = list(_unsupported(spec))
     if None in tolerations:
         unsupported.append("tolerations.operator")
-    return Needs(
+    return NodeConstraints(
         selector=optional(spec, "nodeSelector", read_label_pairs, ()),
         terms=optional(spec, f"affinity.nodeAffinity.{REQUIRED}", read_terms, None),
         tolerations=tuple(t for t in tolerations if t and t.effect != PREFER_NO_SCHEDULE),
@@ -72,21 +78,21 @@ def named(node: str) -> Requirement:
     return Requirement(None, Operator.IN, (node,))
 
 
-def only_node(needs: Needs) -> str | None:
+def only_node(constraints: NodeConstraints) -> str | None:
     """Return the node that an affinity names, if it is written as a DaemonSet writes it."""
-    match needs.terms:
+    match constraints.terms:
         case [[Requirement(None, Operator.IN, [node])]]:
             return node
     return None
 
 
-def assigned_to(node: str, needs: Needs) -> Needs:
+def assigned_to(node: str, constraints: NodeConstraints) -> NodeConstraints:
     """Apply a template's `nodeName`. Such pods meet no scheduler, so NoSchedule lets them by."""
-    terms = tuple((*term, named(node)) for term in needs.terms or () if term)
+    terms = tuple((*term, named(node)) for term in constraints.terms or () if term)
     return replace(
-        needs,
-        terms=((named(node),),) if needs.terms is None else terms,
-        tolerations=(*needs.tolerations, Toleration("", None, NO_SCHEDULE)),
+        constraints,
+        terms=((named(node),),) if constraints.terms is None else terms,
+        tolerations=(*constraints.tolerations, Toleration("", None, NO_SCHEDULE)),
     )
 
 
@@ -103,7 +109,7 @@ def read_terms(value: Value) -> NodeTerms:
     return required(value, "nodeSelectorTerms", fields.list_of(read_term), example)
 
 
-@remembered()
+@memoize()
 def _read_tolerations(value: Value) -> tuple[Toleration | None, ...]:
     return fields.list_of(_read_toleration)(value)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from corelot.formats.kubernetes.index import Key, Kind
-from corelot.formats.kubernetes.pods.controllers import Controller
+from corelot.formats.kubernetes.pods.controllers import PodOwner
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.model.selectors import Labels, SelectorIndex
 
@@ -11,7 +11,7 @@ _TEMPLATE_HASH = "pod-template-hash"
 
 
 class Ownership:
-    def __init__(self, controllers: Iterable[Controller]) -> None:
+    def __init__(self, controllers: Iterable[PodOwner]) -> None:
         self._controllers = {each.key: each for each in controllers}
         self._by_namespace: dict[str, SelectorIndex[Key]] = {}
         for key, controller in self._controllers.items():
@@ -28,7 +28,7 @@ class Ownership:
         """Return the Deployment over a ReplicaSet, in the files or not; else the key itself."""
         return self._deployments.get(key, key)
 
-    def in_charge(self, key: Key) -> Controller | None:
+    def in_charge(self, key: Key) -> PodOwner | None:
         """Return the controller whose count of replicas holds for the pods of this one."""
         return self._controllers.get(self.top(key)) or self._controllers.get(key)
 
@@ -55,7 +55,7 @@ class Ownership:
                 return key
         return None
 
-    def _deployment_over(self, replica_set: Controller) -> Key | None:
+    def _deployment_over(self, replica_set: PodOwner) -> Key | None:
         if owner := replica_set.owner:
             return owner if owner.kind == Kind.DEPLOYMENT else None
         return next(

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.allocate.numa_assignment import Promise
+from corelot.allocate.numa_assignment import NumaAssignment
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.contract import SCHEDULER_NAME, read_promise
-from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.contract import SCHEDULER_NAME, read_assignment
+from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
 from corelot.formats.kubernetes.pods.annotations import (
     OURS,
@@ -18,31 +18,35 @@ from corelot.formats.kubernetes.pods.annotations import (
     describe,
     read_annotations,
 )
-from corelot.formats.kubernetes.pods.node_constraints import read_needs
-from corelot.formats.kubernetes.pods.pod_constraints import read_ties
-from corelot.formats.kubernetes.pods.requests import Demand, read_demand, read_demand_leniently
+from corelot.formats.kubernetes.pods.node_constraints import read_node_constraints
+from corelot.formats.kubernetes.pods.pod_constraints import read_pod_constraints
+from corelot.formats.kubernetes.pods.requests import (
+    PodRequests,
+    read_requests,
+    read_requests_leniently,
+)
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.errors import InputError
-from corelot.model.node_constraints import Needs
-from corelot.model.pod_constraints import Ties
+from corelot.model.node_constraints import NodeConstraints
+from corelot.model.pod_constraints import PodConstraints
 from corelot.model.selectors import Labels
 from corelot.model.workload import Workload
 
 _MIRROR = "kubernetes.io/config.mirror"
 _TAKING_ROOM = "nodeName", "containers", "initContainers", "resources", "overhead", "hostNetwork"
-_NO_NEEDS = Needs()
+_NO_CONSTRAINTS = NodeConstraints()
 
-_read_labels = remembered()(read_labels)
+_read_labels = memoize()(read_labels)
 
 
 class Template(Struct, frozen=True, eq=False, gc=False):
     workload: Workload
     """It has no name yet; equal pods share it."""
-    demand: Demand
+    demand: PodRequests
     labels: Labels
     node: str
-    ties: Ties
+    pod_constraints: PodConstraints
     claims: tuple[str, ...]
     annotations: Annotations
     fault: str
@@ -62,7 +66,7 @@ class Pod(Struct, frozen=True, eq=False, gc=False):
     phase: str
     terminating: bool
     static: bool
-    promise: Promise | None
+    numa_assignment: NumaAssignment | None
     """What our scheduler fixed for it. None if its node's agent is to treat it as any pod."""
 
     @property
@@ -101,7 +105,7 @@ def _reductions(pod: Any) -> list[Value]:
 
 def _with_fault(pod: Pod, fault: str) -> Pod:
     workload = pod.template.workload
-    barred = replace(workload, needs=replace(workload.needs, unsupported=(fault,)))
+    barred = replace(workload, constraints=replace(workload.constraints, unsupported=(fault,)))
     return replace(pod, template=replace(pod.template, workload=barred, fault=fault))
 
 
@@ -110,14 +114,14 @@ def _read_pod(key: Key, value: Value) -> Pod:
     owner = fields.under("metadata", partial(read_owner, namespace=key.namespace), metadata)
     annotations = optional(value, "metadata.annotations", fields.mapping, ())
     template = read_template(value, namespace=key.namespace, stored=is_stored(metadata))
-    promise = None
+    numa_assignment = None
     if annotations and optional(value, "spec.schedulerName", fields.text, "") == SCHEDULER_NAME:
         with suppress(InputError):  # The agent reports it.
-            promise = read_promise(annotations, template.node)
+            numa_assignment = read_assignment(annotations, template.node)
     return Pod(
         key=key,
         template=template,
-        promise=promise,
+        numa_assignment=numa_assignment,
         owner=owner,
         phase=optional(value, "status.phase", fields.text, ""),
         terminating=is_terminating(metadata),
@@ -127,23 +131,23 @@ def _read_pod(key: Key, value: Value) -> Pod:
 
 def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
     try:
-        demand, milli_bytes = read_demand(value), False
+        demand, milli_bytes = read_requests(value), False
     except FieldError:
         if not stored:
             raise
         # The server took it, and one tenant's slip must not stop the plan for a whole cluster.
-        demand, milli_bytes = read_demand_leniently(value), True
-    needs = optional(value, "spec", read_needs, _NO_NEEDS)
+        demand, milli_bytes = read_requests_leniently(value), True
+    constraints = optional(value, "spec", read_node_constraints, _NO_CONSTRAINTS)
     priority = optional(value, "spec.priority", fields.integer, None)
     annotations, fault = optional(value, "metadata.annotations", read_annotations, ()), ""
     try:
-        workload = describe(demand, needs, priority or 0, annotations)
+        workload = describe(demand, constraints, priority or 0, annotations)
     except FieldError as error:
         located = FieldError(error.cause, "metadata", "annotations", *error.path)
         if not stored:
             raise located from None
         fault = str(located)
-        barred = replace(needs, unsupported=(*needs.unsupported, fault))
+        barred = replace(constraints, unsupported=(*constraints.unsupported, fault))
         workload = describe(demand, barred, priority or 0, ())
     labels: Labels = optional(value, "metadata.labels", _read_labels, {})
     overridden = f"{OURS}priority" in dict(annotations)
@@ -152,7 +156,9 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
         demand=demand,
         labels=labels,
         node=optional(value, "spec.nodeName", _name, ""),
-        ties=required(value, "spec", partial(read_ties, namespace, labels), "{containers: [...]}"),
+        pod_constraints=required(
+            value, "spec", partial(read_pod_constraints, namespace, labels), "{containers: [...]}"
+        ),
         claims=tuple(filter(None, optional(value, "spec.volumes", fields.list_of(_claim), ()))),
         annotations=annotations,
         fault=fault,

@@ -4,17 +4,24 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypedDict
 
-from corelot.formats.kubernetes.fields import one_of, optional, remembered, required
+from corelot.formats.kubernetes.fields import memoize, one_of, optional, required
 from corelot.formats.kubernetes.pods.node_constraints import REQUIRED
 from corelot.formats.kubernetes.pods.requests import is_sidecar
 from corelot.formats.kubernetes.selectors import read_selector
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node_constraints import Operator, Requirement
-from corelot.model.pod_constraints import ANY_ADDRESS, HostPort, Kin, Spread, Term, Ties
+from corelot.model.pod_constraints import (
+    ANY_ADDRESS,
+    HostPort,
+    PodAffinityTerm,
+    PodConstraints,
+    PodSelector,
+    TopologySpread,
+)
 from corelot.model.selectors import Labels, Selector
 
-_NO_TIES = Ties()
+_NO_POD_CONSTRAINTS = PodConstraints()
 _POLICY = one_of("Honor", "Ignore")
 _EXAMPLE_KEY = "kubernetes.io/hostname"
 
@@ -30,43 +37,43 @@ class _PortFields(TypedDict, total=False):
     initContainers: list[_ContainerFields]
 
 
-def read_ties(namespace: str, labels: Labels, spec: Value) -> Ties:
+def read_pod_constraints(namespace: str, labels: Labels, spec: Value) -> PodConstraints:
     ports, found = _read_ports(spec), fields.mapping(spec)
     if not (ports or found.get("affinity") or found.get("topologySpreadConstraints")):
-        return _NO_TIES
+        return _NO_POD_CONSTRAINTS
     terms = fields.list_of(partial(_read_term, namespace, labels))
     spreads = fields.list_of(partial(_read_spread, namespace, labels))
-    return Ties(
+    return PodConstraints(
         ports=ports,
-        attractions=optional(spec, f"affinity.podAffinity.{REQUIRED}", terms, ()),
-        aversions=optional(spec, f"affinity.podAntiAffinity.{REQUIRED}", terms, ()),
+        affinity=optional(spec, f"affinity.podAffinity.{REQUIRED}", terms, ()),
+        anti_affinity=optional(spec, f"affinity.podAntiAffinity.{REQUIRED}", terms, ()),
         spreads=tuple(filter(None, optional(spec, "topologySpreadConstraints", spreads, ()))),
     )
 
 
-def _read_term(namespace: str, labels: Labels, term: Value) -> Term:
+def _read_term(namespace: str, labels: Labels, term: Value) -> PodAffinityTerm:
     named = optional(term, "namespaces", fields.list_of(fields.word), ())
     chosen = optional(term, "namespaceSelector", read_selector, None)
     own = () if named or chosen is not None else (namespace,)
-    kin = Kin(_read_kin_selector(labels, term), named + own, chosen)
-    return Term(kin, required(term, "topologyKey", fields.word, _EXAMPLE_KEY))
+    pod_selector = PodSelector(_read_pod_selector(labels, term), named + own, chosen)
+    return PodAffinityTerm(pod_selector, required(term, "topologyKey", fields.word, _EXAMPLE_KEY))
 
 
-def _read_spread(namespace: str, labels: Labels, value: Value) -> Spread | None:
+def _read_spread(namespace: str, labels: Labels, value: Value) -> TopologySpread | None:
     known = one_of("DoNotSchedule", "ScheduleAnyway")
     if optional(value, "whenUnsatisfiable", known, None) == "ScheduleAnyway":
         return None
-    kin = Kin(_read_kin_selector(labels, value), (namespace,))
-    return Spread(
-        Term(kin, required(value, "topologyKey", fields.word, _EXAMPLE_KEY)),
+    pod_selector = PodSelector(_read_pod_selector(labels, value), (namespace,))
+    return TopologySpread(
+        PodAffinityTerm(pod_selector, required(value, "topologyKey", fields.word, _EXAMPLE_KEY)),
         max_skew=optional(value, "maxSkew", fields.count, 1),
         min_domains=optional(value, "minDomains", fields.count, 1),
-        heeds_affinity=optional(value, "nodeAffinityPolicy", _POLICY, "Honor") == "Honor",
-        heeds_taints=optional(value, "nodeTaintsPolicy", _POLICY, "Ignore") == "Honor",
+        honours_affinity=optional(value, "nodeAffinityPolicy", _POLICY, "Honor") == "Honor",
+        honours_taints=optional(value, "nodeTaintsPolicy", _POLICY, "Ignore") == "Honor",
     )
 
 
-def _read_kin_selector(labels: Labels, rule: Value) -> Selector | None:
+def _read_pod_selector(labels: Labels, rule: Value) -> Selector | None:
     """The server merges the label keys into a pod's selector, but not into a template's."""
     selector = optional(rule, "labelSelector", read_selector, None)
     if selector is None:
@@ -83,7 +90,7 @@ def _read_kin_selector(labels: Labels, rule: Value) -> Selector | None:
     )
 
 
-@remembered(_PortFields)
+@memoize(_PortFields)
 def _read_ports(spec: Value) -> tuple[HostPort, ...]:
     on_host_network = optional(spec, "hostNetwork", fields.boolean, False)
 

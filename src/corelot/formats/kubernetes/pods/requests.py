@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.fields import optional, remembered, required
+from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.resource_list import (
     CPU,
     Amounts,
@@ -21,7 +21,7 @@ from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY
 
 
-class Demand(Struct, frozen=True):
+class PodRequests(Struct, frozen=True):
     amounts: tuple[tuple[str, int], ...]
     guaranteed: bool
     pinned_millicores: int
@@ -91,14 +91,14 @@ _NO_RESOURCES = _Resources({}, {})
 _NO_STATUS = _Status({}, infeasible=False)
 
 
-@remembered(_PodFields)
-def read_demand(pod: Value) -> Demand:
+@memoize(_PodFields)
+def read_requests(pod: Value) -> PodRequests:
     """Read a pod or a template of one."""
     return _read_pod(read_amounts, pod)
 
 
-@remembered(_PodFields)
-def read_demand_leniently(pod: Value) -> Demand:
+@memoize(_PodFields)
+def read_requests_leniently(pod: Value) -> PodRequests:
     """Also take a size such as `512m` at its word."""
     return _read_pod(partial(read_amounts, lenient=True), pod)
 
@@ -107,12 +107,12 @@ def is_sidecar(init_container: Value) -> bool:
     return optional(init_container, "restartPolicy", fields.text, "") == "Always"
 
 
-def _read_pod(amounts: Reader[Amounts], pod: Value) -> Demand:
+def _read_pod(amounts: Reader[Amounts], pod: Value) -> PodRequests:
     status = optional(pod, "status", partial(_read_status, amounts), _NO_STATUS)
     return required(pod, "spec", partial(_read_spec, amounts, status), "{containers: [...]}")
 
 
-def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> Demand:
+def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> PodRequests:
     read_containers = fields.list_of(partial(_read_container, amounts, status))
     main = required(spec, "containers", read_containers, "[{name: app, image: nginx}]")
     init = optional(spec, "initContainers", read_containers, ())
@@ -128,7 +128,7 @@ def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> Demand
         sizes = [each.charge.get(CPU, 0) for each in lasting if guaranteed]
         pinned = sum(size for size in sizes if size % MILLI == 0)
     total = summed(total, optional(spec, "overhead", amounts, {}))
-    return Demand(tuple(sorted(total.items())), guaranteed, pinned)
+    return PodRequests(tuple(sorted(total.items())), guaranteed, pinned)
 
 
 def _peak(main: tuple[_Container, ...], init: tuple[_Container, ...]) -> Amounts:

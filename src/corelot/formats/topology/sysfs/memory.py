@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from corelot.formats.topology.normalise import parse_number
 from corelot.formats.topology.sysfs.files import HUGEPAGES, MEMINFO, NODES, SysfsFiles
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import InputError
 from corelot.model.quantity import KIB
 from corelot.model.topology import NumaNode
@@ -66,7 +66,7 @@ def _hugepages(files: SysfsFiles, folder: str, meminfo: Mapping[str, int]) -> di
     return {size: size * count for size, count in sorted(counts.items()) if size and count}
 
 
-def _distances(files: SysfsFiles, path: str, nodes: NodeSet) -> dict[int, int]:
+def _distances(files: SysfsFiles, path: str, nodes: NumaSet) -> dict[int, int]:
     row = files.parsed(path, lambda text: [parse_number(word) for word in text.split()]) or []
     # The row names no nodes. It has a column for each one that was online when it was read.
     columns = nodes if len(row) == len(nodes) else files.cpulist(f"{NODES}/possible") or EMPTY

@@ -6,13 +6,13 @@ import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
+from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity.process_tree import ProcessTrees
 from corelot.host.linux.affinity.thread_pins import pin_threads
-from corelot.host.linux.usage.free import MemoryRoom
+from corelot.host.linux.usage.free import FreeMemory
 from corelot.host.linux.usage.meters import tree_meter
-from corelot.model.cpuset import EMPTY, CpuSet, NodeSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import CorelotError, explain
 
 _LOST = (
@@ -30,13 +30,13 @@ _LOWEST_NICE = 19
 _AUTOGROUP_PAUSE, _AUTOGROUP_TRIES = 0.05, 200
 
 
-def permitted() -> tuple[CpuSet, NodeSet]:
+def permitted() -> tuple[CpuSet, NumaSet]:
     """Return what our cpuset allows, which an affinity that we inherited would understate."""
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, pseudofs.read_set("/sys/devices/system/cpu/possible"))
     cpus = CpuSet.of(os.sched_getaffinity(0))
     os.sched_setaffinity(0, own)
-    return cpus, NodeSet.parse(procfs.status_field(os.getpid(), "Mems_allowed_list") or "0")
+    return cpus, NumaSet.parse(procfs.status_field(os.getpid(), "Mems_allowed_list") or "0")
 
 
 def has_autogroups() -> bool:
@@ -48,16 +48,16 @@ class AffinityEnforcer:
     root = None
 
     def __init__(self, why: str) -> None:
-        self.shortcomings = [f"using CPU affinity, because {why}. Without cgroups, {_LOST}"]
+        self.warnings = [f"using CPU affinity, because {why}. Without cgroups, {_LOST}"]
         self._trees = ProcessTrees()
-        self._memory = MemoryRoom.of_this_process()
+        self._memory = FreeMemory.of_this_process()
         self._given: dict[str, CpuSet] = {}
         self._maybe_paused: set[str] = set()
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         return permitted()
 
-    def adopt(self, name: str, wanted: Confinement) -> None:
+    def adopt(self, name: str, wanted: ResourceSpec) -> None:
         self._trees.track(name, wanted.process, has_descendants=True)
         # The last agent may have died between storing a change and making it.
         if wanted.idle or wanted.paused:
@@ -66,7 +66,7 @@ class AffinityEnforcer:
             masks = {CpuSet.of(os.sched_getaffinity(t)) for t in procfs.threads(wanted.process.pid)}
             self._given[name] = CpuSet.union(masks)
 
-    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+    async def enter(self, name: str, wanted: ResourceSpec) -> list[str]:
         pid = wanted.process.pid
         if name != AGENT:
             self._trees.track(name, wanted.process, has_descendants=False)
@@ -87,8 +87,8 @@ class AffinityEnforcer:
             raise CorelotError(f"cannot pin process {pid}: {explain(error)}") from None
         return []
 
-    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
-        outcome = Outcome()
+    def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
+        outcome = EnforceResult()
         self._trees.refresh()
         outcome.routine = {name for name, each in wanted.items() if not _has_strayed(each)}
         for name, each in wanted.items():
@@ -119,7 +119,7 @@ class AffinityEnforcer:
         # Each round of checks refreshes the trees, so the meter need not.
         return tree_meter(lambda: self._trees.pids(name)) if name in self._given else None
 
-    def memory_room(self) -> tuple[int, int] | None:
+    def free_memory_and_total(self) -> tuple[int, int] | None:
         return self._memory.read()
 
     def kill(self, name: str) -> None:
@@ -136,7 +136,7 @@ class AffinityEnforcer:
     def close(self) -> None:
         """Affinity ends with the process, so there is nothing to undo."""
 
-    def _pause(self, name: str, outcome: Outcome) -> None:
+    def _pause(self, name: str, outcome: EnforceResult) -> None:
         self._maybe_paused.add(name)
         for member in self._trees.members(name):
             if member.state != "T":
@@ -149,7 +149,7 @@ class AffinityEnforcer:
         for member in self._trees.members(name):
             procfs.send_signal(member.pid, signal.SIGCONT)
 
-    def _pin(self, name: str, wanted: Confinement, cpus: CpuSet, outcome: Outcome) -> None:
+    def _pin(self, name: str, wanted: ResourceSpec, cpus: CpuSet, outcome: EnforceResult) -> None:
         given = self._given.get(name, EMPTY)
         for _ in range(_MOST_PASSES):
             changed = False
@@ -174,7 +174,7 @@ class AffinityEnforcer:
         self._given[name] = cpus
 
 
-def _has_strayed(wanted: Confinement) -> bool:
+def _has_strayed(wanted: ResourceSpec) -> bool:
     with suppress(ProcessLookupError):
         return not CpuSet.of(os.sched_getaffinity(wanted.process.pid)) <= wanted.cpus
     return False

@@ -22,15 +22,15 @@ def are_at_risk() -> bool:
     return not KERNEL_KEEPS_PINS and UNIFIED in find_hierarchies()
 
 
-def spared(meant: Callable[[], Iterable[int]] = tuple) -> AbstractContextManager[None]:
+def masks_preserved(meant: Callable[[], Iterable[int]] = tuple) -> AbstractContextManager[None]:
     """Switch the controller inside this. `meant` gives the processes that the change is for."""
     if not are_at_risk():
         return nullcontext()
-    return affinity_kept(lambda: procfs.pids() - {os.getpid(), *meant()})
+    return masks_preserved_for(lambda: procfs.pids() - {os.getpid(), *meant()})
 
 
 @contextmanager
-def affinity_kept(pids: Callable[[], Iterable[int]]) -> Iterator[None]:
+def masks_preserved_for(pids: Callable[[], Iterable[int]]) -> Iterator[None]:
     """Change cpusets inside this, and no thread of these processes gains a CPU."""
     before = {thread: mask for pid in pids() for thread, mask in procfs.thread_masks(pid)}
     try:

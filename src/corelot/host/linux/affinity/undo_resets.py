@@ -77,7 +77,7 @@ class AffinityResets:
         # Last, since systemd may be busy.
         for folder, threads in narrowed.items():
             if new := threads - self._seen.keys():
-                self._heed_unit(folder, new)
+                self._apply_unit_affinity(folder, new)
         return {thread for threads in narrowed.values() for thread in threads}
 
     def _passes_mask_on(self) -> bool:
@@ -105,7 +105,7 @@ class AffinityResets:
             narrowed |= done
         return narrowed
 
-    def _heed_unit(self, folder: str, threads: Iterable[int]) -> None:
+    def _apply_unit_affinity(self, folder: str, threads: Iterable[int]) -> None:
         """A service's `CPUAffinity=` can look like a reset, or be set just before it is undone."""
         if not folder.endswith(".service") or "/user@" in os.path.dirname(folder):
             return

@@ -15,7 +15,7 @@ from corelot.model.errors import InputError
 NO_CGROUPS = "none"
 
 
-class Source(StrEnum):
+class ParentKind(StrEnum):
     SETTING = "the cgroup_root setting"
     DELEGATED = "the cgroup delegated to corelot"
     SCOPE = "a transient systemd scope"
@@ -23,8 +23,8 @@ class Source(StrEnum):
 
 
 @dataclass(frozen=True)
-class Choice:
-    source: Source
+class ParentChoice:
+    source: ParentKind
     parents: Mapping[str, str]
     """The folder to create ours in, by hierarchy. For a scope, systemd has yet to make it."""
 
@@ -35,7 +35,7 @@ class NoCgroups:
     remedy: str
 
 
-def choose(setting: str | None, ours: Collection[int]) -> Choice | NoCgroups:
+def choose(setting: str | None, ours: Collection[int]) -> ParentChoice | NoCgroups:
     """Follow the order in docs/enforcement.md. `ours` are the processes that corelot may move."""
     if setting == NO_CGROUPS:
         return NoCgroups("cgroup_root is none", "remove that setting")
@@ -49,15 +49,15 @@ def choose(setting: str | None, ours: Collection[int]) -> Choice | NoCgroups:
     if UNIFIED in hierarchies:
         return _unified(hierarchies[UNIFIED], ours, root=root, under_systemd=under_systemd)
     if root and under_systemd and own:
-        return Choice(Source.SCOPE, {})
+        return ParentChoice(ParentKind.SCOPE, {})
     if "cpuset" in own:
-        return Choice(Source.BENEATH if root else Source.DELEGATED, own)
+        return ParentChoice(ParentKind.BENEATH if root else ParentKind.DELEGATED, own)
     return _no_access(hierarchies["cpuset"].own)
 
 
-def controllers_of(choice: Choice) -> list[str]:
+def controllers_of(choice: ParentChoice) -> list[str]:
     """Return the version 2 controllers that our cgroup would get."""
-    if choice.source is Source.SCOPE:
+    if choice.source is ParentKind.SCOPE:
         parent = scope_manager(find_hierarchies()[UNIFIED])
     elif not os.path.isdir(parent := choice.parents[UNIFIED]):
         return cgroup_controllers.handed_down(os.path.dirname(parent))
@@ -88,22 +88,22 @@ def occupants(cgroup: str) -> set[int]:
 
 def _unified(
     hierarchy: Hierarchy, ours: Collection[int], *, root: bool, under_systemd: bool
-) -> Choice | NoCgroups:
+) -> ParentChoice | NoCgroups:
     own = hierarchy.own
     usable = _has_cpusets(own) and _is_writable(own)
     alone = usable and occupants(own).issubset(ours)
     # systemd also marks cgroups that it delegated to other programs, which may have started us.
     if (alone and systemd.has_delegated(own)) or (usable and not root and not under_systemd):
-        return Choice(Source.DELEGATED, {UNIFIED: own})
+        return ParentChoice(ParentKind.DELEGATED, {UNIFIED: own})
     if under_systemd:
         if _has_cpusets(scope_manager(hierarchy)):
-            return Choice(Source.SCOPE, {})
+            return ParentChoice(ParentKind.SCOPE, {})
         return NoCgroups(
             "systemd does not delegate cpusets to this user",
             "run as root, or give user@.service a drop-in with Delegate=cpu cpuset memory",
         )
     if alone:
-        return Choice(Source.BENEATH, {UNIFIED: own})
+        return ParentChoice(ParentKind.BENEATH, {UNIFIED: own})
     if usable:
         return NoCgroups(
             f"other processes share {own}, so it cannot have cpusets beneath it",
@@ -114,7 +114,9 @@ def _unified(
     return _no_access(own)
 
 
-def _named(setting: str, hierarchies: Mapping[str, Hierarchy], ours: Collection[int]) -> Choice:
+def _named(
+    setting: str, hierarchies: Mapping[str, Hierarchy], ours: Collection[int]
+) -> ParentChoice:
     """Take a path within the hierarchies, or the folder of a cgroup in any one of them."""
     path = PurePosixPath("/", setting)
     mount = next((h.mount for h in hierarchies.values() if path.is_relative_to(h.mount)), "/")
@@ -127,7 +129,7 @@ def _named(setting: str, hierarchies: Mapping[str, Hierarchy], ours: Collection[
         problem = "holds processes, so it cannot have cpusets beneath it; name one without any"
     if problem:
         raise InputError(f"the cgroup {setting} {problem}")
-    return Choice(Source.SETTING, parents)
+    return ParentChoice(ParentKind.SETTING, parents)
 
 
 def _no_access(cgroup: str) -> NoCgroups:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
+from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.cgroup import (
@@ -18,9 +18,9 @@ from corelot.host.linux.cgroup.hierarchies import UNIFIED
 from corelot.host.linux.cgroup.leaf import Leaf
 from corelot.host.linux.cgroup.root import HOLDER, CgroupRoot
 from corelot.host.linux.systemd import scopes, shutdown_unit
-from corelot.host.linux.usage.free import MemoryRoom
+from corelot.host.linux.usage.free import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError, explain
 
 _NEEDED_FOR = {
@@ -55,32 +55,32 @@ class CgroupEnforcer:
         self._controllers = (
             cgroup_controllers.handed_down(root.cpuset) if root.unified else list(root.folders)
         )
-        self._memory = MemoryRoom(self._folder_of("memory"))
+        self._memory = FreeMemory(self._folder_of("memory"))
         self._create_idle()
         cgroup_upgrade.move_instances(self._root)
         if not root.unified and root.cpu:
             budget = real_time.Budget(root.cpu, root.made_parents)
             self._budget = budget if budget.exists else None
-        self.shortcomings = list(self._shortcomings())
+        self.warnings = list(self._warnings())
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         """Also bring the inner groups up to date, since every leaf has to fit inside them."""
         root = self._root
         self._update_groups()
         cpus, mems = (cgroup_files.effective(k, unified=root.unified) for k in ("cpus", "mems"))
         return pseudofs.read_set(f"{self.root}/{cpus}"), pseudofs.read_set(f"{self.root}/{mems}")
 
-    def adopt(self, name: str, wanted: Confinement) -> None:
+    def adopt(self, name: str, wanted: ResourceSpec) -> None:
         """It stays in the group in which it runs, which lost state may no longer tell."""
-        elsewhere = self._leaf(name, idle=not wanted.idle).members()
-        is_elsewhere = bool(elsewhere) and not self._leaf(name, idle=wanted.idle).members()
+        neighbour_cpus = self._leaf(name, idle=not wanted.idle).members()
+        is_elsewhere = bool(neighbour_cpus) and not self._leaf(name, idle=wanted.idle).members()
         self._track(name, wanted, idle=wanted.idle != is_elsewhere)
         if self._budget and "cpu" not in self._leaves[name].folders:
             with suppress(OSError):  # It may have begun in a cpu cgroup of its own.
                 cgroup_root.move_all(f"{self._root.cpu}/{name}", self._budget.source)
                 cgroup_root.remove_group(f"{self._root.cpu}/{name}")
 
-    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+    async def enter(self, name: str, wanted: ResourceSpec) -> list[str]:
         pid = wanted.process.pid
         self._track(name, wanted, idle=wanted.idle)
         try:
@@ -96,9 +96,9 @@ class CgroupEnforcer:
         except OSError as error:
             raise CorelotError(f"cannot confine it: {explain(error)}") from None
 
-    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
-        outcome = Outcome()
-        steps: tuple[Callable[[str, Confinement], bool], ...] = (self._shrink, self._grow)
+    def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
+        outcome = EnforceResult()
+        steps: tuple[Callable[[str, ResourceSpec], bool], ...] = (self._shrink, self._grow)
         for step in steps:
             for name, each in wanted.items():
                 with outcome.noting(name):
@@ -124,7 +124,7 @@ class CgroupEnforcer:
     def meter(self, name: str) -> Meter | None:
         return cgroup_meter(self._leaves[name].folders) if name in self._leaves else None
 
-    def memory_room(self) -> tuple[int, int] | None:
+    def free_memory_and_total(self) -> tuple[int, int] | None:
         return self._memory.read()
 
     def kill(self, name: str) -> None:
@@ -141,12 +141,12 @@ class CgroupEnforcer:
 
     def close(self) -> None:
         """Raise `OSError` unless every cgroup is gone."""
-        with preserve_masks.spared():
+        with preserve_masks.masks_preserved():
             cgroup_root.remove(self._root, self._origins)
             shutdown_unit.remove(self._root.name)
             scopes.await_end(self._root)
 
-    def _shortcomings(self) -> Iterator[str]:
+    def _warnings(self) -> Iterator[str]:
         budgeted = self._root.unified and real_time.is_budgeted()
         for controller, loss in _NEEDED_FOR.items():
             if controller == "cpu" and budgeted and controller not in self._controllers:
@@ -179,7 +179,7 @@ class CgroupEnforcer:
         groups = self._root.idle_folders if idle else self._root.folders
         return Leaf(groups, name, self._controllers, cpu_group)
 
-    def _track(self, name: str, wanted: Confinement, *, idle: bool) -> None:
+    def _track(self, name: str, wanted: ResourceSpec, *, idle: bool) -> None:
         # Dedicated work needs no weight or quota, so it can stay where all real time is its own.
         cpu_group = None
         if self._budget and wanted.exclusive and not idle:
@@ -231,13 +231,13 @@ class CgroupEnforcer:
             with suppress(OSError):
                 pseudofs.write(f"/proc/{pid}/autogroup", _LOWEST_NICE)
 
-    def _shrink(self, name: str, wanted: Confinement) -> bool:
+    def _shrink(self, name: str, wanted: ResourceSpec) -> bool:
         if self._leaves[name].exists():
             return self._leaves[name].shrink(wanted)
         self._create(name)
         return True
 
-    def _grow(self, name: str, wanted: Confinement) -> bool:
+    def _grow(self, name: str, wanted: ResourceSpec) -> bool:
         leaf = self._leaves[name]
         changed = leaf.grow(wanted)
         if name == AGENT:

@@ -19,7 +19,7 @@ _BUFFER = 65536
 
 
 @dataclass
-class Changes:
+class CgroupChanges:
     """What has happened since the last look. Cgroups are named by their folders."""
 
     entered: set[str] = field(default_factory=set)
@@ -49,8 +49,8 @@ class CgroupEvents:
     def descriptors(self) -> list[int]:
         return [self._inotify, *([self._uevents.fileno()] if self._uevents else [])]
 
-    def read(self) -> Changes:
-        changes = Changes()
+    def read(self) -> CgroupChanges:
+        changes = CgroupChanges()
         for watch, kind, name in self._events():
             if kind & _OVERFLOW:
                 self._reset(CGROUPS, changes)
@@ -65,7 +65,7 @@ class CgroupEvents:
         if self._uevents:
             self._uevents.close()
 
-    def _note(self, folder: str, kind: int, name: str, changes: Changes) -> None:
+    def _note(self, folder: str, kind: int, name: str, changes: CgroupChanges) -> None:
         if kind & _IS_FOLDER and kind & _CREATE:
             changes.reshaped.add(folder)
             self._reset(f"{folder}/{name}", changes)
@@ -81,7 +81,7 @@ class CgroupEvents:
         elif name == "cpuset.cpus":
             changes.reshaped.add(os.path.dirname(folder))
 
-    def _reset(self, top: str, changes: Changes) -> None:
+    def _reset(self, top: str, changes: CgroupChanges) -> None:
         folders = self._watch(top)
         changes.reset.update(folders)
         changes.reshaped.update(folders)

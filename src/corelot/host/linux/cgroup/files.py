@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux import pseudofs
 from corelot.model.quantity import MILLI
 
@@ -30,7 +30,7 @@ def weight(millicores: int, *, unified: bool) -> Setting:
     return Setting("cpu", "cpu.shares", str(min(max(millicores * 1024 // MILLI, 2), 262_144)))
 
 
-def share_of(wanted: Confinement, *, unified: bool) -> Setting:
+def share_of(wanted: ResourceSpec, *, unified: bool) -> Setting:
     return weight(max(wanted.millicores, _LEAST_WEIGHED_MILLICORES), unified=unified)
 
 
@@ -41,7 +41,7 @@ def idle(group: str, *, unified: bool) -> Setting:
     return weight(0, unified=unified)
 
 
-def share_and_quota(wanted: Confinement, *, unified: bool) -> list[Setting]:
+def share_and_quota(wanted: ResourceSpec, *, unified: bool) -> list[Setting]:
     cpu = wanted.limits.millicores
     quota = cpu and max(cpu * _PERIOD_US // MILLI, _LEAST_QUOTA_US)
     share = share_of(wanted, unified=unified)

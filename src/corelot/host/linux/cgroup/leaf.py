@@ -6,7 +6,7 @@ import signal
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import Confinement, ProcessId
+from corelot.host.enforcer import ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity.thread_pins import pin_threads, pins_kept
 from corelot.host.linux.cgroup import files as cgroup_files, root as cgroup_root
@@ -73,7 +73,7 @@ class Leaf:
         counters = dict(line.split() for line in words.splitlines())
         return int(counters.get("oom_kill", 0))
 
-    def shrink(self, wanted: Confinement) -> bool:
+    def shrink(self, wanted: ResourceSpec) -> bool:
         path = f"{self._of['cpuset']}/cpuset.cpus"
         if wanted.paused:
             return self._pause(True)
@@ -86,8 +86,8 @@ class Leaf:
             pseudofs.write(path, kept)
         return True
 
-    def grow(self, wanted: Confinement) -> bool:
-        changed = bool(wanted.nodes) and self.set_cpuset("mems", wanted.nodes)
+    def grow(self, wanted: ResourceSpec) -> bool:
+        changed = bool(wanted.numa_nodes) and self.set_cpuset("mems", wanted.numa_nodes)
         if wanted.cpus:
             changed |= self.set_cpuset("cpus", wanted.cpus)
             changed |= self._gather(wanted.process)

@@ -190,7 +190,7 @@ def remove(root: CgroupRoot, origins: Mapping[str, str]) -> None:
         _take_back_controllers(root)
     for hierarchy, folder in root.folders.items():
         _vacate(root, folder, origins.get(hierarchy))
-        remove_group(folder, patience=_EXIT_SECONDS)
+        remove_group(folder, timeout=_EXIT_SECONDS)
     for parent in root.made_parents:
         if os.path.isdir(parent) and os.stat(parent).st_nlink <= 2:  # Or another agent moved in.
             real_time.give_back(parent)
@@ -207,12 +207,12 @@ def remove_former(root: CgroupRoot) -> None:
 def remove_idle(folder: str) -> None:
     for pid in cgroup_files.members([f"{folder}/{HOLDER}"]):
         procfs.send_signal(pid, signal.SIGKILL)
-    remove_group(folder, patience=_EXIT_SECONDS)
+    remove_group(folder, timeout=_EXIT_SECONDS)
 
 
-def remove_group(folder: str, patience: float = 0) -> None:
-    """`patience` is for processes that have been killed, and have yet to exit."""
-    deadline = time.monotonic() + patience
+def remove_group(folder: str, timeout: float = 0) -> None:
+    """`timeout` is for processes that have been killed, and have yet to exit."""
+    deadline = time.monotonic() + timeout
     for group, _, _ in os.walk(folder, topdown=False):
         real_time.give_back(group)
         while True:

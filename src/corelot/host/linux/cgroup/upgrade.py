@@ -33,4 +33,4 @@ def _move_leaves(source: str, destination: str) -> None:
             if value := pseudofs.read_or_empty(f"{old}/{file}"):
                 pseudofs.write(f"{new}/{file}", value.replace("FREEZING", "FROZEN"))
         cgroup_root.move_all(old, new)
-        cgroup_root.remove_group(old, patience=1)
+        cgroup_root.remove_group(old, timeout=1)

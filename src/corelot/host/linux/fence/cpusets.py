@@ -12,14 +12,14 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from corelot.allocate.fence.cpuset_plan import Fence, plan_cpusets
-from corelot.allocate.fence.mask_plan import Origin, Record
+from corelot.allocate.fence.mask_plan import OriginalMask, OriginalMasks
 from corelot.host.linux import cpu_lists, pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.systemd.bus import Manager
 from corelot.host.linux.units.properties import CPUS
-from corelot.host.linux.units.registry import Units
+from corelot.host.linux.units.registry import UnitRegistry
 from corelot.host.linux.units.unit import Unit
 from corelot.model.cpuset import EMPTY, CpuSet
 
@@ -27,7 +27,7 @@ _OWNER = "isolate_host"
 _STANDARD_SLICES = "/system.slice", "/user.slice", "/machine.slice"
 
 
-class Change(NamedTuple):
+class CpusetChange(NamedTuple):
     """Cgroups are named by their paths, as in `/system.slice`."""
 
     own: dict[str, CpuSet]
@@ -54,7 +54,7 @@ class Change(NamedTuple):
 class HostCpusets:
     """Compares with what the cgroups hold, so a second run writes nothing."""
 
-    def __init__(self, units: Units, manager: Manager, own_prefix: str) -> None:
+    def __init__(self, units: UnitRegistry, manager: Manager, own_prefix: str) -> None:
         self._units, self._manager, self._own_prefix = units, manager, own_prefix
         self._held: dict[str, CpuSet] | None = None
         """What systemd was last told; None until this agent has told it anything."""
@@ -64,7 +64,7 @@ class HostCpusets:
         unit = Unit(self._manager, name)
         return unit.cgroup.removeprefix(CGROUPS) or "/".join(["", *unit.slices[::-1], unit.name])
 
-    def plan(self, record: Record, fence: Fence) -> Change:
+    def plan(self, record: OriginalMasks, fence: Fence) -> CpusetChange:
         is_on = fence.avoid and fence.managed is not None
         paths = {*record.exceptions, *(self._candidates(fence) if is_on else ())}
         actual = {path: cpus for path in paths if (cpus := _read(path)) is not None}
@@ -76,19 +76,21 @@ class HostCpusets:
         online = cpu_lists.online()
         everything = cpu_lists.possible() - (online - cpu_lists.of_cgroup(CGROUPS))
         wanted = plan_cpusets(own, fence, everything=everything, online=online) if is_on else {}
-        return Change(own, actual, wanted, everything, fence.avoid if wanted else EMPTY)
+        return CpusetChange(own, actual, wanted, everything, fence.avoid if wanted else EMPTY)
 
-    def apply(self, change: Change, record: Record, keep: Callable[[Record], None]) -> None:
+    def apply(
+        self, change: CpusetChange, record: OriginalMasks, keep: Callable[[OriginalMasks], None]
+    ) -> None:
         """`keep` stores the way back. If it raises, nothing is written."""
         own, wanted, writes = change.own, change.wanted, change.writes
         held = {path: cpus for path, cpus in wanted.items() if _is_held(path)}
         was_held = {p: each.masks[-1] for p, each in record.exceptions.items() if _is_held(p)}
-        final = {path: Origin(own[path], (cpus,)) for path, cpus in wanted.items()}
+        final = {path: OriginalMask(own[path], (cpus,)) for path, cpus in wanted.items()}
         # What is being released stays stored until both the kernel and systemd have been told.
         during = record.exceptions | final
         for path in writes.keys() & final.keys() & record.exceptions.keys():
-            during[path] = Origin(own[path], (change.actual[path], wanted[path]))
-        keep(Record(exceptions=during))
+            during[path] = OriginalMask(own[path], (change.actual[path], wanted[path]))
+        keep(OriginalMasks(exceptions=during))
         if self._held is None and was_held.keys() - held.keys():
             self._hold(was_held)  # Only what this agent holds can it release.
         self._write(writes, change.everything)
@@ -98,9 +100,9 @@ class HostCpusets:
             for path in was_held.keys() - held.keys():
                 self._remove_if_inactive(path)
             self._held = held
-        keep(Record(exceptions=final))
+        keep(OriginalMasks(exceptions=final))
 
-    def own_cpus(self, record: Record, folder: str) -> CpuSet:
+    def own_cpus(self, record: OriginalMasks, folder: str) -> CpuSet:
         """Return the CPUs to which others than the fence confine a cgroup, or none if to all."""
         path, online, found = folder.removeprefix(CGROUPS), cpu_lists.online(), EMPTY
         while path.startswith("/") and folder.startswith(CGROUPS):
@@ -125,7 +127,7 @@ class HostCpusets:
         # A child is narrowed before its parent is widened, and restored after that is narrowed.
         order = sorted(filter(writes.get, writes), reverse=True)
         order += sorted(writes.keys() - order)
-        with preserve_masks.affinity_kept(lambda: cgroup_files.members(folders)):
+        with preserve_masks.masks_preserved_for(lambda: cgroup_files.members(folders)):
             for path in order:
                 file = f"{CGROUPS}{path}/cpuset.cpus"
                 try:
@@ -139,7 +141,7 @@ class HostCpusets:
 
     def _hold(self, held: dict[str, CpuSet]) -> None:
         # Any change to a slice can make systemd turn off a controller that it no longer needs.
-        with preserve_masks.spared():
+        with preserve_masks.masks_preserved():
             self._units.hold(_OWNER, {path[1:]: {CPUS: cpus.mask} for path, cpus in held.items()})
 
     def _remove_if_inactive(self, path: str) -> None:
@@ -176,6 +178,6 @@ def _read(path: str) -> CpuSet | None:
         raise
 
 
-def _own(record: Record, path: str, cpus: CpuSet) -> CpuSet:
+def _own(record: OriginalMasks, path: str, cpus: CpuSet) -> CpuSet:
     known = record.exceptions.get(path)
     return known.original if known and cpus in known.masks else cpus

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from typing import Protocol
 
-from corelot.allocate.fence.mask_plan import Move
+from corelot.allocate.fence.mask_plan import MaskChange
 from corelot.host.linux import cpu_lists, procfs, pseudofs
 from corelot.model.cpuset import CpuSet
 
@@ -15,12 +15,12 @@ _BOUND_BY_THE_KERNEL = 0x04000000  # PF_NO_SETAFFINITY
 _WORD = 8  # Hexadecimal digits between the commas of a mask.
 
 
-class Strays(Protocol):
+class ForeignTasks(Protocol):
     """All of one kind, by a key that lasts as long as each does."""
 
     def masks(self, ours: Collection[int]) -> dict[str, CpuSet]: ...
 
-    def move(self, key: str, move: Move) -> bool:
+    def move(self, key: str, move: MaskChange) -> bool:
         """Tell whether the kernel allows it. Raise `OSError` for any other obstacle."""
 
     def within(self, key: str, cpus: CpuSet) -> CpuSet:
@@ -49,7 +49,7 @@ class Threads:
         self._whole = {each: last.get(each) or read(each[0]) or each[1] for each in found}
         return {str(thread): mask for (thread, _), mask in self._whole.items()}
 
-    def move(self, key: str, move: Move) -> bool:
+    def move(self, key: str, move: MaskChange) -> bool:
         thread = int(key)
         if self._whole:
             self._whole.pop((thread, move.cpus & cpu_lists.online()), None)
@@ -86,7 +86,7 @@ class Interrupts:
         }
         return {path: CpuSet(int(text, 16)) for path, text in read.items() if text.strip("0")}
 
-    def move(self, key: str, move: Move) -> bool:
+    def move(self, key: str, move: MaskChange) -> bool:
         digits = f"{move.cpus.mask:x}"
         digits = digits.zfill(-(-len(digits) // _WORD) * _WORD)
         words = (digits[start : start + _WORD] for start in range(0, len(digits), _WORD))

@@ -7,21 +7,21 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from corelot.allocate.fence.cpuset_plan import Fence
-from corelot.allocate.fence.mask_plan import Move, Record, plan_clearing
-from corelot.host.conflicts import Quarrels, complaint
+from corelot.allocate.fence.mask_plan import MaskChange, OriginalMasks, plan_masks
+from corelot.host.conflicts import ConflictBackoff, conflict_message
 from corelot.host.linux import cpu_lists, procfs, pseudofs, rivals
 from corelot.host.linux.affinity.thread_pins import KERNEL_KEEPS_PINS
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.fence import irqbalance
 from corelot.host.linux.fence.cpusets import HostCpusets
-from corelot.host.linux.fence.foreign_tasks import Interrupts, Strays, Threads
+from corelot.host.linux.fence.foreign_tasks import ForeignTasks, Interrupts, Threads
 from corelot.host.linux.systemd import manager as systemd
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.node import AgentSettings
 
-Records = dict[str, Record]
+Records = dict[str, OriginalMasks]
 """By kind. The agent stores these."""
 
 THREADS, INTERRUPTS, CPUSETS, IRQBALANCE = "threads", "interrupts", "cpusets", "irqbalance"
@@ -32,29 +32,29 @@ _MASKS_TAKE_OFFLINE_CPUS = procfs.kernel_release() >= (6, 3)
 Ours = Callable[[], Collection[int]]
 
 
-class Off(NamedTuple):
+class FenceOff(NamedTuple):
     """Why the host is not fenced."""
 
     cause: str
     remedy: str
 
 
-def why_off(settings: AgentSettings) -> Off | None:
+def why_off(settings: AgentSettings) -> FenceOff | None:
     opt_in = "set isolate_host: true to move the other processes here"
     if settings.observe:
-        return Off("the agent only observes", "remove observe")
+        return FenceOff("the agent only observes", "remove observe")
     if settings.isolate_host is False:
-        return Off("isolate_host is false", "remove that setting")
+        return FenceOff("isolate_host is false", "remove that setting")
     if os.geteuid() != 0:
-        return Off("only root can move other processes", "run as root")
+        return FenceOff("only root can move other processes", "run as root")
     if settings.isolate_host:
         return None
     if not systemd.is_running():
-        return Off("isolate_host is off without systemd", opt_in)
+        return FenceOff("isolate_host is off without systemd", opt_in)
     if in_container():
-        return Off("isolate_host is off in a container", opt_in)
+        return FenceOff("isolate_host is off in a container", opt_in)
     if os.environ.get(DEFAULT_VARIABLE) == "false":
-        return Off(f"{DEFAULT_VARIABLE} is false", "unset it")
+        return FenceOff(f"{DEFAULT_VARIABLE} is false", "unset it")
     return None
 
 
@@ -67,22 +67,24 @@ def can_use_cpusets() -> bool:
     return os.geteuid() == 0 and systemd.is_running() and UNIFIED in find_hierarchies()
 
 
-class Isolation:
+class HostFence:
     """Moves threads and interrupts, narrows cpusets and tells irqbalance, in a safe order."""
 
     def __init__(
         self,
         records: Records,
         remember: Callable[[Records], None],
-        strays: Mapping[str, Strays] | None = None,
-        ban: Callable[[CpuSet, Record, Callable[[Record], None]], None] = irqbalance.ban,
+        foreign_tasks: Mapping[str, ForeignTasks] | None = None,
+        ban: Callable[
+            [CpuSet, OriginalMasks, Callable[[OriginalMasks], None]], None
+        ] = irqbalance.ban,
     ) -> None:
         """`remember` stores the records. If it raises, nothing is moved."""
         self.records, self._remember, self._ban = records, remember, ban
-        self._strays = strays or {THREADS: Threads(), INTERRUPTS: Interrupts()}
+        self._foreign_tasks = foreign_tasks or {THREADS: Threads(), INTERRUPTS: Interrupts()}
         self.cpusets: HostCpusets | None = None
         self.fence = Fence()
-        self._quarrels = Quarrels()
+        self._conflicts = ConflictBackoff()
         self._seen: set[str] = set()
         self._written: dict[str, CpuSet] = {}
         self.moved: dict[int, CpuSet] = {}
@@ -96,7 +98,7 @@ class Isolation:
     def sweep(self, fence: Fence, ours: Ours) -> None:
         """`ours` gives the pids to leave alone. With nothing to avoid, all is put back."""
         if fence.avoid != self.fence.avoid:
-            self._quarrels, self._immovable = Quarrels(), set()
+            self._conflicts, self._immovable = ConflictBackoff(), set()
         settled = self._seen if fence == self.fence else set()
         self.fence, self._obstacles, self.moved, self.awaited = fence, {}, {}, EMPTY
         if not fence.avoid and not self.records:
@@ -104,7 +106,7 @@ class Isolation:
         self._attempt(CPUSETS, partial(self._change_cpusets, ours))
         self._attempt(IRQBALANCE, self._tell_irqbalance)
         seen: set[str] = set()
-        for kind in self._strays:
+        for kind in self._foreign_tasks:
             seen.update(self._clear(kind, fence.avoid, ours, settled=settled))
         if KERNEL_KEEPS_PINS and CPUSETS in self.records:
             self._unpin_confined()
@@ -116,7 +118,7 @@ class Isolation:
         if _MASKS_TAKE_OFFLINE_CPUS and cpu_lists.offline() and _may_return():
             self._written = {}
             self._clear(THREADS, EMPTY, set, is_last=True)
-            self._keep(THREADS, Record())
+            self._keep(THREADS, OriginalMasks())
 
     def fence_new_cgroups(self) -> None:
         self._attempt(CPUSETS, self._change_cpusets)
@@ -172,15 +174,19 @@ class Isolation:
         is_last: bool = False,
     ) -> Collection[str]:
         """Return all the strays of this kind. Moving one that was `settled` counts as a repair."""
-        strays, tried, offline = self._strays[kind], set(self._immovable), cpu_lists.offline()
-        refuge = self.fence.refuge - avoid
+        foreign_tasks, tried, offline = (
+            self._foreign_tasks[kind],
+            set(self._immovable),
+            cpu_lists.offline(),
+        )
+        housekeeping = self.fence.housekeeping - avoid
         for _ in range(_MOST_PASSES):
-            actual = strays.masks(ours())
-            record, moves = plan_clearing(
+            actual = foreign_tasks.masks(ours())
+            record, moves = plan_masks(
                 self._record(kind),
                 actual,
                 avoid=avoid,
-                refuge=lambda key: strays.within(key, refuge) or refuge,
+                housekeeping=lambda key: foreign_tasks.within(key, housekeeping) or housekeeping,
                 offline=offline,
                 resets=resets,
                 presumed=self._presumer(kind, offline if avoid or is_last else EMPTY),
@@ -195,11 +201,11 @@ class Isolation:
             if is_waiting and not avoid and not _MASKS_TAKE_OFFLINE_CPUS:
                 self.awaited = offline
             failed = moves.keys() & self._obstacles.keys()
-            self._keep(kind, record if avoid or due or is_waiting or failed else Record())
+            self._keep(kind, record if avoid or due or is_waiting or failed else OriginalMasks())
             if not due:
                 break
             for key in due:
-                self._move(strays, key, moves[key], actual[key], is_repair=key in settled)
+                self._move(foreign_tasks, key, moves[key], actual[key], is_repair=key in settled)
             tried |= due
         return actual
 
@@ -232,28 +238,39 @@ class Isolation:
 
         return presumed
 
-    def _move(self, strays: Strays, key: str, move: Move, mask: CpuSet, *, is_repair: bool) -> None:
-        if key in self._quarrels.yielded():
-            what = f"the CPUs of {strays.describe(key)}"
-            self._obstacles[key] = mask, complaint(what, rivals.running())
+    def _move(
+        self,
+        foreign_tasks: ForeignTasks,
+        key: str,
+        move: MaskChange,
+        mask: CpuSet,
+        *,
+        is_repair: bool,
+    ) -> None:
+        if key in self._conflicts.yielded():
+            what = f"the CPUs of {foreign_tasks.describe(key)}"
+            self._obstacles[key] = mask, conflict_message(what, rivals.conflicting_daemons())
             return
         try:
-            if not strays.move(key, move):
+            if not foreign_tasks.move(key, move):
                 self._immovable.add(key)
                 return
         except OSError as error:
-            self._obstacles[key] = mask, f"cannot move {strays.describe(key)}: {error.strerror}"
+            self._obstacles[key] = (
+                mask,
+                f"cannot move {foreign_tasks.describe(key)}: {error.strerror}",
+            )
             return
         self._written[key] = move.cpus
         if key.isdigit():
             self.moved[int(key)] = move.cpus
         if is_repair and mask & self.fence.avoid:
-            self._quarrels.repaired(key)
+            self._conflicts.repaired(key)
 
-    def _record(self, kind: str) -> Record:
-        return self.records.get(kind, Record())
+    def _record(self, kind: str) -> OriginalMasks:
+        return self.records.get(kind, OriginalMasks())
 
-    def _keep(self, kind: str, record: Record) -> None:
+    def _keep(self, kind: str, record: OriginalMasks) -> None:
         records = {name: each for name, each in {**self.records, kind: record}.items() if each}
         if records != self.records:
             self._remember(records)

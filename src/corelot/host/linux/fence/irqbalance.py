@@ -10,13 +10,13 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from corelot.allocate.fence.mask_plan import Origin, Record
+from corelot.allocate.fence.mask_plan import OriginalMask, OriginalMasks
 from corelot.host.linux import cpu_lists, procfs, pseudofs
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, InputError
 
 _FOLDER = "/run/irqbalance"
-_PATIENCE_SECONDS = 1
+_TIMEOUT_SECONDS = 1
 _LONGEST_MESSAGE = 500
 
 
@@ -30,7 +30,7 @@ def sockets() -> dict[int, str]:
     return found
 
 
-def ban(avoid: CpuSet, record: Record, keep: Callable[[Record], None]) -> None:
+def ban(avoid: CpuSet, record: OriginalMasks, keep: Callable[[OriginalMasks], None]) -> None:
     """With nothing to avoid, the operator's ban returns. `keep` stores the way back."""
     running = {
         f"{pid}/{stat.started}": (pid, path)
@@ -43,14 +43,14 @@ def ban(avoid: CpuSet, record: Record, keep: Callable[[Record], None]) -> None:
         if known.masks == (avoid,) if known else not avoid:
             continue
         own = known.original if known else _own_ban(pid, path)
-        keep(Record(exceptions=bans | {key: Origin(own, ())}))
+        keep(OriginalMasks(exceptions=bans | {key: OriginalMask(own, ())}))
         if avoid:
             _send(path, f"settings cpus {own | avoid | _signature()}")
-            bans[key] = Origin(own, (avoid,))
+            bans[key] = OriginalMask(own, (avoid,))
         else:
             _send(path, f"settings cpus {own if own and own != _configured(pid) else 'NULL'}")
             del bans[key]
-    keep(Record(exceptions=bans))
+    keep(OriginalMasks(exceptions=bans))
 
 
 def _signature() -> CpuSet:
@@ -86,7 +86,7 @@ def _send(path: str, message: str) -> str:
     sender = struct.pack("iII", os.getpid(), os.geteuid(), os.getegid())
     try:
         with socket.socket(socket.AF_UNIX) as channel:
-            channel.settimeout(_PATIENCE_SECONDS)
+            channel.settimeout(_TIMEOUT_SECONDS)
             channel.connect(path)
             channel.sendmsg(
                 [message.encode()], [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, sender)]

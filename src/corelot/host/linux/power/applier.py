@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from corelot.allocate.power.plan import NO_PLAN, PowerPlan
-from corelot.host.conflicts import Quarrels, complaint
+from corelot.host.conflicts import ConflictBackoff, conflict_message
 from corelot.host.linux import rivals
-from corelot.host.linux.power.files import EPP, PowerFiles, Settings, Wish, target_of
+from corelot.host.linux.power.files import EPP, DesiredSettings, PowerFiles, Settings, target_of
 from corelot.model.clocks import PREFERENCES
 
 Originals = dict[str, Settings]
@@ -36,10 +36,10 @@ class PowerApplier:
         """`remember` stores the originals. If it raises, nothing is written."""
         self.files, self.originals, self._remember = files, originals, remember
         self.writes = 0
-        self._wishes: dict[str, Wish] = {}
+        self._wishes: dict[str, DesiredSettings] = {}
         self._attempts: dict[str, dict[str, _Attempt]] = {}
         self._turns: deque[str] = deque()
-        self._quarrels = Quarrels()
+        self._conflicts = ConflictBackoff()
         self._suspects: list[str] = []
 
     def apply(self, plan: PowerPlan) -> None:
@@ -58,11 +58,11 @@ class PowerApplier:
         if not self._turns:
             self._turns.extend(dict.fromkeys([*self._wishes, *self.originals]))
         turn = [self._turns.popleft() for _ in range(min(_CHECKS_PER_ROUND, len(self._turns)))]
-        writes, yielded = self.writes, self._quarrels.yielded()
+        writes, yielded = self.writes, self._conflicts.yielded()
         for folder in self._converge([f for f in turn if f not in yielded], afresh=False):
-            self._quarrels.repaired(folder)
-        if not self._quarrels.yielded() <= yielded:
-            self._suspects = rivals.running()
+            self._conflicts.repaired(folder)
+        if not self._conflicts.yielded() <= yielded:
+            self._suspects = rivals.conflicting_daemons()
         return self.writes - writes
 
     def restore(self) -> list[str]:
@@ -75,9 +75,9 @@ class PowerApplier:
         found = self._report(
             lambda _, tried: tried.error and f"cannot be {tried.value}: {tried.error}"
         )
-        if yielded := sorted(self._quarrels.yielded() & self._wishes.keys()):
+        if yielded := sorted(self._conflicts.yielded() & self._wishes.keys()):
             more = f" and {len(yielded) - 1} more" * (len(yielded) > 1)
-            found.append(complaint(yielded[0] + more, self._suspects))
+            found.append(conflict_message(yielded[0] + more, self._suspects))
         return found
 
     def clamps(self) -> list[str]:

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from corelot.host.checks import Finding
+from corelot.host.checks import CheckResult
 from corelot.host.linux.machine import with_our_rights
 from corelot.host.linux.power.energy import EnergyMeter
 from corelot.model.clocks import format_range
 from corelot.model.topology import Topology
 
 
-def diagnose_power(topology: Topology) -> Iterator[Finding]:
+def diagnose_power(topology: Topology) -> Iterator[CheckResult]:
     controls = with_our_rights(topology).controls
     if not controls.khz:
         remedy = "let the firmware or hypervisor hand them to Linux, or mark profiles optional"
-        yield Finding(
+        yield CheckResult(
             "clock speeds", False, "no cpufreq, so power profiles cannot set them", remedy
         )
     else:
@@ -23,13 +23,13 @@ def diagnose_power(topology: Topology) -> Iterator[Finding]:
         found += "; with energy preferences" * bool(first.preferences)
         found += "; some CPUs share a policy" * bool(controls.shared_policies)
         remedy = "" if controls.writable else "run as root, with /sys writable"
-        yield Finding("clock speeds", controls.writable, found, remedy)
+        yield CheckResult("clock speeds", controls.writable, found, remedy)
     if controls.idle_states:
         states = ", ".join(f"{name} ({latency}us)" for name, latency in controls.idle_states)
-        yield Finding("idle states", controls.writable, states)
+        yield CheckResult("idle states", controls.writable, states)
     if ranges := {format_range(*die.khz) for die in controls.dies or () if die.khz}:
-        yield Finding("uncore speeds", controls.writable, ", ".join(sorted(ranges)))
+        yield CheckResult("uncore speeds", controls.writable, ", ".join(sorted(ranges)))
     meter = EnergyMeter()
     meter.sample()
     if meter.zones:
-        yield Finding("energy", True, ", ".join(zone.name for zone in meter.zones.values()))
+        yield CheckResult("energy", True, ", ".join(zone.name for zone in meter.zones.values()))

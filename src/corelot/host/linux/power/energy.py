@@ -10,7 +10,7 @@ POWERCAP = "/sys/class/powercap"
 
 
 @dataclass
-class Zone:
+class RaplZone:
     name: str
     """Such as `package-0`, `core` or `dram`."""
     reading: int
@@ -23,7 +23,7 @@ class EnergyMeter:
 
     def __init__(self, root: str = POWERCAP) -> None:
         self._root = root
-        self.zones: dict[str, Zone] = {}
+        self.zones: dict[str, RaplZone] = {}
         """By id, such as `0` for a package and `0:1` for a part of it."""
 
     def sample(self) -> None:
@@ -32,7 +32,7 @@ class EnergyMeter:
                 continue
             key = os.path.basename(folder).partition(":")[2]
             if (zone := self.zones.get(key)) is None:
-                self.zones[key] = Zone(pseudofs.read_or_empty(f"{folder}/name"), reading)
+                self.zones[key] = RaplZone(pseudofs.read_or_empty(f"{folder}/name"), reading)
                 continue
             used = reading - zone.reading
             if used < 0:  # Zones differ in range. Without this one's, the sample is dropped.

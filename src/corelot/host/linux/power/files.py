@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from corelot.allocate.power.plan import PowerPlan
-from corelot.allocate.power.resolve_profile import Clock
+from corelot.allocate.power.resolve_profile import PolicySettings
 from corelot.host.linux import pseudofs
 from corelot.model.clocks import PERFORMANCE, Die, Scaling
 from corelot.model.cpuset import CpuSet
-from corelot.model.power import Idle
+from corelot.model.power import IdleStates
 
 CPUS = "/sys/devices/system/cpu"
 GOVERNOR, EPP = "scaling_governor", "energy_performance_preference"
@@ -23,7 +23,7 @@ Settings = dict[str, str]
 _STATE = re.compile(r"state[0-9]+")
 
 
-class Wish(NamedTuple):
+class DesiredSettings(NamedTuple):
     subject: str
     """Whose it is, for messages."""
     files: tuple[str, ...]
@@ -46,8 +46,8 @@ class PowerFiles:
         self._policies: dict[int, str] = {}
         self._states: dict[int, list[IdleState]] = {}
 
-    def wishes(self, plan: PowerPlan) -> dict[str, Wish]:
-        found: dict[str, Wish] = {}
+    def wishes(self, plan: PowerPlan) -> dict[str, DesiredSettings]:
+        found: dict[str, DesiredSettings] = {}
         for part in plan.parts:
             for cpus, scaling, clock in part.clocks:
                 wish = _clock_wish(f"the profile {part.profile}", scaling, clock)
@@ -56,7 +56,7 @@ class PowerFiles:
             found |= dict(self._idle_wishes(cpus, idle))
         for die, low, high in plan.uncore:
             limits = {UNCORE_MIN: str(low), UNCORE_MAX: str(high)}
-            found[uncore_of(die)] = Wish("the uncore limits", tuple(limits), limits)
+            found[uncore_of(die)] = DesiredSettings("the uncore limits", tuple(limits), limits)
         return found
 
     def policy_of(self, cpu: int) -> str:
@@ -110,12 +110,12 @@ class PowerFiles:
             order += [high, low] if rises else [low, high]
         return [file for file in dict.fromkeys([*order, *target]) if file in target]
 
-    def _idle_wishes(self, cpus: CpuSet, idle: Idle) -> Iterator[tuple[str, Wish]]:
+    def _idle_wishes(self, cpus: CpuSet, idle: IdleStates) -> Iterator[tuple[str, DesiredSettings]]:
         for cpu in cpus:
             states = self.idle_states(cpu)
             allowed = {each.file: idle.allows(each.name, each.latency) for each in states}
             if settings := {f: str(int(not on)) for f, on in allowed.items() if on is not None}:
-                yield idle_of(cpu), Wish("the idle states", tuple(allowed), settings)
+                yield idle_of(cpu), DesiredSettings("the idle states", tuple(allowed), settings)
 
 
 def idle_of(cpu: int) -> str:
@@ -126,7 +126,7 @@ def uncore_of(die: Die) -> str:
     return f"intel_uncore_frequency/package_{die.package:02}_die_{die.die:02}"
 
 
-def target_of(wish: Wish, original: Mapping[str, str]) -> Settings:
+def target_of(wish: DesiredSettings, original: Mapping[str, str]) -> Settings:
     """What a wish leaves out is as it was found, whichever profile came in between."""
     target = {**original, **wish.settings}
     if wish.active and EPP in target and EPP not in wish.settings:
@@ -137,7 +137,9 @@ def target_of(wish: Wish, original: Mapping[str, str]) -> Settings:
     return target
 
 
-def _clock_wish(subject: str, scaling: Scaling, clock: Clock) -> Wish:
+def _clock_wish(subject: str, scaling: Scaling, clock: PolicySettings) -> DesiredSettings:
     stated = {GOVERNOR: clock.governor, EPP: clock.epp, MIN: clock.min, MAX: clock.max}
     files = tuple(file for file in stated if file != EPP or scaling.preferences)
-    return Wish(subject, files, {f: str(v) for f, v in stated.items() if v}, scaling.active)
+    return DesiredSettings(
+        subject, files, {f: str(v) for f, v in stated.items() if v}, scaling.active
+    )

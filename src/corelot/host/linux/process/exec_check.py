@@ -96,6 +96,6 @@ _OWN_MACHINE = _own_machine()  # Before the user changes.
 def main() -> None:
     """The order comes on standard input, and what is wrong with it goes to standard output."""
     try:
-        pre_exec.become(**marshal.load(sys.stdin.buffer), execute=check_program)
+        pre_exec.exec_command(**marshal.load(sys.stdin.buffer), execute=check_program)
     except pre_exec.StartError as error:
         os.write(1, os.fsencode(str(error)))

@@ -7,12 +7,12 @@ from typing import TypedDict
 
 from corelot.host.environment import POLICY_VARIABLE, expand, path_and_locale
 from corelot.host.linux.process.pre_exec import Account, Memory
-from corelot.model.cpuset import NodeSet
+from corelot.model.cpuset import NumaSet
 from corelot.model.errors import InputError
 from corelot.model.workload import Workload
 
 
-class Order(TypedDict):
+class ExecSpec(TypedDict):
     """The arguments of `gate.become`."""
 
     command: list[str]
@@ -25,7 +25,7 @@ class Order(TypedDict):
     umask: int | None
 
 
-def prepare(workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]) -> Order:
+def prepare(workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]) -> ExecSpec:
     launch, account, env = workload.launch, None, dict(inherited)
     if launch.user and (user := find_user(launch.user)).pw_uid != os.geteuid():
         account = user.pw_uid, user.pw_gid, os.getgrouplist(user.pw_name, user.pw_gid)
@@ -37,13 +37,13 @@ def prepare(workload: Workload, inherited: Mapping[str, str], own: Mapping[str, 
     command = [expand(argument, env) for argument in launch.command]
     policy, _, nodes = own[POLICY_VARIABLE].partition(":")
     named = workload.request.memory_policy is not None
-    return Order(
+    return ExecSpec(
         command=command,
         env=env,
         cwd=launch.cwd,
         account=account,
         rlimits=launch.rlimits,
-        memory=(policy, [*NodeSet.parse(nodes)], named) if policy else None,
+        memory=(policy, [*NumaSet.parse(nodes)], named) if policy else None,
         program=launch.command[0],
         umask=None,
     )

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from corelot.host.enforcer import ProcessId
-from corelot.host.launcher import Notes
+from corelot.host.launcher import ExitRecords
 from corelot.host.linux import procfs
 from corelot.host.linux.process import pre_exec
-from corelot.host.linux.process.exec_spec import Order
+from corelot.host.linux.process.exec_spec import ExecSpec
 from corelot.model.errors import CorelotError
 
-_GATE = sys.executable, "-I", "-S", pre_exec.__file__
+_PRE_EXEC = sys.executable, "-I", "-S", pre_exec.__file__
 
 Spawn = Callable[[Sequence[str], Sequence[int]], Awaitable[ProcessId]]
 """Starts a command that inherits some descriptors."""
@@ -36,7 +36,7 @@ def bare_python(module: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", code, str(Path(__file__).parents[4])]
 
 
-class Watch:
+class ProcessHandle:
     """One process, followed until it ends."""
 
     def __init__(self, process: ProcessId) -> None:
@@ -115,20 +115,22 @@ class Watch:
         return int(status) if mask & _PIDFD_INFO_EXIT else None
 
 
-class Gate:
+class HeldProcess:
     """A new process that runs nothing until it is opened."""
 
     def __init__(self, process: ProcessId, channel: socket.socket) -> None:
-        self._channel, self.watch = channel, Watch(process)
+        self._channel, self.watch = channel, ProcessHandle(process)
 
     @classmethod
-    async def create(cls, spawn: Spawn, notes: Notes, passed: Iterable[int] = ()) -> "Gate":
+    async def create(
+        cls, spawn: Spawn, notes: ExitRecords, passed: Iterable[int] = ()
+    ) -> "HeldProcess":
         """The command inherits the descriptors in `passed`, under the same numbers."""
         ours, theirs = socket.socketpair()
         with ExitStack() as undo:
             undo.enter_context(ours).setblocking(False)
             with theirs:
-                command = [*_GATE, str(theirs.fileno()), str(notes.gates)]
+                command = [*_PRE_EXEC, str(theirs.fileno()), str(notes.gates)]
                 process = await spawn(command, [theirs.fileno(), *passed])
             created = undo.enter_context(closing(cls(process, ours)))
             notes.discard(created.watch.process)  # It would be of an earlier owner of the pid.
@@ -137,7 +139,7 @@ class Gate:
             undo.pop_all()
         return created
 
-    async def open(self, order: Order) -> str:
+    async def open(self, order: ExecSpec) -> str:
         """Let the command run. Return why it could not, or nothing."""
         loop = asyncio.get_running_loop()
         await loop.sock_sendall(self._channel, marshal.dumps(cast(dict[str, Any], order)))

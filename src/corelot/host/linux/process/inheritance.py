@@ -56,7 +56,7 @@ def reset() -> list[str]:
     return kept + ["a low priority"] * (_niceness(0) > 0)
 
 
-def is_limited() -> bool:
+def has_inherited_limits() -> bool:
     """Tell whether this process may do less than init in any way."""
     try:
         return any(a < b for a, b in zip(_allowance(os.getpid()), _allowance(1), strict=True))
@@ -64,7 +64,7 @@ def is_limited() -> bool:
         return True
 
 
-def is_more_limited(pid: int) -> bool:
+def has_stricter_limits(pid: int) -> bool:
     """Tell whether a process may do less than this one in some way, and more in none."""
     ours, theirs = _allowance(os.getpid()), _allowance(pid)
     return ours != theirs and all(a >= b for a, b in zip(ours, theirs, strict=False))

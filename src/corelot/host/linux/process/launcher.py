@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from corelot.host.launcher import Folders, Notes
+from corelot.host.launcher import ExitRecords, Folders
 from corelot.host.linux.process import exec_spec
-from corelot.host.linux.process.handles import Gate, bare_python
+from corelot.host.linux.process.handles import HeldProcess, bare_python
 from corelot.host.linux.process.shim_client import ShimClient
 from corelot.model.errors import CorelotError
 from corelot.model.workload import Workload
@@ -21,7 +21,7 @@ class Launcher:
     """Has the shim start each process, so that its output and status outlast the agent."""
 
     def __init__(self, folders: Folders) -> None:
-        self.notes = Notes(folders)
+        self.notes = ExitRecords(folders)
         self._shim = ShimClient(folders)
         # Each instance takes a descriptor. Workloads still get the limit that the agent was given.
         self._open_files = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -32,8 +32,8 @@ class Launcher:
     async def run(self) -> None:
         await self._shim.run()
 
-    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
-        return await Gate.create(
+    async def gate(self, name: str, passed: Iterable[int]) -> HeldProcess:
+        return await HeldProcess.create(
             lambda command, descriptors: self._shim.spawn(command, name, descriptors),
             self.notes,
             passed,
@@ -41,13 +41,13 @@ class Launcher:
 
     def order(
         self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
-    ) -> exec_spec.Order:
+    ) -> exec_spec.ExecSpec:
         order = exec_spec.prepare(workload, inherited, own)
         order["rlimits"] = {"nofile": self._open_files, **order["rlimits"]}
         order["umask"] = self._umask
         return order
 
-    def check(self, order: exec_spec.Order) -> str:
+    def check(self, order: exec_spec.ExecSpec) -> str:
         given = marshal.dumps(cast(dict[str, Any], order))
         try:
             done = subprocess.run(

@@ -46,7 +46,7 @@ class StartError(Exception):
         self.status = status
 
 
-def become(
+def exec_command(
     command: list[str],
     env: dict[str, str],
     cwd: str | None,
@@ -150,7 +150,7 @@ def _main(channel: int, notes: str) -> int:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
-        become(**order)  # type: ignore[arg-type]
+        exec_command(**order)  # type: ignore[arg-type]
     except StartError as error:
         for descriptor, text in ((2, f"corelot: {error}\n"), (channel, str(error))):
             try:  # noqa: SIM105 - importing contextlib would slow every start.

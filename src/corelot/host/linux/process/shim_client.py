@@ -113,7 +113,7 @@ class ShimClient:
         with suppress(OSError):
             process = procfs.identify(cli_platform.peer_of(connection)[0])
             # One with limits that cannot be lifted keeps its workloads, and is given no more.
-            if not inheritance.is_more_limited(process.pid):
+            if not inheritance.has_stricter_limits(process.pid):
                 inheritance.pass_on_to(process.pid)
                 self._attach(connection, process)
                 return True

@@ -7,7 +7,7 @@ from corelot.model.errors import CorelotError
 
 SYSTEMD, LOGIND = "org.freedesktop.systemd1", "org.freedesktop.login1"
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _PROPERTIES = "org.freedesktop.DBus.Properties"
 
 
@@ -40,9 +40,9 @@ class Manager:
         message = jeepney.new_method_call(address, method, signature or None, arguments)
         try:
             self._connection = self._connection or open_dbus_connection(
-                self._address(), auth_timeout=_PATIENCE_SECONDS
+                self._address(), auth_timeout=_TIMEOUT_SECONDS
             )
-            reply = self._connection.send_and_get_reply(message, timeout=_PATIENCE_SECONDS)
+            reply = self._connection.send_and_get_reply(message, timeout=_TIMEOUT_SECONDS)
         except (OSError, ValueError) as error:
             self.close()
             cause = str(error) or "no answer"

@@ -16,7 +16,7 @@ INFINITY = 2**64 - 1
 Properties = list[tuple[str, tuple[str, object]]]
 """Each has a name, a D-Bus signature and a value."""
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def is_running() -> bool:
@@ -78,7 +78,7 @@ def start_scope(unit: str, pid: int, properties: Properties) -> None:
 
 
 def wait_until(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             return False

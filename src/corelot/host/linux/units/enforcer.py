@@ -3,24 +3,24 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import Confinement, Enforcer, Meter, Outcome, ProcessId
-from corelot.host.linux.units.registry import Units
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.host.enforcer import Enforcer, EnforceResult, Meter, ProcessId, ResourceSpec
+from corelot.host.linux.units.registry import UnitRegistry
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
 
 
-class WithUnits:
+class UnitEnforcer:
     """Passes each call to the units, or to the enforcer that it wraps."""
 
-    def __init__(self, processes: Enforcer, units: Units) -> None:
+    def __init__(self, processes: Enforcer, units: UnitRegistry) -> None:
         self._processes, self._units = processes, units
         self.method, self.root = processes.method, processes.root
-        self.shortcomings = processes.shortcomings
+        self.warnings = processes.warnings
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         return self._processes.usable()
 
-    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
+    def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         units = {name: each for name, each in wanted.items() if each.unit}
         shrunk = self._units.shrink(units)
         outcome = self._processes.converge({n: e for n, e in wanted.items() if n not in units})
@@ -29,17 +29,17 @@ class WithUnits:
     def meter(self, name: str) -> Meter | None:
         return self._in_charge_of(name).meter(name)
 
-    def memory_room(self) -> tuple[int, int] | None:
-        return self._processes.memory_room()
+    def free_memory_and_total(self) -> tuple[int, int] | None:
+        return self._processes.free_memory_and_total()
 
-    def adopt(self, name: str, wanted: Confinement) -> None:
+    def adopt(self, name: str, wanted: ResourceSpec) -> None:
         if not wanted.unit:
             self._processes.adopt(name, wanted)
             return
         with suppress(OSError, CorelotError):  # `converge` tries again, and reports it.
             self._units.follow(name, wanted.unit)
 
-    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+    async def enter(self, name: str, wanted: ResourceSpec) -> list[str]:
         return await self._processes.enter(name, wanted)
 
     def members(self, name: str) -> list[int]:
@@ -60,5 +60,5 @@ class WithUnits:
     def close(self) -> None:
         self._processes.close()
 
-    def _in_charge_of(self, name: str) -> Enforcer | Units:
+    def _in_charge_of(self, name: str) -> Enforcer | UnitRegistry:
         return self._units if name in self._units else self._processes

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
-from corelot.advise.unit_quota import Throttle, adjust
-from corelot.host.enforcer import NOBODY, Confinement, ProcessId
+from corelot.advise.unit_quota import UnitQuota, adjust
+from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.affinity.thread_pins import pins_kept
@@ -14,7 +14,7 @@ from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.files import is_populated
 from corelot.host.linux.units import oom_check
 from corelot.host.linux.units.inherited_affinity import InheritedAffinity, SystemdAffinity
-from corelot.host.linux.units.overrides import UnitHolds
+from corelot.host.linux.units.overrides import UnitOverrides
 from corelot.host.linux.units.priorities import ATTRIBUTES, POLICY
 from corelot.host.linux.units.properties import (
     CPUS,
@@ -42,25 +42,30 @@ _WATCHED = {
 }
 
 
-class FollowedUnit:
+class ManagedUnit:
     """A unit that a workload names, through its stops and restarts."""
 
     def __init__(
-        self, named: str, unit: Unit, holds: UnitHolds, affinity: SystemdAffinity, version: int
+        self,
+        named: str,
+        unit: Unit,
+        overrides: UnitOverrides,
+        affinity: SystemdAffinity,
+        version: int,
     ) -> None:
         self.named = named
         """What the workload calls it."""
-        self.unit, self._holds, self._version = unit, holds, version
+        self.unit, self._overrides, self._version = unit, overrides, version
         self.folder = ""
         """Its cgroup, while it runs."""
         self.process = NOBODY
-        self.wanted: Confinement | None = None
-        self._converged: tuple[Confinement, list[str]] | None = None
+        self.wanted: ResourceSpec | None = None
+        self._converged: tuple[ResourceSpec, list[str]] | None = None
         """What was wanted, and the cgroup's files then. While both stand, systemd is spared."""
         self._withheld: dict[tuple[str, int], str] = {}
         """Why it does not get these wanted properties."""
-        self._inherited = InheritedAffinity(affinity, partial(holds.note_widened, unit))
-        self._throttle, self._competitors = Throttle(), Competitors()
+        self._inherited = InheritedAffinity(affinity, partial(overrides.note_widened, unit))
+        self._throttle, self._competitors = UnitQuota(), Competitors()
 
     @property
     def is_reclaimed(self) -> bool:
@@ -74,18 +79,18 @@ class FollowedUnit:
     def members(self) -> list[int]:
         return cgroup_files.members(filter(None, [self.folder]))
 
-    def shrink(self, wanted: Confinement) -> bool:
+    def shrink(self, wanted: ResourceSpec) -> bool:
         actual = self._cpuset("cpus")
         kept = actual & wanted.cpus or wanted.cpus
         if not kept or actual <= kept:
             return False
         with self._moving(kept):
-            return self._holds.set(self.unit, {CPUS: kept.mask}, again=True)
+            return self._overrides.set(self.unit, {CPUS: kept.mask}, again=True)
 
-    def grow(self, wanted: Confinement) -> bool:
+    def grow(self, wanted: ResourceSpec) -> bool:
         self.wanted = wanted
         if wanted.paused or not wanted.idle:
-            self._throttle, self._competitors = Throttle(), Competitors()
+            self._throttle, self._competitors = UnitQuota(), Competitors()
         changed = self._converged != (wanted, self._files()) and self._set(wanted)
         if self._withheld:
             raise CorelotError("; ".join(self._withheld.values()))
@@ -106,22 +111,22 @@ class FollowedUnit:
 
     def lift_quota(self) -> None:
         self._competitors = Competitors()
-        self._throttle_to(Throttle())
+        self._throttle_to(UnitQuota())
 
-    def _throttle_to(self, throttle: Throttle) -> None:
+    def _throttle_to(self, throttle: UnitQuota) -> None:
         before, self._throttle = self._throttle, throttle
         if self.wanted and _percent(before) != _percent(throttle):
             self._converged = None
             self._set(self.wanted)
 
-    def _set(self, wanted: Confinement) -> bool:
+    def _set(self, wanted: ResourceSpec) -> bool:
         last, self._converged, changed = self._converged, None, False
         if (unit := self.unit).exists:  # A transient one comes and goes.
             rewritten = last is not None and last[0] == wanted
-            held = self._holds.held(unit.name)
+            held = self._overrides.held(unit.name)
             properties = properties_for(
                 wanted,
-                self._holds.own(unit, LIMITED_BY_OWN),
+                self._overrides.own(unit, LIMITED_BY_OWN),
                 default_weight=unit.default_weight,
                 throttle=_percent(self._throttle),
                 version=self._version,
@@ -129,9 +134,9 @@ class FollowedUnit:
             # An empty cpuset is never written, so work without CPUs stays where it is.
             unwanted = {name: held[name] for name in held.keys() - {*properties, *SETS}}
             properties = unwanted | self._without_fatal(properties)
-            spared = nullcontext() if CPUS in held else preserve_masks.spared(unit.members)
+            spared = nullcontext() if CPUS in held else preserve_masks.masks_preserved(unit.members)
             with self._moving(wanted.cpus), spared:
-                changed = self._holds.set(unit, properties, again=rewritten)
+                changed = self._overrides.set(unit, properties, again=rewritten)
             self._set_priorities()
             self._read_back(wanted)
         self._converged = wanted, self._files()
@@ -139,12 +144,12 @@ class FollowedUnit:
 
     def _set_priorities(self) -> None:
         if not self.is_reclaimed:
-            self._holds.restore_priorities(self.unit, self.folder)
+            self._overrides.restore_priorities(self.unit, self.folder)
         elif self.folder:
             for name in ATTRIBUTES:
                 # Only root could take a thread out of SCHED_IDLE again.
                 if name != POLICY or os.geteuid() == 0:
-                    self._holds.impose(self.unit, self.folder, name)
+                    self._overrides.impose(self.unit, self.folder, name)
 
     @contextmanager
     def _moving(self, cpus: CpuSet) -> Iterator[None]:
@@ -161,7 +166,7 @@ class FollowedUnit:
         safe = dict(each for each in wanted.items() if each not in self._withheld)
         return {name: value for name, value in safe.items() if name != SWAP or MEMORY in safe}
 
-    def _read_back(self, wanted: Confinement) -> None:
+    def _read_back(self, wanted: ResourceSpec) -> None:
         if not os.path.isdir(self.folder):
             return
         actual = self._cpuset("cpus.effective")
@@ -183,7 +188,7 @@ class FollowedUnit:
         return CpuSet.parse(self.folder and pseudofs.read_or_empty(f"{self.folder}/cpuset.{file}"))
 
 
-def _percent(throttle: Throttle) -> int | None:
+def _percent(throttle: UnitQuota) -> int | None:
     return None if throttle.quota is None else round(throttle.quota * 100)
 
 

@@ -4,7 +4,7 @@ import re
 
 from corelot.host.linux import pseudofs
 from corelot.host.linux.units.properties import MEMORY, NODES, Properties
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.quantity import KIB, format_bytes
 
 _NODE_FOLDERS = "/sys/devices/system/node"
@@ -22,7 +22,7 @@ def fatal(cgroup: str, wanted: Properties, node_folders: str = _NODE_FOLDERS) ->
     if held > wanted.get(MEMORY, held):
         limit = format_bytes(wanted[MEMORY])
         found[MEMORY] = f"it held {format_bytes(held)}, so {limit} would kill it; raise the limit"
-    nodes = NodeSet(wanted.get(NODES, 0))
+    nodes = NumaSet(wanted.get(NODES, 0))
     if nodes and nodes != CpuSet.parse(pseudofs.read_or_empty(f"{cgroup}/cpuset.mems")):
         outside, room = _held_outside(cgroup, nodes), _room_on(nodes, node_folders)
         if outside > room:
@@ -33,12 +33,12 @@ def fatal(cgroup: str, wanted: Properties, node_folders: str = _NODE_FOLDERS) ->
     return found
 
 
-def _held_outside(cgroup: str, nodes: NodeSet) -> int:
+def _held_outside(cgroup: str, nodes: NumaSet) -> int:
     lines = pseudofs.read_or_empty(f"{cgroup}/memory.numa_stat").splitlines()
     held = (line for line in lines if line.partition(" ")[0] in _HELD)
     return sum(int(n) for line in held for at, n in _ON_NODE.findall(line) if int(at) not in nodes)
 
 
-def _room_on(nodes: NodeSet, folders: str) -> int:
+def _room_on(nodes: NumaSet, folders: str) -> int:
     texts = (pseudofs.read_or_empty(f"{folders}/node{node}/meminfo") for node in nodes)
     return sum(int(size) * KIB for text in texts for size in _OBTAINABLE.findall(text))

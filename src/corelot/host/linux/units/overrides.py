@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.host.linux import pseudofs
-from corelot.host.linux.owner_file import Mark
+from corelot.host.linux.owner_file import OwnerFile
 from corelot.host.linux.units import inherited_affinity, properties as unit_properties
 from corelot.host.linux.units.priorities import ATTRIBUTES, OwnValues
 from corelot.host.linux.units.properties import CPUS, NODES, Properties
@@ -21,7 +21,7 @@ _OUR_DROP_IN, _OUR_MARK = "zz-corelot.conf", "corelot-home"
 _EVERYTHING = {CPUS: "/sys/devices/system/cpu/possible", NODES: "/sys/devices/system/node/possible"}
 
 
-class Original(Struct, frozen=True):
+class OriginalUnit(Struct, frozen=True):
     """A unit as it was found, as far as corelot has changed it."""
 
     folder: str
@@ -36,13 +36,13 @@ class Original(Struct, frozen=True):
     @property
     def is_restored(self) -> bool:
         """It then stays stored only because systemd still lists the drop-ins that were removed."""
-        return self == Original(self.folder)
+        return self == OriginalUnit(self.folder)
 
 
-Originals = dict[str, Original]
+Originals = dict[str, OriginalUnit]
 
 
-class UnitHolds:
+class UnitOverrides:
     """Stores what a unit and its threads have before it changes that."""
 
     def __init__(
@@ -137,14 +137,14 @@ class UnitHolds:
     def forget_restored(self) -> None:
         self._store({name: each for name, each in self.originals.items() if not each.is_restored})
 
-    def _original(self, unit: Unit) -> Original:
+    def _original(self, unit: Unit) -> OriginalUnit:
         known = self.originals.get(unit.name)
-        return known if known and not known.is_restored else Original(unit.drop_ins)
+        return known if known and not known.is_restored else OriginalUnit(unit.drop_ins)
 
-    def _mark(self, folder: str) -> Mark:
-        return Mark(f"{folder}/{_OUR_MARK}", self._home)
+    def _mark(self, folder: str) -> OwnerFile:
+        return OwnerFile(f"{folder}/{_OUR_MARK}", self._home)
 
-    def _keep(self, unit: Unit, original: Original) -> None:
+    def _keep(self, unit: Unit, original: OriginalUnit) -> None:
         if original.is_restored:
             self._mark(original.folder).drop()
             with suppress(OSError):  # Others have files in it.
@@ -169,13 +169,13 @@ def all_of(name: str) -> int:
     return CpuSet.parse(pseudofs.read_or_empty(_EVERYTHING[name]) or "0").mask
 
 
-def _also(original: Original, found: Properties) -> Original:
+def _also(original: OriginalUnit, found: Properties) -> OriginalUnit:
     paths = (Path(original.folder, unit_properties.file_of(name)) for name in found)
     files = {path.name: path.read_text() for path in paths if path.exists()}
     return replace(original, properties=original.properties | found, files=original.files | files)
 
 
-def _without(original: Original, names: Collection[str]) -> Original:
+def _without(original: OriginalUnit, names: Collection[str]) -> OriginalUnit:
     files = set(map(unit_properties.file_of, names))
     return replace(
         original,
@@ -184,7 +184,7 @@ def _without(original: Original, names: Collection[str]) -> Original:
     )
 
 
-def _write_our_drop_in(unit: Unit, original: Original, values: Properties) -> None:
+def _write_our_drop_in(unit: Unit, original: OriginalUnit, values: Properties) -> None:
     """On a reload the unit's own files could outrank what systemd writes for us."""
     path = Path(original.folder, _OUR_DROP_IN)
     if any(unit_properties.is_set(*each) for each in original.properties.items()):
@@ -202,7 +202,7 @@ def _restore_properties(unit: Unit, own: Properties) -> None:
     unit.write(own)
 
 
-def _restore_files(original: Original, names: Iterable[str]) -> None:
+def _restore_files(original: OriginalUnit, names: Iterable[str]) -> None:
     for file in map(unit_properties.file_of, names):
         path = Path(original.folder, file)
         if file not in original.files:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from corelot.host.enforcer import Confinement
+from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.systemd.manager import INFINITY
 from corelot.model.cpuset import CpuSet
@@ -36,10 +36,15 @@ _IN_FILES = {
 
 
 def properties_for(
-    wanted: Confinement, own: Properties, *, default_weight: int, throttle: int | None, version: int
+    wanted: ResourceSpec,
+    own: Properties,
+    *,
+    default_weight: int,
+    throttle: int | None,
+    version: int,
 ) -> Properties:
     """Return those that are not to stay the unit's `own`. `throttle` is in percent of a CPU."""
-    nodes = wanted.nodes.mask
+    nodes = wanted.numa_nodes.mask
     sets = {CPUS: wanted.cpus.mask, NODES: nodes & own[NODES] or nodes}
     found = {name: mask for name, mask in sets.items() if mask}
     weight = int(cgroup_files.share_of(wanted, unified=True).value)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
 
-from corelot.host.enforcer import Confinement, Meter, Outcome, ProcessId
+from corelot.host.enforcer import EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.affinity.thread_pins import pins_kept
@@ -16,8 +16,8 @@ from corelot.host.linux.systemd import daemon_reload, manager as systemd
 from corelot.host.linux.systemd.bus import Manager
 from corelot.host.linux.units import slices as unit_slices
 from corelot.host.linux.units.inherited_affinity import SystemdAffinity
-from corelot.host.linux.units.managed_unit import FollowedUnit
-from corelot.host.linux.units.overrides import UnitHolds, all_of, is_marked
+from corelot.host.linux.units.managed_unit import ManagedUnit
+from corelot.host.linux.units.overrides import UnitOverrides, all_of, is_marked
 from corelot.host.linux.units.properties import CPUS, WEIGHT, Properties, idle_weight, is_pause
 from corelot.host.linux.units.unit import Unit
 from corelot.host.linux.usage.meters import cgroup_meter, resting_meter
@@ -37,13 +37,13 @@ def is_paused(unit: str) -> bool:
         return bool(cgroup) and is_pause(pseudofs.read_or_empty(f"{cgroup}/cpu.max"))
 
 
-class Units:
+class UnitRegistry:
     """The units that workloads name, and those on which other parts of the agent hold settings."""
 
-    def __init__(self, holds: UnitHolds, *, observe: bool) -> None:
+    def __init__(self, overrides: UnitOverrides, *, observe: bool) -> None:
         self._observe = observe
-        self._holds, self._manager = holds, Manager(of_user=os.geteuid() != 0)
-        self._followed: dict[str, FollowedUnit] = {}
+        self._overrides, self._manager = overrides, Manager(of_user=os.geteuid() != 0)
+        self._followed: dict[str, ManagedUnit] = {}
         self._affinity = SystemdAffinity(of_user=os.geteuid() != 0)
         self._owners: dict[str, dict[str, Properties]] = {}
         self._unsettled: dict[str, set[str]] = {}
@@ -65,26 +65,26 @@ class Units:
                 if unit.exists:
                     _check_apart(workload, within, root)
                 unit.check()
-                self._holds.check_free(unit)
+                self._overrides.check_free(unit)
             except InputError as error:
                 raise InputError(f"{workload}: unit: {error}") from None
 
     def follow(self, name: str, unit: str) -> ProcessId:
         if name not in self._followed or self._followed[name].named != unit:
             self._check_machine()
-            self._followed[name] = FollowedUnit(
-                unit, Unit(self._manager, unit), self._holds, self._affinity, self._version
+            self._followed[name] = ManagedUnit(
+                unit, Unit(self._manager, unit), self._overrides, self._affinity, self._version
             )
         return self._followed[name].look_up()
 
     def parts(self, name: str) -> list[str]:
         return self._followed[name].unit.parts
 
-    def shrink(self, wanted: Mapping[str, Confinement]) -> Outcome:
-        return self._each(FollowedUnit.shrink, wanted)
+    def shrink(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
+        return self._each(ManagedUnit.shrink, wanted)
 
-    def grow(self, wanted: Mapping[str, Confinement]) -> Outcome:
-        return self._each(FollowedUnit.grow, wanted)
+    def grow(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
+        return self._each(ManagedUnit.grow, wanted)
 
     def members(self, name: str) -> list[int]:
         return self._followed[name].members()
@@ -93,11 +93,11 @@ class Units:
         folder = self._followed[name].folder
         return cgroup_meter({UNIFIED: folder}) if folder else resting_meter()
 
-    def tend(self) -> list[str]:
+    def reconcile(self) -> list[str]:
         """See to new threads, and make reclaimed units yield to other slices. Say what failed."""
         if self._observe:
             return []
-        outcome = Outcome()
+        outcome = EnforceResult()
         for name, followed in self._followed.items():
             with outcome.noting(name):
                 followed.update_threads()
@@ -108,7 +108,7 @@ class Units:
                 self._update_quota(followed)
         return [f"{name}: {problem}" for name, problem in outcome.problems.items()]
 
-    def stop_tending(self) -> None:
+    def stop_reconciling(self) -> None:
         """With no agent to undo them, an idle slice and a lowered quota would last for ever."""
         with suppress(OSError, CorelotError):  # The next agent finds them stored.
             self.hold(_IDLE_SLICES, {})
@@ -140,9 +140,9 @@ class Units:
 
     def own_value(self, unit: str, name: str) -> int:
         """Return the value that a property had before corelot changed it."""
-        if name in (held := self._holds.held(unit)):
+        if name in (held := self._overrides.held(unit)):
             return held[name]
-        return self._holds.own(Unit(self._manager, unit), [name])[name]
+        return self._overrides.own(Unit(self._manager, unit), [name])[name]
 
     def release(self, name: str) -> None:
         if followed := self._followed.pop(name, None):
@@ -159,7 +159,7 @@ class Units:
         if not self._followed:
             self._owners.pop(_IDLE_SLICES, None)
         warnings = []
-        for unit in sorted(filter(self._is_left_over, self._holds.originals)):
+        for unit in sorted(filter(self._is_left_over, self._overrides.originals)):
             try:
                 for name in placed.keys() - self._followed.keys():
                     self.follow(name, placed[name])  # Its name may be an alias of this one.
@@ -183,7 +183,7 @@ class Units:
         slices = map(unit_slices.unit_of, set(self._highest.values()) - cgroups)
         self.hold(_IDLE_SLICES, {each: {WEIGHT: idle_weight(self._version)} for each in slices})
 
-    def _update_quota(self, followed: FollowedUnit) -> None:
+    def _update_quota(self, followed: ManagedUnit) -> None:
         idle = self._highest.get(followed.folder, "")
         if unit_slices.unit_of(idle) in self._unsettled:  # The slice could not be made idle.
             idle = followed.folder
@@ -197,44 +197,44 @@ class Units:
         return {name: value for each in held for name, value in each.items()}
 
     def _is_left_over(self, unit: str) -> bool:
-        unwanted = self._holds.held(unit).keys() - self._of_owners(unit).keys()
-        due = bool(unwanted) or unit in self._unsettled or self._holds.has_changed_threads(unit)
+        unwanted = self._overrides.held(unit).keys() - self._of_owners(unit).keys()
+        due = bool(unwanted) or unit in self._unsettled or self._overrides.has_changed_threads(unit)
         return due and unit not in self._followed_units()
 
     def _hand_to_owners(self, unit: Unit, names: Collection[str]) -> None:
         """Set what owners want of it, and restore the rest of these properties."""
         if (wanted := self._of_owners(unit.name)) and unit.exists:
-            self._holds.set(unit, wanted)
-        self._holds.restore(unit, set(names) - wanted.keys())
+            self._overrides.set(unit, wanted)
+        self._overrides.restore(unit, set(names) - wanted.keys())
         self._unsettled.pop(unit.name, None)
 
     def _let_go(self, name: str) -> None:
-        held = self._holds.held(name)
+        held = self._overrides.held(name)
         self._unsettled.setdefault(name, set()).update(held)
         unit = Unit(self._manager, name)
-        self._holds.restore_priorities(unit, unit.cgroup)
+        self._overrides.restore_priorities(unit, unit.cgroup)
         cpus = (held | self._of_owners(name)).get(CPUS)
         if cpus is None:
-            with preserve_masks.spared():
+            with preserve_masks.masks_preserved():
                 self._hand_to_owners(unit, held)
         else:
             pins = pins_kept(unit.members, unit.cpus, CpuSet(cpus or all_of(CPUS)))
-            with pins, preserve_masks.spared(unit.members):
+            with pins, preserve_masks.masks_preserved(unit.members):
                 self._hand_to_owners(unit, held)
-        self._holds.restore_affinity(unit, self._affinity.now())
+        self._overrides.restore_affinity(unit, self._affinity.now())
         if cpus == 0:
             preserve_masks.keep_off_isolated(unit.members())
 
     def _reload(self) -> None:
-        if self._holds.restored:
-            with preserve_masks.spared():  # systemd may turn a controller off only now.
+        if self._overrides.restored:
+            with preserve_masks.masks_preserved():  # systemd may turn a controller off only now.
                 daemon_reload.reload_unless_edited(self._manager)
-            self._holds.forget_restored()
+            self._overrides.forget_restored()
 
     def _each(
-        self, step: Callable[[FollowedUnit, Confinement], bool], wanted: Mapping[str, Confinement]
-    ) -> Outcome:
-        outcome = Outcome()
+        self, step: Callable[[ManagedUnit, ResourceSpec], bool], wanted: Mapping[str, ResourceSpec]
+    ) -> EnforceResult:
+        outcome = EnforceResult()
         for name, each in wanted.items():
             with outcome.noting(name):
                 # After a restart its cgroup is a new one, and that is no drift.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from corelot.advise.unit_quota import Load, Reading
+from corelot.advise.unit_quota import CgroupLoad, QuotaReading
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup.files import is_populated
 from corelot.host.linux.cpu_lists import CGROUPS
@@ -52,7 +52,7 @@ class Competitors:
         self._yielding: dict[str, float] = {}
         self._waits: dict[str, ThreadWaits] = {}
 
-    def read(self, unit: str, idle: str, reclaimed: Collection[str]) -> Reading | None:
+    def read(self, unit: str, idle: str, reclaimed: Collection[str]) -> QuotaReading | None:
         """All are cgroups; `idle` is the unit or a slice around it. The first reading is None."""
         since, now = self._time, time.monotonic()
         unused, used, cpus = free.unused_seconds(), _used(unit), effective_cpus(unit)
@@ -67,7 +67,7 @@ class Competitors:
             spare += sum(max(n - self._yielding.get(each, n), 0) for each, n in yielding.items())
             seconds = now - since
             others = dict(self._loads(totals, cpus, seconds))
-            reading = Reading(
+            reading = QuotaReading(
                 len(cpus), max(used - self._used, 0) / seconds, spare / seconds, others
             )
         self._time, self._used, self._unused = now, used, unused
@@ -77,12 +77,12 @@ class Competitors:
 
     def _loads(
         self, totals: dict[str, _Totals], cpus: CpuSet, seconds: float
-    ) -> Iterator[tuple[str, Load]]:
+    ) -> Iterator[tuple[str, CgroupLoad]]:
         for cgroup, now in totals.items():
             before = self._totals.get(cgroup, now)
             waited, used = now.waited - before.waited, now.used - before.used
             if waited > 0 and not cpus.isdisjoint(effective_cpus(cgroup)):
-                yield cgroup, Load(min(waited / seconds, 1), max(used, 0) / seconds)
+                yield cgroup, CgroupLoad(min(waited / seconds, 1), max(used, 0) / seconds)
 
     def _leaves(self, cgroup: str, left_out: Collection[str]) -> Iterator[str]:
         """A parent's pressure is a mean, and includes that of reclaimed work."""

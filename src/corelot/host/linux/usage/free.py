@@ -27,7 +27,7 @@ _FILES = (
 )
 
 
-class MemoryRoom:
+class FreeMemory:
     """The machine's memory, or that of a cgroup above ours if its limit is nearer."""
 
     def __init__(self, cgroup: str | None) -> None:
@@ -40,7 +40,7 @@ class MemoryRoom:
         ]
 
     @classmethod
-    def of_this_process(cls) -> "MemoryRoom":
+    def of_this_process(cls) -> "FreeMemory":
         hierarchies = find_hierarchies()
         found = hierarchies.get("memory") or hierarchies.get(UNIFIED)
         return cls(found.own if found else None)

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from corelot.host.enforcer import AGENT, Confinement, Meter, Outcome, ProcessId
+from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.environment import tree_mark
 from corelot.host.windows import machine, processes, win32
 from corelot.host.windows.job import probe
 from corelot.host.windows.job.affinity import Pinner
 from corelot.host.windows.job.job_object import Job, JobLimits, rate_for
-from corelot.host.windows.job.process_tree import Tree, TreeMeter
+from corelot.host.windows.job.process_tree import ProcessTree, TreeMeter
 from corelot.host.windows.win32 import Win32Error
-from corelot.model.cpuset import CpuSet, NodeSet
+from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
 
-_Step = Callable[[Tree, Confinement, Pinner], bool]
+_Step = Callable[[ProcessTree, ResourceSpec, Pinner], bool]
 
 
 class JobEnforcer:
@@ -23,32 +23,32 @@ class JobEnforcer:
     def __init__(self) -> None:
         self._machine = machine.LiveMachine()
         self._lacks = lacks = probe.probe(self.usable()[0])
-        self._trees: dict[str, Tree] = {}
+        self._trees: dict[str, ProcessTree] = {}
         self.method = "affinity" if lacks.affinity else "jobs"
         losses = (
             ("using process and thread affinity, since a job cannot be pinned", lacks.affinity),
             ("CPU limits are not enforced", lacks.rate),
             ("memory limits are not enforced", lacks.memory),
         )
-        self.shortcomings = [f"{loss}: {cause}" for loss, cause in losses if cause]
+        self.warnings = [f"{loss}: {cause}" for loss, cause in losses if cause]
 
-    def usable(self) -> tuple[CpuSet, NodeSet]:
+    def usable(self) -> tuple[CpuSet, NumaSet]:
         return self._machine.permitted()
 
-    def adopt(self, name: str, wanted: Confinement) -> None:
+    def adopt(self, name: str, wanted: ResourceSpec) -> None:
         job = None
         with suppress(Win32Error):  # The name went with the last process that held it.
             job = Job.open(tree_mark(wanted.process))
-        tree = self._trees[name] = Tree(wanted.process, job)
+        tree = self._trees[name] = ProcessTree(wanted.process, job)
         tree.given = Pinner().cpus_of(wanted.process)
         if wanted.idle or wanted.paused:  # The last agent may have left it suspended.
             tree.resume(everything=True)
 
-    async def enter(self, name: str, wanted: Confinement) -> list[str]:
+    async def enter(self, name: str, wanted: ResourceSpec) -> list[str]:
         """Make the job, in which the process is then to start the command."""
         try:
             job = None if name == AGENT else Job.create(tree_mark(wanted.process))
-            tree = self._trees[name] = Tree(wanted.process, job)
+            tree = self._trees[name] = ProcessTree(wanted.process, job)
             pinner = Pinner()
             tree.given = pinner.cpus_of(wanted.process)  # What it inherited was no choice.
             self._apply(tree, wanted, pinner)
@@ -59,8 +59,8 @@ class JobEnforcer:
             raise CorelotError(f"cannot confine process {wanted.process.pid}: {error}") from None
         return []
 
-    def converge(self, wanted: Mapping[str, Confinement]) -> Outcome:
-        outcome, pinner = Outcome(), Pinner()
+    def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
+        outcome, pinner = EnforceResult(), Pinner()
         steps: tuple[_Step, ...] = self._make_way, self._apply
         for step in steps:
             for name in [name for name in wanted if name in self._trees]:
@@ -73,8 +73,8 @@ class JobEnforcer:
     def meter(self, name: str) -> Meter | None:
         return TreeMeter(self._trees[name]) if name in self._trees else None
 
-    def memory_room(self) -> tuple[int, int] | None:
-        return machine.memory_room()
+    def free_memory_and_total(self) -> tuple[int, int] | None:
+        return machine.free_memory_and_total()
 
     def members(self, name: str) -> list[int]:
         if name not in self._trees:
@@ -101,19 +101,19 @@ class JobEnforcer:
         for name in list(self._trees):
             self.release(name)
 
-    def _misses_newcomers(self, name: str, wanted: Confinement) -> bool:
+    def _misses_newcomers(self, name: str, wanted: ResourceSpec) -> bool:
         """Tell whether what is born in a tree needs correcting, with nobody having tampered."""
         by_thread = (self._lacks.affinity or name == AGENT) and win32.group_count() > 1
         return wanted.paused or bool(by_thread)
 
-    def _make_way(self, tree: Tree, wanted: Confinement, pinner: Pinner) -> bool:
+    def _make_way(self, tree: ProcessTree, wanted: ResourceSpec, pinner: Pinner) -> bool:
         changed = wanted.paused and tree.pause()
         kept = tree.given & wanted.cpus
         if kept and kept != tree.given:
             changed |= self._pin(tree, kept, pinner)
         return changed
 
-    def _apply(self, tree: Tree, wanted: Confinement, pinner: Pinner) -> bool:
+    def _apply(self, tree: ProcessTree, wanted: ResourceSpec, pinner: Pinner) -> bool:
         cpus = wanted.cpus or tree.given
         changed = bool(cpus) and self._pin(tree, cpus, pinner)
         if wanted.idle and self._lacks.priority:
@@ -124,7 +124,7 @@ class JobEnforcer:
             changed |= self._limit(tree.job, wanted)
         return changed
 
-    def _limit(self, job: Job, wanted: Confinement) -> bool:
+    def _limit(self, job: Job, wanted: ResourceSpec) -> bool:
         lacks, millicores, changed = self._lacks, wanted.limits.millicores, False
         limits = JobLimits.of(
             idle=wanted.idle and not lacks.priority,
@@ -142,11 +142,11 @@ class JobEnforcer:
             changed = True
         return changed
 
-    def _pin(self, tree: Tree, cpus: CpuSet, pinner: Pinner) -> bool:
+    def _pin(self, tree: ProcessTree, cpus: CpuSet, pinner: Pinner) -> bool:
         if self._lacks.affinity or not tree.job:
             return tree.pin(cpus, pinner, members=True)
         if stale := tree.job.affinity() != cpus:
             tree.job.set_affinity(cpus)
-        if cpus != tree.given:  # A keeper only sleeps, so it is not worth checking on.
+        if cpus != tree.given:  # A shim only sleeps, so it is not worth checking on.
             tree.pin(cpus, pinner, members=False)
         return stale

@@ -1,4 +1,4 @@
-"""Windows' `Launcher`: the gate is a keeper."""
+"""Windows' `Launcher`: the gate is a shim."""
 
 import asyncio
 import marshal
@@ -9,15 +9,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from corelot.host.launcher import Folders, Notes
+from corelot.host.launcher import ExitRecords, Folders
 from corelot.host.windows import cli_platform, processes
 from corelot.host.windows.detach import Started, start_apart
 from corelot.host.windows.job import exec_spec, shim, spawn
-from corelot.host.windows.job.spawn import Order
+from corelot.host.windows.job.spawn import ExecSpec
 from corelot.model.errors import CorelotError
 from corelot.model.workload import Workload
 
-_KEEPER = (
+_SHIM = (
     "import sys; sys.path.append(sys.argv[1]); "
     f"import {shim.__name__} as keeper; sys.exit(keeper.main(*sys.argv[2:]))"
 )
@@ -25,56 +25,56 @@ _KEEPER = (
 _WAITER = "import subprocess, sys; sys.stdin.read() or subprocess.call(sys.argv[1:])"
 
 
-class Gate:
-    def __init__(self, pid: int, to_keeper: IO[bytes], answers: IO[bytes]) -> None:
-        self._to_keeper, self._answers = to_keeper, answers
-        self.watch = processes.Watch(processes.identify(pid))
+class HeldProcess:
+    def __init__(self, pid: int, to_shim: IO[bytes], answers: IO[bytes]) -> None:
+        self._to_shim, self._answers = to_shim, answers
+        self.watch = processes.ProcessHandle(processes.identify(pid))
 
-    async def open(self, order: Order) -> str:
+    async def open(self, order: ExecSpec) -> str:
         return await asyncio.to_thread(self._send, marshal.dumps(cast(dict[str, Any], order)))
 
     def close(self) -> None:
-        self._to_keeper.close()
+        self._to_shim.close()
         self._answers.close()
         self.watch.close()
 
     def _send(self, order: bytes) -> str:
-        with self._to_keeper:
-            self._to_keeper.write(order)
+        with self._to_shim:
+            self._to_shim.write(order)
         return self._answers.readline().decode(errors="replace").strip()
 
 
 class Launcher:
-    """Starts each command under a keeper, which writes its status down."""
+    """Starts each command under a shim, which writes its status down."""
 
     def __init__(self, folders: Folders) -> None:
-        self._folders, self.notes = folders, Notes(folders)
+        self._folders, self.notes = folders, ExitRecords(folders)
         self._waiter: Started | None = None
 
     async def run(self) -> None:
-        """Keepers need no looking after."""
+        """Shims need no looking after."""
 
-    async def gate(self, name: str, passed: Iterable[int]) -> Gate:
+    async def gate(self, name: str, passed: Iterable[int]) -> HeldProcess:
         """Only a VM is passed anything, and there are none here."""
         cli_platform.make_private_folder(self.notes.exits)
         arguments = Path(__file__).parents[4], self.notes.gates, self.notes.exits
-        child = _start(_KEEPER, map(str, arguments), self._folders.logs / f"{name}.log")
+        child = _start(_SHIM, map(str, arguments), self._folders.logs / f"{name}.log")
         with ExitStack() as undo:
             undo.enter_context(child.output)
             undo.enter_context(child.input)
             if await asyncio.to_thread(child.output.read, 1) != shim.READY:
                 raise CorelotError("its process ended at once; see its log")
-            gate = Gate(child.pid, child.input, child.output)
+            gate = HeldProcess(child.pid, child.input, child.output)
             self.notes.discard(gate.watch.process)  # It would be of an earlier owner of the pid.
             undo.pop_all()
         return gate
 
     def order(
         self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
-    ) -> Order:
+    ) -> ExecSpec:
         return exec_spec.prepare(workload, inherited, own)
 
-    def check(self, order: Order) -> str:
+    def check(self, order: ExecSpec) -> str:
         return spawn.check(order)
 
     async def flush(self, name: str) -> None:

@@ -14,7 +14,7 @@ from corelot.model.quantity import MIB
 T = TypeVar("T")
 
 
-class Lacks(NamedTuple):
+class MissingLimits(NamedTuple):
     """Why a job cannot have each limit; empty where it can."""
 
     affinity: str
@@ -23,11 +23,11 @@ class Lacks(NamedTuple):
     priority: str
 
 
-def probe(cpus: CpuSet) -> Lacks:
+def probe(cpus: CpuSet) -> MissingLimits:
     with suppress(Win32Error):  # Without it, setting the priority fails and says so.
         security.enable_privilege("SeIncreaseBasePriorityPrivilege")
     one_of_each_group = cpus_of((group, mask & -mask) for group, mask in group_masks(cpus).items())
-    return Lacks(
+    return MissingLimits(
         affinity=_trial(Job.set_affinity, Job.affinity, one_of_each_group),
         rate=_trial(Job.set_rate, Job.rate, WHOLE_MACHINE // 2),
         memory=_trial(Job.set_limits, Job.limits, JobLimits(memory=64 * MIB)),

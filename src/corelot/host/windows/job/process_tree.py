@@ -1,4 +1,4 @@
-"""One instance's processes: its keeper, and the job in which that runs the command."""
+"""One instance's processes: its shim, and the job in which that runs the command."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +15,7 @@ _MOST_PASSES = 4  # Processes that are born during a pass escape it.
 _STALE_SECONDS = 10.0
 
 
-class Tree:
+class ProcessTree:
     """The agent is one too, with no job: what it starts could never have other CPUs than that."""
 
     def __init__(self, keeper: ProcessId, job: Job | None) -> None:
@@ -30,7 +30,7 @@ class Tree:
         return keeper + (self.job.pids() if self.job else [])
 
     def pin(self, cpus: CpuSet, pinner: Pinner, *, members: bool) -> bool:
-        """Pin the keeper and perhaps the members, one by one. Tell whether anything changed."""
+        """Pin the shim and perhaps the members, one by one. Tell whether anything changed."""
         changed = False
         if keeper := processes.open_process(self.keeper, processes.SET):
             with win32.closing(keeper):
@@ -76,7 +76,7 @@ class Tree:
         self._suspended.clear()
 
     def keep_name(self) -> None:
-        """What outlives its keeper has to hold the job's name itself, for the next agent."""
+        """What outlives its shim has to hold the job's name itself, for the next agent."""
         if self.job and not processes.is_alive(self.keeper):
             self._anchors &= set(self.job.pids())
             for pid, process in self._members(processes.DUPLICATE):
@@ -110,7 +110,7 @@ class Tree:
 class TreeMeter:
     """Windows does not tell how long a job waited for a CPU, or was throttled."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
         self._last: tuple[float, float] | None = None
 

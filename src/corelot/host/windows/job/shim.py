@@ -14,7 +14,7 @@ from contextlib import suppress
 from corelot.host.windows import security, win32
 from corelot.host.windows.job import spawn
 from corelot.host.windows.job.job_object import object_name
-from corelot.host.windows.job.spawn import Order, StartError
+from corelot.host.windows.job.spawn import ExecSpec, StartError
 
 READY = b"r"
 _NO_ERROR_DIALOGS = 0x1 | 0x8000  # A command that lacks a DLL would wait for a click.
@@ -54,7 +54,7 @@ def main(notes: str, exits: str) -> int:
     return _noted(exits, order, spawn.exit_status(command))
 
 
-def _noted(exits: str, order: Order, status: int) -> int:
+def _noted(exits: str, order: ExecSpec, status: int) -> int:
     """Leave the status for the next agent, in case that none holds our handle now."""
     with suppress(OSError), open(os.path.join(exits, order["tree"]), "wb") as file:
         file.write(b"%d\n" % (status & 0xFFFFFFFF))
@@ -72,10 +72,10 @@ def _answer(channel: int, problem: str) -> None:
         stream.write(f"{problem}\n".encode(errors="replace"))
 
 
-def _wait_for_order() -> Order | None:
+def _wait_for_order() -> ExecSpec | None:
     try:
         os.write(1, READY)
-        order: Order = marshal.loads(sys.stdin.buffer.read())
+        order: ExecSpec = marshal.loads(sys.stdin.buffer.read())
     except (OSError, EOFError, ValueError):
         return None
     return order

@@ -24,7 +24,7 @@ _CREATED = struct.Struct("<QQ8x")  # The process and its first thread.
 _STANDARD_HANDLES, _INHERIT = (-10, -11, -12), 0x1
 
 
-class Order(TypedDict):
+class ExecSpec(TypedDict):
     command: list[str]
     env: dict[str, str]
     cwd: str | None
@@ -41,7 +41,7 @@ class StartError(Exception):
         self.status = status
 
 
-def spawn(order: Order) -> int:
+def spawn(order: ExecSpec) -> int:
     """Start the command with our standard handles, and return its handle. Or raise `StartError`."""
     program, *arguments = order["command"]
     doing = f"enter {order['cwd']!r}"
@@ -60,7 +60,7 @@ def spawn(order: Order) -> int:
     return process
 
 
-def check(order: Order) -> str:
+def check(order: ExecSpec) -> str:
     """Return why `spawn` would not find the folder or the program, if so."""
     program, folder = order["command"][0], order["cwd"] or ""
     if folder and not os.path.isdir(folder):
@@ -86,7 +86,7 @@ def _find(program: str, env: Mapping[str, str]) -> str | None:
     return found and os.path.abspath(found)
 
 
-def _create(command_line: str, order: Order, job: Job) -> int:
+def _create(command_line: str, order: ExecSpec, job: Job) -> int:
     variables = sorted(order["env"].items(), key=lambda pair: pair[0].upper())
     block = "".join(f"{name}={value}\0" for name, value in variables) + "\0"
     environment = win32.buffer(block.encode("utf-16-le", "surrogatepass"))

@@ -48,7 +48,7 @@ async def join(
     return talk
 
 
-class Courier:
+class UpdateConnection:
     def __init__(self, socket: Path) -> None:
         self._socket = socket
         self._last: asyncio.Task[None] | None = None

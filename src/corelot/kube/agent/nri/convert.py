@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from corelot.formats.kubernetes.contract import PROMISE
+from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT
 from corelot.kube.agent.cgroups import cgroup_path
-from corelot.kube.agent.container_resources import DEFAULT_PERIOD, Container, Tuning
+from corelot.kube.agent.container_resources import DEFAULT_PERIOD, Container, ContainerResources
 from corelot.kube.agent.nri import messages as nri
 from corelot.kube.agent.pods import OPT_OUT
 from corelot.model.cpuset import CpuSet
@@ -19,14 +19,14 @@ def container_of(pod: nri.Pod, container: nri.Container) -> Container:
         pod=pod.uid,
         cgroup=cgroup_path(container.linux.cgroups_path),
         pod_cgroup=cgroup_path(pod.linux.cgroup_parent),
-        tuning=tuning_of(resources),
+        resources=container_resources_of(resources),
         period=_value(resources.cpu.period) or DEFAULT_PERIOD,
         opts_out=pod.annotations.get(OPT_OUT) == "true",
     )
 
 
-def is_promised(pod: nri.Pod) -> bool:
-    return PROMISE in pod.annotations
+def is_assigned(pod: nri.Pod) -> bool:
+    return NUMA_ASSIGNMENT in pod.annotations
 
 
 def live_containers(parts: Sequence[nri.Listing]) -> list[Container]:
@@ -36,22 +36,24 @@ def live_containers(parts: Sequence[nri.Listing]) -> list[Container]:
     return [container_of(pods[each.pod_id], each) for each in listed if each.pod_id in pods]
 
 
-def tuning_of(resources: nri.Resources) -> Tuning:
+def container_resources_of(resources: nri.Resources) -> ContainerResources:
     cpu = resources.cpu
     cpus, mems = CpuSet.parse(cpu.cpus), CpuSet.parse(cpu.mems)
-    return Tuning(cpus, mems, _value(cpu.shares), _value(cpu.quota))
+    return ContainerResources(cpus, mems, _value(cpu.shares), _value(cpu.quota))
 
 
-def resources_of(tuning: Tuning) -> nri.Resources:
-    shares, quota = (nri.Number(each) if each else None for each in (tuning.shares, tuning.quota))
-    return nri.Resources(nri.Cpu(shares, quota, cpus=str(tuning.cpus), mems=str(tuning.mems)))
+def resources_of(resources: ContainerResources) -> nri.Resources:
+    shares, quota = (
+        nri.Number(each) if each else None for each in (resources.shares, resources.quota)
+    )
+    return nri.Resources(nri.Cpu(shares, quota, cpus=str(resources.cpus), mems=str(resources.mems)))
 
 
-def updates_of(tunings: Mapping[str, Tuning]) -> list[nri.Update]:
+def updates_of(wanted_resources: Mapping[str, ContainerResources]) -> list[nri.Update]:
     """One that fails must not fail the event that it rides on. The cgroups are read back."""
     return [
-        nri.Update(container, nri.LinuxUpdate(resources_of(tuning)), ignore_failure=True)
-        for container, tuning in tunings.items()
+        nri.Update(container, nri.LinuxUpdate(resources_of(resources)), ignore_failure=True)
+        for container, resources in wanted_resources.items()
     ]
 
 

@@ -5,30 +5,38 @@ import logging
 import time
 from contextlib import closing
 
-from corelot.agent.controller import BaseCore
-from corelot.daemon.cluster import Patience
+from corelot.agent.controller import BaseController
+from corelot.daemon.cluster import Backoff
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.nri import convert, messages as nri
-from corelot.kube.agent.nri.connection import Courier, join
+from corelot.kube.agent.nri.connection import UpdateConnection, join
 from corelot.kube.agent.nri.ttrpc import NriError
-from corelot.kube.agent.options import Options
-from corelot.kube.agent.pod_controller import Tenants
+from corelot.kube.agent.options import NodeAgentOptions
+from corelot.kube.agent.pod_controller import PodController
 from corelot.kube.client.events import PodRef
 
 log = logging.getLogger(__name__)
 
 _SUBJECT = "the container runtime"
-_RETRIES = Patience(first_retry=0.1, longest_retry=1.0)
+_RETRIES = Backoff(first_retry=0.1, longest_retry=1.0)
 _BETWEEN_DELIVERIES_SECONDS = 0.1
 _RESTART_SECONDS = 30.0
 
 
-class Plugin:
+class NriPlugin:
     def __init__(
-        self, core: BaseCore, enforcer: PodEnforcer, tenants: Tenants, options: Options
+        self,
+        controller: BaseController,
+        enforcer: PodEnforcer,
+        pod_controller: PodController,
+        options: NodeAgentOptions,
     ) -> None:
-        self._core, self._enforcer, self._tenants = core, enforcer, tenants
-        self._socket, self._courier = options.nri_socket, Courier(options.nri_socket)
+        self._controller, self._enforcer, self._pod_controller = (
+            controller,
+            enforcer,
+            pod_controller,
+        )
+        self._socket, self._updater = options.nri_socket, UpdateConnection(options.nri_socket)
         self._parts: list[nri.Listing] = []
         self._connected = asyncio.Event()
         self._lost = float("-inf")
@@ -46,7 +54,7 @@ class Plugin:
             try:
                 await self._serve()
             except NriError as error:
-                self._core.note(_SUBJECT, str(error))
+                self._controller.note(_SUBJECT, str(error))
             if self._connected.is_set():
                 self._connected.clear()
                 self._lost, retries = time.monotonic(), _RETRIES.retries()
@@ -54,17 +62,17 @@ class Plugin:
             await asyncio.sleep(next(retries))
 
     async def keep_updating(self) -> None:
-        with closing(self._courier):
+        with closing(self._updater):
             while True:
                 await self._enforcer.due.wait()
                 await self._connected.wait()
                 self._enforcer.due.clear()
                 try:
                     if self._enforcer.pending():
-                        await self._courier.deliver(self._hand_over)
-                    self._core.note("updating containers", None)
+                        await self._updater.deliver(self._hand_over)
+                    self._controller.note("updating containers", None)
                 except NriError as error:
-                    self._core.note("updating containers", str(error))
+                    self._controller.note("updating containers", str(error))
                     self._enforcer.due.set()
                     await asyncio.sleep(_RETRIES.longest_retry)
                 await asyncio.sleep(_BETWEEN_DELIVERIES_SECONDS)
@@ -79,7 +87,7 @@ class Plugin:
         self._parts = []
         talk = await join(self._socket, "50", list(nri.Event), self._synchronize, handlers)
         log.info("the runtime has listed %d containers", len(self._enforcer.containers))
-        self._core.note(_SUBJECT, None)
+        self._controller.note(_SUBJECT, None)
         self._connected.set()
         self.tried.set()
         await talk
@@ -90,7 +98,7 @@ class Plugin:
             return nri.Updates(more=True)
         parts, self._parts = self._parts, []
         self._enforcer.containers = {each.id: each for each in convert.live_containers(parts)}
-        self._tenants.heard_of_containers = True
+        self._pod_controller.heard_of_containers = True
         return self._settled()
 
     def _hand_over(self, payload: bytes) -> nri.Updates:
@@ -102,11 +110,11 @@ class Plugin:
     async def _create(self, payload: bytes) -> nri.Creation:
         request, enforcer = nri.decode(nri.ContainerRequest, payload), self._enforcer
         pod, known = request.pod, enforcer.pods.get(request.pod.uid)
-        if convert.is_promised(pod) and (not known or known.ours) and not enforcer.observing:
-            await self._tenants.require_grant(PodRef(pod.namespace, pod.name, pod.uid))
+        if convert.is_assigned(pod) and (not known or known.ours) and not enforcer.observing:
+            await self._pod_controller.require_allocation(PodRef(pod.namespace, pod.name, pod.uid))
         container = convert.container_of(pod, request.container)
         enforcer.containers[container.id] = container
-        self._tenants.settle()
+        self._pod_controller.settle()
         updates = enforcer.take_updates()
         own = updates.pop(container.id, None)
         adjustment = nri.Adjustment(nri.LinuxAdjustment(convert.resources_of(own))) if own else None
@@ -116,7 +124,9 @@ class Plugin:
         """A resize brings back the quota and the weight, and the reply overrules them."""
         request = nri.decode(nri.ContainerRequest, payload)
         if container := self._enforcer.containers.get(request.container.id):
-            container.tuning = convert.tuning_of(request.wanted).over(container.tuning)
+            container.resources = convert.container_resources_of(request.wanted).over(
+                container.resources
+            )
         return self._settled()
 
     async def _stop(self, payload: bytes) -> nri.Updates:
@@ -135,9 +145,9 @@ class Plugin:
         else:
             for key in [key for key, each in containers.items() if each.sandbox == change.pod.id]:
                 del containers[key]
-        self._tenants.settle()
+        self._pod_controller.settle()
         return nri.Empty()
 
     def _settled(self) -> nri.Updates:
-        self._tenants.settle()
+        self._pod_controller.settle()
         return nri.Updates(convert.updates_of(self._enforcer.take_updates()))
