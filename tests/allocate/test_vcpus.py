@@ -1,6 +1,6 @@
 from hypothesis import given, strategies as st
 
-from corelot.allocate.vcpus import pin_vcpus, split_cores
+from corelot.allocate.placement import pin_vcpus, split_cores
 from corelot.formats.topology.shape import read_shape
 from corelot.model.cpuset import CpuSet
 

@@ -14,7 +14,7 @@ from corelot.formats.topology.sysfs.snapshot import save_snapshot
 from corelot.formats.topology.sysfs.topology import read_live
 from corelot.host.linux.doctor import diagnose
 from corelot.model.cpuset import CpuSet
-from corelot.model.devices import Device, DeviceKind
+from corelot.model.topology import Device, DeviceKind
 from tests.lab.kernel_view import cpus_of, pages_by_node, read
 from tests.lab.machine import ISOLATED, NODES, RESERVED, in_guests
 from tests.support.live import eventually, memory_policies, status_field

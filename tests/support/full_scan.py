@@ -13,7 +13,7 @@ UNLIMITED = 1 << 70
 
 
 def full_scan(items, node_infos, rules):
-    """Return the node and allocation of each placed instance, and for each other why nodes refused."""
+    """Return the node and allocation of each placed instance, and why the others were refused."""
     node_states = {node_info.name: node_info.node_state for node_info in node_infos}
     counts = Counter()
     for node_info in node_infos:

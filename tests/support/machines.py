@@ -6,10 +6,9 @@ from corelot.allocate.admission import admit
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.model.cpuset import CpuSet
-from corelot.model.devices import Device, DeviceKind
 from corelot.model.node import NodeConfig
 from corelot.model.quantity import GIB, MIB
-from corelot.model.topology import NumaNode, Topology, ordered_groups
+from corelot.model.topology import Device, DeviceKind, NumaNode, Topology, ordered_groups
 from corelot.model.workload import (
     ExplicitPlacement,
     MemoryPolicy,

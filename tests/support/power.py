@@ -6,8 +6,8 @@ from corelot.allocate.pools.layout import lay_out
 from corelot.allocate.power.plan import plan_power
 from corelot.formats.config.power import read_bindings, read_profile
 from corelot.formats.report.power import power_entry
-from corelot.model.clocks import Clocks, Scaling
-from corelot.model.power_objects import PowerObjects
+from corelot.model.power import PowerObjects
+from corelot.model.topology import Clocks, Scaling
 from tests.support.machines import cpus, even, node_state_of
 
 SLOW = {"name": "slow", "max": "1500"}

@@ -37,8 +37,7 @@ from corelot.formats.report.entries import Json
 from corelot.host.enforcer import Enforcer
 from corelot.host.environment import path_and_locale
 from corelot.host.platform import platform, tsc_needed_by
-from corelot.model.errors import CorelotError, InputError, explain
-from corelot.model.extras import requires_extra
+from corelot.model.errors import CorelotError, InputError, explain, requires_extra
 from corelot.model.node import AgentSettings
 from corelot.model.node_constraints import OperatingSystem
 from corelot.model.version import __version__

@@ -9,7 +9,7 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.database import StoreError
 from corelot.auction.types import NodeInfo
-from corelot.daemon.cluster import Commit
+from corelot.daemon.node_poller import Commit
 from corelot.daemon.queue import RoundResult, SchedulingQueue
 from corelot.model.refusal import Refusal
 

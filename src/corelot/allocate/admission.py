@@ -18,8 +18,14 @@ from corelot.allocate.dedicated_cpus import (
 from corelot.allocate.node_state import Allocation, NodeState, may_spill
 from corelot.allocate.power.admission import check_profile
 from corelot.allocate.power.clock_domains import choose_apart, undisturbed
-from corelot.allocate.refusal_text import explain_shared, too_few_cpus, too_little, withheld_cpus
-from corelot.allocate.wording import describe, join
+from corelot.allocate.refusal_text import (
+    describe,
+    explain_shared,
+    join,
+    too_few_cpus,
+    too_little,
+    withheld_cpus,
+)
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal
@@ -43,7 +49,7 @@ def resizable(old: Request, new: Request) -> bool:
 
 
 def resize(node_state: NodeState, name: str, request: Request) -> Allocation | Refusal:
-    """Change an allocation in place: it keeps its NUMA nodes, and all the CPUs that it still needs."""
+    """Change an allocation in place: it keeps its NUMA nodes and the CPUs that it still needs."""
     return readmit(node_state.without(name), node_state.allocations[name], request)
 
 

@@ -2,7 +2,7 @@
 
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import NodeState
-from corelot.allocate.wording import join
+from corelot.allocate.refusal_text import join
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import suggest
 from corelot.model.refusal import Reason, Refusal, counted

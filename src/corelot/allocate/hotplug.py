@@ -14,7 +14,7 @@ from corelot.model.workload import NumaPolicy, Qos
 
 
 def refit(allocatable: Allocatable, allocations: Mapping[str, Allocation]) -> NodeState:
-    """Keep every allocation, since its processes are running, and replace the CPUs that are gone."""
+    """Keep every allocation, since its processes run, and replace the CPUs that are gone."""
     kept = {
         name: replace(
             allocation, cpus=allocation.cpus & allocatable.seen_by(allocation.request).eligible
@@ -27,7 +27,7 @@ def refit(allocatable: Allocatable, allocations: Mapping[str, Allocation]) -> No
 def refit_after_reboot(
     allocatable: Allocatable, allocations: Mapping[str, Allocation]
 ) -> NodeState:
-    """Keep the allocations that still fit where they were. Nothing runs, so the rest can start anew."""
+    """Keep the allocations that still fit in place. Nothing runs, so the rest can start anew."""
     node_state = NodeState.empty(allocatable)
     for name, old in sorted(allocations.items()):
         new = readmit(node_state, old, old.request)

@@ -153,7 +153,7 @@ class NodeState(Struct, frozen=True, eq=False):
         return request.qos is Qos.SHARED
 
     def kept_for(self, allocation: Allocation) -> CpuSet:
-        """Return an allocation's CPUs, with any beside them that it does not use and others may not.
+        """Return an allocation's CPUs, and any beside them that nobody may use.
 
         The two differ after hotplug, when a sibling comes back to a core that was promised whole.
         """

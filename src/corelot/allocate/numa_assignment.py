@@ -1,6 +1,6 @@
 """What a scheduler fixes for a machine that it does not run on: amounts by NUMA node, no CPU ids.
 
-Both ends turn a promise into an allocation with the same code. It only steers admission, so one that is
+Both ends admit an assignment with the same code. It only steers admission, so one that is
 forged or out of date can get no more than the request.
 """
 

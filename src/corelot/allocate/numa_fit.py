@@ -10,7 +10,7 @@ from corelot.allocate.explicit_placement import where_is
 from corelot.allocate.node_state import NodeState
 from corelot.allocate.numa_search import Vector
 from corelot.allocate.power.admission import allowed_cpus
-from corelot.allocate.wording import describe, join
+from corelot.allocate.refusal_text import describe, join
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI, format_bytes, format_millicores
 from corelot.model.refusal import Reason, Refusal, counted

@@ -9,14 +9,59 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from corelot.allocate.explicit_placement import check_cpus, named_nodes, nodes_for
 from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import millicores_for, offered
-from corelot.allocate.wording import reason_for
-from corelot.auction import site_measures
+from corelot.allocate.refusal_text import reason_for
 from corelot.auction.filters import headroom
+from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
-from corelot.model.refusal import Reason
+from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
+
+
+def passes(reason: Reason, request: Request, node_state: NodeState) -> bool:
+    """Tell whether the machine has the site at all, as far as one reason goes."""
+    found = nodes_for(node_state.allocatable, request, EMPTY)
+    return not isinstance(found, Refusal) or found.reason is not reason
+
+
+def has_named_cpus(request: Request, explicit: ExplicitPlacement, node_state: NodeState) -> bool:
+    return check_cpus(node_state, request, explicit) is None
+
+
+def isolated_millicores(profile: str, node_state: NodeState) -> float:
+    """With a power profile, return how much that leaves."""
+    if profile:
+        return millicores_for(node_state.among_isolated(), profile)
+    return len(node_state.open_isolated) * MILLI
+
+
+def millicores_on_nodes(explicit: ExplicitPlacement, node_state: NodeState) -> float:
+    if not (nodes := named_nodes(node_state.allocatable, explicit)):
+        return float("inf")
+    if explicit.isolated:
+        return (
+            len(node_state.open_isolated & node_state.allocatable.among_isolated.cpus_on(nodes))
+            * MILLI
+        )
+    return sum(
+        max(
+            len(node_state.unallocated & node_state.allocatable.cpus_of(node)) * MILLI
+            - room.demand.millicores,
+            0,
+        )
+        for node, room in node_state.numa_free.items()
+        if node in nodes
+    )
+
+
+def amount_on_nodes(explicit: ExplicitPlacement, name: str, node_state: NodeState) -> float:
+    if not (nodes := named_nodes(node_state.allocatable, explicit)):
+        return float("inf")
+    rooms = (room for node, room in node_state.numa_free.items() if node in nodes)
+    return sum(max(room.amounts.get(name, 0), 0) for room in rooms)
+
 
 Floats = NDArray[np.float64]
 Measure = Callable[[NodeState], float | list[int]]
@@ -109,25 +154,25 @@ class ResourcePrefilter:
         for reason in (Reason.DEVICE, Reason.NUMA):
             yield reason, self._passing(reason, request), 1
         if explicit.cpus:
-            measure: Measure = partial(site_measures.has_named_cpus, request, explicit)
+            measure: Measure = partial(has_named_cpus, request, explicit)
             yield Reason.CPU, self._read((explicit, request.whole_cores), measure), 1
         for profile in dict.fromkeys((request.power, "")) if explicit.isolated else ():
-            measure = partial(site_measures.isolated_millicores, profile)
+            measure = partial(isolated_millicores, profile)
             has = self._read(("isolated", profile), measure)
             yield Reason.POWER if profile else Reason.CPU, has, request.millicores
 
     def _passing(self, reason: Reason, request: Request) -> Floats:
-        measure = partial(site_measures.passes, reason, request)
+        measure = partial(passes, reason, request)
         return self._read_empty((reason, request.explicit, request.numa), measure)
 
     def _on_its_nodes(
         self, request: Request, explicit: ExplicitPlacement
     ) -> Iterator[tuple[Reason, Floats, float]]:
         if request.qos is not Qos.RECLAIMED and request.millicores:
-            measure: Measure = partial(site_measures.millicores_on_nodes, explicit)
+            measure: Measure = partial(millicores_on_nodes, explicit)
             yield Reason.NUMA, self._read(explicit, measure), request.millicores
         for name, amount in request.numa_amounts.items():
-            measure = partial(site_measures.amount_on_nodes, explicit, name)
+            measure = partial(amount_on_nodes, explicit, name)
             yield Reason.NUMA, self._read((explicit, name), measure), float(amount)
 
     def _numa_coverage(self, request: Request) -> Floats:

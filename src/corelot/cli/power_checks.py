@@ -10,8 +10,8 @@ from corelot.allocate.power.admission import impossibility
 from corelot.cli.output import complain
 from corelot.formats.config.inputs import Inputs
 from corelot.formats.config.power_inputs import PowerInputs
+from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, list_objects
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.power_objects import read_power_objects
 from corelot.model.errors import InputError
 from corelot.model.node import Node

@@ -1,6 +1,7 @@
 """Failures that are shown to the user as a message, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _MOST_CHOICES, _LONGEST_WORD = 40, 256
 
@@ -35,3 +36,12 @@ def escape_control_chars(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextmanager
+def requires_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"pip install 'corelot[{extra}]'"
+        raise CorelotError(f"this needs {error.name}; run: {remedy}") from None

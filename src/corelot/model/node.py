@@ -4,8 +4,7 @@ from msgspec import Struct
 
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.node_constraints import OperatingSystem, Taint
-from corelot.model.power import PoolProfiles
-from corelot.model.power_objects import PowerObjects
+from corelot.model.power import PoolProfiles, PowerObjects
 from corelot.model.settings import AuctionConfig
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc

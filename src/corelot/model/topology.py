@@ -1,15 +1,111 @@
-"""How a machine's CPUs and memory are arranged."""
+"""A machine's CPUs, memory, clocks and devices. Speeds are in kHz, as in Linux."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 
-from corelot.model.clocks import KHZ_PER_MHZ, Clocks, Scaling
+from msgspec import Struct
+
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
-from corelot.model.devices import Device, DeviceKind
 from corelot.model.tsc import Tsc
+
+_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})\.([0-7])")
+
+
+class DeviceKind(StrEnum):
+    NETWORK = "network"
+    GPU = "gpu"
+    NVME = "nvme"
+    OTHER = "other"
+    """A server has hundreds. They are not shown, but `near` takes their addresses."""
+
+    @classmethod
+    def of_class(cls, pci_class: int) -> DeviceKind:
+        """`pci_class` is the base class and the subclass, a byte each."""
+        if pci_class == 0x0108:
+            return cls.NVME
+        if pci_class >> 8 == 0x02 or pci_class == 0x0C06:  # The second is older InfiniBand.
+            return cls.NETWORK
+        return cls.GPU if pci_class >> 8 == 0x03 else cls.OTHER
+
+
+class Device(Struct, frozen=True):
+    kind: DeviceKind
+    address: str
+    """As in `0000:3b:00.0`; empty for one that is not on PCI."""
+    names: tuple[str, ...] = ()
+    """Its own, then those of bonds and VLANs above it. One that vfio-pci drives has none."""
+    numa_node: int | None = None
+    """None when the firmware does not say."""
+
+
+def pci_address(text: str) -> str | None:
+    """Return an address as Linux writes it, or None if it is none. `lspci` leaves domain 0 out."""
+    if not (found := _ADDRESS.fullmatch(text.lower())):
+        return None
+    domain, bus, slot, function = (int(part, 16) for part in found.groups("0"))
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.{function}"
+
+
+KHZ_PER_MHZ = 1000
+PERFORMANCE, POWERSAVE = "performance", "powersave"
+PREFERENCES = ("default", PERFORMANCE, "balance_performance", "balance_power", "power")
+
+
+class Scaling(Struct, frozen=True):
+    """CPUs whose cpufreq policies offer the same. None stands for what the source does not say."""
+
+    cpus: CpuSet
+    khz: tuple[int, int] | None
+    driver: str = ""
+    governors: tuple[str, ...] | None = None
+    preferences: tuple[str, ...] | None = None
+
+    @property
+    def active(self) -> bool:
+        """Whether the driver governs by itself. Only then does `powersave` follow the load."""
+        return sorted(self.governors or ()) == [PERFORMANCE, POWERSAVE]
+
+
+class Die(Struct, frozen=True):
+    """What has one uncore clock: that of its caches and memory controllers."""
+
+    package: int
+    die: int
+    khz: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return f"package {self.package} die {self.die}"
+
+
+class Clocks(Struct, frozen=True, kw_only=True):
+    scalings: tuple[Scaling, ...] = ()
+    """Empty on a machine without cpufreq."""
+    shared_policies: tuple[CpuSet, ...] = ()
+    """The policies that have several online CPUs. One setting holds for all of those."""
+    idle_states: tuple[tuple[str, int], ...] | None = None
+    """Pairs of name and microseconds to wake up; None when the source does not say."""
+    dies: tuple[Die, ...] | None = None
+    writable: bool = True
+
+    @property
+    def khz(self) -> tuple[int, int] | None:
+        """The range of the machine as a whole."""
+        ranges = [each.khz for each in self.scalings if each.khz]
+        return (min(r[0] for r in ranges), max(r[1] for r in ranges)) if ranges else None
+
+
+def mhz(khz: int) -> int:
+    return khz // KHZ_PER_MHZ
+
+
+def format_range(low: int, high: int) -> str:
+    return f"{mhz(low)}-{mhz(high)} MHz"
+
 
 LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # What Linux assumes when the firmware gives no table.
 

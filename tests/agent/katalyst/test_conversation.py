@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from corelot.agent.katalyst import checkpoint as holdings, messages as m, rpc
 from corelot.agent.katalyst.advisor_service import AdvisorService
+from corelot.agent.katalyst.advisor_session import AdvisorSession
 from corelot.agent.katalyst.codec import decode
-from corelot.agent.katalyst.counsel import AdvisorSession
+from corelot.agent.katalyst.constants import Timing
 from corelot.agent.katalyst.listener import Listener
 from corelot.agent.katalyst.plugin import KatalystPlugin
 from corelot.agent.katalyst.rpc import CallError, RpcClient
-from corelot.agent.katalyst.timing import Timing
 from corelot.agent.state import reclaim, transitions
 from corelot.model.errors import CorelotError
 from tests.support.agents import running
@@ -38,7 +38,7 @@ BOTH_FLOWS = pytest.mark.parametrize("get_advice", [True, False])
 
 
 class Agent:
-    """The parts of `Controller` and `AdviceLoop` that a plugin uses, without a machine under them."""
+    """The parts of `Controller` and `AdviceLoop` that a plugin uses, with no machine."""
 
     def __init__(self):
         self.state, self.problem, self.applied = running(), None, 0

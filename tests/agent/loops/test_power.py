@@ -9,7 +9,7 @@ from unittest.mock import AsyncMock
 import pytest
 from msgspec.structs import replace
 
-from corelot.agent.api.power_metrics import power_metrics
+from corelot.agent.api.metrics import power_metrics
 from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.state import power as power_transitions, transitions
 from corelot.agent.state.instance import Exit

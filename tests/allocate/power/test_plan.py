@@ -6,10 +6,19 @@ from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.allocate.power.plan import NO_PLAN
 from corelot.formats.report.power import power_entry
-from corelot.model.clocks import PREFERENCES
 from corelot.model.node import HOSTNAME_LABEL, Node, NodeAttributes
-from corelot.model.power import IdleStates, PowerProfile, Speed, UncoreLimits
-from corelot.model.power_objects import CStates, PowerConfig, PowerObjects, PowerWorkload, Uncore
+from corelot.model.power import (
+    CStates,
+    IdleStates,
+    PowerConfig,
+    PowerObjects,
+    PowerProfile,
+    PowerWorkload,
+    Speed,
+    Uncore,
+    UncoreLimits,
+)
+from corelot.model.topology import PREFERENCES
 from tests.support.machines import cpus, dedicated, even, holding
 from tests.support.power import FAST, SLOW, clocked, cpus_by_profile, plan_of, powered
 

@@ -2,8 +2,7 @@ import json
 
 from corelot.formats.report.topology import topology_document
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.devices import Device, DeviceKind
-from corelot.model.topology import NumaNode, Topology
+from corelot.model.topology import Device, DeviceKind, NumaNode, Topology
 
 
 def test_has_every_part_in_a_form_that_json_keeps():

@@ -7,8 +7,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from corelot.agent.api.power_status import warnings_for
 from corelot.agent.api.status import StatusService
+from corelot.agent.api.status_document import warnings_for
 from corelot.agent.controller import Controller
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.features import HostFeatures

@@ -3,8 +3,7 @@
 import os
 import time
 
-from corelot.agent.api.power_status import power_document
-from corelot.agent.api.status_document import status_document
+from corelot.agent.api.status_document import power_document, status_document
 from corelot.agent.controller import BaseController
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.power import PowerReconciler

@@ -1,5 +1,8 @@
 """The agent's state as `status --json` shows it."""
 
+import re
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
@@ -14,8 +17,13 @@ from corelot.formats.report.entries import (
     tsc_entry,
     vm_entry,
 )
-from corelot.model.cpuset import EMPTY
+from corelot.formats.report.power import warnings_of
+from corelot.host.linux.power.files import CPUS, PowerFiles
+from corelot.host.linux.power.readings import actual_settings, actual_uncore
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.power import title
 from corelot.model.refusal import Reason, Refusal
+from corelot.model.topology import Die
 from corelot.model.tsc import diff_labels
 from corelot.model.workload import WorkloadType
 
@@ -117,3 +125,26 @@ def _instance_entry(state: State, instance: Instance) -> Json:
     if instance.phase in FINISHED:
         entry["last_cpus"] = str(last.cpus)
     return entry
+
+
+def warnings_for(state: State, name: str) -> list[str]:
+    """Return what whoever starts an instance with a profile should hear."""
+    allocation = state.node_state.allocations.get(name)
+    if not allocation or not (profile := allocation.request.power):
+        return []
+    return [each for each in warnings_of(state.power) if profile in re.split("[ ,:;]", each)]
+
+
+def power_document(state: State, warnings: Iterable[str] = (), root: str = CPUS) -> Json:
+    from corelot.formats.report.power_document import node_document
+
+    node, files = (
+        node_document(state.node, state.node_state, state.unsuppressed_pools),
+        PowerFiles(root),
+    )
+    for entry in node["pools"]:
+        entry["actual"] = actual_settings(files, CpuSet.parse(entry["cpus"]))
+    for entry in node["uncore"]:
+        entry["actual"] = actual_uncore(files, Die(entry["package"], entry["die"]))
+    node["warnings"] += warnings
+    return {"nodes": {state.node: node}, "objects": [*map(title, state.settings.power_objects)]}

@@ -11,9 +11,9 @@ from typing import Self
 import grpc
 
 from corelot.agent.katalyst import rpc
+from corelot.agent.katalyst.advisor_session import AdvisorSession
 from corelot.agent.katalyst.codec import decode
-from corelot.agent.katalyst.constants import shown
-from corelot.agent.katalyst.counsel import AdvisorSession
+from corelot.agent.katalyst.constants import USUAL, Timing, shown
 from corelot.agent.katalyst.listener import Listener, plugin_socket
 from corelot.agent.katalyst.messages import (
     AdviceRequest,
@@ -26,7 +26,6 @@ from corelot.agent.katalyst.messages import (
     RemovePodRequest,
 )
 from corelot.agent.katalyst.rpc import Context, RpcClient
-from corelot.agent.katalyst.timing import USUAL, Timing
 from corelot.daemon.logging import log_to_standard_error
 from corelot.model.errors import CorelotError, InputError
 

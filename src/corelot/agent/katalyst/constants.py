@@ -1,7 +1,9 @@
-"""Katalyst's words for classes, pools and annotations."""
+"""Katalyst's words for classes, pools and annotations, and how long the two sides wait."""
 
 import re
 from collections.abc import Container
+
+from msgspec import Struct
 
 from corelot.allocate.node_state import Allocation
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
@@ -45,3 +47,28 @@ def split_pool(name: str, literal: Container[str] = ()) -> tuple[str, int | None
 def shown(name: str) -> str:
     """Quote a name that the other side chose, for a message."""
     return repr(name[:80])
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    period: float = 5.0
+    """From one piece of advice to the next, while the workloads stay the same."""
+    deadline: float = 5.0
+    """For the answer to a call."""
+    silence: float = 60.0
+    """For the next message of a stream. Katalyst's advisor says nothing in its first 30 s."""
+    gathering: float = 0.05
+    """After a change, for those that follow it."""
+    sample: float = 1.0
+    first_pause: float = 0.8
+    longest_pause: float = 30.0
+    settled: float = 120.0
+    """A conversation that lasted this long starts the back-off anew."""
+
+    def pause(self, last_pause: float, *, lasted: float) -> float:
+        """Return the wait after a conversation that failed. `last_pause` is 0 the first time."""
+        if lasted >= self.settled:
+            return self.first_pause
+        return min(max(2 * last_pause, self.first_pause), self.longest_pause)
+
+
+USUAL = Timing()

@@ -14,6 +14,7 @@ from typing import NoReturn, Self
 from corelot.agent.controller import Controller
 from corelot.agent.katalyst import checkpoint, rpc
 from corelot.agent.katalyst.codec import decode
+from corelot.agent.katalyst.constants import USUAL, Timing
 from corelot.agent.katalyst.decode_advice import decode_advice
 from corelot.agent.katalyst.listener import Listener, plugin_socket
 from corelot.agent.katalyst.messages import (
@@ -24,7 +25,6 @@ from corelot.agent.katalyst.messages import (
     RemovePodRequest,
 )
 from corelot.agent.katalyst.rpc import Context, RpcClient, UnimplementedError
-from corelot.agent.katalyst.timing import USUAL, Timing
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import StaleAdviceError

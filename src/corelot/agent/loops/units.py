@@ -45,8 +45,8 @@ async def follow_unit(controller: Controller, units: UnitManager, name: str) -> 
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOOK_SECONDS):
                 await controller.until(
-                    lambda _: not problem and _is_due(_of_a_unit(controller, name))
-                )  # noqa: B023
+                    lambda _: not problem and _is_due(_of_a_unit(controller, name))  # noqa: B023
+                )
     controller.note(subject, None)
 
 

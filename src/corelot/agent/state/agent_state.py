@@ -9,13 +9,12 @@ from msgspec.structs import replace
 from corelot.agent.state.instance import Instance, Phase
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import NodeState
-from corelot.allocate.placement import Placement, emulator_cpus, housekeeping_cpus, place
+from corelot.allocate.placement import Placement, emulator_cpus, housekeeping_cpus, pin_vcpus, place
 from corelot.allocate.pools.advice import NO_ADVICE, Advice
 from corelot.allocate.pools.layout import Pools
 from corelot.allocate.pools.reclaim import ReclaimSuppression
 from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.allocate.power.plan import PowerPlan, plan_power
-from corelot.allocate.vcpus import pin_vcpus
 from corelot.auction.types import NodeInfo
 from corelot.host.enforcer import ProcessId, ResourceSpec, ThreadPins
 from corelot.model.cpuset import EMPTY, CpuSet
@@ -167,7 +166,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             wanted[name] = ResourceSpec(
                 process=instance.process,
                 cpus=cpus,
-                # Its allocation may be its successor's already, and moving its pages would be wasted.
+                # Its allocation may be its successor's already, so its pages are not moved.
                 numa_nodes=EMPTY if instance.ending else nodes,
                 millicores=request.millicores,
                 exclusive=request.qos is Qos.DEDICATED,

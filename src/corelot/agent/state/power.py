@@ -12,7 +12,7 @@ from corelot.formats.config.power import check_requested
 from corelot.formats.text.fields import FieldError
 from corelot.model.errors import InputError, suggest
 from corelot.model.node import AgentSettings
-from corelot.model.power_objects import PowerObjects, title
+from corelot.model.power import PowerObjects, title
 from corelot.model.workload import Workload
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
-from corelot.allocate.vcpus import split_cores
+from corelot.allocate.placement import split_cores
 from corelot.auction.filters import mismatch
 from corelot.auction.tsc_rates import at_rate
 from corelot.model.errors import CorelotError

@@ -49,7 +49,7 @@ def plan_masks(
     resets: Collection[CpuSet] = (),
     presumed: Callable[[str, CpuSet], CpuSet] = lambda _, mask: mask,
 ) -> tuple[OriginalMasks, dict[str, MaskChange]]:
-    """Return what to store, and then what to move. Who has only avoided CPUs gets its `housekeeping`.
+    """Return what to store, and then what to move. A mask left empty gets `housekeeping`.
 
     `resets` are masks that the kernel may give to anyone during the coming change of cpusets.
     `presumed` gives the original of a mask that the record does not know.

@@ -17,7 +17,7 @@ from corelot.allocate.power.resolve_profile import (
 from corelot.allocate.power.uncore import DieLimits, resolve_uncore
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import suggest
-from corelot.model.power_objects import CStates, PowerWorkload, title
+from corelot.model.power import CStates, PowerWorkload, title
 from corelot.model.workload import RESERVE
 
 OWN_KEY = "power"

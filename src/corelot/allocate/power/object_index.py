@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from corelot.allocate.power.resolve_profile import resolve
 from corelot.model.node import HOSTNAME_LABEL, Node, NodeConfig
-from corelot.model.power import RESOURCE_PREFIX
-from corelot.model.power_objects import (
+from corelot.model.power import (
+    RESOURCE_PREFIX,
     PowerConfig,
     PowerObject,
     PowerObjects,

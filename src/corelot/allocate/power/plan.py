@@ -11,11 +11,9 @@ from corelot.allocate.power.node_config import PowerError, power_config_of
 from corelot.allocate.power.precedence import ProfileRequest, requests_on, resolve_policies
 from corelot.allocate.power.resolve_profile import PolicySettings
 from corelot.allocate.power.uncore import DieLimits
-from corelot.model.clocks import POWERSAVE, Scaling
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import IdleStates
-from corelot.model.power_objects import CStates
-from corelot.model.topology import Topology
+from corelot.model.power import CStates, IdleStates
+from corelot.model.topology import POWERSAVE, Scaling, Topology
 from corelot.model.workload import DEDICATED, SHARE
 
 

@@ -4,18 +4,18 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from corelot.model.clocks import (
+from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.power import PowerProfile, Speed
+from corelot.model.topology import (
     KHZ_PER_MHZ,
     PERFORMANCE,
     POWERSAVE,
     Clocks,
     Scaling,
+    Topology,
     format_range,
     mhz,
 )
-from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import PowerProfile, Speed
-from corelot.model.topology import Topology
 
 NO_CPUFREQ = "the machine has no cpufreq, so its clock speeds cannot be set"
 READ_ONLY = "the agent may not write the machine's power settings; run it as root"

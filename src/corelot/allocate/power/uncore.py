@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from corelot.allocate.power.resolve_profile import out_of_range
-from corelot.model.clocks import Die, mhz
 from corelot.model.power import Speed, UncoreLimits
-from corelot.model.topology import Topology
+from corelot.model.topology import Die, Topology, mhz
 
 DieLimits = tuple[tuple[Die, int | None, int | None], ...]
 """In kHz. A limit is None where the hardware's range is not known."""

@@ -1,7 +1,7 @@
 """Sort instances into shapes, within which a plan need not tell them apart."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,33 @@ from corelot.auction.filter_masks import Mask
 from corelot.auction.pack.best_fit import BestFit
 from corelot.auction.pack.column_generation import MOST_SHAPES
 from corelot.auction.pack.patterns import Shapes
-from corelot.auction.pack.rounding import near_equals
 from corelot.auction.pack.vectors import CPU, ResourceVectors
+from corelot.auction.prefilter import Floats
 from corelot.auction.types import PendingInstance
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.quantity import MILLI
 from corelot.model.workload import NumaPolicy, Qos, Request
+
+_STEPS = (1e-12, 0.001, 0.002, 0.005, 0.01, 0.02, 0.04)  # Coarser ones waste what a plan wins.
+
+
+def near_equals(
+    vectors: Floats | Sequence[Floats], tags: Sequence[Hashable], most: int
+) -> list[list[int]] | None:
+    """Return the positions in each group, by the finest step that leaves at most `most` groups.
+
+    Vectors with different tags stay apart. None means that they are too diverse.
+    """
+    for step in _STEPS:
+        groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for position, tag in enumerate(tags):
+            groups[tag, np.floor(np.log1p(vectors[position]) / step).tobytes()].append(position)
+            if len(groups) > most:
+                break
+        else:
+            return list(groups.values())
+    return None
+
 
 _MOST_CONSTRAINTS = 256
 _LARGE_FIRST = 1.2  # Prices grow faster than bulk, so small pieces are saved for the gaps.

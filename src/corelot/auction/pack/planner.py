@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from corelot.auction.pack.best_fit import BestFit
 from corelot.auction.pack.column_generation import MOST_KINDS, MOST_SHAPES, cuts
-from corelot.auction.pack.item_classes import classify
+from corelot.auction.pack.item_classes import classify, near_equals
 from corelot.auction.pack.patterns import Pattern, Space, first_choice, takes
-from corelot.auction.pack.rounding import near_equals
 from corelot.auction.types import PendingInstance
 
 Positions = NDArray[np.intp]

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from corelot.auction.order import Groups
 from corelot.auction.pack.best_fit import BestFit
-from corelot.auction.pack.dealing import rebalance_zones
 from corelot.auction.pack.item_classes import divide
 from corelot.auction.pack.local_search import swap_replicas
 from corelot.auction.pack.planner import Planner
+from corelot.auction.pack.rebalance import rebalance_zones
 from corelot.auction.pack.vectors import ResourceVectors
 from corelot.auction.spread.strategy import spread
 from corelot.auction.strategy import already_starting, place_all, pod_filter_for

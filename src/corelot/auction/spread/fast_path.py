@@ -1,4 +1,4 @@
-"""Plain requests run up a tab on their node, which goes into its node state only when that is needed.
+"""Simple requests are summed by node, and enter its state only when that is needed.
 
 A plain request is shared and unbound, and takes only CPU, memory, disk and a slot. Most of a large
 batch is such, and this spares making a new node state for each.

@@ -10,8 +10,7 @@ from corelot.cli.output import OK, PATH_OR_DASH, JsonFlag, print_json
 from corelot.formats.topology.load import read_machine
 from corelot.host.platform import platform
 from corelot.model.cpuset import CpuSet
-from corelot.model.errors import InputError
-from corelot.model.extras import requires_extra
+from corelot.model.errors import InputError, requires_extra
 from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 
@@ -54,7 +53,7 @@ def advisor(
         raise InputError("Katalyst's protocol needs Unix sockets; run the advisor on Linux")
     with requires_extra("grpc"):
         from corelot.agent.katalyst.advisor_service import AdvisorService, serve
-        from corelot.agent.katalyst.counsel import AdvisorSession
+        from corelot.agent.katalyst.advisor_session import AdvisorSession
 
     def ready() -> None:
         if json:

@@ -18,8 +18,7 @@ from corelot.formats.config.settings import read_address
 from corelot.formats.text.fields import under
 from corelot.host.platform import platform
 from corelot.kube.agent.options import RELEASE, NodeAgentOptions
-from corelot.model.errors import CorelotError, InputError
-from corelot.model.extras import requires_extra
+from corelot.model.errors import CorelotError, InputError, requires_extra
 from corelot.model.node import AgentSettings
 from corelot.model.node_constraints import OperatingSystem
 from corelot.model.refusal import counted

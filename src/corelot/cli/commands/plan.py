@@ -16,7 +16,7 @@ from corelot.cli.views import terminal
 from corelot.cli.views.cluster import cluster_view, explanation_view
 from corelot.cli.views.machine import machine_view
 from corelot.cli.views.power import profiles_view, warnings_in
-from corelot.cli.views.progress import stage
+from corelot.cli.views.terminal import stage
 from corelot.cli.views.vms import print_libvirt, stranded_in
 from corelot.formats.report.entries import Json
 from corelot.formats.report.plan import explanation, instance_called, plan_document

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from corelot.agent.api.power_status import power_document
+from corelot.agent.api.status_document import power_document
 from corelot.agent.client import Client, Json, NoAgentError
 from corelot.agent.home import Home
 from corelot.agent.offline_status import stored_state

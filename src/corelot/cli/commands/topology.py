@@ -17,11 +17,10 @@ from corelot.formats.topology.load import read_machine
 from corelot.formats.topology.sysfs.snapshot import save_snapshot
 from corelot.host.platform import platform
 from corelot.library.local_machine import host_tsc
-from corelot.model.devices import Device
 from corelot.model.errors import InputError
 from corelot.model.quantity import format_bytes
 from corelot.model.refusal import counted
-from corelot.model.topology import Topology
+from corelot.model.topology import Device, Topology
 
 _SLOWER, _ISOLATED = CpuSymbol("e", "green"), CpuSymbol("!", "yellow")
 _MOST_NODES_IN_TABLE = 24

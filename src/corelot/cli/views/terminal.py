@@ -1,12 +1,16 @@
-"""How things look in a terminal."""
+"""How things look in a terminal, and the progress of a long run."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console, RenderableType
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from corelot.cli.output import complain
+from corelot.cli.views import terminal
 from corelot.model.errors import escape_control_chars
 
 _PIPE_WIDTH = 160
@@ -42,3 +46,17 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[Text | str | int | No
     for row in cells:
         found.add_row(*(row[n] for n in used))
     return found
+
+
+@contextmanager
+def stage(doing: str, *, long: bool) -> Iterator[None]:
+    if long and sys.stderr.isatty():
+        columns = SpinnerColumn(), TextColumn(doing, markup=False), TimeElapsedColumn()
+        console = terminal.console(stderr=True)
+        with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
+            progress.add_task(doing)
+            yield
+        return
+    if long:
+        complain(f"{doing}...")
+    yield

@@ -21,7 +21,7 @@ from corelot.formats.config.workloads import read_tallied
 from corelot.formats.text import fields, limits
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.node import AgentSettings
-from corelot.model.power_objects import PowerObject, PowerObjects
+from corelot.model.power import PowerObject, PowerObjects
 from corelot.model.topology import Topology
 from corelot.model.workload import Workload
 

@@ -1,4 +1,4 @@
-"""The keys of a workload that say where on a machine it runs, and where its memory lies."""
+"""The keys of a workload that say where it runs, where its memory lies, or its unit."""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +8,19 @@ from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.cpuset import CpuSet
-from corelot.model.devices import pci_address
 from corelot.model.errors import InputError
 from corelot.model.quantity import MILLI, format_millicores
 from corelot.model.refusal import counted
-from corelot.model.workload import ExplicitPlacement, MemoryPolicy, NumaPolicy, Qos, Selection
+from corelot.model.topology import pci_address
+from corelot.model.workload import (
+    ExplicitPlacement,
+    MemoryPolicy,
+    NumaPolicy,
+    Qos,
+    Selection,
+    Workload,
+    WorkloadType,
+)
 
 _DEVICE_NAME = re.compile(r"[^\s:/]{1,127}")
 
@@ -92,3 +100,39 @@ def _check_cpus(explicit: ExplicitPlacement, found: Mapping[str, Any]) -> None:
         raise FieldError(f"this names {named}, and cpu is {asked}; leave cpu out", "cpus")
     if explicit.cpus and found.get("selection", Selection.PACKED) is not Selection.PACKED:
         raise FieldError("cpus leaves nothing to select; remove one of them", "selection")
+
+
+_NAME = re.compile(r"[A-Za-z0-9:_.\\-]+(@[A-Za-z0-9:_.\\@-]+)?")
+_LONGEST_NAME = 255
+_WITH_PROCESSES = ("service", "slice", "scope")
+_WITHOUT = ("socket", "timer", "target", "mount", "automount", "swap", "path", "device")
+_SYSTEMDS_BUSINESS = ("command", "env", "cwd", "user", "rlimits", "stop_signal", "stop_timeout")
+
+
+@with_schema(fields.word)
+def read_unit(value: Value) -> str:
+    """As for systemctl, a name without a suffix is a service."""
+    name = fields.word(value).strip()
+    stem, _, kind = name.rpartition(".")
+    if stem and kind in _WITHOUT:
+        raise InputError(f"a {kind} runs no workload; name its service, such as {stem}.service")
+    if not stem or kind not in _WITH_PROCESSES:
+        stem, kind = name, "service"
+    if stem.endswith("@"):
+        raise InputError(f"that is a template; name an instance, such as {stem}main.service")
+    if not _NAME.fullmatch(stem) or len(f"{stem}.{kind}") > _LONGEST_NAME:
+        raise InputError(f"{name[:40]!r} is not a unit's name; write one like postgresql.service")
+    return f"{stem}.{kind}"
+
+
+def check_unit(workload: Workload, found: Mapping[str, Any]) -> None:
+    for key in _SYSTEMDS_BUSINESS:
+        if key in found:
+            raise FieldError("systemd starts and stops a unit; remove this, or `unit`", key)
+    if workload.type is not WorkloadType.SERVICE:
+        raise FieldError("a unit is followed whenever it runs; remove this", "type")
+    if len(workload.indices) > 1:
+        raise FieldError("a unit is one instance; name a slice to cover several", "replicas")
+    if found.get("memory_policy", "bind") != "bind":
+        cause = "only the start of a process can set this; write NUMAPolicy= in the unit"
+        raise FieldError(cause, "memory_policy")

@@ -12,8 +12,8 @@ from corelot.auction.tsc_rates import at_rate
 from corelot.auction.types import PendingInstance, RunningInstance, items_of
 from corelot.auction.whatif.plan import PlanInput, build_plan_input
 from corelot.formats.config.inputs import Inputs, SourceLocation
+from corelot.formats.config.nodes import read_running
 from corelot.formats.config.power_inputs import PowerInputs
-from corelot.formats.config.running import read_running
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS
 from corelot.formats.report.vms import notes_on_vms

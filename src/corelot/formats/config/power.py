@@ -8,9 +8,9 @@ from corelot.formats.config import schema_fragments
 from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
-from corelot.model.clocks import KHZ_PER_MHZ, PERFORMANCE, POWERSAVE, PREFERENCES
 from corelot.model.errors import InputError, suggest
 from corelot.model.power import IdleStates, PoolProfiles, PowerProfile, Speed, UncoreLimits
+from corelot.model.topology import KHZ_PER_MHZ, PERFORMANCE, POWERSAVE, PREFERENCES
 
 GOVERNORS = (PERFORMANCE, POWERSAVE, "schedutil", "ondemand", "conservative", "userspace")
 

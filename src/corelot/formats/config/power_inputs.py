@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,16 +12,53 @@ from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.power.admission import impossibility
 from corelot.allocate.power.node_config import OWN_KEY, PowerError, power_config_of
 from corelot.allocate.power.object_index import PowerObjectIndex
+from corelot.allocate.power.resolve_profile import resolve
 from corelot.auction.types import NodeInfo
 from corelot.formats.config.inputs import Inputs, SourceLocation
 from corelot.formats.config.power import check_requested
-from corelot.formats.config.power_notes import beyond_configs, selecting_nothing, unusable_profiles
 from corelot.formats.text.fields import Value
 from corelot.model.errors import InputError
-from corelot.model.node import Node
-from corelot.model.power import RESOURCE_PREFIX, PowerProfile
-from corelot.model.power_objects import PowerObject, PowerObjects, title
+from corelot.model.node import HOSTNAME_LABEL, Node
+from corelot.model.power import RESOURCE_PREFIX, PowerObject, PowerObjects, PowerProfile, title
+from corelot.model.refusal import some_of
 from corelot.model.workload import Workload
+
+
+def beyond_configs(nodes: Iterable[Node], directory: PowerObjectIndex) -> Iterator[str]:
+    """Intel's Power Manager would have had no agent on these nodes."""
+    for node in nodes:
+        if not directory.manages(node) and any(_selecting(node.node_config.power_objects)):
+            yield f"no PowerConfig selects {node.name}, yet objects that select it count there"
+            return
+
+
+def selecting_nothing(objects: Iterable[PowerObject], nodes: Sequence[Node]) -> Iterator[str]:
+    used = {name for node in nodes for name in _selecting(node.node_config.power_objects)}
+    if not (unused := [name for name in _selecting(objects) if name not in used]):
+        return
+    which = "none of the nodes"
+    if len(nodes) == 1:
+        which = f"other nodes than {nodes[0].attributes.labels.get(HOSTNAME_LABEL, nodes[0].name)}"
+    yield f"power objects that select {which}: {some_of(unused)}"
+
+
+def unusable_profiles(profiles: Iterable[PowerProfile], nodes: Sequence[Node]) -> Iterator[str]:
+    """A profile alone changes no CPU, so this is no error until something names it."""
+    bound = {name for node in nodes for name in node.node_config.power.by_pool.values()}
+    for profile in (each for each in profiles if each.name not in bound):
+        obstacle = ""
+        for node in nodes:
+            if (found := resolve(profile, node.topology)).able:
+                break
+            obstacle = found.obstacle if found.impossible else obstacle
+        else:
+            if obstacle:
+                yield f"the profile {profile.name} cannot be had on any node: {obstacle}"
+
+
+def _selecting(objects: Iterable[PowerObject]) -> Iterator[str]:
+    return (title(each) for each in objects if not isinstance(each, PowerProfile))
+
 
 if TYPE_CHECKING:  # Reading Kubernetes objects takes many imports, and most files have none.
     from corelot.formats.kubernetes.power_objects import PowerObjectSource

@@ -7,9 +7,13 @@ from typing import Any
 
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.formats.config import schema_fragments
-from corelot.formats.config.placement_keys import PLACEMENT_KEYS, with_explicit_placement
+from corelot.formats.config.placement_keys import (
+    PLACEMENT_KEYS,
+    check_unit,
+    read_unit,
+    with_explicit_placement,
+)
 from corelot.formats.config.schema_fragments import with_schema
-from corelot.formats.config.units import check_unit, read_unit
 from corelot.formats.config.vm_keys import VM_KEYS, with_vm_keys
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value

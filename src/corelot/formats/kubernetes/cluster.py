@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.kubernetes import volumes
 from corelot.formats.kubernetes.contract import as_seen_by_agent
+from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import (
     KUBEVIRT_KINDS,
     POWER_KINDS,
@@ -22,7 +23,6 @@ from corelot.formats.kubernetes.kubevirt import cluster_rate, read_vms
 from corelot.formats.kubernetes.nodes.node import read_node
 from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
 from corelot.formats.kubernetes.nodes.nrt_usage import PodUsage, attribute_use
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.pods.controllers import PodOwner, read_controller
 from corelot.formats.kubernetes.pods.expand import InstanceExpander, Lacking
 from corelot.formats.kubernetes.pods.pod import Pod, read_pod

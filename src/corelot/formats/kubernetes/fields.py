@@ -1,4 +1,4 @@
-"""Pick fields out of Kubernetes objects, which hold much that is of no concern here."""
+"""Pick fields and label selectors out of Kubernetes objects, and collect warnings about them."""
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
@@ -6,9 +6,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from corelot.formats.config.workloads import read_labels
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.errors import InputError, suggest
+from corelot.model.node_constraints import Operator, Requirement
+from corelot.model.refusal import some_of
+from corelot.model.selectors import Labels, Selector
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -71,3 +75,32 @@ def memoize(shape: Any = Any) -> Callable[[Reader[T]], Reader[T]]:
         return read_once
 
     return decorate
+
+
+class Notes:
+    def __init__(self) -> None:
+        self._subjects: dict[str, dict[str, None]] = {}
+
+    def add(self, warning: str, subject: str) -> None:
+        self._subjects.setdefault(warning, {})[subject] = None
+
+    def lines(self) -> list[str]:
+        return [f"{warning}: {some_of(list(names))}" for warning, names in self._subjects.items()]
+
+
+def read_requirement(value: Value) -> Requirement:
+    key = required(value, "key", fields.word, "app")
+    operator = Operator(required(value, "operator", one_of(*map(str, Operator)), "In"))
+    listed = optional(value, "values", fields.list_of(fields.text_or_empty), ())
+    if operator in (Operator.IN, Operator.NOT_IN) and not listed:
+        raise FieldError(f"{operator} needs values; add a line like `values: [web]`")
+    return Requirement(key, operator, listed)
+
+
+def read_selector(value: Value) -> Selector:
+    expressions = optional(value, "matchExpressions", fields.list_of(read_requirement), ())
+    return selector_of(optional(value, "matchLabels", read_labels, {})) + expressions
+
+
+def selector_of(labels: Labels) -> Selector:
+    return tuple(Requirement(key, Operator.IN, (value,)) for key, value in sorted(labels.items()))

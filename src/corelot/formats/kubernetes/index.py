@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.fields import memoize, optional, required
-from corelot.formats.kubernetes.notes import Notes
+from corelot.formats.kubernetes.fields import Notes, memoize, optional, required
 from corelot.formats.text import fields
 from corelot.formats.text.documents import Document
 from corelot.formats.text.fields import FieldError, Reader, Step, Value

@@ -10,10 +10,9 @@ from corelot.auction.tsc_rates import at_rate
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.config.vm_keys import read_rate
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.fields import one_of, optional, required
+from corelot.formats.kubernetes.fields import Notes, one_of, optional, required
 from corelot.formats.kubernetes.index import Key, Kind, Object, is_terminating
 from corelot.formats.kubernetes.kubevirt_spec import read_domain
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.pods.pod_constraints import read_pod_constraints
 from corelot.formats.kubernetes.pods.requests import PodRequests

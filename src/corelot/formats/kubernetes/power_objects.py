@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from corelot.formats.kubernetes.fields import optional
+from corelot.formats.kubernetes.fields import Notes, optional
 from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, Kind, Object, is_stored
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.errors import InputError
-from corelot.model.power_objects import PowerObject
+from corelot.model.power import PowerObject
 
 NAMESPACE = "intel-power"
 

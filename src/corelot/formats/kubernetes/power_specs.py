@@ -12,24 +12,22 @@ from corelot.formats.kubernetes.fields import one_of, optional, required
 from corelot.formats.kubernetes.index import POWER_API, Kind
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value
-from corelot.model.clocks import POWERSAVE
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
 from corelot.model.power import (
     BUILT_IN,
+    CStates,
     IdleStates,
+    PowerConfig,
+    PowerObject,
     PowerProfile,
+    PowerWorkload,
     Speed,
+    Uncore,
     UncoreLimits,
     by_preference,
 )
-from corelot.model.power_objects import (
-    CStates,
-    PowerConfig,
-    PowerObject,
-    PowerWorkload,
-    Uncore,
-)
+from corelot.model.topology import POWERSAVE
 
 
 def read_power_object(value: Value) -> PowerObject:

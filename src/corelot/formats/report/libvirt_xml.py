@@ -2,8 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from corelot.allocate.placement import emulator_cpus
-from corelot.allocate.vcpus import pin_vcpus
+from corelot.allocate.placement import emulator_cpus, pin_vcpus
 from corelot.auction.whatif.plan import NodeResult
 from corelot.model.cpuset import CpuSet
 from corelot.model.quantity import KIB, whole_cpus

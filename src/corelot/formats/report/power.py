@@ -5,9 +5,9 @@ from typing import Any
 
 from corelot.allocate.power.plan import PowerPlan, ProfiledCpus
 from corelot.allocate.power.resolve_profile import PolicySettings
-from corelot.model.clocks import mhz
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.power import IdleStates
+from corelot.model.topology import mhz
 
 Json = dict[str, Any]
 Limits = tuple[int | None, int | None]

@@ -1,9 +1,7 @@
 """A topology as the document that `corelot topology --json` prints."""
 
-from corelot.model.clocks import Clocks, mhz
-from corelot.model.devices import Device
 from corelot.model.quantity import format_bytes
-from corelot.model.topology import NumaNode, Topology
+from corelot.model.topology import Clocks, Device, NumaNode, Topology, mhz
 
 
 def topology_document(topology: Topology) -> dict[str, object]:

@@ -7,14 +7,61 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TypeVar
 
-from corelot.formats.topology import groups
+from corelot.formats.topology import normalise
 from corelot.formats.topology.core_types import find_core_types
-from corelot.formats.topology.hwloc_devices import read_devices
-from corelot.formats.topology.normalise import errors_at, parse_id, parse_mask, parse_number
+from corelot.formats.topology.normalise import (
+    errors_at,
+    namespace_names,
+    parse_id,
+    parse_mask,
+    parse_number,
+    parse_pci_class,
+)
 from corelot.formats.topology.xml_elements import Element, parse_elements
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
-from corelot.model.topology import NumaNode, Topology
+from corelot.model.topology import Device, DeviceKind, NumaNode, Topology, pci_address
+
+
+def read_devices(
+    root: Element, node_of: Callable[[Element], int | None], name: str, remedy: str
+) -> tuple[Device, ...] | None:
+    """`node_of` gives the NUMA node of an object with CPUs. None for an export without I/O."""
+    devices = []
+    for element, owner in _io_objects(root):
+        node = node_of(owner) if owner else None
+        with errors_at(f"{name}:{element.line}", remedy):
+            if element.attributes["type"] == "PCIDev":
+                devices.append(_on_pci(element, node))
+            # The numbers of the types changed in hwloc 3. Only interfaces have an address.
+            elif any(info.attributes.get("name") == "Address" for info in element.tagged("info")):
+                devices.append(Device(DeviceKind.NETWORK, "", (element.required("name"),), node))
+    return tuple(sorted(devices, key=lambda d: (not d.address, d.address, d.names))) or None
+
+
+def _io_objects(root: Element) -> Iterator[tuple[Element, Element | None]]:
+    """Yield each device with the nearest object above it that has CPUs."""
+    ahead: list[tuple[Element, Element | None]] = [(root, None)]
+    while ahead:
+        element, owner = ahead.pop()
+        if element.attributes.get("type") in ("PCIDev", "OSDev"):
+            yield element, owner
+        else:
+            owner = element if "cpuset" in element.attributes else owner
+            ahead += ((child, owner) for child in element.tagged("object"))
+
+
+def _on_pci(element: Element, node: int | None) -> Device:
+    written = element.required("pci_busid")
+    if not (address := pci_address(written)):
+        raise InputError(f"{written[:40]!r} is not a PCI address")
+    kind = DeviceKind.of_class(parse_pci_class(element.required("pci_type").partition(" ")[0]))
+    names: list[str] = []
+    for child in element.tagged("object"):
+        if child.attributes.get("type") == "OSDev" and (own := child.attributes.get("name")):
+            names += namespace_names(own) or [own]  # hwloc names no NVMe drive itself.
+    return Device(kind, address, tuple(dict.fromkeys(names)), node)
+
 
 _EXPORT_AGAIN = "export the machine again with `lstopo --disallowed --of xml`"
 _DATA_CACHE = re.compile(r"L([1-9])Cache")  # Instruction caches are L1iCache and so on.
@@ -56,7 +103,7 @@ class _Export:
     def topology(self) -> Topology:
         if not self._cpus:
             raise InputError(f"{self._name}: it has no CPUs (objects of type PU); {_EXPORT_AGAIN}")
-        cores = groups.covering_cores(self._disjoint("Core"), self._cpus)
+        cores = normalise.covering_cores(self._disjoint("Core"), self._cpus)
         present = CpuSet.union(
             self._value(machine, "complete_cpuset", parse_mask)
             for machine in self._objects["Machine"]
@@ -66,8 +113,8 @@ class _Export:
         return Topology(
             cpus=self._cpus,
             cores=cores,
-            sockets=groups.covering_sockets(self._disjoint("Package"), self._cpus),
-            llcs=groups.last_level(self._caches()),
+            sockets=normalise.covering_sockets(self._disjoint("Package"), self._cpus),
+            llcs=normalise.last_level(self._caches()),
             numa=nodes,
             core_types=self._core_types(cores),
             offline=present - self._cpus,
@@ -129,7 +176,7 @@ class _Export:
             for node, element in elements.items()
         ]
         with errors_at(self._name, _EXPORT_AGAIN):
-            groups.refuse_crossing((node.cpus for node in nodes), "NUMA nodes")
+            normalise.refuse_crossing((node.cpus for node in nodes), "NUMA nodes")
 
         # A node that holds only memory carries the CPUs near it. Their real node is the one
         # with ordinary memory, then the narrowest, then the first: Linux numbers those first.
@@ -137,7 +184,7 @@ class _Export:
             special = elements[node.id].attributes.get("subtype", "DRAM") != "DRAM"
             return special, len(node.cpus), node.id
 
-        return groups.disjoint_nodes(sorted(nodes, key=claim))
+        return normalise.disjoint_nodes(sorted(nodes, key=claim))
 
     def _hugepages(self, node: Element) -> dict[int, int]:
         pages = sorted(

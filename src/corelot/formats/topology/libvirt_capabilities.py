@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from corelot.formats.topology import groups
+from corelot.formats.topology import normalise
 from corelot.formats.topology.normalise import errors_at, parse_id, parse_number
 from corelot.formats.topology.xml_elements import Element, parse_elements
 from corelot.model.cpuset import EMPTY, CpuSet
@@ -38,7 +38,9 @@ class Capabilities:
         if not (cpus := CpuSet.of(online)):
             raise InputError(f"{self._name}: it lists no CPUs in <cells>; {_EXPORT_AGAIN}")
         cores = [self._cpus(cpu, "siblings") & cpus for cpu in online.values()]
-        sockets = groups.grouped_by({n: c.attributes.get("socket_id") for n, c in online.items()})
+        sockets = normalise.grouped_by(
+            {n: c.attributes.get("socket_id") for n, c in online.items()}
+        )
         caches = [
             (self._value(bank, "level", parse_number), self._cpus(bank, "cpus") & cpus)
             for bank in _below(self._root, "host/cache/bank")
@@ -48,10 +50,10 @@ class Capabilities:
             raise InputError(f"{self._name}: two cells have one id; {_EXPORT_AGAIN}")
         return Topology(
             cpus=cpus,
-            cores=groups.covering_cores(cores, cpus),
-            sockets=groups.covering_sockets(sockets.values(), cpus),
-            llcs=groups.last_level(caches),
-            numa=groups.disjoint_nodes(nodes.values()),
+            cores=normalise.covering_cores(cores, cpus),
+            sockets=normalise.covering_sockets(sockets.values(), cpus),
+            llcs=normalise.last_level(caches),
+            numa=normalise.disjoint_nodes(nodes.values()),
             offline=CpuSet.of(present) - cpus,
             tsc=self.tsc(),
         )

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from corelot.formats.topology import groups
+from corelot.formats.topology import normalise
 from corelot.formats.topology.core_types import find_core_types
 from corelot.formats.topology.normalise import errors_at, parse_id, parse_number
-from corelot.model.clocks import KHZ_PER_MHZ, Clocks, Scaling
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
-from corelot.model.topology import NumaNode, Topology
+from corelot.model.topology import KHZ_PER_MHZ, Clocks, NumaNode, Scaling, Topology
 
 MAX_LINES, MAX_COLUMNS = 20_000, 64  # lscpu has about 20 columns.
 
@@ -40,16 +39,16 @@ def read_lscpu(text: str, name: str) -> Topology:
         raise InputError(f"{name}: it lists no online CPU; {_RUN_AGAIN}")
 
     cpus = CpuSet.of(row.cpu for row in rows)
-    cores = groups.covering_cores(_cores(rows), cpus)
-    sockets = groups.grouped_by({row.cpu: row.socket for row in rows})
-    nodes = groups.grouped_by({row.cpu: row.node for row in rows if row.node is not None})
+    cores = normalise.covering_cores(_cores(rows), cpus)
+    sockets = normalise.grouped_by({row.cpu: row.socket for row in rows})
+    nodes = normalise.grouped_by({row.cpu: row.node for row in rows if row.node is not None})
     min_mhz = [row.min_mhz for row in rows if row.min_mhz is not None]
     max_mhz = {row.cpu: row.max_mhz for row in rows if row.max_mhz}
     return Topology(
         cpus=cpus,
         cores=cores,
-        sockets=groups.covering_sockets(sockets.values(), cpus),
-        llcs=groups.last_level(_caches(rows)),
+        sockets=normalise.covering_sockets(sockets.values(), cpus),
+        llcs=normalise.last_level(_caches(rows)),
         numa=tuple(NumaNode(node, nodes[node]) for node in sorted(nodes)),
         core_types=find_core_types(cores, speeds=[max_mhz]),
         offline=CpuSet.of(row.cpu for row in listed) - cpus,
@@ -65,7 +64,7 @@ def _clocks(rows: Sequence[_Row]) -> Clocks | None:
         for row in rows
         if row.min_mhz and row.max_mhz
     }
-    scalings = tuple(Scaling(cpus, khz) for khz, cpus in groups.grouped_by(ranges).items())
+    scalings = tuple(Scaling(cpus, khz) for khz, cpus in normalise.grouped_by(ranges).items())
     return Clocks(scalings=scalings) if len(scalings) > 1 else None
 
 
@@ -84,13 +83,13 @@ def _cores(rows: Sequence[_Row]) -> list[CpuSet]:
         for row in rows
         if row.core is not None
     }
-    return list(groups.grouped_by(keys).values())
+    return list(normalise.grouped_by(keys).values())
 
 
 def _caches(rows: Sequence[_Row]) -> Iterator[tuple[int, CpuSet]]:
     for level in {level for row in rows for level in row.caches}:
         ids = {row.cpu: row.caches[level] for row in rows if level in row.caches}
-        yield from ((level, cpus) for cpus in groups.grouped_by(ids).values())
+        yield from ((level, cpus) for cpus in normalise.grouped_by(ids).values())
 
 
 def _parse_rows(text: str, name: str) -> list[_Row]:

@@ -1,11 +1,15 @@
-"""Numbers, ids and masks, as several of the formats write them."""
+"""What the readers share: parse numbers, ids and masks, and make groups of CPUs disjoint."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
 
-from corelot.model.cpuset import MAX_ID, CpuSet
+from corelot.model.cpuset import EMPTY, MAX_ID, CpuSet
 from corelot.model.errors import InputError
+from corelot.model.topology import NumaNode, ordered_groups
 
 _NUMBER = re.compile(r"[0-9]{1,20}")
 _MASK_WORD = re.compile(r"(?:0x)?([0-9a-fA-F]{0,8})")
@@ -64,3 +68,67 @@ def parse_mask(text: str) -> CpuSet:
         if mask.bit_length() > MAX_ID + 1:
             raise InputError(f"the mask has ids above the highest, {MAX_ID}")
     return CpuSet(mask)
+
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped_by(keys: Mapping[int, Key]) -> dict[Key, CpuSet]:
+    """Given a key for each CPU, return the CPUs of each key."""
+    members = defaultdict(list)
+    for cpu, key in keys.items():
+        members[key].append(cpu)
+    return {key: CpuSet.of(cpus) for key, cpus in members.items()}
+
+
+def merged(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+    """Join groups that share a CPU."""
+    disjoint: list[CpuSet] = []
+    seen = EMPTY
+    for group in ordered_groups(groups):
+        joined = group
+        if not group.isdisjoint(seen):
+            joined |= CpuSet.union(other for other in disjoint if not other.isdisjoint(group))
+            disjoint = [other for other in disjoint if other.isdisjoint(group)]
+        disjoint.append(joined)
+        seen |= group
+    return ordered_groups(disjoint)
+
+
+def refuse_crossing(groups: Iterable[CpuSet], plural: str) -> None:
+    """Groups may repeat or nest, as real ones do, but no two may overlap only in part."""
+    smallest_around: dict[int, CpuSet] = {}
+    for group in sorted(ordered_groups(groups), key=len, reverse=True):
+        for cpu in group:
+            other = smallest_around.get(cpu, group)
+            if not group <= other:
+                raise InputError(f"the {plural} with CPUs {other} and {group} overlap")
+            smallest_around[cpu] = group
+
+
+def covering_cores(cores: Iterable[CpuSet], cpus: CpuSet) -> tuple[CpuSet, ...]:
+    """A CPU that is in no core is a core by itself."""
+    known = merged(cores)
+    return ordered_groups([*known, *(CpuSet.of([cpu]) for cpu in cpus - CpuSet.union(known))])
+
+
+def covering_sockets(sockets: Iterable[CpuSet], cpus: CpuSet) -> tuple[CpuSet, ...]:
+    """The CPUs that are in no socket share one."""
+    known = merged(sockets)
+    return ordered_groups([*known, cpus - CpuSet.union(known)])
+
+
+def last_level(caches: Iterable[tuple[int, CpuSet]]) -> tuple[CpuSet, ...]:
+    """Given each cache's level and CPUs, return the caches of the highest level."""
+    used = [(level, cpus) for level, cpus in caches if cpus]
+    highest = max((level for level, _ in used), default=0)
+    return merged(cpus for level, cpus in used if level == highest)
+
+
+def disjoint_nodes(nodes: Iterable[NumaNode]) -> tuple[NumaNode, ...]:
+    """Leave each CPU in the first node that lists it, and order the nodes by id."""
+    kept, taken = [], EMPTY
+    for node in nodes:
+        kept.append(replace(node, cpus=node.cpus - taken))
+        taken |= node.cpus
+    return tuple(sorted(kept, key=lambda node: node.id))

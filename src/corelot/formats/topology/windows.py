@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from corelot.formats.topology import groups
+from corelot.formats.topology import normalise
 from corelot.formats.topology.core_types import find_core_types
 from corelot.formats.topology.windows_groups import AFFINITY, GROUP_SIZE, cpus_of, unpack_affinities
 from corelot.model.cpuset import EMPTY, MAX_ID, CpuSet
@@ -60,15 +60,15 @@ def _read(capture: Capture) -> Topology:
         raise InputError("its processor records name no CPU")
     if max(nodes, default=0) > MAX_ID:
         raise InputError(f"NUMA node {max(nodes)} is beyond the highest, {MAX_ID}")
-    all_cores = groups.covering_cores((core & cpus for core in cores), cpus)
+    all_cores = normalise.covering_cores((core & cpus for core in cores), cpus)
     nodes = nodes or {0: cpus}
     memory = _capacities(capture, sorted(nodes))
     return Topology(
         cpus=cpus,
         cores=all_cores,
-        sockets=groups.covering_sockets((socket & cpus for socket in sockets), cpus),
-        llcs=groups.last_level((level, cache & cpus) for level, cache in caches),
-        numa=groups.disjoint_nodes(NumaNode(n, nodes[n] & cpus, memory.get(n)) for n in nodes),
+        sockets=normalise.covering_sockets((socket & cpus for socket in sockets), cpus),
+        llcs=normalise.last_level((level, cache & cpus) for level, cache in caches),
+        numa=normalise.disjoint_nodes(NumaNode(n, nodes[n] & cpus, memory.get(n)) for n in nodes),
         core_types=find_core_types(
             all_cores, labelled=[classes[rank] for rank in sorted(classes, reverse=True)]
         ),

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from corelot.host.checks import CheckResult
-from corelot.host.linux import cpu_lists, procfs, rivals
+from corelot.host.linux import cpu_lists, procfs
 from corelot.host.linux.affinity.enforcer import has_autogroups, permitted
 from corelot.host.linux.cgroup import choose_parent
 from corelot.host.linux.cgroup.choose_parent import NoCgroups, ParentChoice, ParentKind
@@ -111,14 +111,14 @@ def _systemd(choice: ParentChoice | NoCgroups) -> Iterator[CheckResult]:
 
 
 def _rivals() -> Iterator[CheckResult]:
-    running = rivals.conflicting_daemons()
+    running = procfs.conflicting_daemons()
     if "irqbalance" in running and irqbalance.sockets():
         running.remove("irqbalance")
         yield CheckResult(
             "neighbours", True, "irqbalance is running, and can be told what is fenced"
         )
     elif not running:
-        yield CheckResult("neighbours", True, f"none of {', '.join(rivals.RIVALS)} is running")
+        yield CheckResult("neighbours", True, f"none of {', '.join(procfs.RIVALS)} is running")
     for name in running:
-        does, remedy = rivals.RIVALS[name]
+        does, remedy = procfs.RIVALS[name]
         yield CheckResult("neighbours", False, f"{name} is running, and {does}", remedy)

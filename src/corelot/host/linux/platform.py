@@ -17,7 +17,7 @@ from corelot.host.linux import (
     cli_platform,
     cpu_lists,
     procfs,
-    rivals as _rivals,
+    procfs as _rivals,
     tsc,
 )
 from corelot.host.linux.affinity import enforcer

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from corelot.host.enforcer import ProcessId
-from corelot.host.linux import pseudofs
+from corelot.host.linux import procfs, pseudofs
 from corelot.model.cpuset import MAX_ID, CpuSet
 
 ANY_CPU = range(MAX_ID + 1)
@@ -156,3 +156,16 @@ def send_signal(pid: int, number: int) -> None:
     """Signal a process unless it has gone, or has become another user's."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+# What each does, and what to do about it.
+RIVALS = {
+    "irqbalance": ("moves interrupts", "it has no socket, so ban the dedicated CPUs in it"),
+    "numad": ("moves processes and their memory", "stop it"),
+    "tuned": ("may set clocks and affinities", "turn off its cpu and scheduler plugins"),
+}
+
+
+def conflicting_daemons() -> list[str]:
+    names = {pseudofs.read_or_empty(f"/proc/{pid}/comm") for pid in procfs.pids()}
+    return [name for name in RIVALS if name in names]

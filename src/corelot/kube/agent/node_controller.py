@@ -23,7 +23,7 @@ from corelot.kube.client.api import Api, Object
 from corelot.kube.client.informer import Informer
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings, Node, NodeConfig
-from corelot.model.power_objects import PowerObject, PowerObjects
+from corelot.model.power import PowerObject, PowerObjects
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY
 

@@ -10,8 +10,7 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import EVICTIONS, Instance, Phase
 from corelot.agent.store.database import StoreError
 from corelot.kube.agent import transitions
-from corelot.kube.agent.container_resources import held_by
-from corelot.kube.agent.dividing import Held
+from corelot.kube.agent.container_resources import Held, held_by
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.agent.pods import read_bound_pod

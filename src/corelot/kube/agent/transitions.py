@@ -15,13 +15,13 @@ from corelot.allocate.admission import readmit, resizable
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.numa_assignment import admit_assigned
 from corelot.host.enforcer import ProcessId
-from corelot.kube.agent.dividing import Held, own_cpus
+from corelot.kube.agent.container_resources import Held, own_cpus
 from corelot.kube.agent.pods import BoundPod
 from corelot.model.cpuset import CpuSet
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import Qos
 
-# Advice and the eviction manager pass over instances with no process. A pod has many, none of them ours.
+# Advice and eviction pass over instances with no process. A pod has many, none of them ours.
 _CONTAINERS = ProcessId(0, 0)
 
 
@@ -52,7 +52,7 @@ def sync_pods(state: State, pods: Mapping[str, BoundPod], running: Mapping[str, 
 
 
 def cancel_eviction(state: State, uid: str) -> State:
-    """Take back an eviction that was refused, so that the eviction manager can pause the pod again."""
+    """Take back an eviction that was refused, so that the pod can be paused again."""
     for each in state.instances.values():
         if each.pod == uid:
             return state.with_instance(replace(each, ending=None, evictions=each.evictions - 1))

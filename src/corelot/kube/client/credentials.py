@@ -18,8 +18,7 @@ from corelot.formats.kubernetes.fields import optional, required
 from corelot.formats.text import fields
 from corelot.formats.text.documents import read_documents
 from corelot.formats.text.fields import FieldError, Value
-from corelot.model.errors import InputError
-from corelot.model.extras import requires_extra
+from corelot.model.errors import InputError, requires_extra
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _REREAD_SECONDS = 60.0

@@ -6,7 +6,7 @@ import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
-from corelot.daemon.cluster import Backoff
+from corelot.daemon.node_poller import Backoff
 from corelot.kube.client.api import GONE, NOT_FOUND, Api, ApiError, Object, decode
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from corelot.allocate.numa_assignment import admit_assigned, assignment_of
 from corelot.auction.filters import mismatch
 from corelot.auction.types import NodeInfo
-from corelot.daemon.cluster import Commit
+from corelot.daemon.node_poller import Commit
 from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
 from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError
 from corelot.kube.client.events import Event, Events, PodRef

@@ -10,10 +10,10 @@ from corelot.auction.existing import account_running
 from corelot.auction.filters import headroom, mismatch
 from corelot.auction.types import NodeInfo, PendingInstance, RunningInstance
 from corelot.formats.kubernetes.contract import unrequested_cpus_error
+from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import Key
 from corelot.formats.kubernetes.nodes.node import read_node
 from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.pods.annotations import OURS
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, read_amounts
 from corelot.formats.kubernetes.volumes import VolumeIndex

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from corelot.auction.types import PendingInstance
-from corelot.daemon.cluster import Backoff
+from corelot.daemon.node_poller import Backoff
 from corelot.daemon.queue import QueueFullError, RoundResult, SchedulingQueue
 from corelot.formats.kubernetes import volumes
 from corelot.formats.kubernetes.contract import SCHEDULER_NAME

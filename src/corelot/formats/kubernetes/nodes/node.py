@@ -1,7 +1,7 @@
 """Node objects."""
 
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.fields import memoize, optional, required
+from corelot.formats.kubernetes.fields import Notes, memoize, optional, required
 from corelot.formats.kubernetes.index import is_stored
 from corelot.formats.kubernetes.nodes.nrt import NrtZone
 from corelot.formats.kubernetes.nodes.synthetic_topology import (
@@ -9,7 +9,6 @@ from corelot.formats.kubernetes.nodes.synthetic_topology import (
     plain_machine,
     zoned_machine,
 )
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.pods.node_constraints import (
     NO_SCHEDULE,
     PREFER_NO_SCHEDULE,

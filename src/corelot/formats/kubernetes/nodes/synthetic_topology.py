@@ -21,11 +21,10 @@ from corelot.formats.kubernetes.resource_list import (
     is_hugepages,
     page_size,
 )
-from corelot.model.clocks import Clocks, Scaling
 from corelot.model.cpuset import MAX_ID, CpuSet
 from corelot.model.node import NodeConfig
 from corelot.model.quantity import MILLI, whole_cpus
-from corelot.model.topology import NumaNode, Topology
+from corelot.model.topology import Clocks, NumaNode, Scaling, Topology
 from corelot.model.workload import MEMORY, hugepages_name
 
 MAX_MILLICORES = (MAX_ID + 1) * MILLI

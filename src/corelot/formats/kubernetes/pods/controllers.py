@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from corelot.auction.filters import mismatch
 from corelot.formats.config.workloads import read_labels, read_replica_count
-from corelot.formats.kubernetes.fields import optional, required
+from corelot.formats.kubernetes.fields import optional, read_selector, required, selector_of
 from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
 from corelot.formats.kubernetes.pods.annotations import read_annotations
 from corelot.formats.kubernetes.pods.node_constraints import (
@@ -18,7 +18,6 @@ from corelot.formats.kubernetes.pods.node_constraints import (
     only_node,
 )
 from corelot.formats.kubernetes.pods.pod import Pod, Template, read_template
-from corelot.formats.kubernetes.selectors import read_selector, selector_of
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node import Node

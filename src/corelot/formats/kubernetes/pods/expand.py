@@ -7,8 +7,8 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from corelot.auction.types import PendingInstance, RunningInstance
+from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import Key, Kind
-from corelot.formats.kubernetes.notes import Notes
 from corelot.formats.kubernetes.pods.controllers import PodOwner
 from corelot.formats.kubernetes.pods.node_constraints import named
 from corelot.formats.kubernetes.pods.ownership import Ownership

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypedDict
 
-from corelot.formats.kubernetes.fields import memoize, one_of, optional, required
+from corelot.formats.kubernetes.fields import memoize, one_of, optional, read_selector, required
 from corelot.formats.kubernetes.pods.node_constraints import REQUIRED
 from corelot.formats.kubernetes.pods.requests import is_sidecar
-from corelot.formats.kubernetes.selectors import read_selector
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node_constraints import Operator, Requirement

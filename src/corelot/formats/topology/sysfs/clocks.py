@@ -7,10 +7,10 @@ clock range is read from the first of them.
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from corelot.formats.topology import groups
+from corelot.formats.topology import normalise
 from corelot.formats.topology.sysfs.files import CPUS, UNCORE, SysfsFiles
-from corelot.model.clocks import PERFORMANCE, PREFERENCES, Clocks, Die, Scaling
 from corelot.model.cpuset import EMPTY, CpuSet
+from corelot.model.topology import PERFORMANCE, PREFERENCES, Clocks, Die, Scaling
 
 _DIE = re.compile(r"package_([0-9]{1,4})_die_([0-9]{1,4})")
 
@@ -21,7 +21,9 @@ def read_clocks(
     ranges = {
         cpu: (low, max_khz[cpu]) for cpu, low in min_khz.items() if 0 < low <= max_khz.get(cpu, 0)
     }
-    scalings = tuple(_scaling(files, cpus, khz) for khz, cpus in groups.grouped_by(ranges).items())
+    scalings = tuple(
+        _scaling(files, cpus, khz) for khz, cpus in normalise.grouped_by(ranges).items()
+    )
     samples = [scaling.cpus.first for scaling in scalings] or [online.first]
     return Clocks(
         scalings=scalings,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from corelot.formats.topology.normalise import namespace_names, parse_id, parse_pci_class
 from corelot.formats.topology.sysfs.files import SysfsFiles
-from corelot.model.devices import Device, DeviceKind, pci_address
+from corelot.model.topology import Device, DeviceKind, pci_address
 
 PCI = "sys/bus/pci/devices"
 INTERFACES = "sys/class/net"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from corelot.formats.topology import groups
+from corelot.formats.topology import normalise
 from corelot.formats.topology.core_types import find_core_types
 from corelot.formats.topology.normalise import errors_at, parse_number
 from corelot.formats.topology.sysfs.clocks import read_clocks
@@ -11,10 +11,9 @@ from corelot.formats.topology.sysfs.devices import read_devices
 from corelot.formats.topology.sysfs.file_tree import FileTree, FolderTree
 from corelot.formats.topology.sysfs.files import CORE_KINDS, CPUS, NODES, RECAPTURE, TSC, SysfsFiles
 from corelot.formats.topology.sysfs.memory import read_machine_memory, read_nodes
-from corelot.model.clocks import KHZ_PER_MHZ
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
-from corelot.model.topology import Topology
+from corelot.model.topology import KHZ_PER_MHZ, Topology
 from corelot.model.tsc import RATES, Tsc
 
 MAX_REREADS = 3
@@ -57,22 +56,22 @@ def _read(files: SysfsFiles, online: CpuSet, *, live: bool) -> Topology:
     if not live:
         # In a copy this is damage. Live, it is two lists from before and after a change.
         with errors_at(files.describe(CPUS), RECAPTURE):
-            groups.refuse_crossing(listed_cores, "cores")
-            groups.refuse_crossing(listed_sockets, "sockets")
+            normalise.refuse_crossing(listed_cores, "cores")
+            normalise.refuse_crossing(listed_sockets, "sockets")
         with errors_at(files.describe(NODES), RECAPTURE):
-            groups.refuse_crossing((node.cpus for node in nodes), "NUMA nodes")
+            normalise.refuse_crossing((node.cpus for node in nodes), "NUMA nodes")
 
-    cores = groups.covering_cores(listed_cores, online)
+    cores = normalise.covering_cores(listed_cores, online)
     min_khz = _per_cpu(files, online, "cpufreq/cpuinfo_min_freq")
     max_khz = _per_cpu(files, online, "cpufreq/cpuinfo_max_freq")
     memory, hugepages = read_machine_memory(files)
     return Topology(
         cpus=online,
         cores=cores,
-        sockets=groups.covering_sockets(listed_sockets, online),
-        llcs=groups.last_level(_outer_caches(files, online)),
+        sockets=normalise.covering_sockets(listed_sockets, online),
+        llcs=normalise.last_level(_outer_caches(files, online)),
         # With `numa=fake`, several nodes list the same CPUs.
-        numa=groups.disjoint_nodes(sorted(nodes, key=lambda node: len(node.cpus))),
+        numa=normalise.disjoint_nodes(sorted(nodes, key=lambda node: len(node.cpus))),
         core_types=find_core_types(
             cores,
             labelled=[files.cpulist(f"{kind}/cpus") or EMPTY for kind in CORE_KINDS],
@@ -115,7 +114,7 @@ def _siblings(
         key = tuple(files.text(f"{folder}/{name}") for name in id_files)
         if key[-1] not in (None, "-1"):
             ids[cpu] = key
-    return [*listed, *groups.grouped_by(ids).values()]
+    return [*listed, *normalise.grouped_by(ids).values()]
 
 
 def _outer_caches(files: SysfsFiles, online: CpuSet) -> Iterator[tuple[int, CpuSet]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from corelot.allocate.fence.cpuset_plan import Fence
 from corelot.allocate.fence.mask_plan import MaskChange, OriginalMasks, plan_masks
 from corelot.host.conflicts import ConflictBackoff, conflict_message
-from corelot.host.linux import cpu_lists, procfs, pseudofs, rivals
+from corelot.host.linux import cpu_lists, procfs, pseudofs
 from corelot.host.linux.affinity.thread_pins import KERNEL_KEEPS_PINS
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.cpu_lists import CGROUPS
@@ -249,7 +249,7 @@ class HostFence:
     ) -> None:
         if key in self._conflicts.yielded():
             what = f"the CPUs of {foreign_tasks.describe(key)}"
-            self._obstacles[key] = mask, conflict_message(what, rivals.conflicting_daemons())
+            self._obstacles[key] = mask, conflict_message(what, procfs.conflicting_daemons())
             return
         try:
             if not foreign_tasks.move(key, move):

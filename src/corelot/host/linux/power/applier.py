@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from corelot.allocate.power.plan import NO_PLAN, PowerPlan
 from corelot.host.conflicts import ConflictBackoff, conflict_message
-from corelot.host.linux import rivals
+from corelot.host.linux import procfs
 from corelot.host.linux.power.files import EPP, DesiredSettings, PowerFiles, Settings, target_of
-from corelot.model.clocks import PREFERENCES
+from corelot.model.topology import PREFERENCES
 
 Originals = dict[str, Settings]
 """By folder. The agent stores these."""
@@ -62,7 +62,7 @@ class PowerApplier:
         for folder in self._converge([f for f in turn if f not in yielded], afresh=False):
             self._conflicts.repaired(folder)
         if not self._conflicts.yielded() <= yielded:
-            self._suspects = rivals.conflicting_daemons()
+            self._suspects = procfs.conflicting_daemons()
         return self.writes - writes
 
     def restore(self) -> list[str]:

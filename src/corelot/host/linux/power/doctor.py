@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from corelot.host.checks import CheckResult
 from corelot.host.linux.machine import with_our_rights
 from corelot.host.linux.power.energy import EnergyMeter
-from corelot.model.clocks import format_range
-from corelot.model.topology import Topology
+from corelot.model.topology import Topology, format_range
 
 
 def diagnose_power(topology: Topology) -> Iterator[CheckResult]:

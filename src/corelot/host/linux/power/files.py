@@ -8,9 +8,9 @@ from typing import NamedTuple
 from corelot.allocate.power.plan import PowerPlan
 from corelot.allocate.power.resolve_profile import PolicySettings
 from corelot.host.linux import pseudofs
-from corelot.model.clocks import PERFORMANCE, Die, Scaling
 from corelot.model.cpuset import CpuSet
 from corelot.model.power import IdleStates
+from corelot.model.topology import PERFORMANCE, Die, Scaling
 
 CPUS = "/sys/devices/system/cpu"
 GOVERNOR, EPP = "scaling_governor", "energy_performance_preference"

@@ -5,8 +5,8 @@ import json
 from corelot.formats.report.power import Json, in_mhz
 from corelot.host.linux.power import files as names
 from corelot.host.linux.power.files import PowerFiles
-from corelot.model.clocks import Die
 from corelot.model.cpuset import CpuSet
+from corelot.model.topology import Die
 
 
 def actual_settings(files: PowerFiles, cpus: CpuSet) -> list[Json]:

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 
 from corelot.agent.controller import BaseController
-from corelot.daemon.cluster import Backoff
+from corelot.daemon.node_poller import Backoff
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.nri import convert, messages as nri
 from corelot.kube.agent.nri.connection import UpdateConnection, join
