@@ -2,8 +2,8 @@
 
 from hypothesis import given, strategies as st
 
-from corelot.advise.advisor import spelt_out
 from corelot.advise.usage import Usage
+from corelot.agent.katalyst.encode_advice import complete_advice
 from corelot.agent.state import reclaim
 from corelot.allocate.admission import admit
 from corelot.allocate.node_state import Allocation
@@ -30,7 +30,7 @@ def test_exclusive_cpus_stay_exclusive_and_services_keep_cpus(topology, work, ov
         # What we would tell another plugin, we would take from another advisor.
         check(
             reclaim.advised(
-                state, spelt_out(simulation.verdict.advice, reclaim.sizing_input_of(state))
+                state, complete_advice(simulation.verdict.advice, reclaim.sizing_input_of(state))
             )
         )
 

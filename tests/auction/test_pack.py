@@ -298,7 +298,8 @@ def test_an_empty_batch_changes_nothing():
 
 def test_one_node_needs_no_numpy():
     script = (
-        "import sys; from corelot.auction.batch import Rules, Strategy, strategy_for;"
-        "strategy_for(1, Rules(strategy=Strategy.PACK)); sys.exit('numpy' in sys.modules)"
+        "import sys; from corelot.auction.batch import AuctionConfig, StrategyName, strategy_for;"
+        "strategy_for(1, AuctionConfig(strategy=StrategyName.PACK));"
+        "sys.exit('numpy' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -53,7 +53,7 @@ class Witness:
         return stored
 
     def check_agent(self, service):
-        stored, state = self.check_always(), service.core.state
+        stored, state = self.check_always(), service.controller.state
         in_force = state.instances, state.node_state.allocations, header_of(state)
         assert (stored.instances, stored.allocations, stored.header) == in_force, (
             "it was not stored"
@@ -64,7 +64,7 @@ class Witness:
 
     def check_calm(self, service):
         """Nothing has failed or changed for a while, so nothing may be left to do."""
-        state = service.core.state
+        state = service.controller.state
         assert not service.problems(), service.problems()
         assert state.node_state.allocatable.topology is self.host.topology
         assert not any(each.tampered for each in self.host.living() if each.alive and each.cpus)
@@ -77,9 +77,11 @@ class Witness:
                 assert not isinstance(place, Allocation), f"{name} waits, and there is room for it"
             elif each.phase not in FINISHED and state.placement(name).cpus:
                 assert each.phase is Phase.RUNNING, f"{name} is stuck in {each.phase}"
-                assert service.core.enforcer.members(name), f"the end of {name} went unnoticed"
+                assert service.controller.enforcer.members(name), (
+                    f"the end of {name} went unnoticed"
+                )
         with_process = {name for name, each in state.instances.items() if each.process}
-        assert service.core.enforcer.trees.keys() == with_process
+        assert service.controller.enforcer.trees.keys() == with_process
         queued = list(filter(state.is_up_for_auction, state.instances))
         assert service.runner.queued == len(queued)
         assert not list(self._home.gates.iterdir()), "a gate's note was left behind"
@@ -114,10 +116,10 @@ class Witness:
         self._held = {}
 
     def _check_processes(self, service):
-        state, shown = service.core.state, service.status()["placed"]
+        state, shown = service.controller.state, service.status()["placed"]
         for process in self.host.living():
             name = process.name
-            if not process.command or process.tampered or name in service.core.problems:
+            if not process.command or process.tampered or name in service.controller.problems:
                 continue
             entry, instance = shown[name], state.instances[name]
             if instance.ending and not entry["cpus"]:  # It borrows some, to take its signal.

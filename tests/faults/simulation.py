@@ -61,7 +61,7 @@ ODDS = {
     "hotplug": 10,
     "drift": 4,
     "failure": 10,
-    "decision": 16,
+    "relief": 16,
     "shortage": 2,
     "settings": 2,
     "crash": 5,
@@ -119,7 +119,7 @@ class Simulation:
             self.recent = [*self.recent[-20:], event]
             if not self.agent and self.chance.random() < 0.7:
                 await self._start()
-            if self.agent or event in ("exit", "hotplug", "damage", "reboot", "decision"):
+            if self.agent or event in ("exit", "hotplug", "damage", "reboot", "relief"):
                 self.tally[event] += 1
                 with suppress(Crash):
                     await getattr(self, event)()
@@ -128,7 +128,7 @@ class Simulation:
 
     def meet(self, service, monitoring, leave, end):
         self.service, self._leave = service, leave
-        service.core.listeners.append(lambda _, new: self.witness.stores(new))
+        service.controller.listeners.append(lambda _, new: self.witness.stores(new))
         return Mock()
 
     # What users do.
@@ -151,7 +151,7 @@ class Simulation:
             self._apply(replace(old, request=request, indices=indices))
 
     async def removal(self):
-        instances = self.service.core.state.instances
+        instances = self.service.controller.state.instances
         if name := instances and self.chance.choice(list(instances)):
             self.witness.unanswered = {n: w for n, w in self.witness.asked.items() if n != name}
             self._stops.append(stop := asyncio.create_task(self.service.stop([name])))
@@ -175,7 +175,7 @@ class Simulation:
                 process.end(125)
 
     async def settings(self):
-        state = self.service.core.state
+        state = self.service.controller.state
         section = {
             "reserved_cpus": self.chance.choice(["", "0", "0,8"]),
             "overlap": self.chance.random() < 0.7,
@@ -197,7 +197,7 @@ class Simulation:
 
     async def advice(self):
         """Most of it is bad."""
-        choose, before = self.chance.choice, self.service.core.state
+        choose, before = self.chance.choice, self.service.controller.state
         pools = ["share", "a", "b", "reclaim", "isolation-x"] * 3 + ["reserve"]
         sizes, nodes = [-1, 0, 99, *[1, 2, 3] * 4], [None, 0, 1]
         blocks = [
@@ -206,12 +206,12 @@ class Simulation:
         ]
         members = choose([{}, {}, {choose([*before.instances, "nobody.0"]): choose(pools)}])
         try:
-            self.service.advice_loop.node_config(
+            self.service.advice_loop.offer(
                 Advice(blocks=tuple(blocks), members=members, partial=choose([True, True, False]))
             )
         except (BadAdviceError, StoreError):
             self.tally["refused advice"] += 1
-            assert self.service.core.state is before
+            assert self.service.controller.state is before
 
     # What the machine does.
 
@@ -234,7 +234,7 @@ class Simulation:
     async def shortage(self):
         self.host.memory_left = GIB // 100
 
-    async def decision(self):
+    async def relief(self):
         self.host.failing.clear()
         self.host.memory_left = 8 * GIB
 
@@ -251,7 +251,7 @@ class Simulation:
         if read_stored(self.home.spare).writes == read_stored(self.home.state).writes:
             for file in self.home.path.glob("state.db*"):
                 file.write_bytes(self.chance.randbytes(self.chance.choice([0, 5000])))
-            await self.decision()
+            await self.relief()
             self.host.fuse = None
             await self._start()
             for file in self.home.path.glob("state.db.damaged*"):
@@ -262,14 +262,14 @@ class Simulation:
         self.host.reboot(smt=self.chance.random() < 0.6)
 
     async def shutdown(self):
-        await self.decision()
+        await self.relief()
         self.host.fuse = None
         await asyncio.wait_for(self.service.shut_down(), CALM_SECONDS)
         assert not [each for each in self.host.living() if each.command]
         await self.reboot()
 
     async def calm(self):
-        await self.decision()
+        await self.relief()
         self.host.fuse = None
         await self._wait(CALM_SECONDS)
         self.witness.check_calm(self.service)
@@ -294,7 +294,7 @@ class Simulation:
         }
         witness.unanswered = others | ours
         try:
-            self.service.apply([workload], self.service.core.state.settings)
+            self.service.apply([workload], self.service.controller.state.settings)
             witness.asked = witness.unanswered
         except StoreError:
             self.tally["failed requests"] += 1
@@ -342,7 +342,7 @@ class Simulation:
         self.witness.forget_cpus()
 
     async def _down(self):
-        await self.decision()
+        await self.relief()
         self.host.fuse = None
         if not self.agent:
             await self._start()

@@ -110,5 +110,5 @@ if __name__ == "__main__":
         os.truncate(path, len(str(value)))
 
     write, pseudofs.write = pseudofs.write, write_whole
-    kube_agent.Options = partial(kube_agent.Options, root=Path(sys.argv[1]))
+    kube_agent.NodeAgentOptions = partial(kube_agent.NodeAgentOptions, root=Path(sys.argv[1]))
     main.main(sys.argv[2:])

@@ -52,7 +52,7 @@ class Machine:
         self.state = sync_pods(self.state, self.pods, held)
         wanted = wanted_resources(self.state, self.pods, self.running)
         for each in (each for listed in self.running.values() for each in listed):
-            each.tuning = wanted[each.id].over(each.tuning)
+            each.resources = wanted[each.id].over(each.resources)
         return self
 
     def held(self, name):

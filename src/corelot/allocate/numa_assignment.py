@@ -80,9 +80,12 @@ def _split_as_assigned(
     """Admission's own split over several nodes depends on who came first."""
     wanted = allocation.request.numa_amounts
     amounts = {
-        node: {kind: own.get(kind, 0) for kind in wanted} for node, own in numa_assignment.items()
+        node: {kind: size for kind, size in own.items() if kind in wanted}
+        for node, own in numa_assignment.items()
     }
-    adds_up = all(sum(own[kind] for own in amounts.values()) == n for kind, n in wanted.items())
+    adds_up = all(
+        sum(own.get(kind, 0) for own in amounts.values()) == n for kind, n in wanted.items()
+    )
     fits = all(
         size <= node_state.numa_free[node].amounts.get(kind, 0)
         for node, own in amounts.items()

@@ -52,7 +52,7 @@ class Agent:
     def stop(self, name):
         self._commit(transitions.stop(self.state, [name])[0])
 
-    def node_config(self, advice):
+    def offer(self, advice):
         self._commit(reclaim.advised(self.state, advice))
         self.applied += 1
 

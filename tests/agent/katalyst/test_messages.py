@@ -7,7 +7,7 @@ A map is a repeated message with the key in field 1 and the value in field 2.
 import pytest
 
 from corelot.agent.katalyst import messages as m, rpc
-from corelot.agent.katalyst.codec import GarbledError, decode, encode
+from corelot.agent.katalyst.codec import BadMessageError, decode, encode
 
 MINUS_ONE = b"\xff" * 9 + b"\x01"
 
@@ -103,7 +103,7 @@ def test_fields_and_enum_values_of_a_later_release_do_no_harm():
 
 @pytest.mark.parametrize("data", [RESPONSE[1][:-1], b"\xff", b"\x0a\x03\x0a\x01\xff"])
 def test_what_is_cut_short_or_no_text_is_refused(data):
-    with pytest.raises(GarbledError):
+    with pytest.raises(BadMessageError):
         decode(m.AdviceResponse, data)
 
 

@@ -32,7 +32,7 @@ class Windows(Kernel32):
     def run(self, name, cpus, policy="", *, request=None, launch=None, **more):
         """Return the command's process."""
         enforcer, keeper = self.enforcer or self.start_agent(), self.new_process()
-        where = {"cpus": CpuSet.parse(cpus), "nodes": CpuSet.parse("0")}
+        where = {"cpus": CpuSet.parse(cpus), "numa_nodes": CpuSet.parse("0")}
         self.wanted[name] = ResourceSpec(process=keeper.identity, **where, **more)
         asyncio.run(enforcer.enter(name, self.wanted[name]))
         launch = launch or Launch(command=(sys.executable,))

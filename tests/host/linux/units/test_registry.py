@@ -90,7 +90,7 @@ def take_down(enforcer):
 
 
 def on(allowed, **keys):
-    where = {"cpus": cpus(allowed), "nodes": cpus("0")}
+    where = {"cpus": cpus(allowed), "numa_nodes": cpus("0")}
     return {"db.0": ResourceSpec(process=NOBODY, unit=Database.name, **where, **keys)}
 
 
@@ -210,7 +210,7 @@ def test_what_a_unit_holds_has_to_fit_but_for_its_cache(tmp_path, wanted, fatal)
 
 
 def test_only_one_agent_isolates_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr("corelot.agent.loops.linux_features._ISOLATOR", str(tmp_path / "mark"))
+    monkeypatch.setattr("corelot.agent.loops.linux_features._FENCE_OWNER", str(tmp_path / "mark"))
     first, second = stores = [Store(tmp_path / name) for name in "ab"]
     a, b = (
         LinuxFeatures(n, n, s, "boot", observe=False) for n, s in zip("ab", stores, strict=True)
