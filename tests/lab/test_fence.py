@@ -1,6 +1,7 @@
 """With no settings, nothing else runs on a dedicated CPU, and nobody's affinity grows."""
 
 import os
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -212,3 +213,18 @@ def test_irqbalance_is_told_and_gets_the_operators_ban_back(machine, fresh):
     fresh.restart_agent()
     fresh.take_down()
     until(banned, "0,12-15")
+
+
+@in_guests("systemd")
+def test_a_cpuset_that_came_and_went_between_two_looks_widens_no_mask(machine, fresh):
+    pinned = sleeper(machine, "2")
+    fresh.start_agent(isolate_host=False)
+    fresh.launch("web")
+    masks, agent = thread_masks(), fresh.status()["agent"]["pid"]
+    os.kill(agent, signal.SIGSTOP)
+    for change in ("+cpuset", "-cpuset"):
+        (CGROUPS / "system.slice/cgroup.subtree_control").write_text(change)
+    was_reset = len(cpus_of(pinned)) > 1
+    os.kill(agent, signal.SIGCONT)
+    assert was_reset
+    until(lambda: changed_masks(masks), {})

@@ -149,10 +149,7 @@ def test_the_database_example_is_observed_then_enforced_and_leaves_no_trace(
     fresh.restart_agent()
     fresh.take_down()
     assert (is_alive(db), is_alive(app), cpus_of(born.pid)) == (True, True, cpus_of(0))
-    masks = [str(cpus_of(pid)) for pid in pids]
-    if masks == ["0-15", "0-11", "0-15", "0-15"]:  # Any other difference still fails.
-        pytest.skip("known fault: on a busy Linux 6.1, `down` can reset the masks in system.slice")
-    assert masks == ["0-11", "0-11", "1-10", "2"]
+    assert [str(cpus_of(pid)) for pid in pids] == ["0-11", "0-11", "1-10", "2"]
     assert "cpuset" not in (CGROUPS / "system.slice/cgroup.subtree_control").read_text()
     machine.systemctl("start", ANALYTICS)
     assert dedicated <= cpus_of(main_pid(machine, ANALYTICS))

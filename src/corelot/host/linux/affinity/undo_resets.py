@@ -6,6 +6,7 @@ Where the operator has set a cpuset, that happens without corelot too, and is le
 """
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -20,6 +21,7 @@ from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 
 _MOST_PASSES = 4  # A thread that is born during a pass inherits its parent's wide mask.
+_NOTICE_SECONDS = 1.5
 
 _cpus_in = lru_cache(maxsize=1024)(CpuSet.of)
 
@@ -38,6 +40,7 @@ class AffinityResets:
         """`own_cpus` gives the CPUs to which the operator confines a cgroup, if to any."""
         self._manager, self._own_cpus = manager, own_cpus
         self._seen: dict[int, Seen] = {}
+        self._wider_since: dict[int, float] = {}
         self._inherited = _mask_of(1) if self._passes_mask_on() else cpu_lists.possible()
 
     def read_masks(self, folders: Iterable[str]) -> dict[int, Seen]:
@@ -59,16 +62,17 @@ class AffinityResets:
         return found
 
     def remember(self, found: dict[int, Seen], *, but: Collection[int] = ()) -> None:
-        kept = {thread: self._seen[thread] for thread in but if thread in self._seen}
-        self._seen = {thread: each for thread, each in found.items() if thread not in but} | kept
-        if not self._passes_mask_on():
-            self._inherited = cpu_lists.possible()
-        elif 1 in self._seen:
-            self._inherited = self._seen[1].mask
+        """A wider mask counts once it has lasted: a reset is announced only after it is done."""
+        now, seen = time.monotonic(), self._seen
+        wider = (t for t in found.keys() & seen.keys() if not found[t].mask <= seen[t].mask)
+        self._wider_since = {t: self._wider_since.get(t, now) for t in wider if t not in but}
+        recent = (t for t, since in self._wider_since.items() if now - since < _NOTICE_SECONDS)
+        kept = {thread: seen[thread] for thread in (*but, *recent) if thread in seen}
+        self._keep({thread: each for thread, each in found.items() if thread not in but} | kept)
 
     def accept(self, masks: Mapping[int, CpuSet]) -> None:
         """These have been given on purpose."""
-        self.remember(self._seen | {thread: Seen("", mask) for thread, mask in masks.items()})
+        self._keep(self._seen | {thread: Seen("", mask) for thread, mask in masks.items()})
 
     def undo(self, entered: Collection[str], reset: Collection[str]) -> set[int]:
         """Return the threads that had been reset. In `entered` cgroups only the new ones count."""
@@ -79,6 +83,13 @@ class AffinityResets:
             if new := threads - self._seen.keys():
                 self._apply_unit_affinity(folder, new)
         return {thread for threads in narrowed.values() for thread in threads}
+
+    def _keep(self, seen: dict[int, Seen]) -> None:
+        self._seen = seen
+        if not self._passes_mask_on():
+            self._inherited = cpu_lists.possible()
+        elif 1 in seen:
+            self._inherited = seen[1].mask
 
     def _passes_mask_on(self) -> bool:
         """A cpuset that the operator gave to process 1 is not meant for the units."""

@@ -55,7 +55,7 @@ class CgroupEvents:
             if kind & _OVERFLOW:
                 self._reset(CGROUPS, changes)
             elif folder := self._folders.get(watch):
-                self._note(folder, kind, name, changes)
+                self._interpret(folder, kind, name, changes)
         if self._has_hotplug():
             changes.reset.update(self.watched)
         return changes
@@ -65,7 +65,7 @@ class CgroupEvents:
         if self._uevents:
             self._uevents.close()
 
-    def _note(self, folder: str, kind: int, name: str, changes: CgroupChanges) -> None:
+    def _interpret(self, folder: str, kind: int, name: str, changes: CgroupChanges) -> None:
         if kind & _IS_FOLDER and kind & _CREATE:
             changes.reshaped.add(folder)
             self._reset(f"{folder}/{name}", changes)
@@ -78,6 +78,8 @@ class CgroupEvents:
                 if inode(f"{child}/cpuset.cpus") != self._cpusets[child]:
                     changes.reshaped.add(folder)
                     self._reset(child, changes)
+                elif not self._cpusets[child]:  # It may have been turned on and off again.
+                    changes.reset.update(self._watch(child))
         elif name == "cpuset.cpus":
             changes.reshaped.add(os.path.dirname(folder))
 
