@@ -17,9 +17,9 @@ from unittest.mock import AsyncMock, Mock, patch
 from msgspec.structs import replace
 
 from corelot.agent import daemon
+from corelot.agent.features.base import HostFeatures
 from corelot.agent.home import Home
 from corelot.agent.loops import linux_features
-from corelot.agent.loops.features import HostFeatures
 from corelot.agent.store.database import StoreError
 from corelot.agent.store.repair import open_store
 from corelot.agent.store.state_store import read_stored

@@ -22,7 +22,7 @@ _REPORT = "report: "
 _SLOWED = {"CORELOT_TEST_PATIENCE": "90", "PYTEST_TIMEOUT": "600"}
 _PASSED_ON = ("CI", "PYTHONPATH", *_SLOWED)
 _IMPORT_CORELOT = """
-import corelot.agent.daemon, corelot.agent.loops.linux_features, corelot.cli.main
+import corelot.agent.daemon, corelot.agent.features.linux, corelot.cli.main
 import corelot.cli.commands, importlib, jeepney.io.blocking, pkgutil
 for module in pkgutil.iter_modules(corelot.cli.commands.__path__, "corelot.cli.commands."):
     importlib.import_module(module.name)

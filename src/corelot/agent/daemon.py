@@ -17,13 +17,13 @@ from corelot.agent.api.commands import FILES, CommandService, check_supported
 from corelot.agent.api.monitoring import Monitoring
 from corelot.agent.api.server import ApiServer, listen
 from corelot.agent.controller import Controller
+from corelot.agent.features.base import HostFeatures
+from corelot.agent.features.power import PowerReconciler
 from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
-from corelot.agent.local_cluster import LocalCluster
 from corelot.agent.locks import AlreadyRunningError, Locks
+from corelot.agent.loops.admission import LocalCluster
 from corelot.agent.loops.advice import AdviceLoop
-from corelot.agent.loops.features import HostFeatures
-from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
 from corelot.agent.process.environment import Environment, with_applier
@@ -292,7 +292,7 @@ class _Daemon:
         name = self._home.name
         this_boot = stored.header.boot == boot
         if platform.KIND is OperatingSystem.LINUX:
-            from corelot.agent.loops.linux_features import LinuxFeatures
+            from corelot.agent.features.linux import LinuxFeatures
 
             self._features = LinuxFeatures(
                 name, str(self._home.path), self._store, boot, observe=settings.observe

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from corelot.agent.api.status import StatusService
 from corelot.agent.api.status_document import warnings_for
 from corelot.agent.controller import Controller
+from corelot.agent.features.base import HostFeatures
+from corelot.agent.features.power import PowerReconciler
 from corelot.agent.loops.advice import AdviceLoop
-from corelot.agent.loops.features import HostFeatures
-from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
 from corelot.agent.process.environment import with_applier

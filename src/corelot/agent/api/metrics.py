@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from corelot.agent.api.commands import CommandService
 from corelot.agent.api.status import StatusService
 from corelot.agent.api.status_document import shown_state
-from corelot.agent.loops.power import PowerReconciler
+from corelot.agent.features.power import PowerReconciler
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Phase
 from corelot.auction.filters import headroom

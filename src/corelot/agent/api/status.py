@@ -5,8 +5,8 @@ import time
 
 from corelot.agent.api.status_document import power_document, status_document
 from corelot.agent.controller import BaseController
+from corelot.agent.features.power import PowerReconciler
 from corelot.agent.loops.advice import AdviceLoop
-from corelot.agent.loops.power import PowerReconciler
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.formats.report.entries import Json
 from corelot.model.version import __version__

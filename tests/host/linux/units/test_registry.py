@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from corelot.agent.features.linux import LinuxFeatures
 from corelot.agent.loops import units as following
-from corelot.agent.loops.linux_features import LinuxFeatures
 from corelot.agent.store.state_store import Store
 from corelot.allocate.fence.mask_plan import OriginalMasks
 from corelot.host.enforcer import NOBODY, ResourceSpec
@@ -210,7 +210,7 @@ def test_what_a_unit_holds_has_to_fit_but_for_its_cache(tmp_path, wanted, fatal)
 
 
 def test_only_one_agent_isolates_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr("corelot.agent.loops.linux_features._FENCE_OWNER", str(tmp_path / "mark"))
+    monkeypatch.setattr("corelot.agent.features.linux._FENCE_OWNER", str(tmp_path / "mark"))
     first, second = stores = [Store(tmp_path / name) for name in "ab"]
     a, b = (
         LinuxFeatures(n, n, s, "boot", observe=False) for n, s in zip("ab", stores, strict=True)

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.agent.api.metrics import power_metrics
-from corelot.agent.loops.power import PowerReconciler
+from corelot.agent.features.power import PowerReconciler
 from corelot.agent.state import power as power_transitions, transitions
 from corelot.agent.state.instance import Exit
 from corelot.agent.state.recovery import recover
@@ -120,7 +120,9 @@ def test_an_edit_that_makes_what_is_stored_impossible_is_refused_at_its_line(
 
 
 def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("corelot.agent.loops.power.EnergyMeter", lambda: EnergyMeter(str(tmp_path)))
+    monkeypatch.setattr(
+        "corelot.agent.features.power.EnergyMeter", lambda: EnergyMeter(str(tmp_path))
+    )
     state = applied(started("node1"), power_objects=OBJECTS)
     core = SimpleNamespace(state=state, problems={}, note=lambda *_: None)
     power_reconciler = PowerReconciler(core, None, StoredPower(), PowerFiles(str(tmp_path)))
@@ -140,7 +142,7 @@ def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypa
     }
     assert scrape(2_987_654, 1_234_567_890) == first
     sleep = AsyncMock(side_effect=[None, TimeoutError])
-    monkeypatch.setattr("corelot.agent.loops.power.asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("corelot.agent.features.power.asyncio", SimpleNamespace(sleep=sleep))
     with pytest.raises(TimeoutError):
         asyncio.run(power_reconciler.meter())
     sleep.assert_called_with(30)

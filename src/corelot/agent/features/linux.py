@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from functools import partial
 
-from corelot.agent.api.observed_placement import ObservedPlacement
 from corelot.agent.controller import Controller
-from corelot.agent.loops.features import HostFeatures, dedicated_entries, fence_keys
-from corelot.agent.loops.fence import FenceLoop
+from corelot.agent.features.base import HostFeatures, dedicated_entries, fence_keys
+from corelot.agent.features.fence import FenceLoop
+from corelot.agent.features.observed_placement import ObservedPlacement
 from corelot.agent.loops.units import reconcile_units
 from corelot.agent.store.state_store import ISOLATION, UNITS, Store
 from corelot.formats.report.entries import Json

@@ -1,0 +1,1 @@
+"""What the agent changes or watches on its host, outside its own cgroups."""
