@@ -82,8 +82,7 @@ class Witness:
                 )
         with_process = {name for name, each in state.instances.items() if each.process}
         assert service.controller.enforcer.trees.keys() == with_process
-        queued = list(filter(state.is_up_for_auction, state.instances))
-        assert service.runner.queued == len(queued)
+        assert not service.admission._due, "some work was never tried"
         assert not list(self._home.gates.iterdir()), "a gate's note was left behind"
 
     def _check_books(self, state):

@@ -17,9 +17,8 @@ from unittest.mock import AsyncMock, Mock, patch
 from msgspec.structs import replace
 
 from corelot.agent import daemon
-from corelot.agent.features.base import HostFeatures
+from corelot.agent.features import host as features
 from corelot.agent.home import Home
-from corelot.agent.loops import linux_features
 from corelot.agent.store.database import StoreError
 from corelot.agent.store.repair import open_store
 from corelot.agent.store.state_store import read_stored
@@ -37,7 +36,7 @@ from tests.support.clock import SkippingLoop
 NAMES = [f"w{number}" for number in range(8)]
 UPTIME_SECONDS = 60
 RUN_SECONDS = 8  # The user gives up on a `run` whose victims cannot be stopped.
-CALM_SECONDS = 100  # The longest back-off, the runner's longest pause, and a stop's timeout.
+CALM_SECONDS = 100  # The longest back-off, admission's longest pause, and a stop's timeout.
 
 KINDS = [
     {},
@@ -85,7 +84,7 @@ def simulate(folder, seed, steps):
             (sqlite3, "connect", partial(sqlite3.connect, factory=host.connection_class())),
             (daemon, "ApiServer", simulation.meet),
             (daemon._Daemon, "_listen", AsyncMock()),
-            (linux_features, "LinuxFeatures", lambda *_, **__: HostFeatures()),
+            (daemon, "_open_host", lambda _, store, boot, **__: features.Host(store, boot)),
             (logging.getLogger("corelot"), "propagate", False),
             (logging, "lastResort", logging.NullHandler()),
         ):

@@ -11,8 +11,8 @@ from tests.support.machines import even
 def running(*workloads, topology=None):
     state = recover(Stored(), AgentSettings(), topology or even(), node="n", boot="boot")
     state, _ = transitions.apply(state, workloads)
-    state, refused = transitions.award(state, [each.item for each in state.instances.values()])
-    assert not refused
+    state = transitions.admit_queued(state)
+    assert not state.refusals
     for pid, instance in enumerate(state.instances.values(), start=100):
         state = state.with_instance(instance.started(ProcessId(pid, 1)).running())
     return state

@@ -4,19 +4,19 @@ import msgspec
 import msgspec.inspect as types
 
 from corelot.agent.state.instance import Instance
-from corelot.agent.store.state_store import Header, StoredPower
+from corelot.agent.store.state_store import Header
+from corelot.allocate.fence.mask_plan import OriginalMasks
 from corelot.allocate.node_state import Allocation
 from corelot.formats.text.struct_codec import encode
 from corelot.host.linux.cgroup.root import CgroupRoot
-from corelot.host.linux.fence.host_fence import Records
-from corelot.host.linux.units.overrides import Originals
+from corelot.host.linux.power.files import Settings
+from corelot.host.linux.units.overrides import OriginalUnit
 
+JOURNALS = {"power": Settings, "units": OriginalUnit, "isolation": OriginalMasks}
 STORED = {
     "header": Header,
     "cgroups": CgroupRoot,
-    "power": StoredPower,
-    "units": Originals,
-    "isolation": Records,
+    **{f"{name}.originals": dict[str, kind] for name, kind in JOURNALS.items()},
     "instance": Instance,
     "granted": Allocation,
 }

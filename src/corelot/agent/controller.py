@@ -10,6 +10,7 @@ from corelot.agent.neighbours import CpuClaimRegistry, Neighbours
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store
+from corelot.daemon.problems import Problems
 from corelot.host.conflicts import ConflictBackoff, conflict_message
 from corelot.host.enforcer import (
     AGENT,
@@ -30,6 +31,8 @@ _STORE = "the state file"
 
 
 class BaseController:
+    """Holds the state. It stores each new one, enforces it, and then tells its listeners."""
+
     def __init__(
         self, state: State, store: Store, enforcer: BaseEnforcer, machine: Machine
     ) -> None:
@@ -39,8 +42,7 @@ class BaseController:
         self._changed = asyncio.Event()
         self.listeners: list[Listener] = []
         self.wanted: dict[str, ResourceSpec] = {}
-        self.problems: dict[str, str] = {}
-        """What is wrong now, by what it is wrong with."""
+        self.problems = Problems()
         self.repairs = 0
         self._conflicts = ConflictBackoff()
 
@@ -49,11 +51,11 @@ class BaseController:
         try:
             self.store.save(new)
         finally:
-            self.note(_STORE, self.store.problem)
+            self.problems.set(_STORE, self.store.problem)
         old, self.state = self.state, new
         before, self.wanted = self.wanted, self._resource_specs()
         for name in before.keys() - self.wanted.keys():
-            self.note(name, None)
+            self.problems.set(name, None)
             self._conflicts.forget(name)
         # A new process is confined by whoever started it, once the others have made way.
         self.converge(n for n, each in self.wanted.items() if before.get(n, each) != each)
@@ -77,7 +79,7 @@ class BaseController:
 
     def repair_store(self) -> None:
         self.store.repair()
-        self.note(_STORE, self.store.problem)
+        self.problems.set(_STORE, self.store.problem)
 
     def repair(self, names: Iterable[str]) -> None:
         outcome = self.converge(set(names) - self._conflicts.yielded())
@@ -87,15 +89,10 @@ class BaseController:
         for name in outcome.changed - outcome.routine:
             self._conflicts.repaired(name)
             if name in self._conflicts.yielded():
-                self.note(name, conflict_message("its settings", platform.rivals()))
+                self.problems.set(name, conflict_message("its settings", platform.rivals()))
 
     def note(self, subject: str, problem: str | None) -> None:
-        """Record a problem, or that it is over. Each is logged once."""
-        if problem is None:
-            self.problems.pop(subject, None)
-        elif self.problems.get(subject) != problem:
-            self.problems[subject] = problem
-            log.warning("%s: %s", subject, problem)
+        self.problems.set(subject, problem)
 
     def converge(self, names: Iterable[str]) -> EnforceResult:
         wanted = {name: self.wanted[name] for name in names if name in self.wanted}
@@ -106,7 +103,7 @@ class BaseController:
         except OSError as error:
             outcome = EnforceResult(problems=dict.fromkeys(wanted, explain(error)))
         for name in wanted.keys() - self._conflicts.yielded():
-            self.note(name, outcome.problems.get(name))
+            self.problems.set(name, outcome.problems.get(name))
         return outcome
 
     def _resource_specs(self) -> dict[str, ResourceSpec]:
@@ -114,7 +111,7 @@ class BaseController:
 
 
 class Controller(BaseController):
-    """That of an agent with processes of its own."""
+    """The controller of an agent that starts processes, and shares its host with other agents."""
 
     enforcer: Enforcer
 
@@ -125,19 +122,19 @@ class Controller(BaseController):
         enforcer: Enforcer,
         machine: Machine,
         *,
-        board: CpuClaimRegistry | None = None,
+        claims: CpuClaimRegistry | None = None,
         units: UnitManager | None = None,
     ) -> None:
         super().__init__(state, store, enforcer, machine)
-        self.units, self._neighbours = units, Neighbours(board, self._process)
+        self.units, self._neighbours = units, Neighbours(claims, self._process)
 
     def commit(self, new: State) -> None:
         if not new.dedicated <= (held := self.state.dedicated):
             with self._neighbours.locked():
                 new = self._neighbours.exclude_neighbour_cpus(new, keeping=held)
-                self._neighbours.post(new)
+                self._neighbours.publish(new)
         super().commit(new)
-        self._neighbours.post(self.state)
+        self._neighbours.publish(self.state)
 
     @property
     def has_work(self) -> bool:
@@ -165,7 +162,7 @@ class Controller(BaseController):
         )
         with self._neighbours.locked():
             self.state = self._neighbours.exclude_neighbour_cpus(self.state, keeping=in_use)
-            self._neighbours.post(self.state)
+            self._neighbours.publish(self.state)
         self.store.save(self.state)
         self.wanted = self._resource_specs()
         for name, spec in self.wanted.items():
@@ -175,9 +172,8 @@ class Controller(BaseController):
         self.converge(self.wanted)
 
     def _follow_neighbours(self) -> None:
-        if (
-            new := self._neighbours.exclude_neighbour_cpus(self.state, keeping=self.state.dedicated)
-        ) is not self.state:
+        new = self._neighbours.exclude_neighbour_cpus(self.state, keeping=self.state.dedicated)
+        if new is not self.state:
             self.commit(new)
-        self._neighbours.post(self.state, check=True)
-        self.note("other agents", self._neighbours.problem(self.state))
+        self._neighbours.publish(self.state, check=True)
+        self.problems.set("other agents", self._neighbours.problem(self.state))

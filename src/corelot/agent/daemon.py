@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +14,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from corelot.agent.api.commands import FILES, CommandService, check_supported
-from corelot.agent.api.monitoring import Monitoring
 from corelot.agent.api.server import ApiServer, listen
 from corelot.agent.controller import Controller
-from corelot.agent.features.base import HostFeatures
-from corelot.agent.features.power import PowerReconciler
+from corelot.agent.features.base import restore_all
+from corelot.agent.features.host import Host
 from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
 from corelot.agent.locks import AlreadyRunningError, Locks
-from corelot.agent.loops.admission import LocalCluster
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
@@ -32,6 +30,8 @@ from corelot.agent.process.supervisor import Supervisor
 from corelot.agent.state import power as power_transitions, reclaim, transitions
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store, Stored
+from corelot.daemon.loops import Loop, Loops
+from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.apply_request import ApplyRequest, read_apply_request
 from corelot.formats.report.entries import Json
 from corelot.host.enforcer import Enforcer
@@ -45,7 +45,6 @@ from corelot.model.version import __version__
 log = logging.getLogger(__name__)
 
 _METRICS = "metrics"
-_Loop = Callable[[], Coroutine[None, None, None]]
 
 
 @dataclass(frozen=True)
@@ -91,45 +90,31 @@ class _Daemon:
         self._advisor = options.advisor
         self._launcher = platform.launcher(home.folders)
         self._environment = Environment(home, in_background=bool(options.starters))
-        self._finished = asyncio.Event()
-        self._loops: list[asyncio.Task[None]] = []
+        self._loops = Loops()
         self._enforcer: Enforcer | None = None
-        self._power_reconciler: PowerReconciler | None = None
-        self._features = HostFeatures()
+        self._host: Host | None = None
 
     async def run(self, apply_request: ApplyRequest, ready: Callable[[Json], None]) -> None:
-        platform.on_ending_signal(self._finished.set)
+        platform.on_ending_signal(self._loops.finish)
         async with AsyncExitStack() as stack:
-            controller, power_reconciler = self._assemble(apply_request, stack)
-            cluster, reconciler = LocalCluster(controller), Reconciler(controller, self._home)
+            controller, host = self._assemble(apply_request, stack)
+            reconciler = Reconciler(controller, self._home)
             advice_loop = AdviceLoop(controller, from_outside=self._advisor is not None)
-            outside = await self._meet_advisor(controller, advice_loop, stack)
+            outside = await self._connect_advisor(controller, advice_loop, stack)
             supervisor = Supervisor(controller, self._home, self._launcher, self._environment)
-            service = CommandService(
-                controller,
-                cluster.runner,
-                reconciler,
-                advice_loop,
-                power_reconciler,
-                self._features,
-                supervisor,
-            )
-            monitoring = Monitoring(service)
+            service = CommandService(controller, reconciler, advice_loop, host.features, supervisor)
+            monitoring = Monitoring(service.problems, service.metrics, "agent.metrics")
             stack.push_async_callback(monitoring.listen, None)
             await self._serve_metrics(controller, monitoring, reconciler)
-            await controller.take_over()
-            self._features.start(controller)
-            if not controller.state.settings.observe:
-                power_reconciler.start()
+            await _take_over(controller, host)
             controller.listeners.append(lambda _, __: self._inform_launcher(controller))
             self._inform_launcher(controller)
             api = ApiServer(service, monitoring, self._leave, self._shut_down)
             await self._listen(controller, api, reconciler, stack)
             self._announce(controller, service, ready)
-            loops = supervisor.run, cluster.runner.run, reconciler.run, advice_loop.run
-            await self._work(
-                *loops, power_reconciler.run, power_reconciler.meter, self._features.run, *outside
-            )
+            host.notify_ready()
+            loops = supervisor.run, service.admission.run, reconciler.run, advice_loop.run
+            await self._loops.run(*loops, *(each.run for each in host.features), *outside)
             if self._enforcer:  # Advice ends with the agent, and so do its short pauses.
                 controller.commit(reclaim.unsuppressed(controller.state))
                 if not _has_paused(controller):
@@ -138,29 +123,26 @@ class _Daemon:
     async def resume(self) -> None:
         async def until_none_is_paused() -> None:
             await controller.until(lambda _: not _has_paused(controller))
-            self._finished.set()
+            self._loops.finish()
 
         async with AsyncExitStack() as stack:
             # An agent that starts kills this process, and may then fail itself.
             self._launcher.on_agent_exit(self._command("resume"))
             stack.callback(self._launcher.on_agent_exit, ())
-            controller, _ = self._assemble(read_apply_request({}), stack)
+            controller, host = self._assemble(read_apply_request({}), stack)
             controller.state = replace(controller.state, unattended=True)
             supervisor = Supervisor(controller, self._home, self._launcher, self._environment)
             supervisor.may_start = False
-            await controller.take_over()
-            self._features.start(controller)
-            if (
-                controller.units
-            ):  # Nobody would end a slice's idle weight when other work starts in it.
+            await _take_over(controller, host)
+            # Nobody would end a slice's idle weight when other work starts in it.
+            if controller.units:
                 controller.units.restore_all_but(controller.state.units)
             log.info("no agent is running, so process %d ends pauses as CPUs get free", os.getpid())
-            await self._work(
-                until_none_is_paused, supervisor.run, Reconciler(controller, self._home).run
-            )
+            reconciler = Reconciler(controller, self._home)
+            await self._loops.run(until_none_is_paused, supervisor.run, reconciler.run)
 
     async def _serve_metrics(
-        self, controller: Controller, monitoring: Monitoring, rounds: Reconciler
+        self, controller: Controller, monitoring: Monitoring, reconciler: Reconciler
     ) -> None:
         """A stored port may be taken by now, and `down` must work all the same."""
 
@@ -168,15 +150,15 @@ class _Daemon:
             if _METRICS in controller.problems:
                 with suppress(InputError):
                     await monitoring.listen(controller.state.settings.metrics)
-                    controller.note(_METRICS, None)
+                    controller.problems.set(_METRICS, None)
 
         try:
             await monitoring.listen(controller.state.settings.metrics)
         except InputError as error:
             if controller.state.settings.metrics != self._store.load().header.settings.metrics:
                 raise
-            controller.note(_METRICS, str(error))
-            rounds.before_each.append(try_again)
+            controller.problems.set(_METRICS, str(error))
+            reconciler.before_each.append(try_again)
 
     async def _listen(
         self, controller: Controller, api: ApiServer, reconciler: Reconciler, stack: AsyncExitStack
@@ -190,7 +172,7 @@ class _Daemon:
 
         async def keep_home() -> None:
             if not controller.has_work and not self._home.path.exists():
-                self._finished.set()  # Whoever deleted it is done with us.
+                self._loops.finish()  # Whoever deleted it is done with us.
                 return
             try:
                 await repair.check()
@@ -212,11 +194,10 @@ class _Daemon:
         for warning in (*controller.enforcer.warnings, *service.warnings):
             log.warning("%s", warning)
         if error := self._options.bad_files:
-            controller.note(
+            controller.problems.set(
                 FILES, f"{error}. It goes on with its stored state; mend and apply them"
             )
         ready(service.status())
-        self._features.ready()
 
     def _inform_launcher(self, controller: Controller) -> None:
         """Ahead of any pause, since the agent can be killed at any moment."""
@@ -228,9 +209,9 @@ class _Daemon:
     def _command(self, module: str) -> list[str]:
         return [sys.executable, "-P", "-m", f"corelot.agent.{module}", str(self._home.path)]
 
-    async def _meet_advisor(
+    async def _connect_advisor(
         self, controller: Controller, advice_loop: AdviceLoop, stack: AsyncExitStack
-    ) -> list[_Loop]:
+    ) -> list[Loop]:
         if self._advisor is None:
             return []
         if platform.KIND is not OperatingSystem.LINUX:
@@ -245,7 +226,7 @@ class _Daemon:
 
     def _assemble(
         self, apply_request: ApplyRequest, stack: AsyncExitStack
-    ) -> tuple[Controller, PowerReconciler]:
+    ) -> tuple[Controller, Host]:
         stored, boot = self._store.load(), platform.boot_id()
         if any(each.pod for each in stored.instances.values()):
             raise CorelotError(
@@ -261,7 +242,8 @@ class _Daemon:
         ):
             log.warning("the new cgroup_root takes effect after `corelot down`")
             settings = replace(settings, cgroup_root=kept.cgroup_root)
-        self._enforcer = self._open_enforcer(stored, settings, boot)
+        self._host = host = _open_host(self._home, self._store, boot, observe=settings.observe)
+        self._enforcer = host.extend(self._open_enforcer(stored, settings, boot))
         stack.callback(self._leave_if_unneeded)
         machine = platform.live_machine()
         topology = machine.topology(*self._enforcer.usable())
@@ -280,29 +262,23 @@ class _Daemon:
         check_commands(before, state, changes, self._launcher, self._environment)
         if settings != kept or apply_request.workloads:
             power_transitions.check_change(recovered(kept), state)
-        board, units = self._features.board, self._features.units
-        check_units(units, stored.instances, apply_request.workloads, self._enforcer.root)
+        check_units(host.units, stored.instances, apply_request.workloads, self._enforcer.root)
         controller = Controller(
-            state, self._store, self._enforcer, machine, board=board, units=units
+            state, self._store, self._enforcer, machine, claims=host.claims, units=host.units
         )
-        self._power_reconciler = PowerReconciler(controller, self._store, stored.power)
-        return controller, self._power_reconciler
+        return controller, host
 
     def _open_enforcer(self, stored: Stored, settings: AgentSettings, boot: str) -> Enforcer:
         name = self._home.name
         this_boot = stored.header.boot == boot
-        if platform.KIND is OperatingSystem.LINUX:
-            from corelot.agent.features.linux import LinuxFeatures
-
-            self._features = LinuxFeatures(
-                name, str(self._home.path), self._store, boot, observe=settings.observe
-            )
         if settings.observe:
             if this_boot and stored.allocations and not stored.header.settings.observe:
                 raise InputError("agent.observe: settings are in force; run `corelot down` first")
-            return self._features.observer(name, self._command("shutdown"))
+            from corelot.host.linux.observer import Observer
+
+            return Observer(name, self._command("shutdown"))
         processes = filter(None, (each.own_process for each in stored.instances.values()))
-        enforcer = platform.open_enforcer(
+        return platform.open_enforcer(
             name,
             # A copy from an earlier boot names those of the home that it was copied from.
             stored=root if (root := stored.cgroups) and (this_boot or root.name == name) else None,
@@ -313,37 +289,22 @@ class _Daemon:
             remember=self._store.save_cgroups,
             on_shutdown=self._command("shutdown"),
         )
-        return self._features.around(enforcer)
-
-    async def _work(self, *loops: _Loop) -> None:
-        """A loop that fails ends the agent, rather than leave it half alive. Workloads run on."""
-        async with asyncio.TaskGroup() as group:
-            self._loops = [group.create_task(loop()) for loop in loops]
-            await self._finished.wait()
-            self._end_loops()
-
-    def _end_loops(self) -> None:
-        for loop in self._loops:
-            loop.cancel()
 
     def _leave(self, *, keeping: AgentSettings | None = None) -> list[str]:
         """Restore the machine and forget everything. Return what could not be restored."""
-        self._end_loops()
-        self._finished.set()
-        power_reconciler, self._power_reconciler = self._power_reconciler, None
-        warnings = [
-            *(power_reconciler.restore() if power_reconciler else ()),
-            *self._features.restore(),
-        ]
+        self._loops.cancel()
+        left = restore_all(self._host.features if self._host else ())
+        warnings = [f"{each}; run `corelot down` again later" for each in left]
+        for warning in warnings:
+            log.warning("%s", warning)
         if self._enforcer:
             self._close_enforcer()
             self._store.clear(keeping=keeping)
         return warnings
 
     def _shut_down(self) -> None:
-        """Keep the state, but end the scopes now: later, nobody could spare the bystanders."""
-        self._end_loops()
-        self._finished.set()
+        """Keep the state, but end the scopes now: later, nobody could preserve others' masks."""
+        self._loops.cancel()
         self._close_enforcer()
 
     def _close_enforcer(self) -> None:
@@ -366,6 +327,20 @@ class _Daemon:
                 self._leave(keeping=settings if settings.sets_power else None)
             except (OSError, CorelotError) as error:
                 log.warning("cannot remove its cgroups: %s", explain(error))
+
+
+def _open_host(home: Home, store: Store, boot: str, *, observe: bool) -> Host:
+    if platform.KIND is not OperatingSystem.LINUX:
+        return Host(store, boot)
+    from corelot.agent.features.linux import LinuxHost
+
+    return LinuxHost(home, store, boot, observe=observe)
+
+
+async def _take_over(controller: Controller, host: Host) -> None:
+    await controller.take_over()
+    for feature in host.features:
+        feature.start(controller)
 
 
 def _has_paused(controller: Controller) -> bool:

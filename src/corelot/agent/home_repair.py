@@ -44,7 +44,7 @@ class HomeRepair:
             raise
         except (OSError, CorelotError) as error:
             problem = f"cannot restore it: {explain(error)}"
-        self._controller.note("the home", problem)
+        self._controller.problems.set("the home", problem)
 
     async def _repair(self, lost: set[Path]) -> None:
         home = self._home

@@ -12,24 +12,28 @@ from corelot.model.errors import explain
 
 
 class CpuClaimRegistry(Protocol):
+    """Where the agents of one machine publish their dedicated CPUs."""
+
     def others(self) -> CpuSet: ...
     def post(self, claims: Sequence[CpuClaim]) -> None: ...
     def locked(self) -> AbstractContextManager[None]: ...
 
 
 class Neighbours:
-    def __init__(self, board: CpuClaimRegistry | None, agent: ProcessId) -> None:
-        """Without a board there are none."""
-        self._board, self._agent = board, agent
+    """The other agents on this machine."""
+
+    def __init__(self, registry: CpuClaimRegistry | None, agent: ProcessId) -> None:
+        """Without a registry there are none."""
+        self._registry, self._agent = registry, agent
         self._theirs, self._locked, self._failure = EMPTY, False, ""
-        self._posted: list[CpuClaim] | None = None
+        self._published: list[CpuClaim] | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._board and not self._locked:
-                with suppress(OSError):  # Then posting fails too, and says why.
-                    stack.enter_context(self._board.locked())
+            if self._registry and not self._locked:
+                with suppress(OSError):  # Then publishing fails too, and says why.
+                    stack.enter_context(self._registry.locked())
                 self._locked = True
                 stack.callback(setattr, self, "_locked", False)
             yield
@@ -37,17 +41,17 @@ class Neighbours:
     def exclude_neighbour_cpus(self, state: State, *, keeping: CpuSet) -> State:
         """Return the state with room made for them: the very same one if it has that."""
         self._theirs = EMPTY
-        if self._board and not state.settings.ignore_neighbours:
-            self._theirs = self._board.others()
+        if self._registry and not state.settings.ignore_neighbours:
+            self._theirs = self._registry.others()
         return transitions.with_neighbours(state, self._theirs - keeping)
 
-    def post(self, state: State, *, check: bool = False) -> None:
-        """`check` also mends what was posted before."""
+    def publish(self, state: State, *, check: bool = False) -> None:
+        """`check` also mends what was published before."""
         claims = [] if state.settings.observe else list(self._claims(state))
-        if self._board and (check or claims != self._posted):
+        if self._registry and (check or claims != self._published):
             try:
-                self._board.post(claims)
-                self._posted, self._failure = claims, ""
+                self._registry.post(claims)
+                self._published, self._failure = claims, ""
             except OSError as error:
                 self._failure = f"cannot tell them of dedicated CPUs: {explain(error)}"
 

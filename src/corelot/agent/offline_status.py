@@ -61,10 +61,10 @@ def _state_of(home: Home, stored: Stored) -> State:
         boot=platform.boot_id(),
         os=platform.KIND,
     )
-    notes = ExitRecords(home.folders)
+    records = ExitRecords(home.folders)
     for name, instance in state.instances.items():
         if (process := instance.own_process) and not platform.is_alive(process):
-            how = Exit(notes.exit_status(process), ran=not notes.never_ran(process))
+            how = Exit(records.exit_status(process), ran=not records.never_ran(process))
             state = transitions.ended(state, name, how)
     return state
 

@@ -9,6 +9,8 @@ _FORGOTTEN_AFTER_SECONDS = 120.0
 
 
 class ConflictBackoff:
+    """Counts the repairs of each subject, and yields after too many in a row."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._repairs: dict[str, tuple[int, float]] = {}

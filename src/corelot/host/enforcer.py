@@ -64,6 +64,8 @@ class ResourceSpec(Struct, frozen=True, kw_only=True):
 
 @dataclass
 class EnforceResult:
+    """The names whose settings were changed, and why others could not be."""
+
     changed: set[str] = field(default_factory=set)
     problems: dict[str, str] = field(default_factory=dict)
     routine: set[str] = field(default_factory=set)
@@ -83,6 +85,8 @@ class EnforceResult:
 
 
 class Meter(Protocol):
+    """Measures the CPU and memory use of one instance."""
+
     def read(self, now: float) -> Usage | None:
         """Return the use since the last reading; None for the first, or if it cannot be read."""
 

@@ -8,14 +8,16 @@ from unittest.mock import AsyncMock
 
 import pytest
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
-from corelot.agent.api.metrics import power_metrics
-from corelot.agent.features.power import PowerReconciler
+from corelot.agent.features.power import PowerFeature
 from corelot.agent.state import power as power_transitions, transitions
 from corelot.agent.state.instance import Exit
 from corelot.agent.state.recovery import recover
-from corelot.agent.store.state_store import Store, Stored, StoredPower
+from corelot.agent.store.state_store import Store, Stored
 from corelot.cli.power_checks import check_power
+from corelot.daemon.metrics import exposition
+from corelot.daemon.problems import Problems
 from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.inputs import read_inputs
 from corelot.formats.report.power import power_entry
@@ -23,7 +25,7 @@ from corelot.formats.text.documents import read_documents
 from corelot.formats.topology.shape import read_shape
 from corelot.host.enforcer import ProcessId
 from corelot.host.linux.power.energy import EnergyMeter
-from corelot.host.linux.power.files import PowerFiles
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings
 from tests.formats.topology.made_up import write_folder
@@ -45,7 +47,7 @@ def applied(state, **sections):
     new = transitions.with_topology(state, MACHINE, apply_request.settings(state.settings))
     new, _ = transitions.apply(new, apply_request.workloads)
     power_transitions.check_change(state, new)
-    return transitions.award(new, [each.item for each in new.instances.values()])[0]
+    return transitions.admit_queued(new)
 
 
 def profiles(state):
@@ -124,41 +126,46 @@ def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypa
         "corelot.agent.features.power.EnergyMeter", lambda: EnergyMeter(str(tmp_path))
     )
     state = applied(started("node1"), power_objects=OBJECTS)
-    core = SimpleNamespace(state=state, problems={}, note=lambda *_: None)
-    power_reconciler = PowerReconciler(core, None, StoredPower(), PowerFiles(str(tmp_path)))
+    store = SimpleNamespace(undo_journal=lambda *_: UndoJournal())
+    feature = PowerFeature(store, "boot", str(tmp_path), observe=True)
+    feature.start(controller := SimpleNamespace(state=state, problems=Problems()))
 
     def scrape(khz, microjoules):
         write_folder(tmp_path, {"cpu3/cpufreq/scaling_cur_freq": khz})
         write_folder(tmp_path / "intel-rapl:0", {"name": "package-0", "energy_uj": microjoules})
-        metrics = power_metrics(state, power_reconciler)
-        return {(s.name, *s.labels.values()): s.value for each in metrics for s in each.samples}
+        families = text_string_to_metric_families(exposition(feature.metrics(state)).decode())
+        samples = (s for each in families if each.name[:8] == "corelot_" for s in each.samples)
+        return {(s.name, *s.labels.values()): s.value for s in samples}
 
     first = scrape(2_412_345, 5)
     assert first == {
         ("corelot_cpu_frequency_hertz", "3"): 2.4e9,
         ("corelot_power_profile_cpus", "share", "shared-node1"): 62,
         ("corelot_power_writes_total",): 0,
-        ("corelot_energy_joules_total", "0", "package-0"): 0,
+        ("corelot_energy_joules_total", "package-0", "0"): 0,
     }
     assert scrape(2_987_654, 1_234_567_890) == first
     sleep = AsyncMock(side_effect=[None, TimeoutError])
     monkeypatch.setattr("corelot.agent.features.power.asyncio", SimpleNamespace(sleep=sleep))
     with pytest.raises(TimeoutError):
-        asyncio.run(power_reconciler.meter())
+        asyncio.run(feature._keep_reading(controller))
     sleep.assert_called_with(30)
     assert scrape(1_200_000, 9_000_000_000) == first | {
         ("corelot_cpu_frequency_hertz", "3"): 3e9,
-        ("corelot_energy_joules_total", "0", "package-0"): 1200,
+        ("corelot_energy_joules_total", "package-0", "0"): 1200,
     }
 
 
 def test_originals_outlast_everything_else_in_the_store(tmp_path):
-    power = StoredPower("boot", {"cpufreq/policy0": {"scaling_governor": "schedutil"}})
+    power = {"cpufreq/policy0": {"scaling_governor": "schedutil"}}
     settings = applied(started("n"), power_objects=OBJECTS).settings
     with closing(Store(tmp_path / "state.db")) as store:
         store.save(replace(started("n"), settings=settings))
-        store.save_power(power)
+        store.undo_journal("power", "boot", dict).record(power)
         store.clear(keeping=settings)
         assert store.load().header.settings == settings
         store.clear()
-        assert (store.load().header.settings, store.load().power) == (AgentSettings(), power)
+        assert store.load().header.settings == AgentSettings()
+        assert store.undo_journal("power", "boot", dict) == power
+        assert store.undo_journal("power", "another boot", dict) == {}
+        assert store.load().is_clear

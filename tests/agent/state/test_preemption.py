@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from corelot.agent.state import reclaim, transitions
 from corelot.agent.state.instance import Exit, Phase, StopReason
-from corelot.auction.batch import hold_auction
+from corelot.agent.state.transitions import admit_queued
 from corelot.auction.types import RunningInstance, items_of
 from corelot.auction.whatif.plan import build_plan_input, make_plan
 from corelot.host.enforcer import ProcessId
@@ -31,13 +31,6 @@ def service(gib, name="db", **more):
 
 def applied(state, *workloads):
     return transitions.apply(state, workloads)[0]
-
-
-def auctioned(state):
-    items = [each.item for name, each in state.instances.items() if state.is_up_for_auction(name)]
-    result = hold_auction(items, [state.node_info()], state.settings.rules)
-    state, _ = transitions.award(state, [state.instances[name].item for name in result.assignments])
-    return transitions.refused(state, result.refusals)
 
 
 def victims(state):
@@ -84,8 +77,8 @@ def test_every_kind_of_room_is_taken_back(qos, node_config, asked):
     state = transitions.with_topology(
         state, MACHINE, replace(state.settings, node_config=NodeConfig(**node_config))
     )
-    state = auctioned(applied(state, workload("job", request("reclaimed", **asked), priority=9)))
-    state = auctioned(applied(state, workload("db", request(qos, 1, **asked))))
+    state = admit_queued(applied(state, workload("job", request("reclaimed", **asked), priority=9)))
+    state = admit_queued(applied(state, workload("db", request(qos, 1, **asked))))
     assert (list(state.node_state.allocations), state.instances["job.0"].held) == (["db.0"], True)
 
 
@@ -108,19 +101,21 @@ def test_only_work_on_the_numa_node_that_is_needed_goes(wanted):
 
 def test_the_room_is_kept_for_the_service_and_the_victims_return_after_it():
     state = running(batch("job", 8, 2, stop_timeout=99), topology=MACHINE)
-    state = auctioned(applied(state, service(16), batch("next", 4, priority=9), service(4, "web")))
+    state = admit_queued(
+        applied(state, service(16), batch("next", 4, priority=9), service(4, "web"))
+    )
     assert (state.awaiting, state.instances["job.0"].ending) == ({"db.0"}, StopReason.EVICT)
     assert "db.0" not in state.refusals
-    state = auctioned(ended(state, "job.0"))
+    state = admit_queued(ended(state, "job.0"))
     assert list(state.node_state.allocations) == ["job.1"]
     for late in batch("run", 4), service(4, "run"):
         with pytest.raises(CorelotError, match="kept for a service"):
             transitions.attach(state, late, PROCESS)
-    state = auctioned(ended(state, "job.1"))
+    state = admit_queued(ended(state, "job.1"))
     assert list(state.node_state.allocations) == ["db.0"]
     assert state.instances["job.0"].evicted_for == "db.0 needs the room that it held"
     state = transitions.stop(reclaim.released(state, ["job.0"]), ["db", "web"])[0]
-    assert auctioned(state).node_state.allocations.keys() == {"job.0", "next.0"}
+    assert admit_queued(state).node_state.allocations.keys() == {"job.0", "next.0"}
 
 
 def test_a_service_grows_in_place_once_the_victim_has_ended_and_batch_does_not_grow_first():
@@ -147,7 +142,7 @@ def test_gangs_go_whole_and_evict_only_if_they_fit_whole():
 
 def test_a_unit_is_never_evicted_and_the_refusal_names_it():
     unit = batch("backup", 12, launch=Launch(unit="backup.service"))
-    state = auctioned(applied(running(unit, batch("job", 4), topology=MACHINE), service(8)))
+    state = admit_queued(applied(running(unit, batch("job", 4), topology=MACHINE), service(8)))
     assert not victims(state)
     assert state.refusals["db.0"].message.endswith("units are never evicted: backup.0")
 
@@ -157,16 +152,17 @@ def test_run_waits_for_its_victims():
     assert transitions.expect(state, service(0), PROCESS) is state
     state = transitions.expect(state, service(8), PROCESS)
     assert (victims(state), state.awaiting) == ({"job.0"}, {"db.0"})
-    state = auctioned(ended(state))
+    state = admit_queued(ended(state))
     assert not state.awaiting
     assert "db.0" in transitions.attach(state, service(8), PROCESS).node_state.allocations
     assert (
-        "next.0" in auctioned(transitions.no_longer_expected(state, "db.0")).node_state.allocations
+        "next.0"
+        in admit_queued(transitions.no_longer_expected(state, "db.0")).node_state.allocations
     )
 
 
 def test_a_service_that_can_never_fit_keeps_no_reclaimed_run_out():
-    state = auctioned(applied(running(topology=MACHINE), service(99)))
+    state = admit_queued(applied(running(topology=MACHINE), service(99)))
     assert "run.0" in transitions.attach(state, batch("run", 1), PROCESS).node_state.allocations
 
 

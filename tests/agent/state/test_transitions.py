@@ -191,7 +191,7 @@ def test_after_a_reboot_services_start_where_they_were_and_no_pid_is_believed():
 def test_work_that_has_no_cpu_to_start_on_does_not_count_as_starting():
     state = running(workload("db", dedicated(14)))
     state, _ = transitions.apply(state, [workload("batch", request("reclaimed"))])
-    state, _ = transitions.award(state, [state.instances["batch.0"].item])
+    state = transitions.admit_queued(state)
     assert (state.instances["batch.0"].phase, state.node_info().starting) == (Phase.STARTING, 0)
     state = transitions.ended(transitions.stop(state, ["db"])[0], "db.0", Exit(0))
     assert state.node_info().starting == 1

@@ -10,10 +10,10 @@ import pytest
 
 from corelot.agent.api.status_document import status_document
 from corelot.agent.state.recovery import recover
-from corelot.agent.store.state_store import ISOLATION, UNITS, Store
+from corelot.agent.store.state_store import Store
 from corelot.formats.text.struct_codec import encode
 from tests.support.machines import even
-from tests.support.stored_shape import STORED, stored_shape
+from tests.support.stored_shape import JOURNALS, stored_shape
 
 HERE = Path(__file__).parent
 
@@ -42,13 +42,13 @@ def test_nothing_is_lost_on_opening(tmp_path, fixture):
     written = restore(fixture, tmp_path / "db")
     with closing(Store(tmp_path / "db")) as store:
         stored = store.load()
-        found = {"header": stored.header, "cgroups": stored.cgroups, "power": stored.power}
+        found = {"header": stored.header, "cgroups": stored.cgroups}
         found |= {
             name: [each, stored.allocations.get(name)] for name, each in stored.instances.items()
         }
-        for key in (UNITS, ISOLATION):
-            originals = store.load_originals(key, "boot", STORED[key])
-            found[key] = {"boot": "boot", "originals": originals}
+        for name, kind in JOURNALS.items():
+            journal = store.undo_journal(name, "boot", kind)
+            found[name] = {"boot": "boot", "originals": dict(journal)}
     assert cut_to(json.loads(encode(found)), written) == written
 
 

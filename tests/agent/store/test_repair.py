@@ -132,7 +132,8 @@ def test_files_that_are_deleted_under_an_agent_are_made_anew(home, pattern):
 
 def test_a_large_state_gives_its_room_back_once_it_is_cleared(home):
     with closing(open_store(home)) as store:
-        store.save_originals("units", "boot", "x" * (20 << 20))
-        store.save_originals("units", "boot", None)
+        journal = store.undo_journal("units", "boot", str)
+        journal.record({"large": "x" * (20 << 20)})
+        journal.record({"large": None})
         store.clear()
     assert sum(file.stat().st_size for file in home.path.glob("*.db*")) < 3 << 20

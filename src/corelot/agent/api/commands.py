@@ -1,7 +1,7 @@
 """What the agent does for its clients, apart from how they reach it."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from corelot.agent.api.status import StatusService
 from corelot.agent.api.status_document import warnings_for
 from corelot.agent.controller import Controller
-from corelot.agent.features.base import HostFeatures
-from corelot.agent.features.power import PowerReconciler
+from corelot.agent.features.base import HostFeature
+from corelot.agent.loops.admission import AdmissionLoop
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
@@ -21,7 +21,7 @@ from corelot.agent.process.supervisor import Supervisor
 from corelot.agent.state import power as power_transitions, transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Phase, StopReason
-from corelot.daemon.queue import SchedulingQueue
+from corelot.daemon.metrics import Metric
 from corelot.formats.report.entries import Json
 from corelot.formats.text.fields import FieldError, under
 from corelot.host.cli_platform import cli_platform
@@ -38,28 +38,31 @@ _START_TIMEOUT_SECONDS = 60
 
 
 class CommandService(StatusService):
+    """The half of the API that changes the state."""
+
     controller: Controller
 
     def __init__(
         self,
         controller: Controller,
-        runner: SchedulingQueue,
         reconciler: Reconciler,
         advice_loop: AdviceLoop,
-        power_reconciler: PowerReconciler,
-        features: HostFeatures,
+        features: Sequence[HostFeature[Controller]],
         supervisor: Supervisor,
     ) -> None:
-        super().__init__(controller, reconciler, advice_loop, power_reconciler)
-        self.runner, self._features, self._supervisor = runner, features, supervisor
+        super().__init__(controller, reconciler, advice_loop, features)
+        self.admission, self._supervisor = AdmissionLoop(controller), supervisor
         self.warnings: list[str] = []
         self._going_down = False
 
     def status(self) -> Json:
         document = super().status()
-        self._features.add_to(document["placed"])
         document["agent"]["warnings"] += self.warnings
-        return document | {"stats": {"auction_seconds": self.runner.tally.auction_seconds}}
+        return document | {"stats": {"auction_seconds": self.admission.last_round_seconds}}
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        yield from self.admission.metrics()
 
     def problems(self) -> list[str]:
         unknown = (
@@ -104,17 +107,17 @@ class CommandService(StatusService):
         launcher, environment = self._supervisor.launcher, self._supervisor.environment
         check_commands(self.controller.state, state, changes, launcher, environment)
         self.controller.commit(state)
-        self.controller.note(FILES, None)
+        self.controller.problems.set(FILES, None)
         return dict(changes)
 
-    async def settled(self, names: Iterable[str]) -> None:
+    async def until_started(self, names: Iterable[str]) -> None:
         """Wait until each instance has started or has a reason not to."""
-        names = list(names)  # Victims have their whole timeout, which may outlast the patience.
+        names = list(names)  # Victims have their whole timeout, which may outlast ours.
         await self.controller.until(lambda state: state.awaiting.isdisjoint(names))
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_TIMEOUT_SECONDS):
                 for name in names:
-                    await self.controller.until(partial(_is_settled, name=name))
+                    await self.controller.until(partial(_has_outcome, name=name))
 
     async def attach(self, workload: Workload, pid: int) -> Json:
         self._prepare_to_admit()
@@ -124,11 +127,8 @@ class CommandService(StatusService):
             raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
         power_transitions.check_attached(self.controller.state, workload)
         await self._admit(workload, process)
-        wanted = self.controller.wanted[name]
-        policy, placed = (
-            self.controller.state.memory_policy(name),
-            self.controller.state.placement(name),
-        )
+        state, wanted = self.controller.state, self.controller.wanted[name]
+        policy, placed = state.memory_policy(name), state.placement(name)
         warnings = await self.controller.enforcer.enter(name, wanted)
         warnings += [placed.warning] if placed and placed.warning else []
         where = {"cpus": str(wanted.cpus), "numa": str(placed.numa_nodes if placed else "")}
@@ -143,9 +143,8 @@ class CommandService(StatusService):
         """Attach a process, once the reclaimed work that is in its way has ended."""
         controller, name = self.controller, workload.instance_name(0)
         with controller.admitting():
-            if (
-                expecting := transitions.expect(controller.state, workload, process)
-            ) is controller.state:
+            expecting = transitions.expect(controller.state, workload, process)
+            if expecting is controller.state:
                 controller.commit(transitions.attach(controller.state, workload, process))
                 return
             controller.commit(expecting)
@@ -227,14 +226,16 @@ def check_supported(workloads: Iterable[Workload], settings: AgentSettings) -> N
             raise FieldError(error.cause, "workloads", position, *error.path) from None
 
 
-def _is_settled(state: State, name: str) -> bool:
+def _has_outcome(state: State, name: str) -> bool:
     instance = state.instances.get(name)
     if instance is None or instance.phase is Phase.QUEUED:
         refusal = state.refusals.get(name)
-        return instance is None or instance.held or bool(refusal and not _passes(state, refusal))
+        return (
+            instance is None or instance.held or bool(refusal and not _is_transient(state, refusal))
+        )
     return not instance.ending and not state.is_starting(name)
 
 
-def _passes(state: State, refusal: Refusal) -> bool:
+def _is_transient(state: State, refusal: Refusal) -> bool:
     """Tell whether a refusal only says that others are still starting."""
     return refusal.reason is Reason.MAX_STARTING and state.node_info().starting > 0

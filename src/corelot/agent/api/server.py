@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, nullcontext
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from corelot.agent.api.commands import CommandService
-from corelot.agent.api.monitoring import Monitoring
 from corelot.agent.api.status import StatusService
 from corelot.agent.client import ENVIRONMENT_HEADER
 from corelot.agent.home import Home
+from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.text import fields
@@ -27,6 +28,8 @@ _LAST_ANSWERS_SECONDS = 2.0
 
 
 class ApiServer:
+    """The routes of an agent that runs its own processes."""
+
     def __init__(
         self,
         service: CommandService,
@@ -61,7 +64,7 @@ class ApiServer:
                 changes = self._service.apply(
                     apply_request.workloads, settings, _environment(request)
                 )
-        await self._service.settled(changes)
+        await self._service.until_started(changes)
         return web.json_response({**self._service.status(), "changes": changes})
 
     async def _run(self, request: web.Request) -> web.Response:
@@ -97,26 +100,21 @@ class ApiServer:
         found = fields.fields(await _body(request), {"names": fields.list_of(fields.text)})
         async with self._applying:
             self._service.remove_power(fields.required(found, "names", "[PowerProfile/eco]"))
-        return web.json_response(self._service.power())
+        return web.json_response(self._service.document("power"))
 
 
-def reading_routes(reporter: StatusService) -> list[web.RouteDef]:
-    async def status(_: web.Request) -> web.Response:
-        return web.json_response(reporter.status())
+def reading_routes(service: StatusService) -> list[web.RouteDef]:
+    async def get(name: str, _: web.Request) -> web.Response:
+        return web.json_response(service.document(name))
 
-    async def power(_: web.Request) -> web.Response:
-        return web.json_response(reporter.power())
-
-    return [web.get("/v1/status", status), web.get("/v1/power", power)]
+    return [web.get(f"/v1/{name}", partial(get, name)) for name in service.document_names]
 
 
 async def listen(
     home: Home, routes: list[web.RouteDef], stack: AsyncExitStack
 ) -> Callable[[], Awaitable[None]]:
     """Return what makes the socket anew."""
-    application = web.Application(
-        middlewares=[_eviction_manager], client_max_size=MAX_REQUEST_BYTES
-    )
+    application = web.Application(middlewares=[_owner_only], client_max_size=MAX_REQUEST_BYTES)
     application.add_routes(routes)
     runner = web.AppRunner(
         application,
@@ -138,7 +136,7 @@ async def listen(
 
 
 @web.middleware
-async def _eviction_manager(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _owner_only(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Let only the owner in, whatever the socket's mode has become, and answer errors in JSON."""
     try:
         if not _peer(request)[1]:

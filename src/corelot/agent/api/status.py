@@ -2,12 +2,17 @@
 
 import os
 import time
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from corelot.agent.api.status_document import power_document, status_document
+from corelot.agent.api.metrics import state_metrics, usage_metrics
+from corelot.agent.api.status_document import status_document
 from corelot.agent.controller import BaseController
-from corelot.agent.features.power import PowerReconciler
+from corelot.agent.features.base import HostFeature
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.reconcile import Reconciler
+from corelot.agent.state.instance import Problem
+from corelot.daemon.metrics import Metric
 from corelot.formats.report.entries import Json
 from corelot.model.version import __version__
 
@@ -15,45 +20,51 @@ _STALLED_AFTER_SECONDS = 30
 
 
 class StatusService:
+    """The half of the API that only reads."""
+
     def __init__(
         self,
         controller: BaseController,
         reconciler: Reconciler,
         advice_loop: AdviceLoop,
-        power_reconciler: PowerReconciler,
+        features: Sequence[HostFeature[Any]],
     ) -> None:
         self.controller, self.advice_loop = controller, advice_loop
-        self._reconciler, self.power_reconciler = reconciler, power_reconciler
+        self._reconciler, self._features = reconciler, features
+        self._documents = {n: f for feature in features for n, f in feature.documents().items()}
+        self.document_names = ["status", *self._documents]
+
+    def document(self, name: str) -> Json:
+        return self.status() if name == "status" else self._documents[name](self.controller.state)
 
     def status(self) -> Json:
-        enforcer = self.controller.enforcer
+        controller, enforcer = self.controller, self.controller.enforcer
         agent = {
             "pid": os.getpid(),
             "version": __version__,
             "enforcement": enforcer.method,
             "cgroup_root": enforcer.root,
-            "warnings": [*self.controller.store.warnings, *enforcer.warnings],
+            "warnings": [*controller.store.warnings, *enforcer.warnings],
             "problems": self.problems(),
         }
-        document = status_document(self.controller.state, agent)
-        self.advice_loop.record.add_to(document, self.controller.state)
-        for name in self.controller.problems.keys() & document["placed"].keys():
-            document["placed"][name]["message"] = (
-                f"cannot be enforced: {self.controller.problems[name]}"
-            )
-        if clamps := self.power_reconciler.applier.clamps():
-            document["nodes"][self.controller.state.node].setdefault("power_warnings", []).extend(
-                clamps
-            )
+        document = status_document(controller.state, agent)
+        self.advice_loop.history.add_to(document, controller.state)
+        for name in controller.problems.keys() & document["placed"].keys():
+            message = f"cannot be enforced: {controller.problems[name]}"
+            document["placed"][name] |= {"problem": Problem.NOT_ENFORCED, "message": message}
+        for feature in self._features:
+            feature.add_to_status(document, controller.state)
         return document
 
-    def power(self) -> Json:
-        applier = self.power_reconciler.applier
-        warnings = [*applier.failures(), *applier.clamps()]
-        return power_document(self.controller.state, warnings, applier.files.root)
-
     def problems(self) -> list[str]:
-        found = [f"{subject}: {problem}" for subject, problem in self.controller.problems.items()]
+        found = self.controller.problems.lines()
         if time.monotonic() - self._reconciler.last_tick > _STALLED_AFTER_SECONDS:
             found.append("the reconcile loop has stalled")
         return found
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from state_metrics(self.controller)
+        yield Metric("problems", "What cannot be enforced or stored.", len(self.problems()))
+        yield from usage_metrics(self.controller.state, self.advice_loop.history.sample)
+        for feature in self._features:
+            yield from feature.metrics(self.controller.state)

@@ -1,7 +1,6 @@
 """The agent's state as `status --json` shows it."""
 
 import re
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -18,16 +17,12 @@ from corelot.formats.report.entries import (
     vm_entry,
 )
 from corelot.formats.report.power import warnings_of
-from corelot.host.linux.power.files import CPUS, PowerFiles
-from corelot.host.linux.power.readings import actual_settings, actual_uncore
-from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import title
+from corelot.model.cpuset import EMPTY
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.topology import Die
 from corelot.model.tsc import diff_labels
 from corelot.model.workload import WorkloadType
 
-_NOT_YET_TRIED = {"reason": "queued", "message": "waits for the next auction"}
+_NOT_YET_TRIED = {"reason": "queued", "message": "waits for admission"}
 _AWAITS_ROOM = {"reason": "queued", "message": "waits for other work to stop and leave it room"}
 
 
@@ -77,8 +72,8 @@ def _rates(state: State) -> Json:
 def _why_queued(instance: Instance, refusal: Refusal | None) -> Json:
     if instance.held:
         message = f"evicted, because {instance.evicted_for}; it returns when there is room"
-        notes = filter(None, (message, _last_exit(instance)))
-        return {"reason": Reason.EVICTED.value, "message": "; ".join(notes)}
+        parts = filter(None, (message, _last_exit(instance)))
+        return {"reason": Reason.EVICTED.value, "message": "; ".join(parts)}
     return refusal_entry(refusal) if refusal else _NOT_YET_TRIED
 
 
@@ -112,6 +107,8 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         pins = state.vcpu_pins(instance.name).items()
         entry["vcpus"] = [{"thread": thread, "cpus": str(cpus)} for thread, cpus in pins]
         entry["message"] = entry["message"] or sibling_warning(state, instance.name)
+    if instance.problem:
+        entry["problem"] = instance.problem
     if instance.unit:
         entry["unit"] = instance.unit
     if state.settings.observe and instance.process:  # It is neither paused nor short of CPUs.
@@ -133,18 +130,3 @@ def warnings_for(state: State, name: str) -> list[str]:
     if not allocation or not (profile := allocation.request.power):
         return []
     return [each for each in warnings_of(state.power) if profile in re.split("[ ,:;]", each)]
-
-
-def power_document(state: State, warnings: Iterable[str] = (), root: str = CPUS) -> Json:
-    from corelot.formats.report.power_document import node_document
-
-    node, files = (
-        node_document(state.node, state.node_state, state.unsuppressed_pools),
-        PowerFiles(root),
-    )
-    for entry in node["pools"]:
-        entry["actual"] = actual_settings(files, CpuSet.parse(entry["cpus"]))
-    for entry in node["uncore"]:
-        entry["actual"] = actual_uncore(files, Die(entry["package"], entry["die"]))
-    node["warnings"] += warnings
-    return {"nodes": {state.node: node}, "objects": [*map(title, state.settings.power_objects)]}

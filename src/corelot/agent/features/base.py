@@ -1,50 +1,50 @@
-"""What an agent has to do with the rest of its machine. This base has nothing to do with it."""
+"""The protocol of a host feature."""
 
-from corelot.agent.controller import Controller
-from corelot.agent.neighbours import CpuClaimRegistry
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+from corelot.agent.controller import BaseController
+from corelot.agent.state.agent_state import State
+from corelot.daemon.metrics import Metric
 from corelot.formats.report.entries import Json
-from corelot.host.enforcer import Enforcer, UnitManager
-from corelot.model.errors import InputError
-from corelot.model.workload import DEDICATED
+
+C_contra = TypeVar("C_contra", bound=BaseController, contravariant=True)
 
 
-def dedicated_entries(placed: Json) -> list[str]:
-    return [name for name, entry in placed.items() if entry["pool"] == DEDICATED and entry["cpus"]]
+class HostFeature(Generic[C_contra]):
+    """Something that an agent changes or watches outside its own cgroups.
 
+    It is made before the state is recovered, and gets its undo journal from the store. The agent
+    calls these in the order in which they stand, and a feature overrides those that it needs.
+    """
 
-def fence_keys(unfenced_reason: str) -> Json:
-    if unfenced_reason:
-        return {"fenced": False, "unfenced_reason": unfenced_reason}
-    return {"fenced": True}
-
-
-class HostFeatures:
-    """The agent calls these at each stage of its life."""
-
-    board: CpuClaimRegistry | None = None
-    units: UnitManager | None = None
-
-    def around(self, enforcer: Enforcer) -> Enforcer:
-        return enforcer
-
-    def observer(self, name: str, on_shutdown: list[str]) -> Enforcer:
-        """Return an enforcer that changes nothing."""
-        raise InputError("agent.observe: only Linux can do this; remove the key")
-
-    def start(self, controller: Controller) -> None:
-        """Called once the core has taken over."""
-
-    def ready(self) -> None:
-        """Called once the agent serves."""
+    def start(self, controller: C_contra) -> None:
+        """Apply the state, and listen for later ones. Until this, nothing may be changed."""
 
     async def run(self) -> None:
+        """Repair drift, until this is cancelled."""
+
+    def add_to_status(self, document: Json, state: State) -> None:
         pass
 
-    def add_to(self, placed: Json) -> None:
-        """Add to the entries of `status`."""
-        for name in dedicated_entries(placed):
-            placed[name] |= fence_keys("only Linux can keep other processes off its CPUs")
+    def documents(self) -> Mapping[str, Callable[[State], Json]]:
+        """Return what it adds to the API, by the NAME in `GET /v1/NAME`."""
+        return {}
+
+    def metrics(self, state: State) -> Iterable[Metric]:
+        return ()
 
     def restore(self) -> list[str]:
-        """Return a warning for whatever cannot be put back now."""
+        """Undo its journal, even if it never started. Say what has to stay in there for now."""
         return []
+
+    def close(self) -> None:
+        """Finish, once every feature has been restored."""
+
+
+def restore_all(features: Sequence[HostFeature[C_contra]]) -> list[str]:
+    """Return what cannot be restored now."""
+    left = [warning for feature in features for warning in feature.restore()]
+    for feature in features:
+        feature.close()
+    return left

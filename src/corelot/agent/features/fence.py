@@ -5,7 +5,11 @@ import time
 from contextlib import suppress
 
 from corelot.agent.controller import Controller
+from corelot.agent.features.host import FenceStatus
+from corelot.agent.home import Home
+from corelot.agent.store.state_store import Store
 from corelot.allocate.fence.cpuset_plan import Fence, host_cpus
+from corelot.allocate.fence.mask_plan import OriginalMasks
 from corelot.host.enforcer import ProcessId
 from corelot.host.linux import cpu_lists
 from corelot.host.linux.affinity.undo_resets import AffinityResets
@@ -21,33 +25,31 @@ from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.workload import Qos
 
+_OWNER_FILE = "/run/corelot-isolate_host"
 _SUBJECT, _EVENTS = "isolate_host", "other cgroups"
 _TICK_SECONDS, _LONGEST_PAUSE = 2.0, 10.0
 _PAUSE_PER_SECOND_OF_WORK = 400  # So that a machine with many threads pays about 0.25% of a CPU.
 
 
-class FenceLoop:
-    """Follows the agent's state, the cgroup tree and the clock."""
+class FenceFeature(FenceStatus):
+    """Moves the fence with the agent's state, with the cgroup tree, and every few seconds."""
 
-    def __init__(
-        self,
-        controller: Controller,
-        host: HostFence,
-        units: UnitRegistry,
-        mark: OwnerFile,
-        name: str,
-    ) -> None:
-        """`name` begins those of the agent's own cgroups."""
-        self._controller, self._host_fence, self._mark, self._name = controller, host, mark, name
+    _controller: Controller
+
+    def __init__(self, home: Home, store: Store, boot: str, units: UnitRegistry) -> None:
+        journal = store.undo_journal("isolation", boot, OriginalMasks)
+        self._host_fence = HostFence(journal, OwnerFile(_OWNER_FILE, str(home.path)))
+        self._name, self._has_started = home.name, False
         self._manager = Manager(of_user=False)
         self._paths: dict[tuple[str, ProcessId | None], str] = {}
         self._failure, self._in_use = "", asyncio.Event()
         self._is_lifted = False
         self._events: CgroupEvents | None = None
         if host_fence.can_use_cpusets():
-            host.cpusets = HostCpusets(units, self._manager, name)
+            self._host_fence.cpusets = HostCpusets(units, self._manager, home.name)
 
-    def start(self) -> None:
+    def start(self, controller: Controller) -> None:
+        self._controller, self._has_started = controller, True
         if self._host_fence.cpusets and not self._controller.state.settings.observe:
             self._watch_cgroups()
         self._controller.listeners.append(lambda _old, _new: self._update())
@@ -59,9 +61,8 @@ class FenceLoop:
             await self._keep_up()
         finally:
             state = self._controller.state
-            holders = (
-                state.instances[n] for n, g in state.node_state.allocations.items() if g.cpus
-            )
+            allocations = state.node_state.allocations.items()
+            holders = (state.instances[name] for name, each in allocations if each.cpus)
             self._is_lifted = not any(each.process or each.unit for each in holders)
             self._update()
 
@@ -78,7 +79,7 @@ class FenceLoop:
             elif self._host_fence.fence.avoid:  # One that has restarted acts after ten seconds.
                 self._host_fence.find_irqbalance()
 
-    def make_room(self) -> None:
+    def widen_slices(self) -> None:
         """Widen slices first, since the kernel gives a unit only CPUs that its slice has."""
         standing = self._host_fence.fence
         if standing.avoid and standing.managed and self._controller.state.units:
@@ -87,21 +88,25 @@ class FenceLoop:
                     self._sweep(opened)
 
     def why_unfenced(self, cpus: CpuSet) -> str:
-        """Say why a dedicated instance does not have these to itself, or nothing if it does."""
         state = self._controller.state
         if off := host_fence.why_off(state.settings):
             return off.cause
         self._react()
         if shared := cpus - state.dedicated:
             return f"it runs on CPUs {shared} in place of its own"
-        if problem := self._rival() or self._failure or "".join(self._host_fence.problems(cpus)):
+        if (
+            problem := self._host_fence.other_owner()
+            or self._failure
+            or "".join(self._host_fence.problems(cpus))
+        ):
             return problem
         if kept := cpus - self._host_fence.fence.avoid:
             return f"the host keeps CPU {kept}, since it has no other; set reserved_cpus"
         return "processes outside the container are out of reach" * host_fence.in_container()
 
     def restore(self) -> list[str]:
-        """Return a warning if something cannot be put back."""
+        if not self._has_started:  # Without the state, it cannot tell our threads from others.
+            return []
         self._failure = ""
         try:
             self._sweep(Fence())
@@ -116,14 +121,17 @@ class FenceLoop:
         problems = [*filter(None, [self._failure]), *self._host_fence.problems()]
         if awaited := self._host_fence.awaited:
             problems.append(
-                f"this kernel cannot give threads the offline CPUs {awaited} back; "
-                "run `corelot down` again once they are online"
+                f"this kernel gives threads CPUs {awaited} back only once those are online"
             )
         return [f"{_SUBJECT}: {problem}" for problem in problems]
 
-    def finish(self) -> None:
-        if self._host_fence.records or (
-            self._host_fence.cpusets and self._controller.enforcer.root
+    def close(self) -> None:
+        self._host_fence.release()  # The last agent may have died before it recorded anything.
+
+    def return_offline_cpus(self) -> None:
+        fence = self._host_fence
+        if self._has_started and (
+            fence.journal or (fence.cpusets and self._controller.enforcer.root)
         ):
             with suppress(OSError, CorelotError):  # The next agent finds what is left stored.
                 self._host_fence.add_offline_cpus()
@@ -140,10 +148,10 @@ class FenceLoop:
         state = self._controller.state
         problems = [self._failure, *self._host_fence.problems()]
         if state.settings.isolate_host and state.dedicated and not state.settings.observe:
-            problems.append(self._rival())
+            problems.append(self._host_fence.other_owner())
         elif state.dedicated:  # Nobody asked for the fence, so each instance says what it lacks.
             problems = []
-        self._controller.note(_SUBJECT, "; ".join(filter(None, problems)) or None)
+        self._controller.problems.set(_SUBJECT, "; ".join(filter(None, problems)))
 
     def _wanted(self) -> Fence:
         state = self._controller.state
@@ -151,7 +159,7 @@ class FenceLoop:
         if not dedicated or self._is_lifted or host_fence.why_off(state.settings):
             return Fence()
         self._in_use.set()
-        if self._rival():
+        if self._host_fence.other_owner():
             return Fence()
         housekeeping = host_cpus(
             state.node_state, dedicated, cpu_lists.online() - cpu_lists.isolated()
@@ -163,10 +171,8 @@ class FenceLoop:
         controller, cpusets = self._controller, self._host_fence.cpusets
         if not cpusets or not controller.enforcer.root:
             return None
-        state, found = (
-            controller.state,
-            {controller.enforcer.root.removeprefix(CGROUPS): cpu_lists.possible()},
-        )
+        state = controller.state
+        found = {controller.enforcer.root.removeprefix(CGROUPS): cpu_lists.possible()}
         keys = {name: (unit, state.instances[name].process) for name, unit in state.units.items()}
         self._paths = {k: self._paths.get(k) or cpusets.path_of(k[0]) for k in keys.values()}
         for name, key in keys.items():
@@ -175,20 +181,12 @@ class FenceLoop:
             found[self._paths[key]] = state.node_state.lent if is_reclaimed else allocation.cpus
         return found
 
-    def _rival(self) -> str:
-        if holder := self._mark.other_holder:
-            return (
-                f"the agent of {holder} isolates the host, and only one can. "
-                f"If its state is lost, remove {self._mark.path}"
-            )
-        return ""
-
     def _sweep(self, fence: Fence) -> None:
         self._react()
         try:
             self._host_fence.sweep(fence, self._our_pids)
         finally:
-            if self._host_fence.records:
+            if self._host_fence.journal:
                 self._in_use.set()
             self._remember_masks()
 
@@ -196,7 +194,7 @@ class FenceLoop:
         try:
             self._events = events = CgroupEvents(self._name)
         except OSError as error:
-            self._controller.note(_EVENTS, f"cannot watch them: {explain(error)}")
+            self._controller.problems.set(_EVENTS, f"cannot watch them: {explain(error)}")
             return
         self._resets = AffinityResets(self._manager, self._host_fence.own_cpus)
         if root := self._controller.enforcer.root:
@@ -209,18 +207,14 @@ class FenceLoop:
 
     def _react(self) -> set[int]:
         """Return the threads whose affinity the kernel had reset."""
-        if not self._events:
-            return set()
-        try:
-            changes, fence = self._events.read(), self._host_fence.fence
-            reset = self._resets.undo(changes.entered, changes.reset)
-            reshaped = (f"{folder}/".removeprefix(CGROUPS) for folder in changes.reshaped)
-            if any(path.startswith(each) for each in reshaped for path in fence.managed or ()):
-                self._host_fence.fence_new_cgroups()
-        except OSError as error:
-            self._controller.note(_EVENTS, explain(error))
-            return set()
-        self._controller.note(_EVENTS, None)
+        reset: set[int] = set()
+        if self._events:
+            with self._controller.problems.recording(_EVENTS):
+                changes, managed = self._events.read(), self._host_fence.fence.managed or ()
+                reset = self._resets.undo(changes.entered, changes.reset)
+                reshaped = (f"{folder}/".removeprefix(CGROUPS) for folder in changes.reshaped)
+                if any(path.startswith(each) for each in reshaped for path in managed):
+                    self._host_fence.fence_new_cgroups()
         return reset
 
     def _remember_masks(self) -> None:
@@ -232,15 +226,11 @@ class FenceLoop:
     def _our_pids(self) -> set[int]:
         controller = self._controller
         # A unit has its CPUs before it is confined, and a sweep would undo its threads' pins.
-        awaited = {
-            name: u for name, u in controller.state.units.items() if name not in controller.wanted
-        }
+        units = controller.state.units
+        awaited = {name: unit for name, unit in units.items() if name not in controller.wanted}
         for name, unit in awaited.items():
             if controller.units:
                 controller.units.follow(name, unit)
-        trees = (
-            pid
-            for name in (*controller.wanted, *awaited)
-            for pid in controller.enforcer.members(name)
-        )
+        names = (*controller.wanted, *awaited)
+        trees = (pid for name in names for pid in controller.enforcer.members(name))
         return {*trees, *(each.process.pid for each in controller.wanted.values())}

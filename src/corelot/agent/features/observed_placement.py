@@ -4,6 +4,8 @@ import time
 from typing import NamedTuple
 
 from corelot.agent.controller import Controller
+from corelot.agent.features.base import HostFeature
+from corelot.agent.state.agent_state import State
 from corelot.formats.report.entries import Json
 from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux.usage.numa_locality import allowed_cpus, remote_share
@@ -18,14 +20,15 @@ class _Observation(NamedTuple):
     keys: Json
 
 
-class ObservedPlacement:
+class ObservedPlacement(HostFeature[Controller]):
     """Keeps each reading for a while, in proportion to what it cost."""
 
-    def __init__(self, controller: Controller) -> None:
+    def start(self, controller: Controller) -> None:
         self._controller = controller
         self._last: dict[str, _Observation] = {}
 
-    def add_to(self, placed: Json) -> None:
+    def add_to_status(self, document: Json, state: State) -> None:
+        placed = document["placed"]
         self._last = {name: self._of(name) for name in placed if name in self._controller.wanted}
         for name, observation in self._last.items():
             placed[name] |= observation.keys

@@ -1,62 +1,81 @@
-"""This machine as a cluster of one, so that its queue goes through the common auction runner."""
+"""Admit queued instances when they arrive, and try the refused ones again when room appears."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
 
 from corelot.agent.controller import Controller
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import Instance
-from corelot.agent.store.database import StoreError
-from corelot.auction.types import NodeInfo
-from corelot.daemon.node_poller import Commit
-from corelot.daemon.queue import RoundResult, SchedulingQueue
-from corelot.model.refusal import Refusal
+from corelot.daemon.metrics import Metric
+from corelot.model.backoff import Backoff
+from corelot.model.errors import CorelotError, explain
+from corelot.model.workload import WorkloadType
+
+log = logging.getLogger(__name__)
+
+_RETRY = Backoff(0.1, 30.0)
 
 
-class LocalCluster:
+class AdmissionLoop:
+    """Takes all that is due in one round, so that priorities and gangs hold among it."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self.runner = SchedulingQueue(
-            self, self._take_report, rules=controller.state.settings.rules
-        )
-        self.runner.submit([each.item for each in _queued(controller.state).values()])
-        controller.listeners.append(self._follow)
+        self._due, self._wake = set(controller.state.admissible), asyncio.Event()
+        self._outcomes: Counter[tuple[bool, WorkloadType]] = Counter()
+        self._rounds, self.last_round_seconds = 0, 0.0
+        controller.listeners.append(self._on_commit)
 
-    async def nodes(self) -> Sequence[str]:
-        return [self._controller.state.node]
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            while not self._due:
+                self._wake.clear()
+                await self._wake.wait()
+            try:
+                self._admit()
+                failures = 0
+            except (OSError, CorelotError) as error:
+                log.warning("cannot admit queued work: %s", explain(error))
+                failures += 1
+            await asyncio.sleep(_RETRY.after(failures) if failures else 0)
 
-    async def state(self, node: str) -> NodeInfo:
-        return self._controller.state.node_info()
+    def metrics(self) -> Iterator[Metric]:
+        for outcome, admitted in (("started", True), ("failed", False)):
+            counts = {kind: self._outcomes[admitted, kind] for kind in WorkloadType}
+            yield Metric(f"auctions_{outcome}_total", f"Instances {outcome}.", counts, ("type",))
+        queued = len(self._controller.state.admissible)
+        yield Metric("auction_queued", "Instances in the queue.", queued)
+        yield Metric("auction_rounds_total", "Rounds of admission.", self._rounds)
+        yield Metric("auction_seconds", "How long the last round took.", self.last_round_seconds)
+        for name in ("auction_fetch_seconds", "auction_failed_state_requests_total"):
+            yield Metric(name, "Always 0, since an agent asks no other node.", 0)
 
-    async def commit(self, commit: Commit) -> Mapping[str, Refusal]:
-        with self._controller.admitting():
-            state, refused = transitions.award(
-                self._controller.state, [item for item, _ in commit.work]
-            )
-            self._controller.commit(state)
-        return refused
+    def _admit(self) -> None:
+        controller = self._controller
+        with controller.admitting():
+            began, before = time.perf_counter(), controller.state
+            names, self._due = self._due, set()
+            try:
+                after = transitions.admit_queued(before, names)
+                self.last_round_seconds = time.perf_counter() - began
+                controller.commit(after)
+            except (OSError, CorelotError):
+                self._due.update(names)
+                raise
+        self._rounds += 1
+        placed = after.node_state.allocations
+        self._outcomes.update((n in placed, before.instances[n].workload.type) for n in names)
 
-    async def settle(self, commit: Commit) -> Iterable[str]:
-        return self._controller.state.node_state.allocations
-
-    def _follow(self, old: State, new: State) -> None:
-        before, after = _queued(old), _queued(new)
-        self.runner.rules = new.settings.rules
-        self.runner.withdraw(name for name, each in before.items() if after.get(name) is not each)
-        if fresh := [each.item for name, each in after.items() if before.get(name) is not each]:
-            self.runner.submit(fresh)
-        if after and _has_more_room(old, new):
-            self.runner.room_appeared()
-
-    def _take_report(self, report: RoundResult) -> None:
-        if report.refused:
-            with suppress(StoreError):
-                self._controller.commit(transitions.refused(self._controller.state, report.refused))
-
-
-def _queued(state: State) -> dict[str, Instance]:
-    return {n: i for n, i in state.instances.items() if state.is_up_for_auction(n)}
+    def _on_commit(self, old: State, new: State) -> None:
+        if queued := new.admissible:
+            tried = {} if _has_more_room(old, new) else old.admissible
+            self._due.update(name for name, each in queued.items() if tried.get(name) is not each)
+            self._wake.set()
+        self._due.intersection_update(queued)
 
 
 def _has_more_room(old: State, new: State) -> bool:

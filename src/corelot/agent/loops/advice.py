@@ -1,4 +1,4 @@
-"""Once a second: sample, size the pools, guard the services. Outside advice comes in here too."""
+"""Once a second: sample, size the pools, protect the services. Outside advice comes in here too."""
 
 import asyncio
 import time
@@ -23,14 +23,16 @@ SAMPLE_SECONDS, STALE_SECONDS = 1.0, 30.0
 
 
 class AdviceLoop:
+    """Feeds samples to the advisor and the eviction manager, and commits what they decide."""
+
     def __init__(self, controller: BaseController, *, from_outside: bool = False) -> None:
         self._controller, self._from_outside = controller, from_outside
         self._sampler, self._advice_step = Sampler(), AdviceStep()
         self._meters: dict[tuple[str, ProcessId], Meter] = {}
         self._vcpu_meters: dict[tuple[int, ...], Meter] = {}
         self._heard = time.monotonic()
-        self.record = AdviceHistory(from_outside=from_outside)
-        controller.listeners.append(self.record.follow)
+        self.history = AdviceHistory(from_outside=from_outside)
+        controller.listeners.append(self.history.follow)
 
     def check_settings(self, state: State) -> None:
         if self._from_outside and not state.node_state.allocatable.reserved:
@@ -44,9 +46,9 @@ class AdviceLoop:
         before = self._controller.state
         if (after := reclaim.advised(before, advice)) is not before:
             self._controller.commit(after)
-        self.record.took_outside_advice(before, after)
+        self.history.took_outside_advice(before, after)
         self._heard = time.monotonic()
-        self._controller.note("outside advice", None)
+        self._controller.problems.set("outside advice", None)
 
     async def run(self) -> None:
         with suppress(OSError):  # Meters need a first reading to count from.
@@ -60,8 +62,8 @@ class AdviceLoop:
             except OSError as error:
                 problem = explain(error)
             except StoreError:
-                pass  # The core has noted it, and the next sample brings newer advice.
-            self._controller.note("the built-in advisor", problem)
+                pass  # The controller reports it, and the next sample brings newer advice.
+            self._controller.problems.set("the built-in advisor", problem)
 
     def _sample(self) -> Sample:
         state, enforcer = self._controller.state, self._controller.enforcer
@@ -90,15 +92,15 @@ class AdviceLoop:
 
     def _step(self, sample: Sample) -> None:
         before, built_in = self._controller.state, self._is_built_in_advice_due(sample.time)
-        after, verdict = self._advice_step.step(before, sample, advise=built_in)
+        after, recommendation = self._advice_step.step(before, sample, advise=built_in)
         if after is not before:
             self._controller.commit(after)
-        self.record.took_sample(before, after, sample, verdict if built_in else None)
+        self.history.took_sample(before, after, sample, recommendation if built_in else None)
 
     def _is_built_in_advice_due(self, now: float) -> bool:
         if not self._from_outside:
             return True
         if stale := now - self._heard > STALE_SECONDS:
             problem = f"none was applied for {STALE_SECONDS:g} s; the built-in advisor stands in"
-            self._controller.note("outside advice", problem)
+            self._controller.problems.set("outside advice", problem)
         return stale

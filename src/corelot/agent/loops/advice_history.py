@@ -12,64 +12,62 @@ from corelot.auction.filters import headroom
 from corelot.formats.report.entries import Json
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
-from corelot.model.workload import RECLAIM, RESERVE, Qos
+from corelot.model.workload import RECLAIM, RESERVE
 
 log = logging.getLogger(__name__)
 
 
 class AdviceHistory:
+    """Remembers the last change of each pool, and logs evictions."""
+
     def __init__(self, *, from_outside: bool) -> None:
         self.sample = Sample(time=0.0)
         self._source = "awaited" if from_outside else "built-in"
         self._changes: dict[str, tuple[float, str]] = {}
 
     def follow(self, old: State, new: State) -> None:
-        """Note the cause that any change may have. One that advice made gets a better one."""
+        """Record the cause that any change may have. One that advice made gets a better one."""
         same_machine = old.node_state.allocatable is new.node_state.allocatable
         why = "work came or went" if same_machine else "the machine or its settings changed"
         self._changes = {pool: each for pool, each in self._changes.items() if pool in new.pools}
-        self._note_resized(old, new, why)
+        self._record_resized(old, new, why)
         for name, each in new.instances.items() if new.instances is not old.instances else ():
             if each.evictions > old.instances.get(name, each).evictions:
                 log.warning("%s: evicted, because %s", name, each.evicted_for)
 
     def took_outside_advice(self, old: State, new: State) -> None:
         self._source = "outside"
-        self._note_resized(old, new, "the outside advisor said so")
+        self._record_resized(old, new, "the outside advisor said so")
 
     def took_sample(
-        self, old: State, new: State, sample: Sample, verdict: Recommendation | None
+        self, old: State, new: State, sample: Sample, recommendation: Recommendation | None
     ) -> None:
-        """Without a verdict, outside advice is in force or awaited."""
-        self.sample, self._source = sample, "built-in" if verdict else self._source
-        self._note_resized(old, new, "other pools changed")
-        for part, size in verdict.sizes.items() if verdict else ():
+        """Without a recommendation, outside advice is in force or awaited."""
+        self.sample, self._source = sample, "built-in" if recommendation else self._source
+        self._record_resized(old, new, "other pools changed")
+        for part, size in recommendation.sizes.items() if recommendation else ():
             if size.change.time == sample.time:
                 step = "" if size.change.before in (0, size.cpus) else f"from {size.change.before} "
                 where = "" if part.numa_node is None else f" on NUMA node {part.numa_node}"
-                self._note(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
+                self._record(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
         self._log_suppression(old.suppression, new.suppression)
 
     def _log_suppression(self, was: ReclaimSuppression, now: ReclaimSuppression) -> None:
-        for host in was.withdrawn.keys() - now.withdrawn.keys():
-            self._note(RECLAIM, f"{host} lends again")
-        for host in now.withdrawn.keys() - was.withdrawn.keys():
-            self._note(RECLAIM, why := f"{host} stopped lending: {now.withdrawn[host]}")
+        for lender in was.withdrawn.keys() - now.withdrawn.keys():
+            self._record(RECLAIM, f"{lender} lends again")
+        for lender in now.withdrawn.keys() - was.withdrawn.keys():
+            self._record(RECLAIM, why := f"{lender} stopped lending: {now.withdrawn[lender]}")
             log.info("%s", why)
         if now.pause != was.pause:
-            self._note(RECLAIM, f"paused: {now.pause}" if now.pause else "a pause has ended")
+            self._record(RECLAIM, f"paused: {now.pause}" if now.pause else "a pause has ended")
 
     def add_to(self, document: Json, state: State) -> None:
         usages = self.sample.instances
         for name in usages.keys() & document["placed"].keys() & state.node_state.allocations.keys():
             document["placed"][name]["usage"] = _usage_entry(usages[name])
-        by_pool = {
-            p: total(u.values()) for p, u in reclaim.usage_by_pool(state, self.sample).items()
-        }
-        batch = (
-            n for n, g in state.node_state.allocations.items() if g.request.qos is Qos.RECLAIMED
-        )
-        by_pool[RECLAIM] = total(usages[name] for name in batch if name in usages)
+        members = reclaim.usage_by_pool(state, self.sample)
+        by_pool = {pool: total(each.values()) for pool, each in members.items()}
+        by_pool[RECLAIM] = total(usages[name] for name in state.reclaimed if name in usages)
         pools = {
             pool: self._pool_entry(state, pool, by_pool.get(pool, Usage()))
             for pool in state.pools
@@ -94,12 +92,12 @@ class AdviceHistory:
             "seconds_ago": when and round(time.monotonic() - when, 1),
         }
 
-    def _note_resized(self, old: State, new: State, why: str) -> None:
+    def _record_resized(self, old: State, new: State, why: str) -> None:
         for pool, cpus in new.pools.items():
             if (before := len(old.pools.get(pool, EMPTY))) != len(cpus):
-                self._note(pool, f"from {before} to {len(cpus)}: {why}")
+                self._record(pool, f"from {before} to {len(cpus)}: {why}")
 
-    def _note(self, pool: str, why: str) -> None:
+    def _record(self, pool: str, why: str) -> None:
         self._changes[pool] = time.monotonic(), why
 
 

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from corelot.agent.controller import BaseController
 from corelot.agent.home import Home
 from corelot.agent.process import logs
-from corelot.model.errors import CorelotError, explain
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +18,8 @@ CHECKS_PER_TICK = 10
 
 
 class Reconciler:
+    """The loop that runs each second, whether or not anything has changed."""
+
     def __init__(self, controller: BaseController, home: Home) -> None:
         self._controller, self._home = controller, home
         self._turns: deque[str] = deque()
@@ -31,7 +32,8 @@ class Reconciler:
             for step in self.before_each:
                 await step()
             self._controller.repair_store()
-            self._follow_machine()
+            with self._controller.problems.recording("the machine"):
+                self._controller.follow_machine()
             names = self._next_turn()
             # Frozen on cgroup v1, a process that was killed dies only when someone looks.
             paused = (name for name, each in self._controller.wanted.items() if each.paused)
@@ -46,14 +48,6 @@ class Reconciler:
             self._turns.extend(self._controller.wanted)
         return [self._turns.popleft() for _ in range(min(CHECKS_PER_TICK, len(self._turns)))]
 
-    def _follow_machine(self) -> None:
-        problem = None
-        try:
-            self._controller.follow_machine()
-        except (OSError, CorelotError) as error:
-            problem = explain(error)
-        self._controller.note("the machine", problem)
-
     async def _rotate_logs(self, names: list[str]) -> None:
         problem = None
         for path in (self._home.agent_log, *map(self._home.log_of, names)):
@@ -62,18 +56,13 @@ class Reconciler:
                     await asyncio.to_thread(logs.rotate, path)
             except OSError as error:
                 problem = f"cannot rotate {path}: {error.strerror}"
-        self._controller.note("the logs", problem)
+        self._controller.problems.set("the logs", problem)
 
     async def _prune_logs(self) -> None:
-        self._pruned, problem = time.monotonic(), None
-        try:
-            known = self._controller.state.instances
+        controller, self._pruned = self._controller, time.monotonic()
+        with controller.problems.recording("old logs"):
+            known = controller.state.instances
             for path in await asyncio.to_thread(logs.surplus, self._home.logs, known):
-                if (
-                    logs.instance_of(path) not in self._controller.state.instances
-                ):  # It may be back.
+                if logs.instance_of(path) not in controller.state.instances:  # It may be back.
                     path.unlink(missing_ok=True)
                     log.info("deleted %s, to keep old logs within their bounds", path)
-        except OSError as error:
-            problem = explain(error)
-        self._controller.note("old logs", problem)

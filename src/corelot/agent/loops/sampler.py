@@ -18,6 +18,8 @@ class _NumaMeter(Protocol):
 
 
 class Sampler:
+    """Makes one sample of what all meters show since the last."""
+
     def __init__(self) -> None:
         self._time = 0.0
         self._unused: dict[int, float] = {}
@@ -36,9 +38,7 @@ class Sampler:
         """`vcpus` has a second meter for each pinned VM. Queued work counts for `has_batch`."""
         now, unused = time.monotonic(), platform.unused_seconds()
         usages = {name: usage for name, meter in meters.items() if (usage := meter.read(now))}
-        cpus = [
-            cpu for cpu in node_state.allocatable.eligible if cpu in unused and cpu in self._unused
-        ]
+        cpus = unused.keys() & self._unused.keys() & set(node_state.allocatable.eligible)
         busy = len(cpus) - sum(unused[c] - self._unused[c] for c in cpus) / (now - self._time)
         self._time, self._unused = now, unused
         managed = sum(
@@ -54,14 +54,13 @@ class Sampler:
         emulators = {}
         for name, meter in vcpus.items():
             if (guest := meter.read(now)) and (whole := usages.get(name)):
-                emulators[name] = Usage(
-                    max(whole.cpu - guest.cpu, 0), max(whole.wait - guest.wait, 0)
-                )
+                cpu, wait = max(whole.cpu - guest.cpu, 0), max(whole.wait - guest.wait, 0)
+                emulators[name] = Usage(cpu, wait)
                 usages[name] = Usage(guest.cpu, guest.wait, memory=whole.memory)
-        rooms = platform.numa_memory() if has_batch and relied_on(node_state) else {}
+        numa_memory = platform.numa_memory() if has_batch and relied_on(node_state) else {}
         by_node = {
             name: meter.memory_by_node(now)
-            for name, meter in (meters.items() if short_nodes(node_state, rooms) else ())
+            for name, meter in (meters.items() if short_nodes(node_state, numa_memory) else ())
             if node_state.allocations[name].request.qos is Qos.RECLAIMED
             and isinstance(meter, _NumaMeter)
         }
@@ -70,17 +69,17 @@ class Sampler:
             instances=usages,
             emulators=emulators,
             unmanaged=self._unmanaged,
-            memory=_nearer(memory, node_state, usages),
-            numa_memory=rooms,
+            memory=_tighter(memory, node_state, usages),
+            numa_memory=numa_memory,
             by_node=by_node,
         )
 
 
-def _nearer(
-    room: tuple[int, int] | None, node_state: NodeState, usages: Mapping[str, Usage]
+def _tighter(
+    real: tuple[int, int] | None, node_state: NodeState, usages: Mapping[str, Usage]
 ) -> tuple[int, int] | None:
-    """Keep to the `memory` that the settings offer, if less is left of that than of the real."""
-    if not (offered := node_state.allocatable.node_config.memory):
-        return room
-    left = max(offered - sum(usage.memory for usage in usages.values()), 0)
-    return room if room and room[0] * offered < left * room[1] else (left, offered)
+    """Keep to the `memory` of the settings, if less is left of that than of the real."""
+    if not (configured := node_state.allocatable.node_config.memory):
+        return real
+    left = max(configured - sum(usage.memory for usage in usages.values()), 0)
+    return real if real and real[0] * configured < left * real[1] else (left, configured)

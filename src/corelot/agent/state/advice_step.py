@@ -17,6 +17,8 @@ _LEAST_HEADROOM = 100  # In millicores. With less, evicted work would come back 
 
 
 class AdviceStep:
+    """Runs the advisor and the eviction manager, and times ramp-ups and evicted instances."""
+
     def __init__(self) -> None:
         self._advisor, self._eviction_manager = Advisor(), EvictionManager()
         self._ramps, self._holds = _Timers(), _Timers()
@@ -31,27 +33,31 @@ class AdviceStep:
         Under an outside advisor ours still runs, for the headroom and to be ready to take over.
         """
         decision = self._eviction_manager.observe(reclaim.eviction_input_of(state, sample), sample)
-        verdict = self._advisor.advise(
+        recommendation = self._advisor.advise(
             reclaim.sizing_input_of(state), sample, decision.suppression.withdrawn
         )
         self.refusal = None
         try:
-            state = reclaim.advised(state, verdict.advice) if advise else state
-        except BadAdviceError as error:  # The guard has to act all the same.
+            state = reclaim.advised(state, recommendation.advice) if advise else state
+        except BadAdviceError as error:  # Eviction has to act all the same.
             self.refusal = f"its advice was refused: {error}"
-        state = reclaim.with_headroom(reclaim.with_evictions(state, decision), verdict.headroom)
+        state = reclaim.with_headroom(
+            reclaim.with_evictions(state, decision), recommendation.headroom
+        )
         ramp_up = state.settings.lending.ramp_up
         ramping = [state.instances[name] for name in state.ramping]
         state = reclaim.ramped_up(state, self._ramps.due(sample.time, ramping, lambda _: ramp_up))
         held = [each for each in state.instances.values() if each.held]
         due = self._holds.due(sample.time, held, lambda each: each.hold_seconds)
-        if verdict.headroom >= _LEAST_HEADROOM and not decision.memory_is_short:
+        if recommendation.headroom >= _LEAST_HEADROOM and not decision.memory_is_short:
             short = decision.short_nodes
-            state = reclaim.released(state, [n for n in due if not _constraints(state, n, short)])
-        return state, verdict
+            state = reclaim.released(
+                state, [n for n in due if not _is_confined_to(state, n, short)]
+            )
+        return state, recommendation
 
 
-def _constraints(state: State, name: str, nodes: NumaSet) -> bool:
+def _is_confined_to(state: State, name: str, nodes: NumaSet) -> bool:
     """Tell whether an instance could only return to one of these NUMA nodes."""
     allocatable, request = state.node_state.allocatable, state.instances[name].workload.request
     own = nodes_for(allocatable, request, EMPTY) if nodes and request.explicit else EMPTY

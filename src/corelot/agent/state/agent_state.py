@@ -28,6 +28,8 @@ from corelot.model.workload import RECLAIM, MemoryPolicy, Qos, Workload, Workloa
 
 
 class State(Struct, frozen=True, kw_only=True, eq=False):
+    """The settings, the instances and their allocations, and the pools that follow from them."""
+
     node: str
     boot: str
     os: OperatingSystem = OperatingSystem.LINUX
@@ -51,7 +53,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     awaiting: frozenset[str] = frozenset()
     """The services and updates that have their room once some processes have ended. Not stored."""
     deferred: frozenset[str] = frozenset()
-    """What stays out of the auction until then, if it is queued. Not stored."""
+    """What is not admitted until then, if it is queued. Not stored."""
     unattended: bool = False
     """No agent runs that would start anything, so reclaimed work may use the CPUs kept for that."""
 
@@ -59,25 +61,18 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         return replace(self, instances={**self.instances, instance.name: instance})
 
     def placement(self, name: str) -> Placement | None:
-        return self._curbed(name) if name in self.node_state.allocations else None
+        return self._place_now(name) if name in self.node_state.allocations else None
 
     def memory_policy(self, name: str) -> str:
         """Return what a new process is to set, as in `bind:1`, or nothing."""
         placed = self._place(name, self.pools)
-        return (
-            f"{placed.policy}:{placed.policy_nodes}"
-            if placed.policy and not self.settings.observe
-            else ""
-        )
+        is_set = placed.policy and not self.settings.observe
+        return f"{placed.policy}:{placed.policy_nodes}" if is_set else ""
 
     @property
     def attributes(self) -> NodeAttributes:
-        attributes = replace(self.settings.attributes, os=self.os)
-        return (
-            replace(attributes, tsc=self.host_tsc)
-            if self.host_tsc and not attributes.tsc
-            else attributes
-        )
+        given = self.settings.attributes
+        return replace(given, os=self.os, tsc=given.tsc or self.host_tsc)
 
     def vcpu_pins(self, name: str) -> dict[int, CpuSet]:
         """Return the CPUs of a VM's vCPUs by thread id, in the guest's order."""
@@ -101,6 +96,12 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         }
 
     @property
+    def reclaimed(self) -> list[str]:
+        """The reclaimed instances that have a place."""
+        allocations = self.node_state.allocations.items()
+        return [name for name, each in allocations if each.request.qos is Qos.RECLAIMED]
+
+    @property
     def ramping(self) -> frozenset[str]:
         return frozenset(
             name for name in self.node_state.allocations if self.instances[name].ramping
@@ -112,7 +113,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
 
     @property
     def power(self) -> PowerPlan:
-        """Curbs come and go within seconds, and clocks do not follow them."""
+        """Suppression comes and goes within seconds, and clocks do not follow it."""
         return plan_power(self.node_state, self.unsuppressed_pools)
 
     def ramps_up(self, workload: Workload) -> bool:
@@ -135,10 +136,14 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             starting=sum(map(self.is_starting, self.node_state.allocations)),
         )
 
-    def is_up_for_auction(self, name: str) -> bool:
-        instance = self.instances.get(name)
-        queued = instance is not None and instance.phase is Phase.QUEUED and not instance.held
-        return queued and name not in self.deferred
+    @property
+    def admissible(self) -> dict[str, Instance]:
+        """The queued instances that nothing holds back."""
+        return {
+            name: each
+            for name, each in self.instances.items()
+            if each.phase is Phase.QUEUED and not each.held and name not in self.deferred
+        }
 
     def is_starting(self, name: str) -> bool:
         """One that has no CPU to start on may wait for long, and must hold up nobody."""
@@ -152,7 +157,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             instance, request = self.instances[name], allocation.request
             if instance.process is None:
                 continue
-            placed, limits = self._curbed(name), instance.workload.limits
+            placed, limits = self._place_now(name), instance.workload.limits
             # A cpuset of its own nodes would keep it from spilling.
             spills = placed.policy is MemoryPolicy.PREFERRED
             nodes = self.node_state.allocatable.memory_nodes if spills else placed.numa_nodes
@@ -177,33 +182,27 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 unit=instance.unit,
             )
             if request.pins_vcpus:
-                wanted[name] = self._thread_by_thread(name, wanted[name])
+                wanted[name] = self._with_thread_pins(name, wanted[name])
         return wanted
 
     def own_resource_spec(self, agent: ProcessId) -> ResourceSpec:
-        cpus, nodes = (
-            housekeeping_cpus(self.node_state, self.pools),
-            self.node_state.allocatable.memory_nodes,
-        )
-        return ResourceSpec(process=agent, cpus=cpus, numa_nodes=nodes, millicores=MILLI)
+        cpus = housekeeping_cpus(self.node_state, self.pools)
+        numa_nodes = self.node_state.allocatable.memory_nodes
+        return ResourceSpec(process=agent, cpus=cpus, numa_nodes=numa_nodes, millicores=MILLI)
 
-    def _thread_by_thread(self, name: str, whole: ResourceSpec) -> ResourceSpec:
-        """It is given all open CPUs, so that its cpuset need not follow each change of `share`."""
-        others = (
-            emulator_cpus(self.node_state, self.pools, self.node_state.allocations[name])
-            or whole.cpus
-        )
+    def _with_thread_pins(self, name: str, whole: ResourceSpec) -> ResourceSpec:
+        """It gets all unallocated CPUs, so its cpuset need not follow each change of `share`."""
+        node_state = self.node_state
+        others = emulator_cpus(node_state, self.pools, node_state.allocations[name]) or whole.cpus
         threads = ThreadPins(self.vcpu_pins(name), others)
-        return replace(
-            whole, cpus=whole.cpus | self.node_state.unallocated | others, threads=threads
-        )
+        return replace(whole, cpus=whole.cpus | node_state.unallocated | others, threads=threads)
 
     def _vacant(self) -> CpuSet:
         allocations = self.node_state.allocations.items()
         vacant = CpuSet.union(g.cpus for name, g in allocations if not self.instances[name].process)
         return vacant - self.node_state.allocatable.topology.isolated
 
-    def _curbed(self, name: str) -> Placement:
+    def _place_now(self, name: str) -> Placement:
         placed = self._place(name, self.pools)
         paused = placed.pool == RECLAIM and name in self.suppression.paused
         return replace(placed, cpus=EMPTY) if paused else placed

@@ -8,14 +8,16 @@ from msgspec.structs import replace
 from corelot.allocate.placement import Placement
 from corelot.auction.types import PendingInstance
 from corelot.host.enforcer import NOBODY, ProcessId
+from corelot.model.backoff import Backoff
 from corelot.model.workload import Workload, WorkloadType
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 60.0
-_FIRST_HOLD, _LONGEST_HOLD = 10.0, 600.0
-_SETTLED_AFTER = 30.0  # A service that ran this many seconds starts its back-off anew.
+_RESTART, _AFTER_EVICTION = Backoff(0.25, 60.0), Backoff(10.0, 600.0)
+_STABLE_SECONDS = 30.0  # A service that ran this long starts its back-off anew.
 
 
 class Phase(StrEnum):
+    """Where an instance is in its life."""
+
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
@@ -27,6 +29,13 @@ class Phase(StrEnum):
 
 
 FINISHED = frozenset({Phase.SUCCEEDED, Phase.FAILED, Phase.LOST})
+
+
+class Problem(StrEnum):
+    """What corelot has failed to do for an instance. Its message gives the cause."""
+
+    NOT_STARTED = "not_started"
+    NOT_ENFORCED = "not_enforced"
 
 
 class StopReason(StrEnum):
@@ -44,11 +53,13 @@ class StopReason(StrEnum):
 EVICTIONS = frozenset({StopReason.EVICT, StopReason.EVICT_AT_ONCE})
 
 
-class Exit(Struct, frozen=True, rename={"log_tail": "last_words"}):
+class Exit(Struct, frozen=True):
+    """How the processes of an instance ended."""
+
     status: int | None
     seconds: float = 0.0
     ran: bool = True
-    """False when it never left its gate."""
+    """False when it ended before it ran its command."""
     problem: str = ""
     """Why its command could not be started."""
     log_tail: str = ""
@@ -57,6 +68,8 @@ class Exit(Struct, frozen=True, rename={"log_tail": "last_words"}):
 
 
 class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One replica of a workload, with its process and its history."""
+
     workload: Workload
     """What is in effect. Its one index is this instance's."""
     update: Workload | None = None
@@ -71,6 +84,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Quick exits in a row."""
     exit_status: int | None = None
     message: str = ""
+    problem: Problem | None = None
     last_exit: str = ""
     """The `cause` of its last exit, which would else be forgotten when it restarts."""
     inherited: dict[str, str] = {}
@@ -117,11 +131,11 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def backoff_seconds(self) -> float:
-        return min(_FIRST_BACKOFF * 2.0 ** min(self.failures - 1, 20), _LONGEST_BACKOFF)
+        return _RESTART.after(self.failures)
 
     @property
     def hold_seconds(self) -> float:
-        return min(_FIRST_HOLD * 2.0 ** min(self.evictions - 1, 20), _LONGEST_HOLD)
+        return _AFTER_EVICTION.after(self.evictions)
 
     def anew(self, workload: Workload) -> "Instance":
         """Return it queued, with nothing of its runs but what the user is to see of them."""
@@ -134,9 +148,9 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def running(self) -> "Instance":
-        return replace(self, phase=Phase.RUNNING, message="", migrated=False)
+        return replace(self, phase=Phase.RUNNING, message="", problem=None, migrated=False)
 
-    def resting(self, message: str) -> "Instance":
+    def inactive(self, message: str) -> "Instance":
         """Return it with a unit that does not run, and is confined for when it does."""
         return replace(self, phase=Phase.INACTIVE, process=NOBODY, ramping=False, message=message)
 
@@ -160,9 +174,10 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
             message = f"exited with status {how.status}"
         if how.log_tail and how.log_tail.removeprefix("corelot: ") not in message:
             message += f"; its log ends: {how.log_tail}"
-        idle = replace(idle, exit_status=how.status, message=message)
+        problem = Problem.NOT_STARTED if how.problem else None
+        idle = replace(idle, exit_status=how.status, message=message, problem=problem)
         if self.workload.type is WorkloadType.SERVICE:
-            failures = 1 if how.seconds >= _SETTLED_AFTER else self.failures + 1
+            failures = 1 if how.seconds >= _STABLE_SECONDS else self.failures + 1
             return replace(idle, phase=Phase.BACKOFF, failures=failures)
         if how.problem or how.status:
             return replace(idle, phase=Phase.FAILED)

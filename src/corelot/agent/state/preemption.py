@@ -36,16 +36,11 @@ class _Preemption:
 
 
 def make_room(state: State) -> State:
-    """Evict what is in the way of a service, and say who must stay out of the auction meanwhile."""
-    has_batch = any(
-        each.request.qos is Qos.RECLAIMED for each in state.node_state.allocations.values()
-    )
-    plan = _plan(state) if has_batch else _Preemption()
+    """Evict what is in the way of a service, and say who must not be admitted meanwhile."""
+    plan = _plan(state) if state.reclaimed else _Preemption()
     for name, service in plan.victims.items():
         state = _evicted(state, state.instances[name], reason_for_eviction(service))
-    if any(
-        name not in state.node_state.allocations for name in plan.victims
-    ):  # Its room is free already.
+    if not plan.victims.keys() <= state.node_state.allocations.keys():  # Room is free already.
         return make_room(state)
     deferred = plan.awaiting | plan.crowded_out
     if plan.awaiting or state.expected:
@@ -73,20 +68,15 @@ def blaming_units(state: State, request: Request, refusal: Refusal) -> Refusal:
 
     Only systemd stops a unit, and a paused one keeps its memory, huge pages and devices.
     """
-    batch = [
-        n
-        for n, allocation in state.node_state.allocations.items()
-        if allocation.request.qos is Qos.RECLAIMED
-    ]
+    batch = state.reclaimed
     units = [name for name in batch if state.instances[name].unit]
     if request.qos is Qos.RECLAIMED or not units:
         return refusal
 
     def explain() -> str:
         admitted, node_state = admitting({"": request}), state.node_state
-        if admitted(node_state.without_all({*batch} - {*units})) or not admitted(
-            node_state.without_all(batch)
-        ):
+        with_units = node_state.without_all({*batch} - {*units})
+        if admitted(with_units) or not admitted(node_state.without_all(batch)):
             return refusal.message
         return f"{refusal.message}; reclaimed units are never evicted: {some_of(units)}"
 
@@ -136,17 +126,15 @@ def _waiting(state: State) -> Iterator[tuple[list[str], object, Admission]]:
         elif each.phase is Phase.QUEUED and not (each.held or each.pod) and may_run(each.workload):
             queued.append(each.item)
     expected = [[PendingInstance(name, workload, 0)] for name, workload in state.expected.items()]
-    for lot in (*ordered_groups_of(queued), *expected):
-        if not 0 < state.settings.rules.max_starting < len(lot):
-            requests = {item.name: item.workload.request for item in lot}
+    for group in (*ordered_groups_of(queued), *expected):
+        if not 0 < state.settings.rules.max_starting < len(group):
+            requests = {item.name: item.workload.request for item in group}
             yield list(requests), tuple(requests.values()), admitting(requests)
 
 
 def _updated(name: str, request: Request, node_state: NodeState) -> NodeState | None:
     allocation = readmit_for(node_state, name, request)
-    return (
-        node_state.with_allocation(name, allocation) if isinstance(allocation, Allocation) else None
-    )
+    return None if isinstance(allocation, Refusal) else node_state.with_allocation(name, allocation)
 
 
 def _is_reclaimed(workload: Workload) -> bool:

@@ -17,30 +17,24 @@ from corelot.allocate.pools.reclaim import ReclaimSuppression, suppressed, witho
 from corelot.allocate.pools.validate_advice import validate_advice
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
-from corelot.model.workload import RECLAIM, SHARE, Qos
+from corelot.model.workload import RECLAIM, SHARE
 
 _HEADROOM_STEP = 250  # In millicores. Finer, and every twitch of a service would be a change.
 
 
 def laid_out(state: State) -> State:
-    node_state, advice = state.node_state, state.advice
+    node_state, advice, allocations = state.node_state, state.advice, state.node_state.allocations
     if advice.members:  # A name may come back as other work.
-        members = {
-            name: pool for name, pool in advice.members.items() if name in node_state.allocations
-        }
+        members = {name: pool for name, pool in advice.members.items() if name in allocations}
         advice = replace(advice, members=members)
     pools = lay_out(node_state, {**state.pools, RECLAIM: state.lendable}, advice)
     lendable = pools[RECLAIM]
     if not state.settings.lending.overlap:
-        shared = [
-            (n, g.request)
-            for n, g in node_state.allocations.items()
-            if node_state.shares(g.request)
-        ]
-        lenders = {advice.members.get(name, request.pool) for name, request in shared}
-        lenders |= {
-            SHARE for allocation in node_state.allocations.values() if allocation.request.pins_vcpus
+        requests = {name: each.request for name, each in allocations.items()}
+        lenders = {
+            advice.members.get(n, r.pool) for n, r in requests.items() if node_state.shares(r)
         }
+        lenders |= {SHARE for request in requests.values() if request.pins_vcpus}
         lendable = without_lenders(node_state, pools, lendable, lenders)
     pools[RECLAIM] = suppressed(node_state, pools, lendable, state.suppression)
     return replace(state, pools=pools, advice=advice, lendable=lendable)
@@ -48,8 +42,8 @@ def laid_out(state: State) -> State:
 
 def advised(state: State, advice: Advice) -> State:
     """Take all of the advice, or raise `BadAdviceError`."""
-    vetted = validate_advice(state.node_state, advice, state.advice.members, state.ramping)
-    return state if vetted == state.advice else laid_out(replace(state, advice=vetted))
+    valid = validate_advice(state.node_state, advice, state.advice.members, state.ramping)
+    return state if valid == state.advice else laid_out(replace(state, advice=valid))
 
 
 def with_headroom(state: State, millicores: int) -> State:
@@ -63,7 +57,7 @@ def with_headroom(state: State, millicores: int) -> State:
 
 
 def with_evictions(state: State, decision: EvictionDecision) -> State:
-    """Curb and evict. A gang goes as a whole, since it is of no use in part."""
+    """Suppress and evict. A gang goes as a whole, since it is of no use in part."""
     if state.settings.observe:
         return state
     for name, why in decision.evictions.items():
@@ -76,11 +70,9 @@ def with_evictions(state: State, decision: EvictionDecision) -> State:
                     instance, ending=StopReason.EVICT, evictions=count, evicted_for=why
                 )
                 state = state.with_instance(evicted)
-    return (
-        state
-        if decision.suppression == state.suppression
-        else laid_out(replace(state, suppression=decision.suppression))
-    )
+    if decision.suppression == state.suppression:
+        return state
+    return laid_out(replace(state, suppression=decision.suppression))
 
 
 def unsuppressed(state: State) -> State:
@@ -93,7 +85,7 @@ def ramped_up(state: State, names: Collection[str]) -> State:
 
 
 def released(state: State, names: Collection[str]) -> State:
-    """Let evicted instances into the auction again; those of a gang only all together."""
+    """Let evicted instances be admitted again; those of a gang only all together."""
     changed = {}
     for name in names:
         instance = state.instances[name]
@@ -117,8 +109,8 @@ def sizing_input_of(state: State) -> SizingInput:
 
 def eviction_input_of(state: State, sample: Sample) -> EvictionInput:
     batch, leaving = {}, []
-    for name, allocation in state.node_state.allocations.items():
-        if allocation.request.qos is Qos.RECLAIMED and (instance := state.instances[name]).process:
+    for name in state.reclaimed:
+        if (instance := state.instances[name]).process:
             if instance.ending:
                 leaving.append(name)
             elif instance.phase is not Phase.INACTIVE:
@@ -139,9 +131,8 @@ def usage_by_pool(state: State, sample: Sample) -> Mapping[str, Mapping[str, Usa
     """Group the measured members of the shared pools."""
     pools: defaultdict[str, dict[str, Usage]] = defaultdict(dict)
     for name, usage in sample.instances.items():
-        if (allocation := state.node_state.allocations.get(name)) and state.node_state.shares(
-            allocation.request
-        ):
+        allocation = state.node_state.allocations.get(name)
+        if allocation and state.node_state.shares(allocation.request):
             pools[state.advice.members.get(name, allocation.request.pool)][name] = usage
     for name, usage in sample.emulators.items():
         pools[SHARE][name] = usage
@@ -154,6 +145,4 @@ def _lenders(state: State, sample: Sample) -> dict[str, Lender]:
     for name, allocation in state.node_state.allocations.items():
         if allocation.request.lend and name in sample.instances:
             lenders[name] = Lender(allocation.cpus, {name: sample.instances[name]})
-    return {
-        name: host for name, host in lenders.items() if not host.cpus.isdisjoint(state.lendable)
-    }
+    return {n: each for n, each in lenders.items() if not each.cpus.isdisjoint(state.lendable)}

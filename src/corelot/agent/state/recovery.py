@@ -45,15 +45,17 @@ def recover(
         host_tsc=host_tsc,
         lendable=header.pools.get(RECLAIM, EMPTY),
     )
-    return _after_reboot(state, stored) if rebooted else transitions.update_pools(_cautious(state))
-
-
-def _cautious(state: State) -> State:
-    """Headroom is not stored, so work that waits for some goes on waiting for the first sample."""
-    node_state, queued = (
-        state.node_state,
-        (i for i in state.instances.values() if i.phase is Phase.QUEUED),
+    return (
+        _after_reboot(state, stored)
+        if rebooted
+        else transitions.update_pools(_without_headroom(state))
     )
+
+
+def _without_headroom(state: State) -> State:
+    """Headroom is not stored, so work that waits for some goes on waiting for the first sample."""
+    node_state = state.node_state
+    queued = (each for each in state.instances.values() if each.phase is Phase.QUEUED)
     if not any(each.workload.request.qos is Qos.RECLAIMED for each in queued):
         return state
     withheld = max(headroom(node_state) - node_state.reclaimed, 0)
@@ -71,7 +73,7 @@ def _after_reboot(state: State, stored: Stored) -> State:
             if after is None:
                 del instances[name]
             else:
-                instances[name] = replace(after, message="the machine was restarted")
+                instances[name] = replace(after, message="the machine was restarted", problem=None)
     placed = (Phase.STARTING, Phase.BACKOFF)
     allocations = {
         n: g

@@ -1,6 +1,6 @@
 """From one state of the agent to the next. No I/O: the agent stores the result, then applies it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 
 from msgspec.structs import replace
@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from corelot.agent.state import preemption, reclaim
 from corelot.agent.state.agent_state import State, allocatable_of
 from corelot.agent.state.instance import FINISHED, Exit, Instance, Phase, StopReason
-from corelot.allocate.admission import admit, resizable
+from corelot.allocate.admission import resizable
 from corelot.allocate.allocatable import default_reserved
 from corelot.allocate.hotplug import heal, refit
 from corelot.allocate.node_state import Allocation, NodeState, may_spill
 from corelot.allocate.placement import policy_of
+from corelot.auction.batch import hold_auction
 from corelot.auction.filters import fit, mismatch, readmit_for
-from corelot.auction.types import PendingInstance
 from corelot.formats.qemu_command import without_incoming
 from corelot.formats.text.limits import agent_instances
 from corelot.host.enforcer import ProcessId
@@ -30,6 +30,8 @@ _KEPT_FOR_A_SERVICE = Refusal(Reason.EVICTED, lambda: "needs room that is kept f
 
 
 class Change(StrEnum):
+    """What `apply` means for one instance."""
+
     CREATED = "created"
     UNCHANGED = "unchanged"
     UPDATED = "updated"
@@ -121,30 +123,19 @@ def attach(state: State, workload: Workload, process: ProcessId) -> State:
     return after
 
 
-def award(state: State, items: Sequence[PendingInstance]) -> tuple[State, dict[str, Refusal]]:
-    """Admit what won an auction. If the state has changed so that some does not fit, admit none."""
-    instances, node_state = dict(state.instances), state.node_state
-    for item in items:
-        if state.is_up_for_auction(item.name) and item.name not in node_state.allocations:
-            instance = instances[item.name]
-            workload = instance.workload
-            misfit = mismatch(state.node, state.attributes, workload.constraints)
-            allocation = misfit or admit(node_state, workload.request)
-            if isinstance(allocation, Refusal):
-                return state, dict.fromkeys((each.name for each in items), allocation)
-            node_state = node_state.with_allocation(item.name, allocation)
-            instances[item.name] = replace(instance, phase=Phase.STARTING)
-    return update_pools(replace(state, instances=instances, node_state=node_state)), {}
-
-
-def refused(state: State, refusals: Mapping[str, Refusal]) -> State:
-    """Record why instances lost an auction."""
-    told = {
+def admit_queued(state: State, names: Collection[str] | None = None) -> State:
+    """Admit these instances, or all that wait, as `plan` would. Record why the rest do not fit."""
+    items = [each.item for n, each in state.admissible.items() if names is None or n in names]
+    result = hold_auction(items, [state.node_info()], state.settings.rules)
+    admitted = {n: replace(state.instances[n], phase=Phase.STARTING) for n in result.assignments}
+    node_state = result.node_states[state.node]
+    state = replace(state, instances={**state.instances, **admitted}, node_state=node_state)
+    refusals = {
         name: preemption.blaming_units(state, state.instances[name].workload.request, refusal)
-        for name, refusal in refusals.items()
-        if state.is_up_for_auction(name)
+        for name, refusal in result.refusals.items()
     }
-    return replace(state, refusals={**state.refusals, **told})
+    state = replace(state, refusals={**state.refusals, **refusals})
+    return update_pools(state) if admitted else state
 
 
 def ended(state: State, name: str, how: Exit) -> State:
@@ -173,31 +164,23 @@ def with_topology(
     state: State, topology: Topology, settings: AgentSettings, neighbour_cpus: CpuSet | None = None
 ) -> State:
     """Follow a change of the machine, of the settings, or of what other agents have dedicated."""
+    old = state.node_state
     if neighbour_cpus is None:
-        neighbour_cpus = (
-            EMPTY
-            if settings.ignore_neighbours
-            else state.node_state.allocatable.node_config.neighbour_cpus
-        )
-    reserved = (
-        state.default_reserved if state.node_state.allocations else default_reserved(topology)
-    )
+        known = old.allocatable.node_config.neighbour_cpus
+        neighbour_cpus = EMPTY if settings.ignore_neighbours else known
+    reserved = state.default_reserved if old.allocations else default_reserved(topology)
     allocatable = allocatable_of(state.node, topology, settings, reserved, neighbour_cpus)
-    node_state = replace(
-        refit(allocatable, state.node_state.allocations), withheld=state.node_state.withheld
-    )
+    node_state = replace(refit(allocatable, old.allocations), withheld=old.withheld)
     return update_pools(
         replace(state, settings=settings, default_reserved=reserved, node_state=node_state)
     )
 
 
 def with_neighbours(state: State, theirs: CpuSet) -> State:
-    """Give up CPUs that other agents have dedicated, but none that shared work was promised."""
+    """Give up CPUs that other agents have dedicated, but none that shared work was admitted on."""
     node_state, topology = state.node_state, state.node_state.allocatable.topology
-    before, theirs = (
-        node_state.allocatable.node_config.neighbour_cpus,
-        theirs & topology.cpus - node_state.allocatable.reserved,
-    )
+    before = node_state.allocatable.node_config.neighbour_cpus
+    theirs &= topology.cpus - node_state.allocatable.reserved
     poolable = node_state.unallocated | before - topology.isolated
     spare = max(len(poolable) - node_state.demand.floor, 0)
     unspared = sorted(theirs & poolable, key=lambda cpu: cpu not in before)[spare:]
@@ -244,11 +227,7 @@ def _not_expecting(state: State, name: str) -> State:
 
 def _holders(state: State) -> str:
     """Those of `corelot run` come first: one lasts for as long as anything that it left behind."""
-    cpus = {
-        name: allocation.cpus
-        for name, allocation in state.node_state.allocations.items()
-        if allocation.cpus
-    }
+    cpus = {name: each.cpus for name, each in state.node_state.allocations.items() if each.cpus}
     names = sorted(cpus, key=lambda name: not state.instances[name].attached)
     held = [f"{name} holds CPU {cpus[name]}" for name in names]
     return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
@@ -313,7 +292,7 @@ def _takes_restart(instance: Instance, new: Workload) -> bool:
 def _try_update(state: State, instance: Instance) -> State:
     """A process is stopped for an update only once the update has its room."""
     name, old, new = instance.name, instance.workload, instance.wanted
-    allocation = _regrant(state, name, new)
+    allocation = _readmit(state, name, new)
     if isinstance(allocation, Refusal):
         # A service goes on as it was, also through its restarts. An outdated task must not begin.
         as_it_was = state.node_state.allocations[name].request == old.request
@@ -342,7 +321,7 @@ def _try_update(state: State, instance: Instance) -> State:
     return replace(state.with_instance(instance), node_state=node_state, refusals=refusals)
 
 
-def _regrant(state: State, name: str, new: Workload) -> Allocation | Refusal:
+def _readmit(state: State, name: str, new: Workload) -> Allocation | Refusal:
     node_state = state.node_state
     allocation = mismatch(state.node, state.attributes, new.constraints) or readmit_for(
         node_state, name, new.request

@@ -28,16 +28,20 @@ Statement = tuple[str, Sequence[object]]
 
 
 class StoreError(CorelotError):
-    pass
+    """The state cannot be read or written."""
 
 
 class CorruptDatabaseError(StoreError):
+    """A state file is damaged."""
+
     def __init__(self, path: Path, cause: object) -> None:
         self.finding = f"{path} is damaged ({cause})"
         super().__init__(f"{self.finding}; end the agent, and the next one recovers")
 
 
 class Database:
+    """A connection whose errors name the file and the cause."""
+
     def __init__(self, path: Path, *, read_only: bool = False, durable: bool = True) -> None:
         """Each write of a durable one is on the disk when it returns."""
         self.path = path

@@ -23,17 +23,17 @@ from corelot.allocate.node_state import Allocation
 from corelot.allocate.pools.advice import NO_ADVICE, Advice
 from corelot.formats.text.struct_codec import decode, encode
 from corelot.host.linux.cgroup.root import CgroupRoot
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings
 from corelot.model.quantity import MIB
 
-UNITS, ISOLATION = "units", "isolation"
-
 T = TypeVar("T")
 
 _MOST_RUNTIME_BYTES = 32 * MIB  # That folder is in memory, and the whole host needs its room.
 _USUAL_BYTES = 8 * MIB
+_OWN_KEYS = {"header", "cgroups", "writes", "home", "room"}  # Any other is an undo journal.
 
 _DROP_INSTANCE = "DELETE FROM instances WHERE name = ?"
 # An update keeps the row id, which is the order of submission.
@@ -44,6 +44,8 @@ ON CONFLICT (name) DO UPDATE SET instance = excluded.instance, granted = exclude
 
 
 class Header(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The stored part of the state that belongs to no instance."""
+
     boot: str = ""
     settings: AgentSettings = AgentSettings()
     default_reserved: CpuSet = EMPTY
@@ -61,27 +63,21 @@ def header_of(state: State) -> Header:
     )
 
 
-class StoredPower(Struct, frozen=True):
-    """The power settings as they were found, by folder and file."""
-
-    boot: str = ""
-    originals: dict[str, dict[str, str]] = {}
-
-
-class _Originals(Struct):
+class _StoredJournal(Struct):
     boot: str
     originals: msgspec.Raw
 
 
 @dataclass
 class Stored:
+    """All that a state file holds."""
+
     header: Header = field(default_factory=Header)
     cgroups: CgroupRoot | None = None
     instances: dict[str, Instance] = field(default_factory=dict)
     allocations: dict[str, Allocation] = field(default_factory=dict)
-    power: StoredPower = field(default_factory=StoredPower)
-    outside: dict[str, _Originals] = field(default_factory=dict)
-    """What units, or other processes and interrupts, have yet to be restored to."""
+    journals: dict[str, _StoredJournal] = field(default_factory=dict)
+    """The undo journals of the host features, by name. An empty one is not stored."""
     writes: int = 0
     home: str = ""
     """The one in which it was written, by which a copy is known."""
@@ -89,7 +85,7 @@ class Stored:
     @property
     def is_clear(self) -> bool:
         """Whether nothing is placed, and nothing is left to undo."""
-        return not (self.instances or self.cgroups or self.power.originals or self.outside)
+        return not (self.instances or self.cgroups or self.journals)
 
 
 class Store:
@@ -125,12 +121,10 @@ class Store:
         """Write what differs from the last state that was loaded or saved."""
         old, header, allocations = self._saved, header_of(state), dict(state.node_state.allocations)
         changed = [
-            (
-                _PUT_INSTANCE,
-                (name, encode(each), encode(allocations[name]) if name in allocations else None),
-            )
+            (_PUT_INSTANCE, (name, encode(each), allocation and encode(allocation)))
             for name, each in state.instances.items()
-            if (each, allocations.get(name)) != (old.instances.get(name), old.allocations.get(name))
+            for allocation in [allocations.get(name)]
+            if (each, allocation) != (old.instances.get(name), old.allocations.get(name))
         ]
         gone = [(_DROP_INSTANCE, [name]) for name in old.instances if name not in state.instances]
         if changed or gone or header != old.header:
@@ -143,24 +137,23 @@ class Store:
     def save_home(self, home: Path) -> None:
         self._write(_put("home", str(home)))
 
-    def save_power(self, power: StoredPower) -> None:
-        self._write(_put("power", power if power.originals else None))
+    def undo_journal(self, name: str, boot: str, kind: type[T]) -> UndoJournal[T]:
+        """That of an earlier boot is dropped, since the reboot has restored everything."""
 
-    def load_originals(self, key: str, boot: str, kind: type[T]) -> T | None:
-        """Those of an earlier boot are dropped, since that has restored them."""
-        found = _read(self._database).outside.get(key)
-        if found and found.boot == boot:
-            return _decode(self._database, bytes(found.originals), kind)
-        if found:
-            self.save_originals(key, boot, None)
-        return None
+        def save(originals: dict[str, T]) -> None:
+            journal = _StoredJournal(boot, msgspec.Raw(encode(originals)))
+            self._write(_put(name, journal if originals else None))
 
-    def save_originals(self, key: str, boot: str, originals: object) -> None:
-        found = _Originals(boot, msgspec.Raw(encode(originals))) if originals else None
-        self._write(_put(key, found))
+        for (text,) in self._database.read("SELECT value FROM machine WHERE key = ?", name):
+            if (found := _decode(self._database, text, _StoredJournal)).boot == boot:
+                raw = _decode(self._database, bytes(found.originals), dict[str, msgspec.Raw])
+                originals = {k: _decode(self._database, bytes(v), kind) for k, v in raw.items()}
+                return UndoJournal(originals, save)
+            save({})
+        return UndoJournal({}, save)
 
     def clear(self, *, keeping: AgentSettings | None = None) -> None:
-        """What was found outside our cgroups stays until it has been restored."""
+        """The undo journals stay until their features have emptied them."""
         header = Header(settings=keeping) if keeping else None
         self._write(_put("header", header), _put("cgroups", None), ("DELETE FROM instances", ()))
         self._saved = Stored()
@@ -236,11 +229,10 @@ def read_stored(path: Path) -> Stored:
 
 def _read(database: Database) -> Stored:
     machine = dict(database.read("SELECT key, value FROM machine"))
-    outside = machine.keys() & {UNITS, ISOLATION}
+    journals = machine.keys() - _OWN_KEYS
     stored = Stored(
         header=_decode(database, machine.get("header", "{}"), Header),
-        power=_decode(database, machine.get("power", "{}"), StoredPower),
-        outside={key: _decode(database, machine[key], _Originals) for key in outside},
+        journals={key: _decode(database, machine[key], _StoredJournal) for key in journals},
         writes=_decode(database, machine.get("writes", "0"), int),
         home=_decode(database, machine.get("home", '""'), str),
     )

@@ -114,8 +114,7 @@ def take_down(client: Client, *, only_if_empty: bool = False) -> Json:
 
 def went_well(status: Json, name: str) -> bool:
     entry = status["placed"].get(name, {})
-    failing = entry.get("message", "").startswith("cannot ") or "pending" in entry
-    return name not in status["unplaced"] and not failing
+    return name not in status["unplaced"] and entry.keys().isdisjoint({"problem", "pending"})
 
 
 def _to_start_with(client: Client, apply_request: Json) -> Json:

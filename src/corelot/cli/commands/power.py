@@ -6,8 +6,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from corelot.agent.api.status_document import power_document
 from corelot.agent.client import Client, Json, NoAgentError
+from corelot.agent.features.power import power_document
 from corelot.agent.home import Home
 from corelot.agent.offline_status import stored_state
 from corelot.auction.whatif.plan import make_plan

@@ -90,14 +90,14 @@ def _clean_up(client: Client, created: Collection[str], own_agent: bool) -> None
 
 @contextmanager
 def _interruptions() -> Iterator[Callable[[], bool]]:
-    """Note a signal rather than die of it, so that the clean-up always runs. A second one kills."""
+    """Record a signal rather than die of it, so that the clean-up always runs. A second one kills."""
     received: list[int] = []
 
-    def note(number: int, _: object) -> None:
+    def record(number: int, _: object) -> None:
         received.append(number)
         signal.signal(number, signal.SIG_DFL)
 
-    before = {number: signal.signal(number, note) for number in platform.ENDING_SIGNALS}
+    before = {number: signal.signal(number, record) for number in platform.ENDING_SIGNALS}
     try:
         yield lambda: bool(received)
     finally:

@@ -1,11 +1,15 @@
 """The sweep, over made-up interrupts. tests/lab has it against the kernel."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from corelot.allocate.fence.cpuset_plan import Fence
 from corelot.host.conflicts import BACKOFF_SECONDS, REPAIRS, ConflictBackoff
 from corelot.host.linux.fence import host_fence as module
 from corelot.host.linux.fence.host_fence import HostFence, why_off
+from corelot.host.linux.owner_file import OwnerFile
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
@@ -34,40 +38,45 @@ class Interrupts(dict):
         return key
 
 
-def sweeper(strays, remember=lambda records: None):
-    isolation = HostFence({}, remember, {"interrupts": strays}, ban=lambda *_: None)
-    return isolation, lambda avoid=DEDICATED: isolation.sweep(Fence(avoid, ALL - avoid), set)
+def sweeper(interrupts, remember=lambda records: None):
+    owner_file = SimpleNamespace(take=lambda: True, drop=lambda: None)
+    journal = UndoJournal({}, remember)
+    fence = HostFence(journal, owner_file, {"interrupts": interrupts}, ban=lambda *_: None)
+    return fence, lambda avoid=DEDICATED: fence.sweep(Fence(avoid, ALL - avoid), set)
 
 
 def test_a_second_sweep_moves_nothing_and_only_real_obstacles_are_reported():
-    strays = Interrupts(disk=ALL, timer=ALL, caged=DEDICATED)
-    isolation, sweep = sweeper(strays)
+    interrupts = Interrupts(disk=ALL, timer=ALL, caged=DEDICATED)
+    fence, sweep = sweeper(interrupts)
     sweep()
     sweep()
-    assert (strays["disk"], strays.writes) == (REST, 4)  # Only the caged one is tried again.
-    assert isolation.problems() == ["cannot move caged: Invalid argument"]
-    assert (isolation.problems(cpus("2")), isolation.problems(REST)) == (isolation.problems(), [])
+    assert (interrupts["disk"], interrupts.writes) == (
+        REST,
+        4,
+    )  # Only the caged one is tried again.
+    assert fence.problems() == ["cannot move caged: Invalid argument"]
+    assert (fence.problems(cpus("2")), fence.problems(REST)) == (fence.problems(), [])
     sweep(EMPTY)
-    assert (strays["disk"], isolation.records, isolation.problems()) == (ALL, {}, [])
+    assert (interrupts["disk"], fence.journal, fence.problems()) == (ALL, {}, [])
 
 
 def test_nothing_moves_unless_the_way_back_is_stored():
     def refuse(records):
         raise CorelotError("the disk is full")
 
-    _, sweep = sweeper(strays := Interrupts(disk=ALL), refuse)
+    _, sweep = sweeper(interrupts := Interrupts(disk=ALL), refuse)
     with pytest.raises(CorelotError):
         sweep()
-    assert strays == {"disk": ALL}
+    assert interrupts == {"disk": ALL}
 
 
 def test_what_keeps_being_rewritten_is_reported_and_left_alone():
-    isolation, sweep = sweeper(strays := Interrupts(card=ALL, disk=ALL))
+    fence, sweep = sweeper(interrupts := Interrupts(card=ALL, disk=ALL))
     for _ in range(REPAIRS + 5):
-        strays["card"] = cpus("3")
+        interrupts["card"] = cpus("3")
         sweep()
-    assert (strays, strays.writes) == ({"card": cpus("3"), "disk": REST}, 2 + REPAIRS)
-    [problem] = isolation.problems()
+    assert (interrupts, interrupts.writes) == ({"card": cpus("3"), "disk": REST}, 2 + REPAIRS)
+    [problem] = fence.problems()
     assert "keeps rewriting the CPUs of card" in problem
 
 
@@ -105,3 +114,21 @@ def test_only_root_on_a_systemd_host_fences_unasked(monkeypatch, settings, machi
     monkeypatch.setenv("CORELOT_ISOLATE_HOST", "false" * ("variable" in machine))
     off = why_off(AgentSettings(**settings))
     assert (off and off.cause) == cause
+
+
+def test_only_one_agent_fences_the_host(tmp_path):
+    tasks = [Interrupts(disk=ALL), Interrupts(disk=ALL)]
+    first, second = (
+        HostFence(
+            UndoJournal(), OwnerFile(tmp_path / "owner", home), {"interrupts": own}, lambda *_: None
+        )
+        for home, own in zip("ab", tasks, strict=True)
+    )
+    first.sweep(Fence(DEDICATED, REST), set)
+    second.release()
+    with pytest.raises(CorelotError, match="the agent of a isolates the host"):
+        second.sweep(Fence(DEDICATED, REST), set)
+    assert (second.journal, tasks[1]["disk"]) == ({}, ALL)
+    first.sweep(Fence(), set)
+    second.sweep(Fence(DEDICATED, REST), set)
+    assert tasks[1]["disk"] == REST

@@ -13,6 +13,7 @@ from corelot.formats.topology.sysfs.snapshot import save_snapshot
 from corelot.host.linux.power.applier import PowerApplier
 from corelot.host.linux.power.energy import EnergyMeter
 from corelot.host.linux.power.files import EPP, GOVERNOR, MAX, MIN, PowerFiles
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.errors import CorelotError
 from tests.formats.topology.made_up import CPU, sysfs, write_folder
 from tests.support.needs import shared
@@ -69,9 +70,18 @@ def stored():
     return {}
 
 
+def restore(applier):
+    applier.restore()
+    return list(applier.journal)
+
+
+def journal_in(stored):
+    return UndoJournal(stored.get("originals", {}), lambda kept: stored.update(originals=kept))
+
+
 @pytest.fixture
 def applier(kernel, stored):
-    return PowerApplier(kernel, {}, lambda originals: stored.update(originals=originals))
+    return PowerApplier(kernel, journal_in(stored))
 
 
 @pytest.fixture
@@ -93,7 +103,7 @@ def test_the_governor_goes_first_and_a_second_run_writes_nothing(applier, kernel
     ]
     applier.apply(plan)
     assert applier.check() == 0
-    PowerApplier(kernel, applier.originals, pytest.fail).apply(plan)
+    PowerApplier(kernel, UndoJournal(applier.journal, pytest.fail)).apply(plan)
     assert len(kernel.sent) == 4
 
 
@@ -108,9 +118,7 @@ def test_a_new_applier_restores_from_what_was_stored(root, applier, kernel, stor
     applier.apply(on_cpu_0(epp="power", max="1GHz"))
     applier.apply(on_cpu_0(min="2GHz"))
     assert (kernel.read(FIRST, GOVERNOR), kernel.read(FIRST, MAX)) == ("performance", "3000000")
-    successor = PowerApplier(
-        kernel, stored["originals"], lambda kept: stored.update(originals=kept)
-    )
+    successor = PowerApplier(kernel, journal_in(stored))
     successor.apply(NO_PLAN)
     assert (contents(root), stored["originals"]) == (before, {})
 
@@ -120,7 +128,7 @@ def test_nothing_is_written_unless_the_originals_are_stored(kernel, on_cpu_0):
         raise CorelotError("the disk is full")
 
     with pytest.raises(CorelotError):
-        PowerApplier(kernel, {}, refuse).apply(on_cpu_0(max="1GHz"))
+        PowerApplier(kernel, UndoJournal({}, refuse)).apply(on_cpu_0(max="1GHz"))
     assert kernel.sent == []
 
 
@@ -155,7 +163,7 @@ def test_a_program_that_keeps_rewriting_a_limit_is_reported_and_left_its_way(
         repairs.append(applier.check())
     assert repairs == [1, 1, 1, 1, 0, 0]
     assert f"keeps rewriting {FIRST}" in applier.failures()[0]
-    assert (applier.restore(), kernel.read(FIRST, MAX)) == ([], "3000000")
+    assert (restore(applier), kernel.read(FIRST, MAX)) == ([], "3000000")
 
 
 def test_a_refused_write_is_a_failure_and_no_loop(applier, kernel, on_cpu_0):
@@ -163,10 +171,10 @@ def test_a_refused_write_is_a_failure_and_no_loop(applier, kernel, on_cpu_0):
     kernel.locked = True
     applier.apply(NO_PLAN)
     applier.check()
-    assert (len(kernel.sent), list(applier.originals)) == (2, [FIRST])
+    assert (len(kernel.sent), list(applier.journal)) == (2, [FIRST])
     assert "cannot be 3000000: Operation not permitted" in applier.failures()[0]
     kernel.locked = False
-    assert (applier.restore(), applier.failures(), kernel.read(FIRST, MAX)) == ([], [], "3000000")
+    assert (restore(applier), applier.failures(), kernel.read(FIRST, MAX)) == ([], [], "3000000")
 
 
 def test_a_missing_file_is_not_created(root, applier, on_cpu_0):
@@ -196,7 +204,7 @@ def test_idle_states_and_uncore_on_copies_of_real_machines(tmp_path, machine, cp
         read_machine(str(archive)), profile, reserved=str(cpu), reserve="p", uncore=uncore
     )
     before = contents(tmp_path / CPU)
-    applier = PowerApplier(PowerFiles(str(tmp_path / CPU)), {}, lambda _: None)
+    applier = PowerApplier(PowerFiles(str(tmp_path / CPU)), UndoJournal())
 
     applier.apply(plan_of(node_state))
     changed = dict(contents(tmp_path / CPU).items() - before.items())
@@ -206,7 +214,7 @@ def test_idle_states_and_uncore_on_copies_of_real_machines(tmp_path, machine, cp
         **{f"intel_uncore_frequency/package_{n}_die_00/min_freq_khz": "1500000" for n in dies},
         **{f"intel_uncore_frequency/package_{n}_die_00/max_freq_khz": "2000000" for n in dies},
     }
-    assert (applier.check(), applier.restore()) == (0, [])
+    assert (applier.check(), restore(applier)) == (0, [])
     assert contents(tmp_path / CPU) == before
 
 

@@ -7,10 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from corelot.agent.features.linux import LinuxFeatures
+from corelot.agent.features.units import UnitsFeature
 from corelot.agent.loops import units as following
-from corelot.agent.store.state_store import Store
-from corelot.allocate.fence.mask_plan import OriginalMasks
 from corelot.host.enforcer import NOBODY, ResourceSpec
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.systemd import daemon_reload
@@ -19,6 +17,7 @@ from corelot.host.linux.units import oom_check, properties as unit_properties, r
 from corelot.host.linux.units.managed_unit import ManagedUnit
 from corelot.host.linux.units.overrides import UnitOverrides
 from corelot.host.linux.units.properties import CPUS, MEMORY, NODES, QUOTA, SWAP, WEIGHT
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.quantity import GIB
@@ -80,7 +79,9 @@ def db(tmp_path, monkeypatch):
 
 
 def agent(db):
-    return registry.UnitRegistry(UnitOverrides(db.stored, db.remember, "/home"), observe=False)
+    return registry.UnitRegistry(
+        UnitOverrides(UndoJournal(db.stored, db.remember), "/home"), observe=False
+    )
 
 
 def take_down(enforcer):
@@ -154,7 +155,7 @@ def test_a_unit_never_gets_more_memory_than_its_own_limit(db):
 
 def test_a_second_agent_does_not_take_the_first_ones_settings_for_the_units_own(db):
     agent(db).grow(on("0"))
-    second = registry.UnitRegistry(UnitOverrides({}, None, "/other"), observe=False)
+    second = registry.UnitRegistry(UnitOverrides(UndoJournal(), "/other"), observe=False)
     with pytest.raises(InputError, match="the agent of /home has changed db"):
         second.check({"db": db.name}, ["db"], None)
     assert "the agent of /home" in second.grow(on("1")).problems["db.0"]
@@ -178,10 +179,14 @@ def test_a_unit_that_was_let_go_while_systemd_was_away_is_reported_and_restored(
     async def next_change():
         raise EOFError
 
-    core = SimpleNamespace(state=SimpleNamespace(units={}), note=note, next_change=next_change)
+    state, problems = SimpleNamespace(units={}), SimpleNamespace(set=note)
+    home, store = SimpleNamespace(path="/home"), SimpleNamespace(undo_journal=lambda *_: None)
+    feature = UnitsFeature(home, store, "boot", observe=False)
+    feature.registry = enforcer
+    feature.start(SimpleNamespace(state=state, problems=problems, next_change=next_change))
     with pytest.raises(EOFError):
-        asyncio.run(following._retry_restoring(core, enforcer))
-    assert noted == ["db.service cannot be restored (systemd cannot be reached)", None]
+        asyncio.run(feature._retry_restoring())
+    assert noted == ["db.service cannot be restored (systemd cannot be reached)", ""]
     enforcer.close()
     assert db.is_as_found()
 
@@ -207,21 +212,3 @@ def test_what_a_unit_holds_has_to_fit_but_for_its_cache(tmp_path, wanted, fatal)
         lines = (f"Node {node} {key}:  {size << 20} kB\n" for key, size in sizes.items())
         (tmp_path / f"node{node}/meminfo").write_text("".join(lines))
     assert list(oom_check.fatal(str(tmp_path), wanted, str(tmp_path))) == fatal
-
-
-def test_only_one_agent_isolates_the_host(tmp_path, monkeypatch):
-    monkeypatch.setattr("corelot.agent.features.linux._FENCE_OWNER", str(tmp_path / "mark"))
-    first, second = stores = [Store(tmp_path / name) for name in "ab"]
-    a, b = (
-        LinuxFeatures(n, n, s, "boot", observe=False) for n, s in zip("ab", stores, strict=True)
-    )
-    records = {"threads": OriginalMasks(((cpus("0"), cpus("0-1")),))}
-    a._remember_masks(records)
-    b.restore()
-    with pytest.raises(CorelotError, match="the agent of a isolates the host"):
-        b._remember_masks(records)
-    assert not second.load().outside
-    a._remember_masks({})
-    b._remember_masks(records)
-    first.close()
-    second.close()

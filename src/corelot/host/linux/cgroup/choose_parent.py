@@ -16,6 +16,8 @@ NO_CGROUPS = "none"
 
 
 class ParentKind(StrEnum):
+    """Where corelot's cgroups can be made, in the words of `doctor`."""
+
     SETTING = "the cgroup_root setting"
     DELEGATED = "the cgroup delegated to corelot"
     SCOPE = "a transient systemd scope"
@@ -24,6 +26,8 @@ class ParentKind(StrEnum):
 
 @dataclass(frozen=True)
 class ParentChoice:
+    """The cgroup under which corelot makes its own."""
+
     source: ParentKind
     parents: Mapping[str, str]
     """The folder to create ours in, by hierarchy. For a scope, systemd has yet to make it."""
@@ -31,6 +35,8 @@ class ParentChoice:
 
 @dataclass(frozen=True)
 class NoCgroups:
+    """Why corelot cannot use cgroups here."""
+
     cause: str
     remedy: str
 

@@ -231,7 +231,7 @@ def _vacate(root: CgroupRoot, folder: str, origin: str | None) -> None:
     if origin and not any(f"{origin}/".startswith(f"{top}/") for top in root.tops):
         with suppress(OSError):  # It has gone or is out of reach, and the parent will do.
             pseudofs.write(f"{origin}/cgroup.procs", os.getpid())
-    # Left in its scope, the agent would keep that from ending while it can still spare bystanders.
+    # Left in its scope, the agent would keep that from ending while masks can be preserved.
     if parent in root.made_parents or root.scope_around(folder):
         with suppress(OSError):
             move_all(f"{folder}/{AGENT}", os.path.dirname(parent))

@@ -53,7 +53,7 @@ class Threads:
         thread = int(key)
         if self._whole:
             self._whole.pop((thread, move.cpus & cpu_lists.online()), None)
-        # Since Linux 6.2 a list is kept as the thread's wish, though it never made one.
+        # Since Linux 6.2 a list is kept as the thread's own choice, though it made none.
         is_unpinned = move.home and cpu_lists.of_cpuset(thread) <= move.cpus
         is_unpinned = is_unpinned and cpu_lists.offline() <= move.cpus
         try:

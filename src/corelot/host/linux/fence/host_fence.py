@@ -16,13 +16,12 @@ from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.fence import irqbalance
 from corelot.host.linux.fence.cpusets import HostCpusets
 from corelot.host.linux.fence.foreign_tasks import ForeignTasks, Interrupts, Threads
+from corelot.host.linux.owner_file import OwnerFile
 from corelot.host.linux.systemd import manager as systemd
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.node import AgentSettings
-
-Records = dict[str, OriginalMasks]
-"""By kind. The agent stores these."""
 
 THREADS, INTERRUPTS, CPUSETS, IRQBALANCE = "threads", "interrupts", "cpusets", "irqbalance"
 DEFAULT_VARIABLE = "CORELOT_ISOLATE_HOST"
@@ -30,6 +29,7 @@ _MOST_PASSES = 4  # A thread that is born during a pass inherits its parent's ol
 _MASKS_TAKE_OFFLINE_CPUS = procfs.kernel_release() >= (6, 3)
 
 Ours = Callable[[], Collection[int]]
+_Ban = Callable[[CpuSet, OriginalMasks, Callable[[OriginalMasks], None]], None]
 
 
 class FenceOff(NamedTuple):
@@ -72,15 +72,13 @@ class HostFence:
 
     def __init__(
         self,
-        records: Records,
-        remember: Callable[[Records], None],
+        journal: UndoJournal[OriginalMasks],
+        owner_file: OwnerFile,
         foreign_tasks: Mapping[str, ForeignTasks] | None = None,
-        ban: Callable[
-            [CpuSet, OriginalMasks, Callable[[OriginalMasks], None]], None
-        ] = irqbalance.ban,
+        ban: _Ban = irqbalance.ban,
     ) -> None:
-        """`remember` stores the records. If it raises, nothing is moved."""
-        self.records, self._remember, self._ban = records, remember, ban
+        """The journal has the original masks by kind. Only the holder of the file may fill it."""
+        self.journal, self._owner_file, self._ban = journal, owner_file, ban
         self._foreign_tasks = foreign_tasks or {THREADS: Threads(), INTERRUPTS: Interrupts()}
         self.cpusets: HostCpusets | None = None
         self.fence = Fence()
@@ -99,16 +97,16 @@ class HostFence:
         """`ours` gives the pids to leave alone. With nothing to avoid, all is put back."""
         if fence.avoid != self.fence.avoid:
             self._conflicts, self._immovable = ConflictBackoff(), set()
-        settled = self._seen if fence == self.fence else set()
+        known = self._seen if fence == self.fence else set()
         self.fence, self._obstacles, self.moved, self.awaited = fence, {}, {}, EMPTY
-        if not fence.avoid and not self.records:
+        if not fence.avoid and not self.journal:
             return
         self._attempt(CPUSETS, partial(self._change_cpusets, ours))
         self._attempt(IRQBALANCE, self._tell_irqbalance)
         seen: set[str] = set()
         for kind in self._foreign_tasks:
-            seen.update(self._clear(kind, fence.avoid, ours, settled=settled))
-        if KERNEL_KEEPS_PINS and CPUSETS in self.records:
+            seen.update(self._clear(kind, fence.avoid, ours, known=known))
+        if KERNEL_KEEPS_PINS and CPUSETS in self.journal:
             self._unpin_confined()
         self._seen, self._immovable = seen, self._immovable & seen
         self._written = {key: cpus for key, cpus in self._written.items() if key in seen}
@@ -132,6 +130,19 @@ class HostFence:
         found = [text for on, text in self._obstacles.values() if cpus is None or on & cpus]
         return [found[0] + f" (and {len(found) - 1} more)" * (len(found) > 1)] if found else []
 
+    def other_owner(self) -> str:
+        """Say which other agent fences the host, if one does."""
+        holder = self._owner_file.other_holder
+        return holder and (
+            f"the agent of {holder} isolates the host, and only one can. "
+            f"If its state is lost, remove {self._owner_file.path}"
+        )
+
+    def release(self) -> None:
+        """Let another agent fence the host, once nothing is left to undo."""
+        if not self.journal:
+            self._owner_file.drop()
+
     def own_cpus(self, folder: str) -> CpuSet:
         """Return the CPUs to which the operator confines a cgroup, or none if to all."""
         return self.cpusets.own_cpus(self._record(CPUSETS), folder) if self.cpusets else EMPTY
@@ -154,10 +165,8 @@ class HostFence:
             # Threads first get masks that fit both the old cpusets and the new. What the kernel
             # will make of those is stored too, in case the agent dies before it has undone that.
             # systemd would then write the old cpusets again.
-            online, cpusets = (
-                cpu_lists.online(),
-                [*writes.values(), *map(change.actual.get, writes)],
-            )
+            online = cpu_lists.online()
+            cpusets = [*writes.values(), *map(change.actual.get, writes)]
             resets = {(cpus or change.everything) & online for cpus in cpusets}
             self._clear(THREADS, self.fence.avoid | change.returned, ours, resets=resets)
             self._obstacles = {}  # Those that could not move may be able to afterwards.
@@ -170,15 +179,12 @@ class HostFence:
         ours: Ours,
         *,
         resets: Collection[CpuSet] = (),
-        settled: Collection[str] = (),
+        known: Collection[str] = (),
         is_last: bool = False,
     ) -> Collection[str]:
-        """Return all the strays of this kind. Moving one that was `settled` counts as a repair."""
-        foreign_tasks, tried, offline = (
-            self._foreign_tasks[kind],
-            set(self._immovable),
-            cpu_lists.offline(),
-        )
+        """Return all tasks of this kind. Moving one that was `known` counts as a repair."""
+        foreign_tasks, offline = self._foreign_tasks[kind], cpu_lists.offline()
+        tried = set(self._immovable)
         housekeeping = self.fence.housekeeping - avoid
         for _ in range(_MOST_PASSES):
             actual = foreign_tasks.masks(ours())
@@ -205,7 +211,7 @@ class HostFence:
             if not due:
                 break
             for key in due:
-                self._move(foreign_tasks, key, moves[key], actual[key], is_repair=key in settled)
+                self._move(foreign_tasks, key, moves[key], actual[key], is_repair=key in known)
             tried |= due
         return actual
 
@@ -256,10 +262,8 @@ class HostFence:
                 self._immovable.add(key)
                 return
         except OSError as error:
-            self._obstacles[key] = (
-                mask,
-                f"cannot move {foreign_tasks.describe(key)}: {error.strerror}",
-            )
+            cause = f"cannot move {foreign_tasks.describe(key)}: {error.strerror}"
+            self._obstacles[key] = mask, cause
             return
         self._written[key] = move.cpus
         if key.isdigit():
@@ -268,13 +272,15 @@ class HostFence:
             self._conflicts.repaired(key)
 
     def _record(self, kind: str) -> OriginalMasks:
-        return self.records.get(kind, OriginalMasks())
+        return self.journal.get(kind, OriginalMasks())
 
     def _keep(self, kind: str, record: OriginalMasks) -> None:
-        records = {name: each for name, each in {**self.records, kind: record}.items() if each}
-        if records != self.records:
-            self._remember(records)
-            self.records = records
+        if (record or None) == self.journal.get(kind):
+            return
+        if record and not self._owner_file.take():
+            raise CorelotError(self.other_owner())
+        self.journal.record({kind: record or None})
+        self.release()
 
 
 def _may_return() -> bool:

@@ -13,10 +13,8 @@ from corelot.allocate.power.plan import NO_PLAN, PowerPlan
 from corelot.host.conflicts import ConflictBackoff, conflict_message
 from corelot.host.linux import procfs
 from corelot.host.linux.power.files import EPP, DesiredSettings, PowerFiles, Settings, target_of
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.topology import PREFERENCES
-
-Originals = dict[str, Settings]
-"""By folder. The agent stores these."""
 
 # Checking a few in turn keeps the idle cost the same however many CPUs there are.
 _CHECKS_PER_ROUND = 16
@@ -30,13 +28,13 @@ class _Attempt(NamedTuple):
 
 
 class PowerApplier:
-    def __init__(
-        self, files: PowerFiles, originals: Originals, remember: Callable[[Originals], None]
-    ) -> None:
-        """`remember` stores the originals. If it raises, nothing is written."""
-        self.files, self.originals, self._remember = files, originals, remember
+    """Writes what differs, reads it back, and repairs drift."""
+
+    def __init__(self, files: PowerFiles, journal: UndoJournal[Settings]) -> None:
+        """The journal has the original settings by folder."""
+        self.files, self.journal = files, journal
         self.writes = 0
-        self._wishes: dict[str, DesiredSettings] = {}
+        self._desired: dict[str, DesiredSettings] = {}
         self._attempts: dict[str, dict[str, _Attempt]] = {}
         self._turns: deque[str] = deque()
         self._conflicts = ConflictBackoff()
@@ -44,19 +42,19 @@ class PowerApplier:
 
     def apply(self, plan: PowerPlan) -> None:
         """Write the folders for which the plan differs from the last."""
-        before, self._wishes = self._wishes, self.files.wishes(plan)
-        folders = dict.fromkeys([*self._wishes, *self.originals])
-        changed = [f for f in folders if f not in before or before[f] != self._wishes.get(f)]
+        before, self._desired = self._desired, self.files.desired(plan)
+        folders = dict.fromkeys([*self._desired, *self.journal])
+        changed = [f for f in folders if f not in before or before[f] != self._desired.get(f)]
         self._converge(changed, afresh=True)
 
     def start_over(self) -> None:
         """After a change of the machine, have the next `apply` look at everything."""
-        self.files, self._wishes = PowerFiles(self.files.root), {}
+        self.files, self._desired = PowerFiles(self.files.root), {}
 
     def check(self) -> int:
         """Repair some of the folders, and return how many files had drifted."""
         if not self._turns:
-            self._turns.extend(dict.fromkeys([*self._wishes, *self.originals]))
+            self._turns.extend(dict.fromkeys([*self._desired, *self.journal]))
         turn = [self._turns.popleft() for _ in range(min(_CHECKS_PER_ROUND, len(self._turns)))]
         writes, yielded = self.writes, self._conflicts.yielded()
         for folder in self._converge([f for f in turn if f not in yielded], afresh=False):
@@ -65,17 +63,16 @@ class PowerApplier:
             self._suspects = procfs.conflicting_daemons()
         return self.writes - writes
 
-    def restore(self) -> list[str]:
-        """Put everything back, and return the folders for which that cannot be done now."""
+    def restore(self) -> None:
+        """Put everything back. What cannot be put back now stays in the journal."""
         self.apply(NO_PLAN)
-        self._converge(list(self.originals), afresh=False)
-        return sorted(self.originals)
+        self._converge(list(self.journal), afresh=False)
 
     def failures(self) -> list[str]:
         found = self._report(
             lambda _, tried: tried.error and f"cannot be {tried.value}: {tried.error}"
         )
-        if yielded := sorted(self._conflicts.yielded() & self._wishes.keys()):
+        if yielded := sorted(self._conflicts.yielded() & self._desired.keys()):
             more = f" and {len(yielded) - 1} more" * (len(yielded) > 1)
             found.append(conflict_message(yielded[0] + more, self._suspects))
         return found
@@ -93,10 +90,10 @@ class PowerApplier:
         """Say each thing once, however many folders it is true of."""
         folders: dict[str, list[str]] = {}
         for folder, attempts in self._attempts.items():
-            wish = self._wishes.get(folder)
+            desired = self._desired.get(folder)
             for file, attempt in attempts.items():
                 if text := describe(file, attempt):
-                    subject = wish.subject if wish else "the original settings"
+                    subject = desired.subject if desired else "the original settings"
                     folders.setdefault(f"{subject}: {file} {text}", []).append(folder)
         return [
             f"{text} (in {first}" + f" and {len(more)} more" * bool(more) + ")"
@@ -107,9 +104,9 @@ class PowerApplier:
         """Return the folders that were written."""
         self._store_originals(folders)
         targets = {
-            folder: target_of(self._wishes[folder], kept) if folder in self._wishes else kept
+            folder: target_of(self._desired[folder], kept) if folder in self._desired else kept
             for folder in folders
-            if (kept := self.originals.get(folder))
+            if (kept := self.journal.get(folder))
         }
         written = [
             (folder, file)
@@ -118,9 +115,9 @@ class PowerApplier:
             if self._set(folder, file, target[file], afresh)
         ]
         self._read_back(written)
-        released = (folder for folder in targets if folder not in self._wishes)
+        released = (folder for folder in targets if folder not in self._desired)
         if done := {folder for folder in released if self._is_restored(folder, exactly=afresh)}:
-            self._keep({f: kept for f, kept in self.originals.items() if f not in done})
+            self.journal.record(dict.fromkeys(done))
             for folder in done:
                 self._attempts.pop(folder, None)
         return {folder for folder, _ in written}
@@ -128,16 +125,11 @@ class PowerApplier:
     def _store_originals(self, folders: Iterable[str]) -> None:
         found = {}
         for folder in folders:
-            if folder in self._wishes and folder not in self.originals:
-                read = {file: self.files.read(folder, file) for file in self._wishes[folder].files}
+            if folder in self._desired and folder not in self.journal:
+                read = {file: self.files.read(folder, file) for file in self._desired[folder].files}
                 if all(read.values()):  # Else it has just gone offline, and waits for its turn.
                     found[folder] = {file: text for file, text in read.items() if text}
-        if found:
-            self._keep(self.originals | found)
-
-    def _keep(self, originals: Originals) -> None:
-        self._remember(originals)
-        self.originals = originals
+        self.journal.record(found)
 
     def _set(self, folder: str, file: str, value: str, afresh: bool) -> bool:
         attempts = self._attempts.setdefault(folder, {})
@@ -178,7 +170,7 @@ class PowerApplier:
         """A write may still be on its way, and must not be taken for the next original."""
         if not self.files.exists(folder):  # Its driver was unloaded.
             return True
-        original = self.originals[folder]
+        original = self.journal[folder]
         now = {file: self.files.read(folder, file) for file in original}
         failed = any(attempt.error for attempt in self._attempts.get(folder, {}).values())
         return now == original or (not exactly and all(now.values()) and not failed)

@@ -11,6 +11,8 @@ POWERCAP = "/sys/class/powercap"
 
 @dataclass
 class RaplZone:
+    """One energy counter of the powercap framework."""
+
     name: str
     """Such as `package-0`, `core` or `dram`."""
     reading: int

@@ -24,6 +24,8 @@ _STATE = re.compile(r"state[0-9]+")
 
 
 class DesiredSettings(NamedTuple):
+    """What the files of one sysfs folder should hold."""
+
     subject: str
     """Whose it is, for messages."""
     files: tuple[str, ...]
@@ -33,6 +35,8 @@ class DesiredSettings(NamedTuple):
 
 
 class IdleState(NamedTuple):
+    """One cpuidle state of one CPU."""
+
     file: str
     name: str
     latency: int | None
@@ -46,14 +50,14 @@ class PowerFiles:
         self._policies: dict[int, str] = {}
         self._states: dict[int, list[IdleState]] = {}
 
-    def wishes(self, plan: PowerPlan) -> dict[str, DesiredSettings]:
+    def desired(self, plan: PowerPlan) -> dict[str, DesiredSettings]:
         found: dict[str, DesiredSettings] = {}
         for part in plan.parts:
             for cpus, scaling, clock in part.clocks:
-                wish = _clock_wish(f"the profile {part.profile}", scaling, clock)
-                found |= {self.policy_of(cpu): wish for cpu in cpus}
+                desired = _clock_settings(f"the profile {part.profile}", scaling, clock)
+                found |= {self.policy_of(cpu): desired for cpu in cpus}
         for cpus, idle in plan.idle:
-            found |= dict(self._idle_wishes(cpus, idle))
+            found |= dict(self._idle_settings(cpus, idle))
         for die, low, high in plan.uncore:
             limits = {UNCORE_MIN: str(low), UNCORE_MAX: str(high)}
             found[uncore_of(die)] = DesiredSettings("the uncore limits", tuple(limits), limits)
@@ -110,7 +114,9 @@ class PowerFiles:
             order += [high, low] if rises else [low, high]
         return [file for file in dict.fromkeys([*order, *target]) if file in target]
 
-    def _idle_wishes(self, cpus: CpuSet, idle: IdleStates) -> Iterator[tuple[str, DesiredSettings]]:
+    def _idle_settings(
+        self, cpus: CpuSet, idle: IdleStates
+    ) -> Iterator[tuple[str, DesiredSettings]]:
         for cpu in cpus:
             states = self.idle_states(cpu)
             allowed = {each.file: idle.allows(each.name, each.latency) for each in states}
@@ -126,10 +132,10 @@ def uncore_of(die: Die) -> str:
     return f"intel_uncore_frequency/package_{die.package:02}_die_{die.die:02}"
 
 
-def target_of(wish: DesiredSettings, original: Mapping[str, str]) -> Settings:
-    """What a wish leaves out is as it was found, whichever profile came in between."""
-    target = {**original, **wish.settings}
-    if wish.active and EPP in target and EPP not in wish.settings:
+def target_of(desired: DesiredSettings, original: Mapping[str, str]) -> Settings:
+    """What a profile leaves out is as it was found, whichever profile came in between."""
+    target = {**original, **desired.settings}
+    if desired.active and EPP in target and EPP not in desired.settings:
         if target[GOVERNOR] == PERFORMANCE:
             target[EPP] = PERFORMANCE
         elif original[GOVERNOR] == PERFORMANCE:  # That governor hid the real preference.
@@ -137,7 +143,7 @@ def target_of(wish: DesiredSettings, original: Mapping[str, str]) -> Settings:
     return target
 
 
-def _clock_wish(subject: str, scaling: Scaling, clock: PolicySettings) -> DesiredSettings:
+def _clock_settings(subject: str, scaling: Scaling, clock: PolicySettings) -> DesiredSettings:
     stated = {GOVERNOR: clock.governor, EPP: clock.epp, MIN: clock.min, MAX: clock.max}
     files = tuple(file for file in stated if file != EPP or scaling.preferences)
     return DesiredSettings(

@@ -62,14 +62,14 @@ def remove(name: str) -> None:
 def dependencies_of_scopes(name: str) -> systemd.Properties:
     """The scopes name the unit, since a unit that names a scope keeps it loaded after its end."""
     installed = _installed(name)
-    part_of = sorted(_noted("PartOf", installed.values()))
+    part_of = sorted(_recorded("PartOf", installed.values()))
     return [("Before", ("as", list(installed))), ("PartOf", ("as", part_of))]
 
 
 def _install(manager: Manager, name: str, command: Sequence[str], holder: str | None) -> None:
     installed, own = _installed(name), systemd.unit_around(systemd.own_cgroup()) or ""
     # What an earlier agent knew still holds for the workloads that it started.
-    part_of, after = (_noted(key, installed.values()) for key in ("PartOf", "After"))
+    part_of, after = (_recorded(key, installed.values()) for key in ("PartOf", "After"))
     if own.endswith(".service"):
         part_of.add(f"{own.removesuffix('.service')}-workloads.service")
         after.add(own)
@@ -98,7 +98,7 @@ def _install(manager: Manager, name: str, command: Sequence[str], holder: str | 
 
 
 def _script(command: Sequence[str], part_of: Collection[str], after: Collection[str]) -> str:
-    """It also notes the dependencies, so the next agent can keep a unit that has the same."""
+    """It also lists the dependencies, so the next agent can keep a unit that has the same."""
     passed_on = sorted(filter(_PASSED_ON.fullmatch, os.environ))
     lines = [
         f"# PartOf={' '.join(sorted(part_of))}",
@@ -110,7 +110,7 @@ def _script(command: Sequence[str], part_of: Collection[str], after: Collection[
     return "\n".join(lines)
 
 
-def _noted(key: str, scripts: Iterable[str]) -> set[str]:
+def _recorded(key: str, scripts: Iterable[str]) -> set[str]:
     heads = (line.partition("=") for script in scripts for line in script.split("\n")[:2])
     return {unit for name, _, units in heads if name == f"# {key}" for unit in units.split()}
 

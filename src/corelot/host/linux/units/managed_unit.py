@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 from corelot.advise.unit_quota import UnitQuota, adjust
+from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
@@ -64,7 +65,7 @@ class ManagedUnit:
         """What was wanted, and the cgroup's files then. While both stand, systemd is spared."""
         self._withheld: dict[tuple[str, int], str] = {}
         """Why it does not get these wanted properties."""
-        self._inherited = InheritedAffinity(affinity, partial(overrides.note_widened, unit))
+        self._inherited = InheritedAffinity(affinity, partial(overrides.record_widened, unit))
         self._throttle, self._competitors = UnitQuota(), Competitors()
 
     @property
@@ -81,8 +82,8 @@ class ManagedUnit:
 
     def shrink(self, wanted: ResourceSpec) -> bool:
         actual = self._cpuset("cpus")
-        kept = actual & wanted.cpus or wanted.cpus
-        if not kept or actual <= kept:
+        first = shrink_first({"": actual}, {"": wanted.cpus}) if actual else {}
+        if not (kept := first.get("")):
             return False
         with self._moving(kept):
             return self._overrides.set(self.unit, {CPUS: kept.mask}, again=True)

@@ -1,7 +1,7 @@
 """Set a unit's runtime properties, and put back what was there."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from corelot.host.linux.units import inherited_affinity, properties as unit_prop
 from corelot.host.linux.units.priorities import ATTRIBUTES, OwnValues
 from corelot.host.linux.units.properties import CPUS, NODES, Properties
 from corelot.host.linux.units.unit import Unit
+from corelot.host.undo_journal import UndoJournal
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
 
-_OUR_DROP_IN, _OUR_MARK = "zz-corelot.conf", "corelot-home"
+_OUR_DROP_IN, _OWNER_FILE = "zz-corelot.conf", "corelot-home"
 _EVERYTHING = {CPUS: "/sys/devices/system/cpu/possible", NODES: "/sys/devices/system/node/possible"}
 
 
@@ -39,25 +40,19 @@ class OriginalUnit(Struct, frozen=True):
         return self == OriginalUnit(self.folder)
 
 
-Originals = dict[str, OriginalUnit]
-
-
 class UnitOverrides:
     """Stores what a unit and its threads have before it changes that."""
 
-    def __init__(
-        self, originals: Originals, remember: Callable[[Originals], None], home: str
-    ) -> None:
-        """`remember` stores the originals. If it raises, nothing is written."""
-        self.originals, self._remember, self._home = originals, remember, home
+    def __init__(self, journal: UndoJournal[OriginalUnit], home: str) -> None:
+        self.journal, self._home = journal, home
 
     @property
     def restored(self) -> list[str]:
-        return [name for name, each in self.originals.items() if each.is_restored]
+        return [name for name, each in self.journal.items() if each.is_restored]
 
     def held(self, unit: str) -> Properties:
         """Return its own values of the properties that corelot has changed."""
-        return self.originals[unit].properties if unit in self.originals else {}
+        return self.journal[unit].properties if unit in self.journal else {}
 
     def own(self, unit: Unit, names: Collection[str]) -> Properties:
         held = self.held(unit.name)
@@ -65,9 +60,9 @@ class UnitOverrides:
         return {name: found[name] for name in names}
 
     def check_free(self, unit: Unit) -> None:
-        if unit.name in self.originals and not self.originals[unit.name].is_restored:
+        if unit.name in self.journal and not self.journal[unit.name].is_restored:
             return
-        if holder := self._mark(unit.drop_ins).holder:
+        if holder := self._owner_file(unit.drop_ins).holder:
             raise InputError(
                 f"the agent of {holder} has changed {unit.name}; run `corelot down` with that "
                 f"CORELOT_HOME. If its state is lost, remove {unit.drop_ins}, reload systemd and "
@@ -93,7 +88,7 @@ class UnitOverrides:
         held = self.held(unit.name)
         if not (own := {name: held[name] for name in names if name in held}):
             return False
-        original = self.originals[unit.name]
+        original = self.journal[unit.name]
         rest = _without(original, own)
         if unit.exists:
             _restore_properties(unit, own)
@@ -105,7 +100,7 @@ class UnitOverrides:
         return True
 
     def has_changed_threads(self, unit: str) -> bool:
-        known = self.originals.get(unit)
+        known = self.journal.get(unit)
         return bool(known and (known.priorities or known.widened))
 
     def impose(self, unit: Unit, cgroup: str, attribute: str) -> None:
@@ -116,52 +111,47 @@ class UnitOverrides:
             original = self._original(unit)
             self._keep(unit, replace(original, priorities=original.priorities | {attribute: own}))
 
-        known = self.originals[unit.name].priorities if unit.name in self.originals else {}
+        known = self.journal[unit.name].priorities if unit.name in self.journal else {}
         ATTRIBUTES[attribute].impose(cgroup, known.get(attribute, OwnValues()), keep)
 
     def restore_priorities(self, unit: Unit, cgroup: str) -> None:
-        if (original := self.originals.get(unit.name)) and original.priorities:
+        if (original := self.journal.get(unit.name)) and original.priorities:
             for attribute, own in original.priorities.items():
                 ATTRIBUTES[attribute].restore(cgroup, own)
             self._keep(unit, replace(original, priorities={}))
 
-    def note_widened(self, unit: Unit) -> None:
+    def record_widened(self, unit: Unit) -> None:
         self.check_free(unit)
         self._keep(unit, replace(self._original(unit), widened=True))
 
     def restore_affinity(self, unit: Unit, inherited: CpuSet) -> None:
-        if (original := self.originals.get(unit.name)) and original.widened:
+        if (original := self.journal.get(unit.name)) and original.widened:
             inherited_affinity.give_back(unit.cgroup, inherited)
             self._keep(unit, replace(original, widened=False))
 
     def forget_restored(self) -> None:
-        self._store({name: each for name, each in self.originals.items() if not each.is_restored})
+        self.journal.record(dict.fromkeys(self.restored))
 
     def _original(self, unit: Unit) -> OriginalUnit:
-        known = self.originals.get(unit.name)
+        known = self.journal.get(unit.name)
         return known if known and not known.is_restored else OriginalUnit(unit.drop_ins)
 
-    def _mark(self, folder: str) -> OwnerFile:
-        return OwnerFile(f"{folder}/{_OUR_MARK}", self._home)
+    def _owner_file(self, folder: str) -> OwnerFile:
+        return OwnerFile(f"{folder}/{_OWNER_FILE}", self._home)
 
     def _keep(self, unit: Unit, original: OriginalUnit) -> None:
         if original.is_restored:
-            self._mark(original.folder).drop()
+            self._owner_file(original.folder).drop()
             with suppress(OSError):  # Others have files in it.
                 os.rmdir(original.folder)
-        self._store({**self.originals, unit.name: original})
+        self.journal.record({unit.name: original})
         if not original.is_restored and unit.exists:
-            self._mark(original.folder).take()
-
-    def _store(self, originals: Originals) -> None:
-        if originals != self.originals:
-            self._remember(originals)
-            self.originals = originals
+            self._owner_file(original.folder).take()
 
 
-def is_marked(unit: Unit) -> bool:
+def has_owner_file(unit: Unit) -> bool:
     """Tell whether any agent has changed it."""
-    return os.path.exists(f"{unit.drop_ins}/{_OUR_MARK}")
+    return os.path.exists(f"{unit.drop_ins}/{_OWNER_FILE}")
 
 
 def all_of(name: str) -> int:

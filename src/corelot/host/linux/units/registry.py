@@ -17,7 +17,7 @@ from corelot.host.linux.systemd.bus import Manager
 from corelot.host.linux.units import slices as unit_slices
 from corelot.host.linux.units.inherited_affinity import SystemdAffinity
 from corelot.host.linux.units.managed_unit import ManagedUnit
-from corelot.host.linux.units.overrides import UnitOverrides, all_of, is_marked
+from corelot.host.linux.units.overrides import UnitOverrides, all_of, has_owner_file
 from corelot.host.linux.units.properties import CPUS, WEIGHT, Properties, idle_weight, is_pause
 from corelot.host.linux.units.unit import Unit
 from corelot.host.linux.usage.meters import cgroup_meter, resting_meter
@@ -33,7 +33,7 @@ def is_paused(unit: str) -> bool:
     """Tell whether an agent has left it paused. This raises if systemd does not answer."""
     with closing(Manager(of_user=os.geteuid() != 0)) as manager:
         found = Unit(manager, unit)
-        cgroup = is_marked(found) and found.cgroup
+        cgroup = has_owner_file(found) and found.cgroup
         return bool(cgroup) and is_pause(pseudofs.read_or_empty(f"{cgroup}/cpu.max"))
 
 
@@ -46,8 +46,8 @@ class UnitRegistry:
         self._followed: dict[str, ManagedUnit] = {}
         self._affinity = SystemdAffinity(of_user=os.geteuid() != 0)
         self._owners: dict[str, dict[str, Properties]] = {}
-        self._unsettled: dict[str, set[str]] = {}
-        """By unit, the properties for which an owner's last word has yet to be applied."""
+        self._pending: dict[str, set[str]] = {}
+        """By unit, the properties that an owner has changed, and that have yet to be applied."""
         self._highest: dict[str, str] = {}
         """By the cgroup of each reclaimed unit, the highest one that holds no other work."""
 
@@ -128,11 +128,11 @@ class UnitRegistry:
         after = self._owners[owner] = {unit: dict(each) for unit, each in wanted.items()}
         for unit in (*after, *before):
             if (old := before.get(unit, {})) != (new := after.get(unit, {})):
-                self._unsettled.setdefault(unit, set()).update(old, new)
+                self._pending.setdefault(unit, set()).update(old, new)
         failures = []
-        for unit in [each for each in self._unsettled if each not in self._followed_units()]:
+        for unit in [each for each in self._pending if each not in self._followed_units()]:
             try:
-                self._hand_to_owners(Unit(self._manager, unit), self._unsettled[unit])
+                self._hand_to_owners(Unit(self._manager, unit), self._pending[unit])
             except (OSError, CorelotError) as error:
                 failures.append(f"{unit}: {explain(error)}")
         if failures:
@@ -159,7 +159,7 @@ class UnitRegistry:
         if not self._followed:
             self._owners.pop(_IDLE_SLICES, None)
         warnings = []
-        for unit in sorted(filter(self._is_left_over, self._overrides.originals)):
+        for unit in sorted(filter(self._is_left_over, self._overrides.journal)):
             try:
                 for name in placed.keys() - self._followed.keys():
                     self.follow(name, placed[name])  # Its name may be an alias of this one.
@@ -185,7 +185,7 @@ class UnitRegistry:
 
     def _update_quota(self, followed: ManagedUnit) -> None:
         idle = self._highest.get(followed.folder, "")
-        if unit_slices.unit_of(idle) in self._unsettled:  # The slice could not be made idle.
+        if unit_slices.unit_of(idle) in self._pending:  # The slice could not be made idle.
             idle = followed.folder
         if idle and os.path.dirname(idle) != CGROUPS:
             followed.update_quota(idle, self._highest.keys())
@@ -198,7 +198,7 @@ class UnitRegistry:
 
     def _is_left_over(self, unit: str) -> bool:
         unwanted = self._overrides.held(unit).keys() - self._of_owners(unit).keys()
-        due = bool(unwanted) or unit in self._unsettled or self._overrides.has_changed_threads(unit)
+        due = bool(unwanted) or unit in self._pending or self._overrides.has_changed_threads(unit)
         return due and unit not in self._followed_units()
 
     def _hand_to_owners(self, unit: Unit, names: Collection[str]) -> None:
@@ -206,11 +206,11 @@ class UnitRegistry:
         if (wanted := self._of_owners(unit.name)) and unit.exists:
             self._overrides.set(unit, wanted)
         self._overrides.restore(unit, set(names) - wanted.keys())
-        self._unsettled.pop(unit.name, None)
+        self._pending.pop(unit.name, None)
 
     def _let_go(self, name: str) -> None:
         held = self._overrides.held(name)
-        self._unsettled.setdefault(name, set()).update(held)
+        self._pending.setdefault(name, set()).update(held)
         unit = Unit(self._manager, name)
         self._overrides.restore_priorities(unit, unit.cgroup)
         cpus = (held | self._of_owners(name)).get(CPUS)

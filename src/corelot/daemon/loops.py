@@ -1,0 +1,30 @@
+"""Run a daemon's loops together."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+
+Loop = Callable[[], Coroutine[None, None, None]]
+
+
+class Loops:
+    """A loop that fails ends them all, so that no daemon stays half alive."""
+
+    def __init__(self) -> None:
+        self.finished = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def run(self, *loops: Loop) -> None:
+        """Return once they have been told to finish, and have ended."""
+        async with asyncio.TaskGroup() as group:
+            self._tasks = [group.create_task(loop()) for loop in loops]
+            await self.finished.wait()
+            self.cancel()
+
+    def finish(self) -> None:
+        self.finished.set()
+
+    def cancel(self) -> None:
+        """Finish, and let no loop take another step."""
+        self.finish()
+        for task in self._tasks:
+            task.cancel()

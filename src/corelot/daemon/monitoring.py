@@ -1,0 +1,66 @@
+"""Serve a daemon's metrics and health, on a TCP port if one is configured."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from aiohttp import web
+
+from corelot.daemon.metrics import Metric, exposition
+from corelot.model.errors import InputError
+
+Address = tuple[str, int]
+
+
+class Monitoring:
+    """The routes `/metrics` and `/healthz`, and their listener."""
+
+    def __init__(
+        self, problems: Callable[[], list[str]], metrics: Callable[[], Iterable[Metric]], key: str
+    ) -> None:
+        """`key` is the setting or flag that gives the address."""
+        self._problems, self._metrics, self._key = problems, metrics, key
+        self._address: Address | None = None
+        self._server: web.AppRunner | None = None
+        self.routes = [web.get("/metrics", self._scrape), web.get("/healthz", self._health)]
+
+    @asynccontextmanager
+    async def moving_to(self, address: Address | None) -> AsyncIterator[None]:
+        """Listen at another address, and go back to the old one if that or the block fails."""
+        before = self._address
+        try:
+            await self.listen(address)
+            yield
+        except BaseException:
+            with suppress(InputError):
+                await self.listen(before)
+            raise
+
+    async def listen(self, address: Address | None) -> None:
+        """Without an address, stop listening."""
+        if address == self._address:
+            return
+        if self._server:
+            await self._server.cleanup()
+        self._address, self._server = None, None
+        if address is None:
+            return
+        application = web.Application()
+        application.add_routes(self.routes)
+        server = web.AppRunner(application, access_log=None)
+        await server.setup()
+        try:
+            await web.TCPSite(server, *address).start()
+        except OSError as error:
+            await server.cleanup()
+            cause = f"cannot listen on {address[0]}:{address[1]} ({error.strerror})"
+            raise InputError(f"{self._key}: {cause}; choose another address") from None
+        self._address, self._server = address, server
+
+    async def _scrape(self, _: web.Request) -> web.Response:
+        return web.Response(body=exposition(self._metrics()), content_type="text/plain")
+
+    async def _health(self, _: web.Request) -> web.Response:
+        problems = self._problems()
+        return web.json_response(
+            {"healthy": not problems, "problems": problems}, status=503 if problems else 200
+        )
