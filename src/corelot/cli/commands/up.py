@@ -90,7 +90,7 @@ def _clean_up(client: Client, created: Collection[str], own_agent: bool) -> None
 
 @contextmanager
 def _interruptions() -> Iterator[Callable[[], bool]]:
-    """Record a signal rather than die of it, so that the clean-up always runs. A second one kills."""
+    """Record a signal rather than die of it, so that the clean-up runs. A second one kills."""
     received: list[int] = []
 
     def record(number: int, _: object) -> None:

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from corelot.agent.features.units import UnitsFeature
-from corelot.agent.loops import units as following
 from corelot.host.enforcer import NOBODY, ResourceSpec
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.systemd import daemon_reload
@@ -18,6 +17,7 @@ from corelot.host.linux.units.managed_unit import ManagedUnit
 from corelot.host.linux.units.overrides import UnitOverrides
 from corelot.host.linux.units.properties import CPUS, MEMORY, NODES, QUOTA, SWAP, WEIGHT
 from corelot.host.undo_journal import UndoJournal
+from corelot.model.backoff import Backoff
 from corelot.model.cpuset import EMPTY
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.quantity import GIB
@@ -168,7 +168,7 @@ def test_a_unit_that_is_placed_under_an_alias_is_no_leftover(db):
 
 
 def test_a_unit_that_was_let_go_while_systemd_was_away_is_reported_and_restored(db, monkeypatch):
-    monkeypatch.setattr(following, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr("corelot.agent.features.units._RETRY", Backoff(0, 0))
     (enforcer := agent(db)).grow(on("0", paused=True))
     db.calls_left, noted = 0, []
 
