@@ -6,8 +6,8 @@ import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
-from corelot.daemon.node_poller import Backoff
 from corelot.kube.client.api import GONE, NOT_FOUND, Api, ApiError, Object, decode
+from corelot.kube.scheduler.node_poller import Backoff
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from corelot.allocate.numa_assignment import admit_assigned, assignment_of
 from corelot.auction.filters import mismatch
 from corelot.auction.types import NodeInfo
-from corelot.daemon.node_poller import Commit
 from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
 from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError
 from corelot.kube.client.events import Event, Events, PodRef
 from corelot.kube.scheduler.cache import AssumedBinding, Cache
+from corelot.kube.scheduler.node_poller import Commit
 from corelot.model.refusal import Reason, Refusal
 
 _BINDS_AT_ONCE = 20

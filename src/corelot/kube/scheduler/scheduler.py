@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from corelot.auction.types import PendingInstance
-from corelot.daemon.node_poller import Backoff
-from corelot.daemon.queue import QueueFullError, RoundResult, SchedulingQueue
 from corelot.formats.kubernetes import volumes
 from corelot.formats.kubernetes.contract import SCHEDULER_NAME
 from corelot.formats.kubernetes.index import Key, Kind, path_of
@@ -20,7 +18,9 @@ from corelot.kube.client.informer import Informer
 from corelot.kube.scheduler.binder import Binder
 from corelot.kube.scheduler.cache import Cache
 from corelot.kube.scheduler.conditions import ConditionWriter
+from corelot.kube.scheduler.node_poller import Backoff
 from corelot.kube.scheduler.pod_info import read_pod_info
+from corelot.kube.scheduler.queue import QueueFullError, RoundResult, SchedulingQueue
 from corelot.kube.scheduler.tsc_labels import TscLabeller
 from corelot.model.errors import InputError
 from corelot.model.refusal import Reason, Refusal

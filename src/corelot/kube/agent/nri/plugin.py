@@ -6,7 +6,6 @@ import time
 from contextlib import closing
 
 from corelot.agent.controller import BaseController
-from corelot.daemon.node_poller import Backoff
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.nri import convert, messages as nri
 from corelot.kube.agent.nri.connection import UpdateConnection, join
@@ -14,6 +13,7 @@ from corelot.kube.agent.nri.ttrpc import NriError
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.agent.pod_controller import PodController
 from corelot.kube.client.events import PodRef
+from corelot.kube.scheduler.node_poller import Backoff
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import pytest
 
 from corelot.allocate.admission import admit
 from corelot.auction.types import NodeInfo, items_of
-from corelot.daemon.queue import QueueFullError, SchedulingQueue
+from corelot.kube.scheduler.queue import QueueFullError, SchedulingQueue
 from corelot.model.node import NodeAttributes
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.settings import AuctionConfig

@@ -14,7 +14,14 @@ from corelot.allocate.node_state import Allocation
 from corelot.auction.batch import hold_auction
 from corelot.auction.order import rank
 from corelot.auction.types import PendingInstance
-from corelot.daemon.node_poller import Backoff, Cluster, Commit, NodePoller, retry_forever, warn_of
+from corelot.kube.scheduler.node_poller import (
+    Backoff,
+    Cluster,
+    Commit,
+    NodePoller,
+    retry_forever,
+    warn_of,
+)
 from corelot.model.errors import CorelotError
 from corelot.model.refusal import Refusal
 from corelot.model.settings import AuctionConfig
