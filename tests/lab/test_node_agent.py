@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from corelot.formats.kubernetes.contract import OPT_OUT
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.formats.kubernetes.tsc_labels import RATE
 from corelot.kube.agent.node_controller import power_path
-from corelot.kube.agent.pods import OPT_OUT
 from corelot.model.cpuset import CpuSet
 from tests.lab.control_plane import MERGE, RefusedError, free_port
 from tests.lab.kube_cluster import NODES, PODS, Cluster, node

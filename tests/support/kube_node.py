@@ -4,13 +4,13 @@ from msgspec import json
 
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Stored
+from corelot.formats.kubernetes.pods.pod import read_served_pod
 from corelot.kube.agent.container_resources import (
     Container,
     ContainerResources,
     held_by,
     wanted_resources,
 )
-from corelot.kube.agent.pods import read_bound_pod
 from corelot.kube.agent.transitions import sync_pods
 from corelot.kube.client.api import decode
 from corelot.model.node import AgentSettings, NodeConfig
@@ -29,9 +29,7 @@ class Machine:
 
     def bind(self, value, numa_assignment=None, uid=None):
         value["metadata"]["uid"] = uid = uid or value["metadata"]["name"]
-        self.pods[uid] = read_bound_pod(
-            decode(json.encode(bound(value, "n", numa_assignment))), "n"
-        )
+        self.pods[uid] = read_served_pod(decode(json.encode(bound(value, "n", numa_assignment))))
         return self.settle()
 
     def start(self, uid, name="app", quota=0, shares=1024):

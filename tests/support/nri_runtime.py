@@ -7,11 +7,11 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
+from corelot.formats.kubernetes.pods.pod import read_served_pod
 from corelot.kube.agent.container_resources import ContainerResources
 from corelot.kube.agent.nri import messages as nri
 from corelot.kube.agent.nri.convert import container_resources_of, resources_of
 from corelot.kube.agent.nri.ttrpc import CALLED, REQUEST, RESPONSE, SERVED, framed, messages
-from corelot.kube.agent.pods import read_bound_pod
 from corelot.model.cpuset import CpuSet
 
 _LISTED_AT_ONCE = 2
@@ -103,7 +103,7 @@ class Runtime:
             *(uid, metadata["name"], uid, metadata["namespace"], metadata.get("annotations", {})),
             nri.LinuxPod(f"/kubepods/pod{uid}"),
         )
-        read = read_bound_pod({**value, "spec": {**value["spec"], "schedulerName": "corelot"}}, "")
+        read = read_served_pod(value).template.requests
         [spec] = (each for each in read.containers if each.name == name)
         asked = ContainerResources(
             shares=max(spec.millicores * 1024 // 1000, 2), quota=spec.limit * 100
@@ -115,7 +115,7 @@ class Runtime:
         )
         if uid not in self._pods:
             folder.parent.mkdir(parents=True)
-            (folder.parent / "cpu.max").write_text(f"{read.limit * 100 or 'max'} 100000")
+            (folder.parent / "cpu.max").write_text(f"{read.cpu_limit * 100 or 'max'} 100000")
         self._pods[uid] = pod
         async with self._turn:
             reply = await self._ask(

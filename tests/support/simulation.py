@@ -35,8 +35,8 @@ class Simulation:
                 self.state = transitions.ended(self.state, name, Exit(143))
         for each in self.state.instances.values():
             if each.phase is Phase.QUEUED and not each.held:
-                self.state, refused = transitions.award(self.state, [each.item])
-                assert not refused
+                self.state = transitions.admit_queued(self.state, [each.name])
+                assert each.name in self.state.node_state.allocations
                 ramping = self.state.ramps_up(each.workload)
                 started = each.started(ProcessId(next(self.pids), 1), ramping=ramping)
                 self.state = self.state.with_instance(started.running())

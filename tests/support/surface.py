@@ -1,18 +1,21 @@
 """The public surface as it is, in the lines of docs/surface.txt."""
 
 import inspect
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import corelot
-from corelot.agent.api.monitoring import Monitoring
 from corelot.agent.api.server import ApiServer
+from corelot.agent.features.power import PowerFeature
 from corelot.agent.katalyst import constants
 from corelot.cli import main
+from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.schema import file_schema
 from corelot.formats.kubernetes import contract
+from corelot.formats.kubernetes.contract import OPT_OUT
 from corelot.formats.kubernetes.pods import annotations
 from corelot.host.environment import OWN_VARIABLES
 from corelot.kube.agent.options import RELEASE
-from corelot.kube.agent.pods import OPT_OUT
 from corelot.model.refusal import Reason
 from tests.support.needs import REPOSITORY
 
@@ -42,9 +45,9 @@ def commands():
 
 
 def routes():
-    yield from (
-        f"{r.method} {r.path}" for r in ApiServer(None, Monitoring(None), None, None).routes()
-    )
+    service = SimpleNamespace(document_names=["status", *PowerFeature.documents(Mock())])
+    server = ApiServer(service, Monitoring(None, None, ""), None, None)
+    yield from (f"{r.method} {r.path}" for r in server.routes())
     yield f"POST {RELEASE}"
 
 

@@ -10,15 +10,18 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from corelot.advise.usage import Usage
+from corelot.model.backoff import Backoff
 from corelot.model.cpuset import CpuSet
 
-FIRST_HOLD, _LONGEST_HOLD, _FORGOTTEN_AFTER = 10.0, 160.0, 300.0
+HOLD, _FORGOTTEN_AFTER = Backoff(10.0, 160.0), 300.0
 _STRIKES = 2
 _RISE, _USUAL_GAIN = 2.0, 0.3
 _SATURATED = 0.95
 
 
 class Lender(Struct, frozen=True):
+    """A pool or a dedicated instance on whose CPUs batch may run."""
+
     cpus: CpuSet
     members: Mapping[str, Usage]
 
@@ -26,12 +29,14 @@ class Lender(Struct, frozen=True):
 @dataclass
 class _Withdrawal:
     why: str
-    hold: float
+    times: int
     until: float
 
 
 @dataclass
 class InterferenceDetector:
+    """Learns how long each instance usually waits, and notices when batch makes it longer."""
+
     _usual: dict[str, float] = field(default_factory=dict)
     """Each instance's wait for each second of use."""
     _strikes: dict[str, int] = field(default_factory=dict)
@@ -49,14 +54,14 @@ class InterferenceDetector:
         strikes, self._strikes = self._strikes, {}
         withdrawn = {}
         usual, self._usual = self._usual, {}
-        for name, host in lenders.items():
-            alone = host.cpus.isdisjoint(batch_on)
-            for member, usage in host.members.items():
+        for name, lender in lenders.items():
+            alone = lender.cpus.isdisjoint(batch_on)
+            for member, usage in lender.members.items():
                 if (learnt := _learn(usual.get(member), usage, alone=alone)) is not None:
                     self._usual[member] = learnt
-            # A full host has nothing to lend, for just as long as it is full.
-            full = _saturation(host)
-            why = full or ("" if alone else self._delay(host))
+            # A full lender has nothing to lend, for just as long as it is full.
+            full = _saturation(lender)
+            why = full or ("" if alone else self._delay(lender))
             self._strikes[name] = strikes.get(name, 0) + 1 if why and batch_wants else 0
             if self._strikes[name] >= _STRIKES:
                 if full:
@@ -67,8 +72,8 @@ class InterferenceDetector:
             n: each.why for n, each in self._withdrawals.items() if now < each.until
         }
 
-    def _delay(self, host: Lender) -> str:
-        for name, usage in host.members.items():
+    def _delay(self, lender: Lender) -> str:
+        for name, usage in lender.members.items():
             if usage.delayed and _ratio(usage) > _RISE * self._usual.get(name, 0.0):
                 return f"{name} used {usage.cpu:.2f} and waited for {usage.wait:.2f}"
         return ""
@@ -77,8 +82,8 @@ class InterferenceDetector:
         last = self._withdrawals.get(name)
         if last and now < last.until:  # Batch ran there between two pauses.
             return
-        hold = min(last.hold * 2, _LONGEST_HOLD) if last else FIRST_HOLD
-        self._withdrawals[name] = _Withdrawal(why, hold, now + hold)
+        times = last.times + 1 if last else 1
+        self._withdrawals[name] = _Withdrawal(why, times, now + HOLD.after(times))
 
 
 def _ratio(usage: Usage) -> float:
@@ -91,6 +96,6 @@ def _learn(usual: float | None, usage: Usage, *, alone: bool) -> float | None:
     return _ratio(usage) if usual is None else usual + _USUAL_GAIN * (_ratio(usage) - usual)
 
 
-def _saturation(host: Lender) -> str:
-    use, size = sum(usage.cpu for usage in host.members.values()), len(host.cpus)
+def _saturation(lender: Lender) -> str:
+    use, size = sum(usage.cpu for usage in lender.members.values()), len(lender.cpus)
     return f"it used {use:.2f} of its {size}" if use >= _SATURATED * size > 0 else ""

@@ -91,9 +91,6 @@ class BaseController:
             if name in self._conflicts.yielded():
                 self.problems.set(name, conflict_message("its settings", platform.rivals()))
 
-    def note(self, subject: str, problem: str | None) -> None:
-        self.problems.set(subject, problem)
-
     def converge(self, names: Iterable[str]) -> EnforceResult:
         wanted = {name: self.wanted[name] for name in names if name in self.wanted}
         if not wanted:

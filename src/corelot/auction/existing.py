@@ -1,4 +1,4 @@
-"""Turn nodes, and what runs on them already, into nodes."""
+"""Account for what runs on each node before the auction."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from corelot.model.cpuset import EMPTY, NumaSet
 from corelot.model.errors import InputError
 from corelot.model.node import Node, NodeConfig
 from corelot.model.quantity import MILLI
-from corelot.model.workload import NumaPolicy, Qos, Request, WorkloadType
+from corelot.model.workload import MEMORY, NumaPolicy, Qos, Request, WorkloadType
 
 
 class PinError(InputError):
@@ -38,7 +38,8 @@ def account_running(
             empties[key] = NodeState.empty(Allocatable.of(node.topology, node.node_config))
         node_state, here = empties[key], on_node.get(node.name, [])
         for each in sorted(here, key=_least_free_to_choose):
-            allocation, misfit = _allocation(node_state, each)
+            place = _allocation if each.size_known else _all_that_is_left
+            allocation, misfit = place(node_state, each)
             node_state = node_state.with_allocation(each.item.name, allocation)
             constraints = each.item.workload.constraints
             if (
@@ -69,12 +70,11 @@ def account_running(
     return node_infos, misfits
 
 
-def _least_free_to_choose(
-    running: RunningInstance,
-) -> tuple[bool, bool, bool, bool, bool, int, int]:
+def _least_free_to_choose(running: RunningInstance) -> tuple[int, ...]:
     request = running.item.workload.request
     unbound, in_a_pool = request.numa is NumaPolicy.ANY, request.qos is not Qos.DEDICATED
     return (
+        not running.size_known,
         not running.cpus,
         not request.named_cpus,
         not (running.numa_nodes or running.numa_assignment or request.explicit),
@@ -107,6 +107,12 @@ def _allocation(node_state: NodeState, running: RunningInstance) -> tuple[Alloca
     if cpus and answer.cpus != cpus:  # The pins are a fact, whatever was requested.
         answer = replace(answer, cpus=cpus, millicores=allocatable.millicores_by_node(cpus))
     return answer, ""
+
+
+def _all_that_is_left(node_state: NodeState, _: RunningInstance) -> tuple[Allocation, str]:
+    millicores, memory = max(node_state.free_millicores, 0), max(node_state.amounts[MEMORY], 0)
+    request = Request(millicores=millicores, memory=memory)
+    return Allocation(request=request), "its requests cannot be read, so it fills its node"
 
 
 def _as_it_runs(running: RunningInstance) -> Request:

@@ -38,6 +38,8 @@ class RunningInstance(Struct, frozen=True, eq=False):
     """False for what ends with its node."""
     numa_assignment: NumaAssignment | None = None
     """What our scheduler fixed for it."""
+    size_known: bool = True
+    """If not, it counts as taking all the CPU and memory that the others leave."""
 
 
 class NodeInfo(Struct, frozen=True, eq=False):

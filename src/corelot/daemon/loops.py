@@ -23,6 +23,11 @@ class Loops:
     def finish(self) -> None:
         self.finished.set()
 
+    async def stop(self) -> None:
+        """Cancel them, and return once they have ended."""
+        self.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
     def cancel(self) -> None:
         """Finish, and let no loop take another step."""
         self.finish()

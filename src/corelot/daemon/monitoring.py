@@ -24,6 +24,14 @@ class Monitoring:
         self.routes = [web.get("/metrics", self._scrape), web.get("/healthz", self._health)]
 
     @asynccontextmanager
+    async def serving(self, address: Address | None) -> AsyncIterator[None]:
+        await self.listen(address)
+        try:
+            yield
+        finally:
+            await self.listen(None)
+
+    @asynccontextmanager
     async def moving_to(self, address: Address | None) -> AsyncIterator[None]:
         """Listen at another address, and go back to the old one if that or the block fails."""
         before = self._address

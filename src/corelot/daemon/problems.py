@@ -12,13 +12,17 @@ log = logging.getLogger(__name__)
 class Problems(dict[str, str]):
     """A message for each subject that has a problem. Each is logged once."""
 
+    def __init__(self, *, log_subjects: bool = True) -> None:
+        """Subjects need not be logged if each message names its own."""
+        self._log_subjects = log_subjects
+
     def set(self, subject: str, message: str | None) -> None:
         """Without a message, the problem is over."""
         if not message:
             self.pop(subject, None)
         elif self.get(subject) != message:
             self[subject] = message
-            log.warning("%s: %s", subject, message)
+            log.warning("%s", f"{subject}: {message}" if self._log_subjects else message)
 
     @contextmanager
     def recording(self, subject: str, prefix: str = "") -> Iterator[None]:

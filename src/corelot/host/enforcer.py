@@ -22,7 +22,7 @@ class ProcessId(Struct, frozen=True):
     started: int
 
 
-NOBODY = ProcessId(0, 0)  # Stands for the process of a unit that does not run.
+NOBODY = ProcessId(0, 0)  # No main process, as for a pod, or a unit that does not run.
 
 
 class CpuClaim(Struct, frozen=True):
@@ -76,7 +76,7 @@ class EnforceResult:
         return EnforceResult(self.changed | later.changed, problems, self.routine | later.routine)
 
     @contextmanager
-    def noting(self, name: str) -> Iterator[None]:
+    def recording(self, name: str) -> Iterator[None]:
         """Keep the first failure for this name, and go on with the others."""
         try:
             yield

@@ -22,6 +22,7 @@ from corelot.agent.katalyst.listener import Listener
 from corelot.agent.katalyst.plugin import KatalystPlugin
 from corelot.agent.katalyst.rpc import CallError, RpcClient
 from corelot.agent.state import reclaim, transitions
+from corelot.model.backoff import Backoff
 from corelot.model.errors import CorelotError
 from tests.support.agents import running
 from tests.support.clusters import workload
@@ -32,7 +33,7 @@ from tests.support.machines import dedicated, even, request
 NEVER = 600
 # So whatever happens in a test has another cause than a period or a deadline that ran out.
 TIMING = Timing(
-    period=NEVER, deadline=NEVER, silence=NEVER, gathering=0, sample=0.01, first_pause=0.01
+    period=NEVER, deadline=NEVER, silence=NEVER, gathering=0, sample=0.01, retry=Backoff(0.01, 30)
 )
 BOTH_FLOWS = pytest.mark.parametrize("get_advice", [True, False])
 
@@ -47,7 +48,7 @@ class Agent:
 
     def start(self, name, wanted):
         state, _ = transitions.apply(self.state, [workload(name, wanted)])
-        self._commit(transitions.award(state, [state.instances[f"{name}.0"].item])[0])
+        self._commit(transitions.admit_queued(state, [f"{name}.0"]))
 
     def stop(self, name):
         self._commit(transitions.stop(self.state, [name])[0])
@@ -56,7 +57,11 @@ class Agent:
         self._commit(reclaim.advised(self.state, advice))
         self.applied += 1
 
-    def note(self, _, problem):
+    @property
+    def problems(self):
+        return self
+
+    def set(self, _, problem):
         self.problem = problem
 
     async def next_change(self):
@@ -117,10 +122,11 @@ def path(caplog):
 
 
 def test_the_pause_doubles_to_30_s_and_starts_anew_after_2_minutes():
-    pauses = [0.0]
+    failures = [0]
     for lasted in (0, 0, 119, 0, 0, 0, 0, 0, 120, 0):
-        pauses.append(Timing().pause(pauses[-1], lasted=lasted))
-    assert pauses[1:] == [0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 30, 0.8, 1.6]
+        failures.append(Timing().failures_after(failures[-1], lasted=lasted))
+    pauses = [*map(Timing().retry.after, failures[1:])]
+    assert pauses == [0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 30, 0.8, 1.6]
 
 
 @in_loop
@@ -219,7 +225,7 @@ async def test_a_stalled_advisor_is_given_up_and_tried_again(path, get_advice, w
 @BOTH_FLOWS
 @in_loop
 async def test_our_two_roles_follow_changes_and_find_each_other_again(path, get_advice):
-    async with plugin(path, longest_pause=0.02) as agent:
+    async with plugin(path, retry=Backoff(0.01, 0.02)) as agent:
         await until(lambda: "nothing listens there" in (agent.problem or ""))
         async with advisor(path, get_advice=get_advice):
             await until(lambda: agent.advised("share") == 3)

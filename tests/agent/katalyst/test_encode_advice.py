@@ -149,7 +149,7 @@ def test_our_plugin_takes_whatever_our_advisor_says(topology, wanted, overlap):
     state = running(topology=topology)
     for number, request in enumerate(wanted):
         state, _ = transitions.apply(state, [workload(f"w{number}", request)])
-        state, _ = transitions.award(state, [state.instances[f"w{number}.0"].item])
+        state = transitions.admit_queued(state, [f"w{number}.0"])
     advice = answer(checkpoint.advice_request(state), topology=topology, overlap=overlap)
     after = reclaim.advised(state, decode_advice(advice, state.node_state))
     for name in state.node_state.allocations:

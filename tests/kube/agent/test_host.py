@@ -2,9 +2,11 @@
 
 import pytest
 
+from corelot.host.linux.cgroup.files import NO_QUOTA
 from corelot.kube.agent import enforcer
+from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.cgroups import PodCgroups, cgroup_path
-from corelot.kube.agent.container_resources import NO_QUOTA, Container, ContainerResources
+from corelot.kube.agent.container_resources import Container, ContainerResources
 from corelot.kube.agent.kubelet import conflicting_policy
 from corelot.model.errors import CorelotError
 from tests.formats.topology.made_up import write_folder
@@ -55,11 +57,10 @@ def test_an_update_that_fails_in_silence_is_sent_again_and_then_reported(tmp_pat
     files = {"cgroup.controllers": "", "c/cpuset.cpus": "0-15", "c/cpuset.mems": "0-1"}
     cgroup = write_folder(tmp_path / "sys/fs/cgroup", files) / "c"
     machine = Machine().bind(pod("p", container("app", 1)), {0: 1000})
-    pods, wanted = enforcer.PodEnforcer(PodCgroups(tmp_path)), machine.state.resource_specs()
-    pods.pods, pods.containers["c"] = (
-        machine.pods,
-        Container("c", "app", "s", "p", "c", "", ContainerResources()),
-    )
+    cache, wanted = NodeCache(), machine.state.resource_specs()
+    cache.set_pod("p", machine.pods["p"])
+    cache.add_container(Container("c", "app", "s", "p", "c", "", ContainerResources()))
+    pods = enforcer.PodEnforcer(PodCgroups(tmp_path), cache)
     pods.follow(machine.state)
     problems = []
     for _ in range(3):

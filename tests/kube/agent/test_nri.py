@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, strategies as st
 
 from corelot.daemon.protobuf import BadMessageError
-from corelot.kube.agent.container_resources import NO_QUOTA, ContainerResources
+from corelot.host.linux.cgroup.files import NO_QUOTA
+from corelot.kube.agent.container_resources import ContainerResources
 from corelot.kube.agent.nri import messages as nri
 from corelot.kube.agent.nri.convert import updates_of
 from corelot.kube.agent.nri.ttrpc import NriError, converse, messages

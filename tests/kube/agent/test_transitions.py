@@ -13,9 +13,9 @@ from corelot.agent.state.advice_step import AdviceStep
 from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store
 from corelot.allocate.pools.reclaim import ReclaimSuppression
-from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
-from corelot.kube.agent.container_resources import NO_QUOTA, ContainerResources
-from corelot.kube.agent.pods import OPT_OUT
+from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, OPT_OUT, write_assignment
+from corelot.host.linux.cgroup.files import NO_QUOTA
+from corelot.kube.agent.container_resources import ContainerResources
 from corelot.model.cpuset import CpuSet
 from tests.support.kube_node import NOTHING_RESERVED, Machine
 from tests.support.machines import cpus, even
@@ -241,7 +241,7 @@ def test_the_quota_of_a_pod_is_worked_out_as_the_kubelet_does():
     def limit(*containers, init=(), **spec):
         value = pod("p", *containers, init=init)
         value["spec"] |= spec
-        return Machine().bind(value).pods["p"].limit
+        return Machine().bind(value).pods["p"].template.requests.cpu_limit
 
     one, two = container("one", 1), container("two", 2)
     assert limit(one, two, overhead={"cpu": "250m"}) == 3250

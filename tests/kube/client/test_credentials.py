@@ -76,3 +76,35 @@ def test_a_context_that_leads_nowhere_is_named(tmp_path):
     (tmp_path / "config").write_text("current-context: gone\ncontexts: []\n")
     with pytest.raises(InputError, match="config:2: contexts: none is called 'gone'"):
         asyncio.run(credentials.load_credentials(tmp_path / "config"))
+
+
+def test_of_several_files_the_first_that_has_an_entry_gives_it(tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/token").write_text("beside")
+    (tmp_path / "one").write_text("clusters: [{name: k, cluster: {server: 'https://first'}}]")
+    (tmp_path / "other/two").write_text(
+        "current-context: c\ncontexts: [{name: c, context: {cluster: k, user: u}}]\n"
+        "clusters: [{name: k, cluster: {server: 'https://second'}}]\n"
+        "users: [{name: u, user: {tokenFile: token}}]\n"
+    )
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/absent:{tmp_path}/one:{tmp_path}/other/two")
+    found = asyncio.run(credentials.load_credentials(None))
+    assert (found.server, header(found)) == ("https://first", "Bearer beside")
+
+
+def test_an_exec_plugin_gives_a_certificate(load, pem, tmp_path):
+    version = "client.authentication.k8s.io/v1"
+
+    def plugin(key):
+        status = {"clientCertificateData": pem.decode(), "clientKeyData": key}
+        reply = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": status})
+        return {"exec": {"apiVersion": version, "command": "echo", "args": [reply]}}
+
+    assert header(load(plugin((tmp_path / "key").read_text()))) == ""
+    with pytest.raises(InputError, match="name working credentials"):
+        load(plugin("no key"))
+
+
+def test_a_password_becomes_basic_authentication(load):
+    assert header(load({"username": "a", "password": "b"})) == "Basic YTpi"

@@ -1,4 +1,4 @@
-"""The runner against stand-in nodes, on a clock that skips ahead instead of waiting."""
+"""The queue against stand-in nodes, on a clock that skips ahead instead of waiting."""
 
 import asyncio
 from collections import Counter
@@ -31,15 +31,15 @@ class Nodes:
         self.node_states = {name: node_state_of(even(1, 24, 1)) for name in names}
         self.faults, self.refusing, self.fenced = {}, set(), set()
         self.calls, self.starts, self.reports, self.placed = Counter(), Counter(), [], {}
-        self.runner = SchedulingQueue(self, self.take, **options)
-        self.task = asyncio.create_task(self.runner.run())
+        self.queue = SchedulingQueue(self, self.take, **options)
+        self.task = asyncio.create_task(self.queue.run())
 
     def take(self, report):
         self.reports.append(report)
         self.placed |= report.placed
 
     def submit(self, name, cpu=1, replicas=1, trace=None):
-        self.runner.submit(items_of([workload(name, dedicated(cpu), replicas)]), trace)
+        self.queue.submit(items_of([workload(name, dedicated(cpu), replicas)]), trace)
 
     async def at(self, *point):
         self.calls[point] += 1
@@ -70,8 +70,8 @@ class Nodes:
         await self.at("committed", commit.node)
         return refused
 
-    async def settle(self, commit):
-        await self.at("settle", commit.node)
+    async def confirm(self, commit):
+        await self.at("confirm", commit.node)
         self.fenced.add(commit.id)
         return self.node_states[commit.node].allocations
 
@@ -94,7 +94,7 @@ async def test_submissions_coalesce_into_one_round_with_one_commit_per_node():
     nodes.submit("late")
     await asyncio.sleep(60)
     assert nodes.starts == dict.fromkeys(["web.0", "web.1", "web.2", "late.0"], 1)
-    assert (nodes.runner.tally.rounds, nodes.calls["commit", "a"], nodes.calls["commit", "b"]) == (
+    assert (nodes.queue.metrics.rounds, nodes.calls["commit", "a"], nodes.calls["commit", "b"]) == (
         1,
         1,
         1,
@@ -110,7 +110,7 @@ async def test_a_dead_node_stalls_nobody_is_asked_ever_less_and_gets_work_on_its
     await asyncio.sleep(0.001)
     assert nodes.placed == {"db.0": "b"}
     await asyncio.sleep(120)
-    assert nodes.runner.poller.failed_requests == nodes.calls["state", "dead"] == 12
+    assert nodes.queue.poller.failed_requests == nodes.calls["state", "dead"] == 12
     nodes.faults.clear()
     await asyncio.sleep(31)
     assert nodes.placed == {"db.0": "b", "db.1": "dead"}
@@ -133,9 +133,9 @@ async def test_slow_nodes_get_work_and_what_fits_nowhere_causes_no_endless_round
     nodes.faults = {("state", "a"): takes(1), ("state", "b"): takes(1.7)}
     nodes.submit("db", cpu=24, replicas=3)
     await asyncio.sleep(60)
-    rounds = nodes.runner.tally.rounds
+    rounds = nodes.queue.metrics.rounds
     await asyncio.sleep(600)
-    assert (sorted(nodes.placed.values()), nodes.runner.tally.rounds) == (["a", "b"], rounds)
+    assert (sorted(nodes.placed.values()), nodes.queue.metrics.rounds) == (["a", "b"], rounds)
 
 
 @simulated
@@ -148,10 +148,10 @@ async def test_work_that_a_node_refuses_goes_elsewhere():
 
 
 @simulated
-async def test_an_unanswered_commit_is_settled_by_asking():
+async def test_an_unanswered_commit_is_confirmed_by_asking():
     for point in ("commit", "committed"):
         nodes = Nodes("a", "b")
-        nodes.faults = {(point, "a"): takes(9999), ("settle", "a"): fail}
+        nodes.faults = {(point, "a"): takes(9999), ("confirm", "a"): fail}
         nodes.submit("web")
         await asyncio.sleep(100)
         nodes.submit("web")
@@ -181,7 +181,7 @@ async def test_nodes_that_are_all_slow_still_share_replicas_and_a_gang():
     for latest, gang in ((0.9, False), (0.9, True), (5, True)):
         nodes = Nodes("a", "b")
         nodes.faults = {("state", "a"): takes(0.4), ("state", "b"): takes(latest)}
-        nodes.runner.submit(items_of([workload("w", dedicated(24 if gang else 1), 2, gang=gang)]))
+        nodes.queue.submit(items_of([workload("w", dedicated(24 if gang else 1), 2, gang=gang)]))
         await asyncio.sleep(60)
         assert sorted(nodes.placed.values()) == ["a", "b"]
 
@@ -196,14 +196,14 @@ async def test_room_that_appears_while_a_slow_answer_is_on_its_way_is_not_missed
     nodes.submit("second", cpu=24)
     await asyncio.sleep(1)
     nodes.node_states["a"] = nodes.node_states["a"].without("first.0")
-    nodes.runner.room_appeared()
+    nodes.queue.room_appeared()
     await asyncio.sleep(60)
     assert list(nodes.node_states["a"].allocations) == ["second.0"]
 
 
 @simulated
 async def test_max_starting_counts_commits_that_are_under_way():
-    nodes = Nodes("a", "b", rules=AuctionConfig(max_starting=1))
+    nodes = Nodes("a", "b", config=AuctionConfig(max_starting=1))
     nodes.faults["committed", "a"] = takes(5)
     nodes.submit("first")
     await asyncio.sleep(1)
@@ -234,7 +234,7 @@ async def test_room_freed_while_other_work_is_being_placed_is_there_afterwards()
     nodes.submit("small", cpu=8)
     await asyncio.sleep(0.05)
     nodes.node_states["a"] = nodes.node_states["a"].without("first.0")
-    nodes.runner.room_appeared()
+    nodes.queue.room_appeared()
     nodes.submit("second", cpu=16)
     await asyncio.sleep(1)
     assert sorted(nodes.node_states["a"].allocations) == ["second.0", "small.0"]
@@ -246,11 +246,11 @@ async def test_refused_work_waits_for_room_unless_it_is_withdrawn():
     nodes.submit("db", cpu=24, replicas=3)
     await asyncio.sleep(60)
     assert sorted(nodes.reports[0].refused) == ["db.1", "db.2"]
-    nodes.runner.withdraw(["db.1"])
+    nodes.queue.withdraw(["db.1"])
     nodes.node_states["a"] = nodes.node_states["a"].without("db.0")
-    nodes.runner.room_appeared()
+    nodes.queue.room_appeared()
     await asyncio.sleep(0.001)
-    assert (list(nodes.node_states["a"].allocations), nodes.runner.queued) == (["db.2"], 0)
+    assert (list(nodes.node_states["a"].allocations), nodes.queue.queued) == (["db.2"], 0)
 
 
 @simulated
@@ -259,13 +259,13 @@ async def test_the_queue_is_bounded_and_takes_a_submission_whole_or_not_at_all()
     nodes.submit("web", replicas=2)
     with pytest.raises(QueueFullError, match="2 of 3"):
         nodes.submit("more", replicas=2)
-    assert nodes.runner.queued == 2
+    assert nodes.queue.queued == 2
 
 
 @simulated
 async def test_a_large_batch_is_cut_into_rounds_by_priority():
     nodes = Nodes("a", most_in_round=2)
     ranked = [workload(f"p{priority}", dedicated(8), priority=priority) for priority in range(5)]
-    nodes.runner.submit(items_of(ranked))
+    nodes.queue.submit(items_of(ranked))
     await asyncio.sleep(60)
-    assert (sorted(nodes.starts), nodes.runner.tally.rounds) == (["p2.0", "p3.0", "p4.0"], 3)
+    assert (sorted(nodes.starts), nodes.queue.metrics.rounds) == (["p2.0", "p3.0", "p4.0"], 3)

@@ -95,7 +95,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         **placed_entry(state.node, where, workload.request, state.os),
         "type": workload.type.value,
         "state": shown_state(instance, placement),
-        "pid": (instance.process.pid or None) if instance.process and not instance.pod else None,
+        "pid": (instance.process.pid or None) if instance.process else None,
         "restarts": instance.restarts,
         "exit_status": instance.exit_status,
         "message": instance.message or _last_exit(instance),
@@ -111,7 +111,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         entry["problem"] = instance.problem
     if instance.unit:
         entry["unit"] = instance.unit
-    if state.settings.observe and instance.process:  # It is neither paused nor short of CPUs.
+    if state.settings.observe and instance.has_processes:  # It is neither paused nor short of CPUs.
         entry["state"] = instance.phase.value
     if instance.ramping:
         entry["ramping"] = True

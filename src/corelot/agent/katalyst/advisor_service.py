@@ -27,6 +27,7 @@ from corelot.agent.katalyst.messages import (
 )
 from corelot.agent.katalyst.rpc import Context, RpcClient
 from corelot.daemon.logging import log_to_standard_error
+from corelot.daemon.problems import Problems
 from corelot.model.errors import CorelotError, InputError
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class AdvisorService:
         self._described: dict[tuple[str, str], ContainerMetadata] = {}
         self._changed = asyncio.Event()
         self._streaming = False
-        self._problems: dict[Path, str] = {}
+        self._problems = Problems(log_subjects=False)
 
     async def __aenter__(self) -> Self:
         await self._listener.listen()
@@ -88,9 +89,9 @@ class AdvisorService:
             self._session.take_sample()
             try:
                 await self._listener.listen()
-                self._problems.pop(self._socket, None)
+                self._problems.set("socket", None)
             except CorelotError as error:
-                self._complain(self._socket, error)
+                self._problems.set("socket", str(error))
 
     async def _get_advice(self, request: AdviceRequest, _: Context) -> AdviceResponse:
         if not self._streaming:
@@ -101,9 +102,9 @@ class AdvisorService:
                     raise InputError(f"corelot lacks the mandatory feature gate {shown(name)}")
             response = await self._session.advise(request)
         except CorelotError as error:
-            self._complain(self._plugin, error)
+            self._problems.set("plugin", str(error))
             raise
-        self._problems.pop(self._plugin, None)
+        self._problems.set("plugin", None)
         return response
 
     async def _add_container(self, container: ContainerMetadata, _: Context) -> Empty:
@@ -127,9 +128,9 @@ class AdvisorService:
                 self._changed.clear()
                 try:
                     await context.write(await self._session.advise(await self._fetch_state()))
-                    self._problems.pop(self._plugin, None)
+                    self._problems.set("plugin", None)
                 except CorelotError as error:
-                    self._complain(self._plugin, error)
+                    self._problems.set("plugin", str(error))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timing.period):
                         await self._changed.wait()
@@ -153,8 +154,3 @@ class AdvisorService:
                 metadata = self._described.get((key, part), ContainerMetadata())
                 joined.entries[part] = ContainerAllocation(metadata, allocation)
         return request
-
-    def _complain(self, socket: Path, error: CorelotError) -> None:
-        if self._problems.get(socket) != str(error):
-            self._problems[socket] = str(error)
-            log.warning("%s", error)

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from corelot.allocate.node_state import Allocation
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
+from corelot.model.backoff import Backoff
 from corelot.model.workload import Qos
 
 QOS_LEVELS = {qos: f"{qos.value}_cores" for qos in Qos}
@@ -50,6 +51,8 @@ def shown(name: str) -> str:
 
 
 class Timing(Struct, frozen=True, kw_only=True):
+    """The intervals of the protocol, in seconds."""
+
     period: float = 5.0
     """From one piece of advice to the next, while the workloads stay the same."""
     deadline: float = 5.0
@@ -59,16 +62,12 @@ class Timing(Struct, frozen=True, kw_only=True):
     gathering: float = 0.05
     """After a change, for those that follow it."""
     sample: float = 1.0
-    first_pause: float = 0.8
-    longest_pause: float = 30.0
-    settled: float = 120.0
+    retry: Backoff = Backoff(0.8, 30.0)
+    stable: float = 120.0
     """A conversation that lasted this long starts the back-off anew."""
 
-    def pause(self, last_pause: float, *, lasted: float) -> float:
-        """Return the wait after a conversation that failed. `last_pause` is 0 the first time."""
-        if lasted >= self.settled:
-            return self.first_pause
-        return min(max(2 * last_pause, self.first_pause), self.longest_pause)
+    def failures_after(self, before: int, *, lasted: float) -> int:
+        return 1 if lasted >= self.stable else before + 1
 
 
 USUAL = Timing()

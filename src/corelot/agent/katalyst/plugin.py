@@ -38,15 +38,13 @@ Containers = Mapping[str, ContainerMetadata]
 
 
 class KatalystPlugin:
+    """Asks an outside advisor for advice, as Katalyst's CPU plugin does."""
+
     def __init__(
         self, controller: Controller, advice_loop: AdviceLoop, advisor: Path, timing: Timing = USUAL
     ) -> None:
-        self._controller, self._advice_loop, self._advisor, self._timing = (
-            controller,
-            advice_loop,
-            advisor,
-            timing,
-        )
+        self._controller, self._advice_loop = controller, advice_loop
+        self._advisor, self._timing = advisor, timing
         routes = [rpc.GET_CHECKPOINT.served_by(self._checkpoint)]
         self._listener = Listener(plugin_socket(advisor), routes)
         self._stale_in_a_row = 0
@@ -60,18 +58,18 @@ class KatalystPlugin:
         await self._listener.close()
 
     async def run(self) -> None:
-        pause = 0.0
+        failures = 0
         while True:
             began = time.monotonic()
             try:
                 await self._converse()
             except CorelotError as error:
-                self._note(str(error))
+                self._report(str(error))
             except Exception as error:  # A fault here must not take the agent with it.
                 log.exception("the conversation with the advisor failed")
-                self._note(repr(error))
-            pause = self._timing.pause(pause, lasted=time.monotonic() - began)
-            await asyncio.sleep(pause)
+                self._report(repr(error))
+            failures = self._timing.failures_after(failures, lasted=time.monotonic() - began)
+            await asyncio.sleep(self._timing.retry.after(failures))
 
     async def _checkpoint(self, _: Empty, __: Context) -> Checkpoint:
         return checkpoint.checkpoint(self._controller.state)
@@ -142,13 +140,13 @@ class KatalystPlugin:
             if self._stale_in_a_row == 1:  # Work comes and goes, so once is no fault.
                 log.info("dropped stale advice: %s", error)
             else:
-                self._note(f"its advice was dropped: {error}")
+                self._report(f"its advice was dropped: {error}")
             return
         if not self._in_force:
             log.info("taking advice from %s", self._advisor)
         self._stale_in_a_row, self._in_force = 0, True
-        self._controller.note(_SUBJECT, None)
+        self._controller.problems.set(_SUBJECT, None)
 
-    def _note(self, problem: str) -> None:
+    def _report(self, problem: str) -> None:
         self._in_force = False
-        self._controller.note(_SUBJECT, problem)
+        self._controller.problems.set(_SUBJECT, problem)

@@ -28,7 +28,7 @@ class AdviceLoop:
     def __init__(self, controller: BaseController, *, from_outside: bool = False) -> None:
         self._controller, self._from_outside = controller, from_outside
         self._sampler, self._advice_step = Sampler(), AdviceStep()
-        self._meters: dict[tuple[str, ProcessId], Meter] = {}
+        self._meters: dict[tuple[str, ProcessId | None], Meter] = {}
         self._vcpu_meters: dict[tuple[int, ...], Meter] = {}
         self._heard = time.monotonic()
         self.history = AdviceHistory(from_outside=from_outside)
@@ -69,9 +69,9 @@ class AdviceLoop:
         state, enforcer = self._controller.state, self._controller.enforcer
         before, self._meters = self._meters, {}
         for name in state.node_state.allocations:
-            process = state.instances[name].process
-            if process and (meter := before.get((name, process)) or enforcer.meter(name)):
-                self._meters[name, process] = meter
+            key = name, (instance := state.instances[name]).process
+            if instance.has_processes and (meter := before.get(key) or enforcer.meter(name)):
+                self._meters[key] = meter
         meters = {name: meter for (name, _), meter in self._meters.items()}
         has_batch = any(i.workload.request.qos is Qos.RECLAIMED for i in state.instances.values())
         return self._sampler.sample(

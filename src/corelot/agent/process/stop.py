@@ -8,11 +8,12 @@ from corelot.agent.controller import Controller
 from corelot.agent.state.instance import Instance
 from corelot.host.launcher import ProcessHandle
 from corelot.host.platform import platform
+from corelot.model.backoff import Backoff
 from corelot.model.errors import explain
 from corelot.model.workload import WorkloadType
 
 _KILLED = 137
-_FIRST_POLL, _LONGEST_POLL = 0.005, 0.25
+_POLL = Backoff(0.005, 0.25)
 _LAST_OUTPUT_SECONDS = 0.1  # For the rest of a pipeline, which ends when its input does.
 
 
@@ -71,7 +72,7 @@ async def kill_and_release(controller: Controller, name: str) -> None:
                 return False
             controller.enforcer.release(name)
         except OSError as error:
-            controller.note(name, f"cannot clear it away: {explain(error)}")
+            controller.problems.set(name, f"cannot clear it away: {explain(error)}")
             return False
         return True
 
@@ -107,7 +108,6 @@ async def _within(seconds: float, wait: Awaitable[None]) -> bool:
 
 
 async def _poll(done: Callable[[], bool]) -> None:
-    pause = _FIRST_POLL
+    delays = _POLL.delays()
     while not done():
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, _LONGEST_POLL)
+        await asyncio.sleep(next(delays))

@@ -88,7 +88,7 @@ class Supervisor:
                 self.controller, name, watch, usual.stop_signal, usual.stop_timeout
             )
         await kill_and_release(self.controller, name)
-        self.controller.note(name, None)
+        self.controller.problems.set(name, None)
 
     async def _mind(self, name: str) -> None:
         try:

@@ -16,7 +16,7 @@ from corelot.allocate.pools.reclaim import ReclaimSuppression
 from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.auction.types import NodeInfo
-from corelot.host.enforcer import ProcessId, ResourceSpec, ThreadPins
+from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec, ThreadPins
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.node import AgentSettings, Node, NodeAttributes
 from corelot.model.node_constraints import OperatingSystem
@@ -155,7 +155,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         wanted = {}
         for name, allocation in self.node_state.allocations.items():
             instance, request = self.instances[name], allocation.request
-            if instance.process is None:
+            if not instance.has_processes:
                 continue
             placed, limits = self._place_now(name), instance.workload.limits
             # A cpuset of its own nodes would keep it from spilling.
@@ -169,7 +169,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             borrows = self.unattended and not cpus and request.qos is Qos.RECLAIMED
             cpus = self._vacant() if borrows else cpus
             wanted[name] = ResourceSpec(
-                process=instance.process,
+                process=instance.process or NOBODY,
                 cpus=cpus,
                 # Its allocation may be its successor's already, so its pages are not moved.
                 numa_nodes=EMPTY if instance.ending else nodes,

@@ -117,6 +117,11 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.workload.launch.unit
 
     @property
+    def has_processes(self) -> bool:
+        """A pod may have some from its admission on, and none of them is its main one."""
+        return self.phase is not Phase.QUEUED if self.pod else self.process is not None
+
+    @property
     def own_process(self) -> ProcessId | None:
         """Its process, unless the kubelet or systemd starts and stops that."""
         return None if self.pod or self.unit else self.process

@@ -64,7 +64,7 @@ def with_evictions(state: State, decision: EvictionDecision) -> State:
         workload = state.instances[name].workload
         for each in state.named(workload.name) if workload.gang else [name]:
             instance = state.instances[each]
-            if instance.process and not instance.ending:
+            if instance.has_processes and not instance.ending:
                 count = instance.evictions + 1
                 evicted = replace(
                     instance, ending=StopReason.EVICT, evictions=count, evicted_for=why
@@ -110,7 +110,7 @@ def sizing_input_of(state: State) -> SizingInput:
 def eviction_input_of(state: State, sample: Sample) -> EvictionInput:
     batch, leaving = {}, []
     for name in state.reclaimed:
-        if (instance := state.instances[name]).process:
+        if (instance := state.instances[name]).has_processes:
             if instance.ending:
                 leaving.append(name)
             elif instance.phase is not Phase.INACTIVE:

@@ -66,7 +66,7 @@ def _after_reboot(state: State, stored: Stored) -> State:
     """Every process is gone, and its pid may be a stranger's."""
     instances = dict(state.instances)
     for name, instance in state.instances.items():
-        if instance.process:
+        if instance.has_processes:
             # A VM starts again with its host, as a service does.
             again = instance.workload.type is WorkloadType.VM and not instance.migrated
             after = instance.ended(Exit(None, ran=not again))

@@ -25,8 +25,8 @@ _MOST_ROWS = 40
 
 def cluster_status(kubeconfig: Path | None) -> Json:
     """Return the plan of what runs, with nothing auctioned, and our scheduler's waiting pods."""
+    from corelot.formats.kubernetes.pods.pod import read_served_pod
     from corelot.kube.client.dump import FOR_STATUS, read_cluster
-    from corelot.kube.scheduler.pod_info import read_pod_info
 
     documents, notes = read_cluster(kubeconfig, FOR_STATUS)
     plan_input, more = read_plan_input(Inputs(objects=documents), None, ())
@@ -40,9 +40,9 @@ def cluster_status(kubeconfig: Path | None) -> Json:
         if not document["nodes"][entry["node"]]["agent"]:
             entry |= {"pool": SHARE, "qos": "shared", "numa": ""}
     values: list[Any] = [each.value for each in documents]
-    for tenant in (read_pod_info(each) for each in values if each["kind"] == Kind.POD):
-        if tenant.waits and not tenant.pod.finished:
-            document["unplaced"][tenant.pod.key.title] = _why_waiting(tenant.verdict)
+    for pod in (read_served_pod(each) for each in values if each["kind"] == Kind.POD):
+        if pod.schedulable and not pod.finished:
+            document["unplaced"][pod.key.title] = _why_waiting(pod.unschedulable)
     return document
 
 

@@ -142,7 +142,7 @@ def _read_work(
     tenants: defaultdict[str, list[PodUsage]] = defaultdict(list)
     for source, pod in pods.items():
         if pod.template.node and not pod.finished:
-            tenant = PodUsage(instances.running(pod), pod.template.demand)
+            tenant = PodUsage(instances.running(pod), pod.template.requests)
             names.claim(tenant.running.item, source)
             tenants[pod.template.node].append(tenant)
     pending = []
@@ -157,7 +157,7 @@ def _read_work(
         item = replace(vm.item, pod=vm.item.pod and around.with_namespace_labels(vm.item.pod))
         names.claim(item, vm.source)
         if vm.node:
-            tenants[vm.node].append(PodUsage(vm.running(item), vm.demand))
+            tenants[vm.node].append(PodUsage(vm.running(item), vm.requests))
         elif not vm.ending:
             pending.append(item)
     return _seat(nodes, tenants, zones, notes), pending

@@ -21,6 +21,8 @@ SCHEDULER_NAME = "corelot"
 NUMA_ASSIGNMENT = "scheduler.corelot/promise"
 """The annotation that a bind adds to a pod, on a node whose agent is to manage it."""
 
+OPT_OUT = "agent.corelot/opt-out"
+
 # The attributes of a NodeResourceTopology that an agent has published.
 AGENT, ENFORCING, OBSERVING = "corelot/agent", "enforcing", "observing"
 THREADS_PER_CORE = "corelot/threads-per-core"
@@ -49,9 +51,9 @@ def read_assignment(annotations: Mapping[str, object], node: str) -> NumaAssignm
     return written.numa if written.node == node else None
 
 
-def unrequested_cpus_error(workload: Workload, demand: PodRequests) -> str:
+def unrequested_cpus_error(workload: Workload, requests: PodRequests) -> str:
     """Exclusive CPUs that Kubernetes does not count would escape quotas and other schedulers."""
-    asked, counted = workload.request.millicores, dict(demand.amounts).get(CPU, 0)
+    asked, counted = workload.request.millicores, dict(requests.amounts).get(CPU, 0)
     if workload.request.qos is not Qos.DEDICATED or asked <= counted:
         return ""
     return (
@@ -60,18 +62,18 @@ def unrequested_cpus_error(workload: Workload, demand: PodRequests) -> str:
     )
 
 
-def as_seen_by_agent(running: RunningInstance, demand: PodRequests) -> RunningInstance:
-    """Without a promise, a pod runs in `share` whatever its class and annotations."""
+def as_seen_by_agent(running: RunningInstance, requests: PodRequests) -> RunningInstance:
+    """Without a NUMA assignment, a pod runs in `share` whatever its class and annotations."""
     if running.numa_assignment is not None:
         return running
     return replace(
-        running, item=replace(running.item, workload=unmanaged(running.item.workload, demand))
+        running, item=replace(running.item, workload=unmanaged(running.item.workload, requests))
     )
 
 
-def unmanaged(workload: Workload, demand: PodRequests) -> Workload:
+def unmanaged(workload: Workload, requests: PodRequests) -> Workload:
     """Return a pod as the kubelet sees it: in `share`, with its own requests and no more."""
-    amounts = dict(demand.amounts)
+    amounts = dict(requests.amounts)
     request = Request(
         millicores=amounts.get(CPU, 0),
         memory=amounts.get(MEMORY, 0),

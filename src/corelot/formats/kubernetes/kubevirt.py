@@ -53,10 +53,10 @@ class Vm(NamedTuple):
         )
 
     @property
-    def demand(self) -> PodRequests:
+    def requests(self) -> PodRequests:
         """What the kubelet counts for it."""
         if self.launcher:
-            return self.launcher.template.demand
+            return self.launcher.template.requests
         request = self.item.workload.request
         pinned = request.millicores * (request.qos is Qos.DEDICATED)
         amounts = {CPU: request.millicores, **request.numa_amounts}
@@ -113,7 +113,7 @@ def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm
     node = optional(value, "status.nodeName", fields.text, "")
     # During a migration it has a second pod, which takes room as any pod does.
     launcher = next((pod for pod in launchers if node in ("", pod.template.node)), None)
-    workload = read_domain(value, launcher.template.demand if launcher else None)
+    workload = read_domain(value, launcher.template.requests if launcher else None)
     if rate := recorded_rate(value):
         workload = at_rate(workload, rate)
     if any(optional(value, "status.conditions", fields.list_of(_bars_migration), ())):

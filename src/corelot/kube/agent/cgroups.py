@@ -7,15 +7,11 @@ from pathlib import Path, PurePosixPath
 from corelot.host.enforcer import Meter
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
+from corelot.host.linux.cgroup.files import LEAST_QUOTA, NO_QUOTA
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, V1_CONTROLLERS
 from corelot.host.linux.usage.free import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
-from corelot.kube.agent.container_resources import (
-    LEAST_QUOTA,
-    NO_QUOTA,
-    ContainerResources,
-    quota_of,
-)
+from corelot.kube.agent.container_resources import ContainerResources
 from corelot.model.cpuset import CpuSet, NumaSet
 
 _SLICE = ".slice"
@@ -32,6 +28,8 @@ def cgroup_path(named: str) -> str:
 
 
 class PodCgroups:
+    """The cgroups under `kubepods`, by their path below the mount."""
+
     def __init__(self, root: Path) -> None:
         self._system, mount = root / "sys/devices/system", root / "sys/fs/cgroup"
         self._unified = (mount / "cgroup.controllers").exists()
@@ -84,11 +82,8 @@ class PodCgroups:
             quota, period = self._quota(path)
             if not path or (quota == NO_QUOTA) == (not millicores):
                 return False
-            due, folder = quota_of(millicores, period), self._folder("cpu", path)
-            if self._unified:
-                pseudofs.write(f"{folder}/cpu.max", f"{due if millicores else 'max'} {period}")
-            else:
-                pseudofs.write(f"{folder}/cpu.cfs_quota_us", due)
+            setting = cgroup_files.quota(millicores, period, unified=self._unified)
+            cgroup_files.apply(self._folder("cpu", path), setting)
         except FileNotFoundError:  # The pod has gone, or the kernel has no quotas.
             return False
         return True

@@ -8,8 +8,17 @@ from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
 from corelot.allocate.cpu_selection import TopologyMasks, packed
+from corelot.formats.kubernetes.pods.pod import Pod
+from corelot.formats.kubernetes.pods.requests import ContainerCpu
 from corelot.host.enforcer import ResourceSpec
-from corelot.kube.agent.pods import BoundPod, ContainerSpec
+from corelot.host.linux.cgroup.files import (
+    DEFAULT_PERIOD,
+    LEAST_QUOTA,
+    LEAST_SHARES,
+    NO_QUOTA,
+    quota_of,
+    shares_of,
+)
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI
 from corelot.model.workload import SHARE, Qos
@@ -18,54 +27,57 @@ Held = Mapping[str, CpuSet]
 """The CPUs of a pod's containers, by name."""
 
 
-def divide(units: TopologyMasks, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, CpuSet]:
+def divide(masks: TopologyMasks, cpus: CpuSet, pod: Pod, held: Held) -> dict[str, CpuSet]:
     """Containers that are not listed, such as those for debugging, get what is under ""."""
-    own = own_cpus(units, cpus, pod, held)
+    own = own_cpus(masks, cpus, pod, held)
     rest = cpus - CpuSet.union(own.values())
-    sharing = [each.name for each in pod.containers if not each.init and each.name not in own]
+    sharing = [
+        each.name
+        for each in pod.template.requests.containers
+        if not each.init and each.name not in own
+    ]
     # Whole cores and whole nodes come to more than was asked for.
-    if not sharing and len(cpus) * MILLI > pod.workload.request.millicores:
-        own[pod.main] |= rest
+    if not sharing and len(cpus) * MILLI > pod.template.workload.request.millicores:
+        own[pod.template.requests.main] |= rest
     parts, free = {"": rest or cpus}, cpus
-    for each in pod.containers:
+    for each in pod.template.requests.containers:
         if each.init:  # Only the sidecars before it are running.
-            parts[each.name] = _some(units, free, _whole(each) or len(free)) or cpus
+            parts[each.name] = _some(masks, free, _whole(each) or len(free)) or cpus
         else:
             parts[each.name] = own.get(each.name) or parts[""]
             free -= own.get(each.name, EMPTY)
     return parts
 
 
-def own_cpus(units: TopologyMasks, cpus: CpuSet, pod: BoundPod, held: Held) -> dict[str, CpuSet]:
+def own_cpus(masks: TopologyMasks, cpus: CpuSet, pod: Pod, held: Held) -> dict[str, CpuSet]:
     """Return the CPUs of the lasting containers that request whole ones."""
-    sizes = {each.name: _whole(each) for each in pod.containers if _whole(each) and not each.init}
+    sizes = {
+        each.name: _whole(each)
+        for each in pod.template.requests.containers
+        if _whole(each) and not each.init
+    }
     own = dict.fromkeys(sizes, EMPTY)
     # All keep before any grows, so that resizing one moves no other.
     for keeping in (True, False):
         for name, size in sizes.items():
             within = cpus & held.get(name, EMPTY) if keeping else cpus
-            own[name] |= _some(units, within, size - len(own[name]))
+            own[name] |= _some(masks, within, size - len(own[name]))
             cpus -= own[name]
     return own
 
 
-def _whole(container: ContainerSpec) -> int:
+def _whole(container: ContainerCpu) -> int:
     return 0 if container.millicores % MILLI else container.millicores // MILLI
 
 
-def _some(units: TopologyMasks, cpus: CpuSet, count: int) -> CpuSet:
+def _some(masks: TopologyMasks, cpus: CpuSet, count: int) -> CpuSet:
     if count >= len(cpus):
         return cpus
-    return packed(units, cpus, count) if count else EMPTY
-
-
-NO_QUOTA, LEAST_QUOTA = -1, 1000
-LEAST_SHARES, _MOST_SHARES, _SHARES_PER_CPU = 2, 262_144, 1024
-DEFAULT_PERIOD = 100_000
+    return packed(masks, cpus, count) if count else EMPTY
 
 
 class ContainerResources(Struct, frozen=True):
-    """What is empty or 0 is not set, or is to be left as it is."""
+    """A cpuset, a weight and a quota. What is empty or 0 is not set, or is left alone."""
 
     cpus: CpuSet = EMPTY
     mems: NumaSet = EMPTY
@@ -80,6 +92,8 @@ class ContainerResources(Struct, frozen=True):
 
 @dataclass
 class Container:
+    """A container that has not stopped, as NRI tells of it."""
+
     id: str
     name: str
     sandbox: str
@@ -94,7 +108,7 @@ class Container:
 
 
 def wanted_resources(
-    state: State, pods: Mapping[str, BoundPod], by_pod: Mapping[str, list[Container]]
+    state: State, pods: Mapping[str, Pod], by_pod: Mapping[str, list[Container]]
 ) -> dict[str, ContainerResources]:
     """Return them by container id, with those that make way before those that move in."""
     allocatable, resource_specs = state.node_state.allocatable, state.resource_specs()
@@ -123,7 +137,7 @@ def wanted_resources(
     return others | exclusive
 
 
-def as_kubelet_set(container: Container, pod: BoundPod | None) -> ContainerResources:
+def as_kubelet_set(container: Container, pod: Pod | None) -> ContainerResources:
     """Return what undoes our changes to a weight and a quota. Only our own pods have any."""
     if pod is None or not pod.ours:
         return ContainerResources()
@@ -134,16 +148,12 @@ def as_kubelet_set(container: Container, pod: BoundPod | None) -> ContainerResou
     )
 
 
-def quota_of(millicores: int, period: int) -> int:
-    return max(millicores * period // MILLI, LEAST_QUOTA) if millicores else NO_QUOTA
-
-
 def held_by(containers: Iterable[Container]) -> dict[str, CpuSet]:
     return {each.name: each.resources.cpus for each in containers}
 
 
 def _dedicated(
-    state: State, wanted: ResourceSpec, pod: BoundPod | None, containers: list[Container]
+    state: State, wanted: ResourceSpec, pod: Pod | None, containers: list[Container]
 ) -> dict[str, ContainerResources]:
     held = held_by(containers)
     if pod:
@@ -161,8 +171,11 @@ def _dedicated(
     }
 
 
-def _own(container: Container, pod: BoundPod | None) -> ContainerResources:
-    specs = [each for each in (pod.containers if pod else ()) if each.name == container.name]
+def _own(container: Container, pod: Pod | None) -> ContainerResources:
+    specs = [
+        each
+        for each in (pod.template.requests.containers if pod else ())
+        if each.name == container.name
+    ]
     millicores, limit = (specs[0].millicores, specs[0].limit) if specs else (0, 0)
-    shares = min(max(millicores * _SHARES_PER_CPU // MILLI, LEAST_SHARES), _MOST_SHARES)
-    return ContainerResources(shares=shares, quota=quota_of(limit, container.period))
+    return ContainerResources(shares=shares_of(millicores), quota=quota_of(limit, container.period))

@@ -1,41 +1,39 @@
 """The containers of a node: what they have, what they should have, and what is still to send."""
 
 import asyncio
-import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from corelot.agent.state.agent_state import State
+from corelot.daemon.problems import Problems
+from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.host.enforcer import EnforceResult, Meter, ResourceSpec
+from corelot.host.linux.cgroup.files import NO_QUOTA
+from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.cgroups import PodCgroups
 from corelot.kube.agent.container_resources import (
-    NO_QUOTA,
     Container,
     ContainerResources,
     wanted_resources,
 )
-from corelot.kube.agent.pods import BoundPod
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import explain
 from corelot.model.workload import Qos
-
-log = logging.getLogger(__name__)
 
 _APPLIED_WITHIN_SECONDS, _LOOK_SECONDS = 3.0, 0.05
 _TRIES_BEFORE_COMPLAINT = 3
 
 
 class PodEnforcer:
-    def __init__(self, cgroups: PodCgroups) -> None:
-        self._cgroups = cgroups
-        self.containers: dict[str, Container] = {}
-        self.pods: dict[str, BoundPod] = {}
-        """By uid, as the API server has them."""
+    """Works out the updates that the runtime needs, and checks them against the cgroups."""
+
+    def __init__(self, cgroups: PodCgroups, cache: NodeCache) -> None:
+        self._cgroups, self._cache = cgroups, cache
         self.observing = ""
         """Why it changes nothing, if it does not."""
-        self.warning_by_subject: dict[str, str] = {}
+        self.warning_by_subject = Problems(log_subjects=False)
         """What is missing or passed over, by subject. Unlike a problem, it fails no probe."""
         self.due = asyncio.Event()
         """Set when there may be updates to take."""
@@ -60,14 +58,6 @@ class PodEnforcer:
         observing = [f"only observing, because {self.observing}"] * bool(self.observing)
         return [*observing, *self.warning_by_subject.values()]
 
-    def warn(self, subject: str, warning: str | None) -> None:
-        """Record a warning, or that it is over. Each is logged once."""
-        if warning is None:
-            self.warning_by_subject.pop(subject, None)
-        elif self.warning_by_subject.get(subject) != warning:
-            self.warning_by_subject[subject] = warning
-            log.warning("%s", warning)
-
     def usable(self) -> tuple[CpuSet, NumaSet]:
         return self._cgroups.usable()
 
@@ -78,20 +68,13 @@ class PodEnforcer:
         containers = self._containers_of(name)
         return self._cgroups.meter(containers[0].pod_cgroup) if containers else None
 
-    def by_pod(self) -> dict[str, list[Container]]:
-        """Group the containers by the uid that their pod has in the API server."""
-        mirrors = {pod.mirrors: uid for uid, pod in self.pods.items() if not pod.ours}
-        grouped = defaultdict(list)
-        for each in self.containers.values():
-            uid = each.pod if each.pod in self.pods else mirrors.get(each.pod, each.pod)
-            grouped[uid].append(each)
-        return dict(grouped)
-
     def follow(self, state: State) -> None:
         """Work out what is wanted, after any change of the state, the pods or the containers."""
         self._uids = {name: each.pod for name, each in state.instances.items()}
-        self._by_pod = self.by_pod()
-        self._wanted = {} if self.observing else wanted_resources(state, self.pods, self._by_pod)
+        self._by_pod = self._cache.by_pod()
+        self._wanted = (
+            {} if self.observing else wanted_resources(state, self._cache.pods, self._by_pod)
+        )
         allocations = () if self.observing else state.node_state.allocations.items()
         self._dedicated = {self._uids[n] for n, g in allocations if g.request.qos is Qos.DEDICATED}
         self._drifted &= self._wanted.keys()
@@ -111,17 +94,17 @@ class PodEnforcer:
                 with suppress(OSError):  # `converge` tries again, and reports it.
                     self._limit_pod(uid)
         for key, resources in updates.items():
-            self.containers[key].resources = resources.over(self.containers[key].resources)
+            self._cache.update_container(key, resources)
             self._sent[key] = now
         self._drifted.clear()
         return updates
 
     def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         """Read the cgroups back, and have whatever differs sent again."""
-        outcome, settled = EnforceResult(), time.monotonic() - _APPLIED_WITHIN_SECONDS
+        outcome, long_ago = EnforceResult(), time.monotonic() - _APPLIED_WITHIN_SECONDS
         for name in wanted:
             for each in self._containers_of(name):
-                fresh = self._sent.get(each.id, settled) > settled or self._is_pending(each.id)
+                fresh = self._sent.get(each.id, long_ago) > long_ago or self._is_pending(each.id)
                 if drift := not fresh and self.check(each):
                     outcome.changed.add(name)
                 if self._tries[each.id] >= _TRIES_BEFORE_COMPLAINT:
@@ -136,7 +119,7 @@ class PodEnforcer:
 
     async def applied(self) -> None:
         """Wait until every cgroup has what is wanted."""
-        while self.pending() or any(map(self._drift, self.containers.values())):
+        while self.pending() or any(map(self._drift, self._cache.containers.values())):
             await asyncio.sleep(_LOOK_SECONDS)
 
     def check(self, container: Container) -> str:
@@ -154,13 +137,13 @@ class PodEnforcer:
         return self._cgroups.drift(container.cgroup, wanted) if wanted else ""
 
     def _is_pending(self, key: str) -> bool:
-        if key not in self._wanted or key not in self.containers:
+        if key not in self._wanted or key not in self._cache.containers:
             return False
-        has = self.containers[key].resources
+        has = self._cache.containers[key].resources
         return key in self._drifted or self._wanted[key].over(has) != has
 
     def _limit_pod(self, uid: str) -> bool:
-        containers, pod = self._by_pod.get(uid, []), self.pods.get(uid)
+        containers, pod = self._by_pod.get(uid, []), self._cache.pods.get(uid)
         if containers and uid in self._dedicated:
             return self._cgroups.limit_pod(containers[0].pod_cgroup, 0)
         return pod is not None and restore_quota(self._cgroups, pod, containers)
@@ -169,7 +152,8 @@ class PodEnforcer:
         return self._by_pod.get(self._uids.get(name, ""), [])
 
 
-def restore_quota(cgroups: PodCgroups, pod: BoundPod, containers: Iterable[Container]) -> bool:
+def restore_quota(cgroups: PodCgroups, pod: Pod, containers: Iterable[Container]) -> bool:
     """A pod's quota was lifted with those of its containers, and is put back before them."""
     lifted = [each for each in containers if each.resources.quota == NO_QUOTA]
-    return bool(lifted and pod.limit) and cgroups.limit_pod(lifted[0].pod_cgroup, pod.limit)
+    limit = pod.template.requests.cpu_limit if pod.ours else 0
+    return bool(lifted and limit) and cgroups.limit_pod(lifted[0].pod_cgroup, limit)

@@ -13,12 +13,12 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.store.database import StoreError
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.power.object_index import PowerObjectIndex
+from corelot.daemon.problems import Problems
 from corelot.formats.kubernetes.fields import optional
 from corelot.formats.kubernetes.index import POWER_API, Kind, path_of
 from corelot.formats.kubernetes.power_objects import NAMESPACE
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader
-from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.client.api import Api, Object
 from corelot.kube.client.informer import Informer
 from corelot.model.errors import InputError
@@ -37,17 +37,19 @@ def power_path(kind: Kind) -> str:
 
 
 class NodeController:
+    """Watches the Node and the power objects, and commits the settings that they give."""
+
     def __init__(
-        self, api: Api, controller: BaseController, enforcer: PodEnforcer, configured: AgentSettings
+        self, api: Api, controller: BaseController, warnings: Problems, configured: AgentSettings
     ) -> None:
-        self._controller, self._enforcer, self._configured = controller, enforcer, configured
+        self._controller, self._warnings, self._configured = controller, warnings, configured
         self.node: Object | None = None
         self.resources: dict[str, int] | None = None
         """The `power.intel.com/PROFILE` that pods can have here; None until that is known."""
         self.changed = asyncio.Event()
         """Set after each change, and every few seconds."""
         self._objects: dict[str, PowerObject] = {}
-        self._directory: PowerObjectIndex | None = None
+        self._index: PowerObjectIndex | None = None
         self._stale = asyncio.Event()
         own = f"metadata.name={controller.state.node}"
         self.node_watch = Informer(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
@@ -66,21 +68,19 @@ class NodeController:
                 async with asyncio.timeout(_ROUND_SECONDS):
                     await self._stale.wait()
             self._stale.clear()
-            self.settle()
+            self.sync()
 
     async def await_power(self) -> None:
         for watch in self.power_watches:
             await watch.synced.wait()
         self._stale.set()
 
-    def settle(self) -> None:
+    def sync(self) -> None:
         if self.node is None:
             return
         state = self._controller.state
-        topology, labels = (
-            state.node_state.allocatable.topology,
-            self.node["metadata"].get("labels", {}),
-        )
+        topology = state.node_state.allocatable.topology
+        labels = self.node["metadata"].get("labels", {})
         attributes = replace(
             self._configured.attributes, labels={**self._configured.attributes.labels, **labels}
         )
@@ -90,19 +90,19 @@ class NodeController:
         # Until every kind has been listed, the stored objects hold, or clocks would flap.
         objects = state.settings.power_objects
         if all(watch.synced.is_set() for watch in self.power_watches):
-            if self._directory is None:
+            if self._index is None:
                 everything = [*self._configured.power_objects, *self._objects.values()]
-                self._directory = PowerObjectIndex(PowerObjects.of(everything))
+                self._index = PowerObjectIndex(PowerObjects.of(everything))
             here = Node(
                 name=state.node, topology=topology, node_config=node_config, attributes=attributes
             )
-            objects = self._directory.config_of(here).power_objects
-            self.resources = self._directory.resources_of(here)
+            objects = self._index.config_of(here).power_objects
+            self.resources = self._index.resources_of(here)
         settings = replace(
             self._configured, node_config=node_config, attributes=attributes, power_objects=objects
         )
         if settings != state.settings:
-            with suppress(StoreError):  # The core has noted it.
+            with suppress(StoreError):  # The controller reports it.
                 self._controller.commit(transitions.with_topology(state, topology, settings))
         self.changed.set()
 
@@ -121,8 +121,8 @@ class NodeController:
                 )
             except InputError as error:
                 warning = f"{kind}/{value['metadata']['name']} is left out: {error}"
-        self._enforcer.warn(uid, warning)
-        self._directory = None
+        self._warnings.set(uid, warning)
+        self._index = None
         self._stale.set()
 
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from corelot.host.linux.power.files import CPUS, PowerFiles
-
 RELEASE = "/v1/release"
 """The route on the agent's socket."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeAgentOptions:
+    """What the flags of `corelot kube agent` say."""
+
     node: str
     kubeconfig: Path | None
     nri_socket: Path
@@ -27,6 +27,3 @@ class NodeAgentOptions:
     def own_pods(self) -> str:
         """A field selector."""
         return f"spec.nodeName={self.node}"
-
-    def power_files(self) -> PowerFiles:
-        return PowerFiles(str(self.root / CPUS.lstrip("/")))

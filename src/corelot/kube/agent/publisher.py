@@ -90,6 +90,8 @@ async def patch_node(api: Api, options: NodeAgentOptions, patch: Object) -> None
 
 
 class Publisher:
+    """Keeps the NodeResourceTopology, the PowerNode and the Node's status up to date."""
+
     def __init__(
         self,
         api: Api,
@@ -131,9 +133,9 @@ class Publisher:
         except CorelotError as error:
             if isinstance(error, ApiError) and error.status == CONFLICT:
                 return True  # The next round has the newer version.
-            self._enforcer.warn(what, f"cannot publish {what}: {error}")
+            self._enforcer.warning_by_subject.set(what, f"cannot publish {what}: {error}")
             return False
-        self._enforcer.warn(what, None)
+        self._enforcer.warning_by_subject.set(what, None)
         return True
 
     async def _write_topology(self, node: Object) -> None:

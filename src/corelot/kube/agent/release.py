@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-from corelot.agent.store.state_store import Store, StoredPower
+from corelot.agent.controller import BaseController
+from corelot.agent.features.base import HostFeature, restore_all
+from corelot.agent.store.state_store import Store
+from corelot.formats.kubernetes.pods.pod import Pod, read_served_pod
 from corelot.formats.report.entries import Json
-from corelot.host.linux import procfs
-from corelot.host.linux.power.applier import PowerApplier
 from corelot.kube.agent import node_objects
 from corelot.kube.agent.cgroups import PodCgroups
 from corelot.kube.agent.container_resources import Container, ContainerResources, as_kubelet_set
@@ -18,7 +19,6 @@ from corelot.kube.agent.kubelet import conflicting_policy
 from corelot.kube.agent.nri import convert, messages as nri
 from corelot.kube.agent.nri.connection import UpdateConnection
 from corelot.kube.agent.options import NodeAgentOptions
-from corelot.kube.agent.pods import BoundPod, read_bound_pod
 from corelot.kube.agent.publisher import own_objects, patch_node
 from corelot.kube.client.api import Api
 from corelot.kube.client.informer import list_all
@@ -26,17 +26,19 @@ from corelot.model.errors import CorelotError, explain
 
 _TIMEOUT_SECONDS, _LOOK_SECONDS = 30.0, 0.1
 
+Features = Sequence[HostFeature[BaseController]]
 
-async def release(api: Api, store: Store, options: NodeAgentOptions) -> Json:
+
+async def release(api: Api, store: Store, features: Features, options: NodeAgentOptions) -> Json:
     """Do all that can be done, and say under `problems` what is left. It can be run again."""
     problems: list[str] = []
     unpinned: list[str] = []
-    # First, so that the scheduler promises nothing more.
+    # First, so that the scheduler assigns nothing more.
     steps: tuple[Callable[[], Awaitable[None]], ...] = (
         *(each.remove for each in own_objects(api, options.node)),
         partial(_clean_node, api, options),
         partial(_unpin, api, options, unpinned),
-        partial(_restore_power, store, options),
+        partial(_restore, features),
     )
     for step in steps:
         try:
@@ -59,10 +61,10 @@ async def _clean_node(api: Api, options: NodeAgentOptions) -> None:
 async def _unpin(api: Api, options: NodeAgentOptions, unpinned: list[str]) -> None:
     if conflicting_policy(options.kubelet_dir):  # The cpusets are the kubelet's own.
         return
-    pods: dict[str, BoundPod] = {}
+    pods: dict[str, Pod] = {}
     async for page in list_all(api, "/api/v1/pods", fieldSelector=options.own_pods):
-        read = (read_bound_pod(each, options.node) for each in page.get("items") or ())
-        pods |= {pod.ref.uid: pod for pod in read}
+        read = (read_served_pod(each) for each in page.get("items") or ())
+        pods |= {pod.uid: pod for pod in read}
     cgroups, parts = PodCgroups(options.root), []
     anywhere = ContainerResources(*cgroups.usable())  # An empty cpuset would mean no change.
     due: list[tuple[Container, ContainerResources]] = []
@@ -99,16 +101,6 @@ async def _see_applied(
         await asyncio.sleep(_LOOK_SECONDS)
 
 
-async def _restore_power(store: Store, options: NodeAgentOptions) -> None:
-    stored, boot = store.load().power, procfs.boot_id()
-    if stored.boot != boot:  # A reboot has restored them.
-        store.save_power(StoredPower())
-        return
-    applier = PowerApplier(
-        options.power_files(),
-        stored.originals,
-        lambda originals: store.save_power(StoredPower(boot, originals)),
-    )
-    if left := applier.restore():
-        cause = "; ".join(applier.failures()) or "its CPUs are offline"
-        raise CorelotError(f"the power settings in {left[0]} cannot be restored: {cause}")
+async def _restore(features: Features) -> None:
+    if left := restore_all(features):
+        raise CorelotError("; ".join(left))

@@ -14,18 +14,15 @@ from corelot.agent.state.instance import Instance, Phase, StopReason
 from corelot.allocate.admission import readmit, resizable
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.numa_assignment import admit_assigned
-from corelot.host.enforcer import ProcessId
+from corelot.formats.kubernetes.contract import unmanaged, unrequested_cpus_error
+from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.kube.agent.container_resources import Held, own_cpus
-from corelot.kube.agent.pods import BoundPod
 from corelot.model.cpuset import CpuSet
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.workload import Qos
-
-# Advice and eviction pass over instances with no process. A pod has many, none of them ours.
-_CONTAINERS = ProcessId(0, 0)
+from corelot.model.workload import Qos, Request, Workload
 
 
-def sync_pods(state: State, pods: Mapping[str, BoundPod], running: Mapping[str, Held]) -> State:
+def sync_pods(state: State, pods: Mapping[str, Pod], running: Mapping[str, Held]) -> State:
     """Return the very same state if nothing is to change. Both mappings are by uid."""
     new = state
     for name, each in state.instances.items():
@@ -35,16 +32,14 @@ def sync_pods(state: State, pods: Mapping[str, BoundPod], running: Mapping[str, 
     names = {each.pod: name for name, each in new.instances.items()}
     # Unmanaged pods run whatever we say, so the others must fit around them.
     present = (pod for pod in pods.values() if not pod.finished)
-    waiting = sorted(
-        present, key=lambda pod: (pod.numa_assignment is not None, pod.created, pod.ref)
-    )
+    waiting = sorted(present, key=lambda pod: (_is_managed(pod), pod.created, pod.ref))
     while waiting:
         before = new.node_state
         for pod in waiting:
-            name = names.setdefault(pod.ref.uid, _free_name(new, pod))
-            new = _followed(new, name, pod, running.get(pod.ref.uid))
+            name = names.setdefault(pod.uid, _free_name(new, pod))
+            new = _followed(new, name, pod, running.get(pod.uid))
         # One that shrank may have made room for one before it.
-        refused = (pod for pod in waiting if new.instances[names[pod.ref.uid]].message)
+        refused = (pod for pod in waiting if new.instances[names[pod.uid]].message)
         waiting = [] if new.node_state is before else list(refused)
     same = new.node_state is state.node_state and new.instances == state.instances
     explained = new.refusals.keys() <= state.refusals.keys()
@@ -59,17 +54,38 @@ def cancel_eviction(state: State, uid: str) -> State:
     return state
 
 
-def _free_name(state: State, pod: BoundPod) -> str:
+def _fault(pod: Pod) -> str:
+    """Say why a pod's annotations cannot be followed."""
+    template = pod.template
+    if pod.numa_assignment is None:
+        return pod.assignment_fault
+    return template.fault or unrequested_cpus_error(template.workload, template.requests)
+
+
+def _is_managed(pod: Pod) -> bool:
+    return pod.numa_assignment is not None and not _fault(pod)
+
+
+def _workload_of(pod: Pod, name: str) -> Workload:
+    """The scheduler has seen to the constraints, and the kubelet counts disk and devices."""
+    asked = pod.template.workload
+    if not _is_managed(pod):
+        asked = unmanaged(Workload(name=name), pod.template.requests)
+    request = replace(asked.request, disk=0, resources=(), pins_vcpus=False)
+    return Workload(name=name, priority=asked.priority, request=request)
+
+
+def _free_name(state: State, pod: Pod) -> str:
     """A pod that was deleted by force may still run when another takes its name."""
     name = f"{pod.ref.namespace}/{pod.ref.name}"
-    return f"{name}~{pod.ref.uid[:8]}" if name in state.instances else name
+    return f"{name}~{pod.uid[:8]}" if name in state.instances else name
 
 
-def _followed(state: State, name: str, pod: BoundPod, held: Held | None) -> State:
-    workload, old = replace(pod.workload, name=name), state.node_state.allocations.get(name)
+def _followed(state: State, name: str, pod: Pod, held: Held | None) -> State:
+    workload, old = _workload_of(pod, name), state.node_state.allocations.get(name)
     known = state.instances.get(name)
-    instance = known or Instance(workload=workload, pod=pod.ref.uid)
-    allocation = _allocation(state.node_state, name, pod, held or {})
+    instance = known or Instance(workload=workload, pod=pod.uid)
+    allocation = _allocation(state.node_state, name, pod, workload.request, held or {})
     if isinstance(allocation, Refusal) and old is None:
         refused = replace(instance, workload=workload, message=allocation.message)
         return replace(state.with_instance(refused), refusals={**state.refusals, name: allocation})
@@ -88,18 +104,18 @@ def _followed(state: State, name: str, pod: BoundPod, held: Held | None) -> Stat
     instance = replace(
         instance,
         phase=Phase.STARTING if held is None else Phase.RUNNING,
-        process=_CONTAINERS,
+        process=None,  # State from the last release has a pid of 0 here.
         ending=instance.ending or (StopReason.REMOVE if stopping else None),
     )
     return state if instance == known else state.with_instance(instance)
 
 
 def _allocation(
-    node_state: NodeState, name: str, pod: BoundPod, held: Held
+    node_state: NodeState, name: str, pod: Pod, request: Request, held: Held
 ) -> Allocation | Refusal:
-    request, old = pod.workload.request, node_state.allocations.get(name)
-    if pod.fault:
-        return Refusal(Reason.UNSUPPORTED, lambda: pod.fault)
+    old = node_state.allocations.get(name)
+    if fault := _fault(pod):
+        return Refusal(Reason.UNSUPPORTED, lambda: fault)
     if old and old.request == request:
         return old
     if pod.numa_assignment is None:

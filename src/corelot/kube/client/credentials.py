@@ -1,7 +1,7 @@
 """Where the API server is, and how to prove who we are.
 
 kubernetes-asyncio takes 40 MB to import, on every node. So it is loaded only for what takes its
-code: exec plugins, auth providers, and several files in KUBECONFIG.
+code: exec plugins, auth providers and passwords. It is given the one user, and reads no file.
 """
 
 import base64
@@ -9,26 +9,31 @@ import os
 import ssl
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from corelot.formats.kubernetes.fields import optional, required
 from corelot.formats.text import fields
-from corelot.formats.text.documents import read_documents
-from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.documents import Document, read_documents
+from corelot.formats.text.fields import Value
 from corelot.model.errors import InputError, requires_extra
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _REREAD_SECONDS = 60.0
 _PEMS = ("certificate-authority", "client-certificate", "client-key")
+_CURRENT = "current-context"
 _NEED_A_PROGRAM = {"exec", "auth-provider", "username"}
 
 _Header = Callable[[], Awaitable[str]]
+_Entry = dict[str, Any]
 
 
 class Credentials(NamedTuple):
+    """All that a connection to the API server takes."""
+
     server: str
     tls: ssl.SSLContext
     authorization: _Header
@@ -45,8 +50,8 @@ async def load_credentials(kubeconfig: Path | None) -> Credentials:
         if host and not kubeconfig:
             found = _of_the_pod(host, os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
         else:
-            plain = _of_a_file(source) if kubeconfig or os.pathsep not in source else None
-            found = plain or await _through_the_library(source)
+            listed_files = [] if kubeconfig else [*filter(os.path.exists, source.split(os.pathsep))]
+            found = await _of_files(listed_files or [source])
         await found.authorization()
     except (OSError, ValueError) as error:
         cause = (
@@ -64,60 +69,78 @@ def _of_the_pod(host: str, port: str) -> Credentials:
     return Credentials(server, tls, _cached(_bearer_in(_ACCOUNT / "token")))
 
 
-def _of_a_file(file: str) -> Credentials | None:
-    if not (documents := read_documents(file)):
-        raise InputError(f"{file}: it is empty; name a kubeconfig")
-    folder = documents[0].folder
-    cluster, user = documents[0].read(_current)
+async def _of_files(files: list[str]) -> Credentials:
+    documents = [each for file in files for each in read_documents(file)[:1]]
+    if not documents:
+        raise InputError(f"{files[0]}: it is empty; name a kubeconfig")
+    cluster, user = _current(documents)
+    authorization = _token_of(user)
     if _NEED_A_PROGRAM & user.keys():
-        return None
+        authorization, user = await _through_the_library(cluster["server"], user)
     stated = {**cluster, **user}
 
     def pem(key: str) -> bytes:
         if f"{key}-data" in stated:
             return base64.b64decode(stated[f"{key}-data"])
-        return Path(folder, stated[key]).read_bytes() if key in stated else b""
+        return Path(stated[key]).read_bytes() if key in stated else b""
 
-    async def token() -> str:
-        return f"Bearer {user['token']}" if "token" in user else ""
-
+    verify = not fields.boolean(cluster.get("insecure-skip-tls-verify", False))
     return Credentials(
         cluster["server"].rstrip("/"),
-        _tls(
-            *map(pem, _PEMS),
-            verify=not fields.boolean(cluster.get("insecure-skip-tls-verify", False)),
-        ),
-        _cached(_bearer_in(folder / user["tokenFile"])) if "tokenFile" in user else token,
+        _tls(*map(pem, _PEMS), verify=verify),
+        authorization,
         cluster.get("proxy-url"),
         cluster.get("tls-server-name"),
     )
 
 
-def _current(config: Value) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """Return the cluster and the user of the current context."""
+def _current(documents: list[Document]) -> tuple[_Entry, _Entry]:
+    """Return the cluster and the user of the current context. Of several files, the first wins."""
 
-    def entry(kind: str, name: str) -> dict[str, Any]:
-        for each in optional(config, f"{kind}s", fields.list_of(fields.mapping), ()):
-            if each.get("name") == name:
-                stated = fields.under(f"{kind}s", fields.mapping, each.get(kind) or {})
-                return {key: value for key, value in stated.items() if value not in (None, "")}
-        raise FieldError(f"none is called {name!r}; correct the current context", f"{kind}s")
+    def entry(kind: str, name: str) -> _Entry:
+        for document in documents:
+            if (stated := document.read(partial(_named, kind, name))) is not None:
+                files = (*_PEMS, "tokenFile")
+                return {k: document.folder / v if k in files else v for k, v in stated.items()}
+        cause = f"none is called {name!r}; correct the current context"
+        raise documents[0].error(cause, f"{kind}s")
 
-    context = entry("context", required(config, "current-context", fields.text, "NAME"))
+    chosen = next((d for d in documents if d.read(fields.mapping).get(_CURRENT)), documents[0])
+    context = entry("context", chosen.read(lambda v: required(v, _CURRENT, fields.text, "NAME")))
     cluster = entry("cluster", context.get("cluster", ""))
-    required(cluster, "server", fields.word, "https://HOST:6443")
+    chosen.check(lambda: required(cluster, "server", fields.word, "https://HOST:6443"))
     return cluster, entry("user", context["user"]) if "user" in context else {}
 
 
-async def _through_the_library(source: str) -> Credentials:
+def _named(kind: str, name: str, config: Value) -> _Entry | None:
+    for each in optional(config, f"{kind}s", fields.list_of(fields.mapping), ()):
+        if each.get("name") == name:
+            stated = fields.under(f"{kind}s", fields.mapping, each.get(kind) or {})
+            return {key: value for key, value in stated.items() if value not in (None, "")}
+    return None
+
+
+def _token_of(user: _Entry) -> _Header:
+    async def token() -> str:
+        return f"Bearer {user['token']}" if "token" in user else ""
+
+    return _cached(_bearer_in(user["tokenFile"])) if "tokenFile" in user else token
+
+
+async def _through_the_library(server: str, user: _Entry) -> tuple[_Header, _Entry]:
+    """Return the header, and the user with any certificate that its plugin has made."""
     with requires_extra("kube"):
         from kubernetes_asyncio import client, config
+    secrets = {key: user[key] for key in (*_NEED_A_PROGRAM, "password", "token") if key in user}
+    entries = {"cluster": {"server": server}, "user": secrets}
+    entries["context"] = dict.fromkeys(entries, "only")
+    document = {f"{kind}s": [{"name": "only", kind: entry}] for kind, entry in entries.items()}
 
     async def load() -> Any:
         settings = client.Configuration()
         try:
-            await config.load_kube_config(source, None, settings, persist_config=False)
-        except Exception as error:  # It lets YAML's, the system's and its own through.
+            await config.load_kube_config_from_dict(document, "only", settings)
+        except Exception as error:  # It lets the system's and its own through.
             raise ValueError(" ".join(str(error).split()).rstrip(".")) from error
         return settings
 
@@ -125,18 +148,9 @@ async def _through_the_library(source: str) -> Credentials:
         return str((await load()).api_key.get("BearerToken", ""))
 
     first = await load()
-    pems = (
-        Path(file).read_bytes() if file else b""
-        for file in (first.ssl_ca_cert, first.cert_file, first.key_file)
-    )
-    renewed = _cached(header, first.api_key.get("BearerToken", ""))
-    return Credentials(
-        first.host,
-        _tls(*pems, verify=first.verify_ssl),
-        renewed,
-        first.proxy,
-        first.tls_server_name,
-    )
+    if first.cert_file:
+        user = {"client-certificate": first.cert_file, "client-key": first.key_file}
+    return _cached(header, first.api_key.get("BearerToken", "")), user
 
 
 def _tls(

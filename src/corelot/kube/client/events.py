@@ -6,6 +6,7 @@ import secrets
 from collections import OrderedDict
 from typing import NamedTuple
 
+from corelot.formats.kubernetes.pods.pod import PodRef
 from corelot.kube.client.api import MERGE, NOT_FOUND, Api, ApiError, now
 
 log = logging.getLogger(__name__)
@@ -15,17 +16,9 @@ _MOST_QUEUED, _MOST_REMEMBERED = 100_000, 4096
 _LONGEST_NOTE, _LONGEST_INSTANCE, _LONGEST_PREFIX = 1024, 128, 230
 
 
-class PodRef(NamedTuple):
-    namespace: str
-    name: str
-    uid: str
-
-    @property
-    def path(self) -> str:
-        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
-
-
 class Event(NamedTuple):
+    """A Kubernetes Event about a pod."""
+
     pod: PodRef
     reason: str
     action: str
@@ -34,6 +27,8 @@ class Event(NamedTuple):
 
 
 class Events:
+    """A queue of Events, and its writers."""
+
     def __init__(self, api: Api, controller: str, instance: str) -> None:
         self._api, self._controller, self._instance = api, controller, instance[:_LONGEST_INSTANCE]
         self._queue: asyncio.Queue[tuple[Event, str]] = asyncio.Queue(_MOST_QUEUED)

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 
 from corelot.kube.client.api import GONE, NOT_FOUND, Api, ApiError, Object, decode
-from corelot.kube.scheduler.node_poller import Backoff
+from corelot.model.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
 _PAGE = 500
 _WATCH_SECONDS, _SLACK_SECONDS = (300, 600), 30
-_RETRIES = Backoff(first_retry=0.2, longest_retry=5.0)
+_RETRIES = Backoff(0.2, 5.0)
 _ABSENT_SECONDS = 10.0
 
 
@@ -50,14 +50,14 @@ class Informer:
         """Why it is out of date, while it is."""
 
     async def run(self) -> None:
-        retries = _RETRIES.retries()
+        retries = _RETRIES.delays()
         while True:
             try:
                 if not self._version:
                     await self._list()
                 await self._watch()
-                retries = _RETRIES.retries()
-                await asyncio.sleep(_RETRIES.first_retry)  # A server may end each stream at once.
+                retries = _RETRIES.delays()
+                await asyncio.sleep(_RETRIES.first)  # A server may end each stream at once.
             except ApiError as error:
                 await asyncio.sleep(self._recover(error) or next(retries))
 

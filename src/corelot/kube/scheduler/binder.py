@@ -1,4 +1,4 @@
-"""The cache as the runner's cluster. A commit takes the room at once, and binds in the background.
+"""The cache as the queue's cluster. A commit takes the room at once, and binds in the background.
 
 So no node is ever missing from a round, and the rules between pods always see all of them.
 """
@@ -12,26 +12,30 @@ from corelot.allocate.numa_assignment import admit_assigned, assignment_of
 from corelot.auction.filters import mismatch
 from corelot.auction.types import NodeInfo
 from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
+from corelot.formats.kubernetes.pods.pod import PodRef
 from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError
-from corelot.kube.client.events import Event, Events, PodRef
+from corelot.kube.client.events import Event, Events
 from corelot.kube.scheduler.cache import AssumedBinding, Cache
 from corelot.kube.scheduler.node_poller import Commit
+from corelot.model.backoff import Backoff
 from corelot.model.refusal import Reason, Refusal
 
 _BINDS_AT_ONCE = 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
+_RETRY = Backoff(0.2, 5.0)
 _WEBHOOK_FAILED = 500  # Unlike a timeout, it says that the server is done with the request.
 _OUTDATED = Refusal(Reason.NO_NODES, lambda: "the node or the pod changed during the round")
 
 
 class _Bind(NamedTuple):
     pod: PodRef
-    assume: AssumedBinding
-    pause: float = 0.0
-    """Before this try, if an earlier one had no answer."""
+    binding: AssumedBinding
+    unanswered: int = 0
+    """How many earlier tries had no answer."""
 
 
 class Binder:
+    """Assumes pods in the cache, and binds them through the API server."""
+
     def __init__(
         self,
         api: Api,
@@ -40,13 +44,13 @@ class Binder:
         may_write: Callable[[], bool],
         failed: Callable[[str, str], None],
     ) -> None:
-        """`failed` is told of a pod that has lost its seat, and why."""
+        """`failed` is told of a pod whose bind has failed, and why."""
         self._api, self._cache, self._events = api, cache, events
         self._may_write, self._failed = may_write, failed
         self._queue: asyncio.Queue[_Bind] = asyncio.Queue()
         self._in_flight, self._closing = 0, False
         self._node_infos: dict[str, NodeInfo] = {}
-        self.tally: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()
 
     async def nodes(self) -> Sequence[str]:
         self._node_infos = {name: self._cache.node_info(name) for name in self._cache.nodes}
@@ -61,14 +65,14 @@ class Binder:
             return {item.name: _OUTDATED for item, _ in commit.work}
         for item, allocation in commit.work:
             if cache.is_waiting(item.name):
-                assume = AssumedBinding(
+                binding = AssumedBinding(
                     node, assignment_of(allocation) if cache.nodes[node].attributes.agent else None
                 )
-                cache.assume(item.name, assume)
-                self._queue.put_nowait(_Bind(cache.pod_infos[item.name].ref, assume))
+                cache.assume(item.name, binding)
+                self._queue.put_nowait(_Bind(cache.pods[item.name].ref, binding))
         return {}
 
-    async def settle(self, commit: Commit) -> Iterable[str]:
+    async def confirm(self, commit: Commit) -> Iterable[str]:
         return [item.name for item, _ in commit.work if not self._cache.is_waiting(item.name)]
 
     async def run(self) -> None:
@@ -97,51 +101,49 @@ class Binder:
     async def _keep_binding(self) -> None:
         while True:
             bind = await self._queue.get()
-            pod, assume = bind.pod, bind.assume
+            pod, binding = bind.pod, bind.binding
             if not self._is_unbound(pod):  # Then the watch has told what became of it.
                 continue
             try:
                 why = await self._bind(bind)
             except ApiError as error:  # It keeps its room, but no worker, until that is known.
                 self._events.emit(Event(pod, "FailedScheduling", "Binding", str(error), True))
-                again = bind._replace(pause=min(2 * bind.pause or _FIRST_PAUSE, _LONGEST_PAUSE))
-                asyncio.get_running_loop().call_later(again.pause, self._queue.put_nowait, again)
+                again = bind._replace(unanswered=bind.unanswered + 1)
+                pause = _RETRY.after(again.unanswered)
+                asyncio.get_running_loop().call_later(pause, self._queue.put_nowait, again)
                 continue
-            self.tally["bound" if why is None else "failed"] += 1
+            self.outcomes["bound" if why is None else "failed"] += 1
             if why is None:
-                where = (
-                    f" on NUMA node {','.join(map(str, assume.numa_assignment))}"
-                    if assume.numa_assignment
-                    else ""
-                )
-                note = f"Assigned {pod.namespace}/{pod.name} to {assume.node}{where}"
+                numa_nodes = ",".join(map(str, binding.numa_assignment or ()))
+                where = numa_nodes and f" on NUMA node {numa_nodes}"
+                note = f"Assigned {pod.namespace}/{pod.name} to {binding.node}{where}"
                 self._events.emit(Event(pod, "Scheduled", "Binding", note))
             elif self._is_unbound(pod):
                 self._cache.forget(pod.uid)
                 self._failed(pod.uid, why)
 
     def _is_unbound(self, pod: PodRef) -> bool:
-        pod_info = self._cache.pod_infos.get(pod.uid)
-        return pod_info is not None and not pod_info.pod.template.node
+        cached = self._cache.pods.get(pod.uid)
+        return cached is not None and not cached.template.node
 
     async def _bind(self, bind: _Bind) -> str | None:
-        """Return why the pod is not bound to its seat, or raise if that cannot be known yet."""
-        pod, assume = bind.pod, bind.assume
+        """Return why the pod is not bound to its node, or raise if that cannot be known yet."""
+        pod, binding = bind.pod, bind.binding
         metadata: dict[str, object] = {"name": pod.name, "uid": pod.uid}
-        if assume.numa_assignment is not None:
+        if binding.numa_assignment is not None:
             metadata["annotations"] = {
-                NUMA_ASSIGNMENT: write_assignment(assume.node, assume.numa_assignment)
+                NUMA_ASSIGNMENT: write_assignment(binding.node, binding.numa_assignment)
             }
         try:
-            if assume.node not in self._cache.nodes:  # The server would not notice.
-                raise ApiError(f"the node {assume.node} is gone", NOT_FOUND)
-            target = {"kind": "Node", "name": assume.node}
+            if binding.node not in self._cache.nodes:  # The server would not notice.
+                raise ApiError(f"the node {binding.node} is gone", NOT_FOUND)
+            target = {"kind": "Node", "name": binding.node}
             await self._post(f"{pod.path}/binding", {"metadata": metadata, "target": target})
         except ApiError as error:
             if not error.is_final and error.status != _WEBHOOK_FAILED:
                 raise
-            is_certain = error.is_final and error.status != CONFLICT and not bind.pause
-            return str(error) if is_certain or await self._node_of(pod) != assume.node else None
+            is_certain = error.is_final and error.status != CONFLICT and not bind.unanswered
+            return str(error) if is_certain or await self._node_of(pod) != binding.node else None
         return None
 
     async def _post(self, path: str, binding: object) -> None:

@@ -15,12 +15,12 @@ from corelot.formats.kubernetes.index import Key
 from corelot.formats.kubernetes.nodes.node import read_node
 from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
 from corelot.formats.kubernetes.pods.annotations import OURS
+from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, read_amounts
 from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.kube.client.api import Object
-from corelot.kube.scheduler.pod_info import (
+from corelot.kube.scheduler.pod_requests import (
     KUBELET_CPU,
-    PodInfo,
     is_dedicated_unasked,
     item_of,
     needs_pinning,
@@ -34,6 +34,8 @@ _BARRED = {f"{OURS}{key}" for key in ("gang", "priority", "tolerations")}
 
 
 class AssumedBinding(NamedTuple):
+    """Where a pod is counted, from before the API server has confirmed its bind."""
+
     node: str
     numa_assignment: NumaAssignment | None
 
@@ -44,8 +46,8 @@ class Cache:
     def __init__(self, node_selector: Labels) -> None:
         self._selector = tuple(node_selector.items())
         self.nodes: dict[str, Node] = {}
-        self.pod_infos: dict[str, PodInfo] = {}
-        self.around = VolumeIndex()
+        self.pods: dict[str, Pod] = {}
+        self.volume_index = VolumeIndex()
         self._written: dict[str, Object] = {}
         self._zones: dict[str, NrtZones] = {}
         self._assumed: dict[str, AssumedBinding] = {}
@@ -66,7 +68,7 @@ class Cache:
         return self._reread(name)
 
     def take_topology(self, name: str, value: Object | None) -> bool:
-        """Only our agent's counts: nobody else would keep a promise."""
+        """Only our agent's counts: nobody else would follow a NUMA assignment."""
         before = self._zones.pop(name, None)
         self._node_infos.pop(name, None)
         try:
@@ -79,24 +81,24 @@ class Cache:
 
     def take_volume_object(self, key: Key, value: Object | None) -> bool:
         if value is None:
-            self.around.forget(key)
-        elif not self.around.learn(key, value):
+            self.volume_index.forget(key)
+        elif not self.volume_index.learn(key, value):
             return False
         self._node_infos.clear()  # The pods on them may look different to others now.
         return True
 
-    def take_pod(self, uid: str, new: PodInfo | None) -> bool:
-        old = self.pod_infos.pop(uid, None)
-        if new is None or new.pod.finished:
+    def take_pod(self, uid: str, new: Pod | None) -> bool:
+        old = self.pods.pop(uid, None)
+        if new is None or new.finished:
             return self.forget(uid)
-        self.pod_infos[uid] = new
-        if not (node := new.pod.template.node):
-            return False  # If it has a seat, that is of a bind under way.
-        seat_now = AssumedBinding(node, new.pod.numa_assignment)
-        if old and self._assumed.get(uid) == seat_now and _footprint(old) == _footprint(new):
+        self.pods[uid] = new
+        if not (node := new.template.node):
+            return False  # If it is assumed on a node, its bind is under way.
+        binding = AssumedBinding(node, new.numa_assignment)
+        if old and self._assumed.get(uid) == binding and _footprint(old) == _footprint(new):
             return False
         moved = self.forget(uid)
-        self.assume(uid, seat_now)
+        self.assume(uid, binding)
         return moved
 
     def assume(self, uid: str, where: AssumedBinding) -> None:
@@ -114,27 +116,29 @@ class Cache:
         return True
 
     def is_waiting(self, uid: str) -> bool:
-        return uid in self.pod_infos and self.pod_infos[uid].waits and uid not in self._assumed
+        return uid in self.pods and self.pods[uid].schedulable and uid not in self._assumed
 
     def item(self, uid: str) -> PendingInstance:
         """Return a waiting pod, as it is to be auctioned."""
-        pod_info = self.pod_infos[uid]
-        template = pod_info.pod.template
-        asked = self.around.with_volumes(template.workload, pod_info.ref.namespace, template.claims)
+        pod = self.pods[uid]
+        template = pod.template
+        asked = self.volume_index.with_volumes(
+            template.workload, pod.ref.namespace, template.claims
+        )
         constraints = replace(
             asked.constraints, selector=asked.constraints.selector + self._selector
         )
         pinned = wants_pins = needs_pinning(asked.request)
-        if pinned and is_dedicated_unasked(pod_info.pod):
+        if pinned and is_dedicated_unasked(pod):
             hosts = map(self.nodes.__getitem__, self._agents)
             pinned = any(not mismatch(node.name, node.attributes, constraints) for node in hosts)
         barred = [f"the annotation {key}" for key, _ in template.annotations if key in _BARRED]
-        if excess := unrequested_cpus_error(asked, template.demand):  # Its agent would refuse it.
+        if excess := unrequested_cpus_error(asked, template.requests):  # Its agent would refuse it.
             barred.append(f"{OURS}cpu, since {excess}")
         constraints = replace(
             constraints, agent=pinned, unsupported=(*constraints.unsupported, *barred)
         )
-        item = item_of(pod_info, self.around, managed=pinned or not wants_pins)
+        item = item_of(pod, self.volume_index, managed=pinned or not wants_pins)
         return replace(item, workload=replace(item.workload, constraints=constraints, gang=False))
 
     def node_info(self, name: str) -> NodeInfo:
@@ -152,15 +156,16 @@ class Cache:
         return self._node_infos[name]
 
     def _running(self, uid: str, node: Node) -> RunningInstance:
-        pod_info, numa_assignment = self.pod_infos[uid], self._assumed[uid].numa_assignment
+        pod, numa_assignment = self.pods[uid], self._assumed[uid].numa_assignment
         pinned = node.attributes.agent and numa_assignment is not None
-        managed = pinned or (
-            pod_info.ours and not needs_pinning(pod_info.pod.template.workload.request)
-        )
-        item = item_of(pod_info, self.around, managed=managed)
-        starting = pod_info.pod.phase == "Pending"
+        managed = pinned or (pod.ours and not needs_pinning(pod.template.workload.request))
+        item = item_of(pod, self.volume_index, managed=managed)
         return RunningInstance(
-            item, node.name, starting=starting, numa_assignment=numa_assignment if pinned else None
+            item,
+            node.name,
+            starting=pod.phase == "Pending",
+            numa_assignment=numa_assignment if pinned else None,
+            size_known=pod.template.requests.known,
         )
 
     def _reread(self, name: str) -> bool:
@@ -195,6 +200,6 @@ class Cache:
         )
 
 
-def _footprint(pod_info: PodInfo) -> object:
-    pod, template = pod_info.pod, pod_info.pod.template
-    return template.workload, template.demand, template.labels, pod.terminating, pod.phase
+def _footprint(pod: Pod) -> object:
+    template = pod.template
+    return template.workload, template.requests, template.labels, pod.terminating, pod.phase

@@ -16,6 +16,8 @@ _SECONDS_BETWEEN_UPDATES, _SECONDS_BEFORE_RETRY = 10.0, 1.0
 
 
 class ConditionWriter:
+    """Writes PodScheduled=False, at most once in a while for each pod."""
+
     def __init__(self, api: Api, cache: Cache, events: Events) -> None:
         self._api, self._cache, self._events = api, cache, events
         self._untold: dict[str, Refusal] = {}
@@ -43,8 +45,8 @@ class ConditionWriter:
         refusal = self._untold.pop(uid, None)
         if refusal is None or not self._cache.is_waiting(uid):
             return
-        pod_info, message = self._cache.pod_infos[uid], f"{refusal.reason}: {refusal.message}"
-        if message == pod_info.verdict:
+        pod, message = self._cache.pods[uid], f"{refusal.reason}: {refusal.message}"
+        if message == pod.unschedulable:
             return
         condition = {
             "type": "PodScheduled",
@@ -52,18 +54,18 @@ class ConditionWriter:
             "reason": "Unschedulable",
             "message": message,
         }
-        if not pod_info.verdict:
+        if not pod.unschedulable:
             condition["lastTransitionTime"] = now()
         # Without the version, a late patch would mark a bound pod as unschedulable.
         patch = {
-            "metadata": {"resourceVersion": pod_info.version},
+            "metadata": {"resourceVersion": pod.version},
             "status": {"conditions": [condition]},
         }
         pause = _SECONDS_BEFORE_RETRY
         with suppress(ApiError):
-            await self._api.call("PATCH", f"{pod_info.ref.path}/status", patch, kind=STRATEGIC)
+            await self._api.call("PATCH", f"{pod.ref.path}/status", patch, kind=STRATEGIC)
             self._events.emit(
-                Event(pod_info.ref, "FailedScheduling", "Scheduling", message, warning=True)
+                Event(pod.ref, "FailedScheduling", "Scheduling", message, warning=True)
             )
             pause = _SECONDS_BETWEEN_UPDATES
         if self._cache.is_waiting(uid):

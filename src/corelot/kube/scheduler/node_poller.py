@@ -7,7 +7,6 @@ from collections.abc import (
     Callable,
     Coroutine,
     Iterable,
-    Iterator,
     Mapping,
     Sequence,
     Set,
@@ -18,6 +17,7 @@ from typing import Protocol, TypeVar
 
 from corelot.allocate.node_state import Allocation
 from corelot.auction.types import NodeInfo, PendingInstance
+from corelot.model.backoff import Backoff
 from corelot.model.refusal import Refusal
 
 
@@ -41,7 +41,7 @@ class Cluster(Protocol):
     async def commit(self, commit: Commit) -> Mapping[str, Refusal]:
         """Start the work on its node, and return what the node refuses."""
 
-    async def settle(self, commit: Commit) -> Iterable[str]:
+    async def confirm(self, commit: Commit) -> Iterable[str]:
         """Return what an unanswered commit started. From then on it must start nothing more.
 
         For a node that is gone for good, return nothing.
@@ -49,20 +49,13 @@ class Cluster(Protocol):
 
 
 @dataclass(frozen=True)
-class Backoff:
-    """In seconds."""
+class Timeouts:
+    """How long the queue waits for nodes, in seconds."""
 
     grace: float = 0.25
     """How long a round waits for stragglers before it goes on without them."""
     deadline: float = 10.0
-    first_retry: float = 0.1
-    longest_retry: float = 30.0
-
-    def retries(self) -> Iterator[float]:
-        delay = self.first_retry
-        while True:
-            yield delay
-            delay = min(delay * 2, self.longest_retry)
+    retry: Backoff = Backoff(0.1, 30.0)  # noqa: RUF009 - immutable
 
 
 log = logging.getLogger(__name__)
@@ -73,15 +66,15 @@ _STRAGGLER = 3  # Times as long as the first answer took.
 
 
 async def retry_forever(
-    call: Callable[[], Awaitable[T]], backoff: Backoff, failed: Callable[[Exception], None]
+    call: Callable[[], Awaitable[T]], timeouts: Timeouts, failed: Callable[[Exception], None]
 ) -> T:
     """Call until there is an answer, each time with a deadline and after a longer pause."""
-    retries = backoff.retries()
+    retries = timeouts.retry.delays()
     while True:
         try:
-            async with asyncio.timeout(backoff.deadline):
+            async with asyncio.timeout(timeouts.deadline):
                 return await call()
-        except Exception as error:  # noqa: BLE001 - whatever a node does, the runner goes on.
+        except Exception as error:  # noqa: BLE001 - whatever a node does, the queue goes on.
             failed(error)
         await asyncio.sleep(next(retries))
 
@@ -96,6 +89,8 @@ class _Answer:
 
 @dataclass(frozen=True)
 class NodeSnapshots:
+    """The nodes of one round."""
+
     node_infos: list[NodeInfo]
     unseen: frozenset[str]
     """The nodes that are away, or whose state is from before room last appeared."""
@@ -103,8 +98,10 @@ class NodeSnapshots:
 
 
 class NodePoller:
-    def __init__(self, cluster: Cluster, backoff: Backoff, on_return: Callable[[], None]) -> None:
-        self._cluster, self._backoff, self._on_return = cluster, backoff, on_return
+    """Fetches the state of all nodes in parallel, and goes on without the slow ones."""
+
+    def __init__(self, cluster: Cluster, timeouts: Timeouts, on_return: Callable[[], None]) -> None:
+        self._cluster, self._timeouts, self._on_return = cluster, timeouts, on_return
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._pending_commits: dict[str, asyncio.Task[None]] = {}
         self._answers: dict[str, _Answer] = {}
@@ -112,7 +109,7 @@ class NodePoller:
         self._slow: set[str] = set()
         self._awaited: set[str] = set()
         self._progress = asyncio.Event()
-        self._epoch, self._grace = 0, backoff.grace
+        self._epoch, self._grace = 0, timeouts.grace
         self.returned: set[str] = set()
         """The nodes that have something new to offer since the last round."""
         self.failed_requests = 0
@@ -123,13 +120,13 @@ class NodePoller:
 
     async def gather(self) -> NodeSnapshots:
         names = await retry_forever(
-            self._cluster.nodes, self._backoff, warn_of("listing the nodes")
+            self._cluster.nodes, self._timeouts, warn_of("listing the nodes")
         )
         self._forget_all_but(set(names))
         asked = [name for name in names if self._needs_asking(name)]
         for name in asked:
             self.returned.discard(name)
-            if name not in self._slow:  # A slow node bids with its last answer meanwhile.
+            if name not in self._slow:  # A slow node takes part with its last answer meanwhile.
                 self._answers.pop(name, None)
             self._fetches[name] = asyncio.create_task(self._fetch(name))
         await self._wait_for_answers(asked)
@@ -142,10 +139,10 @@ class NodePoller:
             sum(count for name, count in self._starting.items() if name not in present),
         )
 
-    def send_away(
+    def exclude_during(
         self, node: str, pending_commit: Coroutine[None, None, None], starts: int
     ) -> None:
-        """Leave a node out of all rounds until an errand that changes its state is done."""
+        """Leave a node out of all rounds until a commit that changes its state is done."""
         if fetch := self._fetches.pop(node, None):
             fetch.cancel()
         self._answers.pop(node, None)
@@ -164,7 +161,7 @@ class NodePoller:
 
     def _has_answer(self, node: str) -> bool:
         answer = self._answers.get(node)
-        return answer is not None and _now() - answer.when < self._backoff.deadline
+        return answer is not None and _now() - answer.when < self._timeouts.deadline
 
     def _needs_asking(self, node: str) -> bool:
         if node in self._fetches or node in self._pending_commits:
@@ -176,9 +173,9 @@ class NodePoller:
         """A straggler is slow beside the others, so the grace follows the first answer."""
         self._awaited, began = set(asked) - self._slow, _now()
         await self._wait(
-            self._backoff.deadline, until=lambda: not self._awaited or bool(self._answers)
+            self._timeouts.deadline, until=lambda: not self._awaited or bool(self._answers)
         )
-        self._grace = max(self._backoff.grace, _STRAGGLER * (_now() - began))
+        self._grace = max(self._timeouts.grace, _STRAGGLER * (_now() - began))
         await self._wait(began + self._grace - _now(), until=lambda: not self._awaited)
         self._slow |= self._awaited
 
@@ -201,7 +198,7 @@ class NodePoller:
             self._stop_waiting_for(node)
 
         began = _now()
-        answer = self._answers[node] = await retry_forever(ask, self._backoff, failed)
+        answer = self._answers[node] = await retry_forever(ask, self._timeouts, failed)
         self._starting[node] = answer.state.starting
         if _now() - began < self._grace:
             self._slow.discard(node)
@@ -218,7 +215,7 @@ class NodePoller:
         self._progress.set()
 
     def _forget_all_but(self, names: Set[str]) -> None:
-        """Errands go on: a node that is missing from one listing may still have started work."""
+        """Commits go on: a node that is missing from one listing may still have started work."""
         for node in self._fetches.keys() - names:
             self._fetches.pop(node).cancel()
         for node in self._starting.keys() - names - self._pending_commits.keys():

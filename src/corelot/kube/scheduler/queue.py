@@ -15,10 +15,10 @@ from corelot.auction.batch import hold_auction
 from corelot.auction.order import rank
 from corelot.auction.types import PendingInstance
 from corelot.kube.scheduler.node_poller import (
-    Backoff,
     Cluster,
     Commit,
     NodePoller,
+    Timeouts,
     retry_forever,
     warn_of,
 )
@@ -31,11 +31,13 @@ log = logging.getLogger(__name__)
 
 
 class QueueFullError(CorelotError):
-    pass
+    """The queue takes no more work for now."""
 
 
 @dataclass(frozen=True)
 class RoundResult:
+    """What a round placed or refused."""
+
     trace: str
     placed: Mapping[str, str] = field(default_factory=dict)
     """The node of each instance."""
@@ -45,6 +47,8 @@ class RoundResult:
 
 @dataclass
 class QueueMetrics:
+    """Counters since the queue was made."""
+
     rounds: int = 0
     fetch_seconds: float = 0.0
     """Of the last round, like `auction_seconds`."""
@@ -54,23 +58,25 @@ class QueueMetrics:
 
 
 class SchedulingQueue:
+    """Gathers waiting instances into rounds, and commits each result to its node."""
+
     def __init__(
         self,
         cluster: Cluster,
         report: Callable[[RoundResult], None],
         *,
-        rules: AuctionConfig = AuctionConfig(),  # noqa: B008 - immutable
-        backoff: Backoff = Backoff(),  # noqa: B008
+        config: AuctionConfig = AuctionConfig(),  # noqa: B008 - immutable
+        timeouts: Timeouts = Timeouts(),  # noqa: B008
         most_queued: int = 100_000,
         most_in_round: int | None = None,
     ) -> None:
         """A round holds the event loop. With `most_in_round`, the lower priorities wait a turn."""
         self._cluster, self._report = cluster, report
-        self._backoff, self._most_queued = backoff, most_queued
+        self._timeouts, self._most_queued = timeouts, most_queued
         self._most_in_round = most_in_round
-        self.rules, self.tally = rules, QueueMetrics()
+        self.config, self.metrics = config, QueueMetrics()
         self._wake = asyncio.Event()
-        self.poller = NodePoller(cluster, backoff, self._wake.set)
+        self.poller = NodePoller(cluster, timeouts, self._wake.set)
         self._batch: dict[str, PendingInstance] = {}
         self._trace: str | None = None
         # Refused work, with the nodes that it has not been offered to because they were away.
@@ -139,29 +145,29 @@ class SchedulingQueue:
         trace, self._trace = self._trace or secrets.token_hex(8), None
         if not items:
             return
-        rules = replace(self.rules, starting_elsewhere=snapshots.starting_elsewhere)
-        result = hold_auction(items.values(), snapshots.node_infos, rules)
-        self.tally.rounds += 1
-        self.tally.fetch_seconds = fetched - began
-        self.tally.auction_seconds = time.perf_counter() - fetched
+        config = replace(self.config, starting_elsewhere=snapshots.starting_elsewhere)
+        result = hold_auction(items.values(), snapshots.node_infos, config)
+        self.metrics.rounds += 1
+        self.metrics.fetch_seconds = fetched - began
+        self.metrics.auction_seconds = time.perf_counter() - fetched
         log.debug(
             "round %s: %d won, %d refused", trace, len(result.assignments), len(result.refusals)
         )
         for name in result.refusals:
             self._parked[name] = items[name], missed.get(name, absent)
-            self.tally.failed[items[name].workload.type] += 1
+            self.metrics.failed[items[name].workload.type] += 1
         won: defaultdict[str, list[tuple[PendingInstance, Allocation]]] = defaultdict(list)
-        for name, award in result.assignments.items():
-            won[award.node].append((items[name], award.allocation))
+        for name, assignment in result.assignments.items():
+            won[assignment.node].append((items[name], assignment.allocation))
             self._committing[name] = items[name]
         for node, work in won.items():
             commit = Commit(secrets.token_hex(8), trace, node, work)
-            self.poller.send_away(node, self._deliver(commit), len(work))
+            self.poller.exclude_during(node, self._deliver(commit), len(work))
         if result.refusals:
             self._report(RoundResult(trace, refused=result.refusals))
         await self.poller.wait_for_commits(won)
         if len(items) == self._most_in_round:
-            await asyncio.sleep(self._backoff.first_retry)
+            await asyncio.sleep(self._timeouts.retry.first)
 
     def _drain(
         self, absent: frozenset[str], *, everything: bool
@@ -195,25 +201,27 @@ class SchedulingQueue:
             # It keeps refusing what its state admits, and would win the same work again.
             await asyncio.sleep(next(self._penalties[commit.node]))
         else:
-            self._penalties[commit.node] = self._backoff.retries()
+            self._penalties[commit.node] = self._timeouts.retry.delays()
 
     async def _outcome(self, commit: Commit) -> set[str]:
         names = {item.name for item, _ in commit.work}
         failed = warn_of(f"commit {commit.id} to {commit.node}")
         try:
-            async with asyncio.timeout(self._backoff.deadline):
+            async with asyncio.timeout(self._timeouts.deadline):
                 return names.difference(await self._cluster.commit(commit))
-        except Exception as error:  # noqa: BLE001 - whatever a node does, the runner goes on.
+        except Exception as error:  # noqa: BLE001 - whatever a node does, the queue goes on.
             failed(error)
         # It may have started any of them. Only the node can tell, however long that takes.
-        settled = await retry_forever(lambda: self._cluster.settle(commit), self._backoff, failed)
-        return names.intersection(settled)
+        confirmed = await retry_forever(
+            lambda: self._cluster.confirm(commit), self._timeouts, failed
+        )
+        return names.intersection(confirmed)
 
     def _conclude(self, commit: Commit, started: set[str]) -> None:
         for item, _ in commit.work:
             again = self._committing.pop(item.name)
             if item.name in started:
-                self.tally.placed[item.workload.type] += 1
+                self.metrics.placed[item.workload.type] += 1
             elif again:
                 self._batch[item.name] = again
                 self._trace = self._trace or commit.trace

@@ -1,27 +1,29 @@
-"""One term as the leader. It begins with an empty cache, since nothing fences the last leader."""
+"""The scheduler while it leads. It begins with an empty cache, as the last leader may bind on."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from corelot.auction.types import PendingInstance
+from corelot.daemon.metrics import Metric
 from corelot.formats.kubernetes import volumes
 from corelot.formats.kubernetes.contract import SCHEDULER_NAME
 from corelot.formats.kubernetes.index import Key, Kind, path_of
+from corelot.formats.kubernetes.pods.pod import read_served_pod
 from corelot.kube.client.api import Api, Object
 from corelot.kube.client.events import Events
 from corelot.kube.client.informer import Informer
 from corelot.kube.scheduler.binder import Binder
 from corelot.kube.scheduler.cache import Cache
 from corelot.kube.scheduler.conditions import ConditionWriter
-from corelot.kube.scheduler.node_poller import Backoff
-from corelot.kube.scheduler.pod_info import read_pod_info
+from corelot.kube.scheduler.node_poller import Timeouts
 from corelot.kube.scheduler.queue import QueueFullError, RoundResult, SchedulingQueue
 from corelot.kube.scheduler.tsc_labels import TscLabeller
+from corelot.model.backoff import Backoff
 from corelot.model.errors import InputError
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.selectors import Labels
@@ -31,21 +33,25 @@ log = logging.getLogger(__name__)
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 # The cache answers at once, so a node could only be late because the process is busy.
-_PATIENCE = Backoff(grace=60.0, deadline=120.0, first_retry=0.25)
+_TIMEOUTS = Timeouts(grace=60.0, deadline=120.0, retry=Backoff(0.25, 30.0))
 _MOST_IN_ROUND = 3000  # The Lease has to be renewed between rounds.
 _REST_PER_WORK, _LONGEST_REST = 4, 1.0
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 60.0
+_AFTER_FAILED_BIND = Backoff(0.5, 60.0)
 _CLOSING_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class SchedulerOptions:
-    rules: AuctionConfig = field(default_factory=AuctionConfig)
+    """What the flags of `corelot kube scheduler` say."""
+
+    auction: AuctionConfig = field(default_factory=AuctionConfig)
     node_selector: Labels = field(default_factory=dict)
     tsc_labels: bool = False
 
 
 class Scheduler:
+    """Follows the cluster into the cache, and keeps the queue in step with the waiting pods."""
+
     def __init__(
         self, api: Api, options: SchedulerOptions, identity: str, leads: Callable[[], bool]
     ) -> None:
@@ -53,11 +59,11 @@ class Scheduler:
         self._events = Events(api, SCHEDULER_NAME, identity)
         self._conditions = ConditionWriter(api, cache, self._events)
         self.binder = Binder(api, cache, self._events, leads, self._back_off)
-        self.runner = SchedulingQueue(
+        self.queue = SchedulingQueue(
             self.binder,
             self._take_report,
-            rules=options.rules,
-            backoff=_PATIENCE,
+            config=options.auction,
+            timeouts=_TIMEOUTS,
             most_in_round=_MOST_IN_ROUND,
         )
         self._labels = (
@@ -76,8 +82,8 @@ class Scheduler:
         self._queued: dict[str, PendingInstance] = {}
         self._changed: dict[str, None] = {}
         """The pods whose place in the queue is out of date."""
-        self._backoffs: dict[str, tuple[float, float]] = {}
-        """After a failed bind: how long a pod is kept out of the queue, and until when."""
+        self._backoffs: dict[str, tuple[int, float]] = {}
+        """How many binds of a pod have failed, and until when it is kept out of the queue."""
         self._room_appeared = self._pods_came = self._all_changed = False
         self._news = asyncio.Event()
 
@@ -87,7 +93,15 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return sum(map(self.cache.is_waiting, self.cache.pod_infos))
+        return sum(map(self.cache.is_waiting, self.cache.pods))
+
+    def metrics(self) -> Iterator[Metric]:
+        binds = {outcome: self.binder.outcomes[outcome] for outcome in ("bound", "failed")}
+        yield Metric("scheduler_nodes", "Nodes known.", len(self.cache.nodes))
+        yield Metric("scheduler_waiting", "Pods with no node.", self.waiting)
+        yield Metric("scheduler_binds_total", "Binds.", binds, ("outcome",))
+        yield Metric("auction_rounds_total", "Rounds.", self.queue.metrics.rounds)
+        yield Metric("auction_seconds", "The last round.", self.queue.metrics.auction_seconds)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -98,7 +112,7 @@ class Scheduler:
             log.info(
                 "scheduling on %d nodes, with %d pods waiting", len(self.cache.nodes), self.waiting
             )
-            for part in (self.runner, self.binder, self._conditions, self._events):
+            for part in (self.queue, self.binder, self._conditions, self._events):
                 group.create_task(part.run())
             group.create_task(self._keep_queue())
             if self._labels:
@@ -140,12 +154,12 @@ class Scheduler:
             self._news.set()
 
     def _take_pod(self, uid: str, value: Object | None) -> None:
-        pod_info = read_pod_info(value) if value else None
-        self._room_appeared |= self.cache.take_pod(uid, pod_info)
-        self._pods_came |= bool(pod_info and pod_info.pod.template.node)
+        pod = read_served_pod(value) if value else None
+        self._room_appeared |= self.cache.take_pod(uid, pod)
+        self._pods_came |= bool(pod and pod.template.node)
         if uid in self._queued or self.cache.is_waiting(uid):
             self._changed[uid] = None
-        if not (pod_info and pod_info.waits):
+        if not (pod and pod.schedulable):
             self._conditions.forget(uid)
             self._backoffs.pop(uid, None)
         if self._changed or self._queued:
@@ -158,11 +172,11 @@ class Scheduler:
             self._news.clear()
             if any(watch.problem for watch in self._watches):  # The cache is out of date.
                 self._news.set()
-                await asyncio.sleep(_FIRST_BACKOFF)
+                await asyncio.sleep(_AFTER_FAILED_BIND.first)
                 continue
             self._update_queue()
-            tally = self.runner.tally
-            rest = _REST_PER_WORK * (tally.fetch_seconds + tally.auction_seconds)
+            metrics = self.queue.metrics
+            rest = _REST_PER_WORK * (metrics.fetch_seconds + metrics.auction_seconds)
             await asyncio.sleep(min(rest, _LONGEST_REST))
 
     def _update_queue(self) -> None:
@@ -176,7 +190,7 @@ class Scheduler:
             if i.pod
         )
         if self._room_appeared or (self._pods_came and any(wants_company)):
-            self.runner.room_appeared()
+            self.queue.room_appeared()
         self._room_appeared = self._pods_came = False
 
     def _requeue(self, uid: str) -> None:
@@ -186,10 +200,10 @@ class Scheduler:
         if old and new and (old.workload, old.pod) == (new.workload, new.pod):
             self._queued[uid] = old
             return
-        self.runner.withdraw([uid])
+        self.queue.withdraw([uid])
         if new:
             try:
-                self.runner.submit([new])
+                self.queue.submit([new])
                 self._queued[uid] = new
             except QueueFullError as error:
                 self._back_off(uid, str(error))
@@ -201,15 +215,16 @@ class Scheduler:
             self._conditions.refuse(uid, refusal)
 
     def _back_off(self, uid: str, why: str) -> None:
-        seconds = min(2 * self._backoffs.get(uid, (0, 0))[0] or _FIRST_BACKOFF, _LONGEST_BACKOFF)
-        self._backoffs[uid] = seconds, time.monotonic() + seconds
+        failures = self._backoffs.get(uid, (0, 0))[0] + 1
+        seconds = _AFTER_FAILED_BIND.after(failures)
+        self._backoffs[uid] = failures, time.monotonic() + seconds
         self._conditions.refuse(uid, Refusal(Reason.BINDING, lambda: why))
         self._room_appeared = True
         self._news.set()
 
         def try_again() -> None:
             if uid in self._backoffs:
-                self._backoffs[uid] = seconds, 0
+                self._backoffs[uid] = failures, 0
             self._changed[uid] = None
             self._news.set()
 

@@ -25,7 +25,7 @@ _MOST_SECOND_TRIES = 200
 
 class PodUsage(NamedTuple):
     running: RunningInstance
-    demand: PodRequests
+    requests: PodRequests
 
 
 class _UnattributedPod(NamedTuple):
@@ -61,8 +61,8 @@ def _claim(tenant: PodUsage, tracked: set[str]) -> _UnattributedPod:
     if request.qos is Qos.DEDICATED or bound:
         millicores = 0 if request.qos is Qos.RECLAIMED else request.millicores
         amounts = {CPU: millicores, **request.numa_amounts}
-    elif request.qos is Qos.SHARED and tenant.demand.guaranteed:
-        amounts = {CPU: tenant.demand.pinned_millicores, **request.numa_amounts}
+    elif request.qos is Qos.SHARED and tenant.requests.guaranteed:
+        amounts = {CPU: tenant.requests.pinned_millicores, **request.numa_amounts}
     return _UnattributedPod(
         tenant.running, {k: size for k, size in amounts.items() if size and k in tracked}
     )

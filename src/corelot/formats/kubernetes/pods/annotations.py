@@ -71,15 +71,15 @@ def read_annotations(value: Value) -> Annotations:
 
 @lru_cache(maxsize=REMEMBERED)
 def describe(
-    demand: PodRequests, constraints: NodeConstraints, priority: int, annotations: Annotations
+    requests: PodRequests, constraints: NodeConstraints, priority: int, annotations: Annotations
 ) -> Workload:
     """Return a workload without a name. An error's path starts at the annotation to blame."""
     written = dict(annotations)
     ours = dict(_our_settings(written))
     qos = ours.get("qos") or _katalyst_qos(written)
-    found = {"priority": priority, **_requests(demand, reclaimed=qos is Qos.RECLAIMED), **ours}
+    found = {"priority": priority, **_requests(requests, reclaimed=qos is Qos.RECLAIMED), **ours}
     whole_cpus = found["cpu"] > 0 and found["cpu"] % MILLI == 0
-    found["qos"] = qos or (Qos.DEDICATED if demand.guaranteed and whole_cpus else Qos.SHARED)
+    found["qos"] = qos or (Qos.DEDICATED if requests.guaranteed and whole_cpus else Qos.SHARED)
     if ours.keys() & VM_KEYS.keys():
         found.setdefault("type", WorkloadType.VM)
     if found["qos"] is Qos.DEDICATED:
@@ -113,8 +113,8 @@ def _both(constraints: NodeConstraints, more: NodeConstraints) -> NodeConstraint
     )
 
 
-def _requests(demand: PodRequests, *, reclaimed: bool) -> dict[str, Any]:
-    amounts = dict(demand.amounts)
+def _requests(requests: PodRequests, *, reclaimed: bool) -> dict[str, Any]:
+    amounts = dict(requests.amounts)
     if reclaimed:
         for theirs, name in _RECLAIMED_NAMES.items():
             amounts[name] = amounts.get(name, 0) + amounts.pop(theirs, 0)

@@ -59,6 +59,7 @@ class InstanceExpander:
             starting=pod.phase == "Pending",
             movable=lasts and not item.node_bound,
             numa_assignment=pod.numa_assignment,
+            size_known=pod.template.requests.known,
         )
 
     def item(self, pod: Pod) -> PendingInstance:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,119 +41,163 @@ _read_labels = memoize()(read_labels)
 
 
 class Template(Struct, frozen=True, eq=False, gc=False):
+    """What the spec and the annotations of a pod ask for."""
+
     workload: Workload
     """It has no name yet; equal pods share it."""
-    demand: PodRequests
-    labels: Labels
+    requests: PodRequests
     node: str
-    pod_constraints: PodConstraints
-    claims: tuple[str, ...]
-    annotations: Annotations
-    fault: str
+    labels: Labels = {}
+    pod_constraints: PodConstraints = PodConstraints()
+    claims: tuple[str, ...] = ()
+    annotations: Annotations = ()
+    fault: str = ""
     """What could not be read of a pod in a cluster. If it is pending, it is not placed."""
-    priority_class: str
-    priority: int | None
+    priority_class: str = ""
+    priority: int | None = None
     """As the server filled it in from the class."""
-    runtime_class: str
-    milli_bytes: bool
+    runtime_class: str = ""
+    milli_bytes: bool = False
     """It has a size such as `512m`, which is half a byte."""
 
 
+class PodRef(NamedTuple):
+    """What names a pod to the API server."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+
+
 class Pod(Struct, frozen=True, eq=False, gc=False):
+    """A pod, as `plan`, the scheduler and the node agent all read it."""
+
     key: Key
+    uid: str
+    version: str
+    created: str
     template: Template
     owner: Key | None
     phase: str
     terminating: bool
     static: bool
-    numa_assignment: NumaAssignment | None
+    mirrors: str
+    """The uid under which the runtime knows a static pod."""
+    ours: bool
+    """Its scheduler is corelot. Only then are the fields below read."""
+    gated: bool = False
+    unschedulable: str = ""
+    """The message of its PodScheduled condition, if that is false."""
+    numa_assignment: NumaAssignment | None = None
     """What our scheduler fixed for it. None if its node's agent is to treat it as any pod."""
+    assignment_fault: str = ""
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(self.key.namespace, self.key.name, self.uid)
 
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 
+    @property
+    def schedulable(self) -> bool:
+        return self.ours and not (self.template.node or self.terminating or self.gated)
+
+
+def read_served_pod(value: Any) -> Pod:
+    """Read a pod that comes from the API server."""
+    return read_pod(Key(Kind.POD, value["metadata"]["namespace"], value["metadata"]["name"]), value)
+
 
 def read_pod(key: Key, value: Value) -> Pod:
     """Whatever a server has accepted is read, if only in part: it takes room all the same."""
-    try:
-        return _read_pod(key, value)
-    except FieldError as error:
-        if not optional(value, "metadata", is_stored, False):
-            raise
-        fault = str(error)
-    *careful, last = _reductions(value)
-    for reduced in careful:
-        with suppress(FieldError):
-            return _with_fault(_read_pod(key, reduced), fault)
-    return _with_fault(_read_pod(key, last), fault)
-
-
-def _reductions(pod: Any) -> list[Value]:
-    """Return a pod without its owners, then with only what takes room, then as a whole node."""
-    metadata = {**pod["metadata"], "ownerReferences": None}
-    spec = optional(pod, "spec", fields.mapping, None) or {}
-    node = {"nodeName": spec.get("nodeName")}
-    phase = {"phase": optional(pod, "status.phase", fields.text, "")}
-    everything: Any = {"containers": [{"resources": {"requests": {"cpu": "1E", "memory": "1E"}}}]}
-    return [
-        {**pod, "metadata": metadata},
-        {**pod, "metadata": metadata, "spec": {key: spec.get(key) for key in _TAKING_ROOM}},
-        {"metadata": {"uid": ""}, "spec": {**node, **everything}, "status": dict(phase)},
-    ]
-
-
-def _with_fault(pod: Pod, fault: str) -> Pod:
-    workload = pod.template.workload
-    barred = replace(workload, constraints=replace(workload.constraints, unsupported=(fault,)))
-    return replace(pod, template=replace(pod.template, workload=barred, fault=fault))
-
-
-def _read_pod(key: Key, value: Value) -> Pod:
     metadata = required(value, "metadata", fields.mapping, "{name: web}")
-    owner = fields.under("metadata", partial(read_owner, namespace=key.namespace), metadata)
-    annotations = optional(value, "metadata.annotations", fields.mapping, ())
-    template = read_template(value, namespace=key.namespace, stored=is_stored(metadata))
-    numa_assignment = None
-    if annotations and optional(value, "spec.schedulerName", fields.text, "") == SCHEDULER_NAME:
-        with suppress(InputError):  # The agent reports it.
-            numa_assignment = read_assignment(annotations, template.node)
-    return Pod(
+    stored = is_stored(metadata)
+    try:
+        owner = fields.under("metadata", partial(read_owner, namespace=key.namespace), metadata)
+        template = read_template(value, namespace=key.namespace, stored=stored)
+    except FieldError as error:
+        if not stored:
+            raise
+        owner, template = None, _barred(_readable_part(value, key.namespace), str(error))
+    annotations = optional(value, "metadata.annotations", fields.mapping, None) or {}
+    pod = Pod(
         key=key,
+        uid=str(metadata.get("uid", "")),
+        version=str(metadata.get("resourceVersion", "")),
+        created=str(metadata.get("creationTimestamp") or ""),
         template=template,
-        numa_assignment=numa_assignment,
         owner=owner,
         phase=optional(value, "status.phase", fields.text, ""),
         terminating=is_terminating(metadata),
         static=_MIRROR in annotations or (owner is not None and owner.kind == Kind.NODE),
+        mirrors=str(annotations.get(_MIRROR, "")),
+        ours=optional(value, "spec.schedulerName", fields.text, "") == SCHEDULER_NAME,
     )
+    return _with_scheduling(pod, value, annotations) if pod.ours else pod
+
+
+def _with_scheduling(pod: Pod, value: Value, annotations: dict[str, Value]) -> Pod:
+    if pod.template.node:
+        try:
+            return replace(pod, numa_assignment=read_assignment(annotations, pod.template.node))
+        except InputError as error:
+            return replace(pod, assignment_fault=str(error))
+    messages = (
+        optional(each, "message", fields.text, "")
+        for each in optional(value, "status.conditions", fields.list_of(fields.mapping), ())
+        if (each.get("type"), each.get("status")) == ("PodScheduled", "False")
+    )
+    gated = optional(value, "spec.schedulingGates", bool, False)
+    return replace(pod, gated=gated, unschedulable=next(messages, ""))
+
+
+def _readable_part(value: Value, namespace: str) -> Template:
+    spec = optional(value, "spec", fields.mapping, None) or {}
+    for part in (spec, {key: spec.get(key) for key in _TAKING_ROOM}):
+        with suppress(FieldError):
+            reduced = {**fields.mapping(value), "spec": part}
+            return read_template(reduced, namespace=namespace, stored=True)
+    node = optional(value, "spec.nodeName", _name, "")
+    return Template(Workload(name=""), PodRequests(known=False), node)
+
+
+def _barred(template: Template, fault: str) -> Template:
+    constraints = replace(template.workload.constraints, unsupported=(fault,))
+    workload = replace(template.workload, constraints=constraints)
+    return replace(template, workload=workload, fault=fault)
 
 
 def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
     try:
-        demand, milli_bytes = read_requests(value), False
+        requests, milli_bytes = read_requests(value), False
     except FieldError:
         if not stored:
             raise
         # The server took it, and one tenant's slip must not stop the plan for a whole cluster.
-        demand, milli_bytes = read_requests_leniently(value), True
+        requests, milli_bytes = read_requests_leniently(value), True
     constraints = optional(value, "spec", read_node_constraints, _NO_CONSTRAINTS)
     priority = optional(value, "spec.priority", fields.integer, None)
     annotations, fault = optional(value, "metadata.annotations", read_annotations, ()), ""
     try:
-        workload = describe(demand, constraints, priority or 0, annotations)
+        workload = describe(requests, constraints, priority or 0, annotations)
     except FieldError as error:
         located = FieldError(error.cause, "metadata", "annotations", *error.path)
         if not stored:
             raise located from None
         fault = str(located)
         barred = replace(constraints, unsupported=(*constraints.unsupported, fault))
-        workload = describe(demand, barred, priority or 0, ())
+        workload = describe(requests, barred, priority or 0, ())
     labels: Labels = optional(value, "metadata.labels", _read_labels, {})
     overridden = f"{OURS}priority" in dict(annotations)
     return Template(
         workload=workload,
-        demand=demand,
+        requests=requests,
         labels=labels,
         node=optional(value, "spec.nodeName", _name, ""),
         pod_constraints=required(

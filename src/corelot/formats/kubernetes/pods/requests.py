@@ -21,11 +21,32 @@ from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY
 
 
+class ContainerCpu(NamedTuple):
+    """The CPU request and limit of one container, in millicores."""
+
+    name: str
+    millicores: int
+    limit: int
+    """Its own or else its pod's; 0 for none."""
+    init: bool
+    """It has ended before the next one starts, which a sidecar has not."""
+
+
 class PodRequests(Struct, frozen=True):
-    amounts: tuple[tuple[str, int], ...]
-    guaranteed: bool
-    pinned_millicores: int
+    """The requests of a pod in all, and its containers."""
+
+    amounts: tuple[tuple[str, int], ...] = ()
+    guaranteed: bool = False
+    pinned_millicores: int = 0
     """What a kubelet with the static CPU policy gives it exclusively, container by container."""
+    containers: tuple[ContainerCpu, ...] = ()
+    """In the order in which they start."""
+    main: str = ""
+    """The first under `containers` in its spec."""
+    cpu_limit: int = 0
+    """The millicores to which the kubelet limits the whole pod; 0 for none."""
+    known: bool = True
+    """False for a pod in a cluster whose requests cannot be read."""
 
 
 class _ContainerFields(TypedDict, total=False):
@@ -70,7 +91,9 @@ class _Resources(NamedTuple):
 
 
 class _Container(NamedTuple):
+    name: str
     charge: Amounts
+    limit: int
     guaranteed: bool
     restarts: bool
 
@@ -127,8 +150,27 @@ def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> PodReq
         lasting = [*main, *(each for each in init if each.restarts)]
         sizes = [each.charge.get(CPU, 0) for each in lasting if guaranteed]
         pinned = sum(size for size in sizes if size % MILLI == 0)
-    total = summed(total, optional(spec, "overhead", amounts, {}))
-    return PodRequests(tuple(sorted(total.items())), guaranteed, pinned)
+    overhead: Amounts = optional(spec, "overhead", amounts, {})
+    limit = whole_pod.limits.get(CPU, 0)
+    ordered = [*((each, not each.restarts) for each in init), *((each, False) for each in main)]
+    containers = tuple(
+        ContainerCpu(each.name, each.charge.get(CPU, 0), each.limit or limit, ends)
+        for each, ends in ordered
+    )
+    if not limit and all(each.limit for each in main + init):
+        limit = _peak(_at_limits(main), _at_limits(init)).get(CPU, 0)
+    return PodRequests(
+        tuple(sorted(summed(total, overhead).items())),
+        guaranteed,
+        pinned,
+        containers,
+        main=main[0].name if main else "",
+        cpu_limit=limit and limit + overhead.get(CPU, 0),
+    )
+
+
+def _at_limits(containers: tuple[_Container, ...]) -> tuple[_Container, ...]:
+    return tuple(each._replace(charge={CPU: each.limit}) for each in containers)
 
 
 def _peak(main: tuple[_Container, ...], init: tuple[_Container, ...]) -> Amounts:
@@ -157,8 +199,9 @@ def _pod_level_requests(pod: _Resources, containers: Amounts) -> Amounts:
 def _read_container(amounts: Reader[Amounts], status: _Status, value: Value) -> _Container:
     stated = optional(value, "resources", partial(_read_resources, amounts), _NO_RESOURCES)
     resources = _Resources({**stated.limits, **stated.requests}, stated.limits)
-    charge = status.charge(optional(value, "name", fields.text, ""), resources.requests)
-    return _Container(charge, resources.guaranteed, is_sidecar(value))
+    name = optional(value, "name", fields.text, "")
+    charge, limit = status.charge(name, resources.requests), stated.limits.get(CPU, 0)
+    return _Container(name, charge, limit, resources.guaranteed, is_sidecar(value))
 
 
 def _read_resources(amounts: Reader[Amounts], value: Value) -> _Resources:

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
+from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity.process_tree import ProcessTrees
@@ -95,9 +96,8 @@ class AffinityEnforcer:
             # A shell would take a stopped job for suspended, and move it to the background.
             if each.paused and not (each.cpus and procfs.has_terminal(each.process.pid)):
                 self._pause(name, outcome)
-            kept = self._given.get(name, EMPTY) & each.cpus
-            if kept and kept != self._given[name]:
-                self._pin(name, each, kept, outcome)
+        for name, cpus in shrink_first(self._given, {n: e.cpus for n, e in wanted.items()}).items():
+            self._pin(name, wanted[name], cpus, outcome)
         for name, each in wanted.items():
             if each.cpus:
                 self._pin(name, each, each.cpus, outcome)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
+from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
@@ -97,13 +98,25 @@ class CgroupEnforcer:
             raise CorelotError(f"cannot confine it: {explain(error)}") from None
 
     def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
-        outcome = EnforceResult()
-        steps: tuple[Callable[[str, ResourceSpec], bool], ...] = (self._shrink, self._grow)
-        for step in steps:
-            for name, each in wanted.items():
-                with outcome.noting(name):
-                    if name in self._leaves and step(name, each):
-                        outcome.changed.add(name)
+        outcome, actual = EnforceResult(), {}
+        known = {name: each for name, each in wanted.items() if name in self._leaves}
+        for name, each in known.items():
+            with outcome.recording(name):
+                if not self._leaves[name].exists():
+                    self._create(name)
+                    outcome.changed.add(name)
+                elif not each.paused:
+                    actual[name] = self._leaves[name].cpus()
+                elif self._leaves[name].pause(True):
+                    outcome.changed.add(name)
+        for name, cpus in shrink_first(actual, {n: e.cpus for n, e in known.items()}).items():
+            with outcome.recording(name):
+                self._leaves[name].shrink(actual[name], cpus)
+                outcome.changed.add(name)
+        for name, each in known.items():
+            with outcome.recording(name):
+                if self._grow(name, each):
+                    outcome.changed.add(name)
         return outcome
 
     def unknown(self) -> dict[str, ProcessId]:
@@ -230,12 +243,6 @@ class CgroupEnforcer:
         if "cpu" not in self._controllers and os.getsid(pid) == pid:
             with suppress(OSError):
                 pseudofs.write(f"/proc/{pid}/autogroup", _LOWEST_NICE)
-
-    def _shrink(self, name: str, wanted: ResourceSpec) -> bool:
-        if self._leaves[name].exists():
-            return self._leaves[name].shrink(wanted)
-        self._create(name)
-        return True
 
     def _grow(self, name: str, wanted: ResourceSpec) -> bool:
         leaf = self._leaves[name]

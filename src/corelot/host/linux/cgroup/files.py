@@ -9,7 +9,8 @@ from corelot.host.enforcer import ResourceSpec
 from corelot.host.linux import pseudofs
 from corelot.model.quantity import MILLI
 
-_PERIOD_US, _LEAST_QUOTA_US = 100_000, 1000
+DEFAULT_PERIOD, LEAST_QUOTA, NO_QUOTA = 100_000, 1000, -1  # In microseconds.
+LEAST_SHARES = 2
 # Work that requests nothing must still outweigh the idle class, whose weight is about 3m.
 _LEAST_WEIGHED_MILLICORES = 100
 _PAGE = mmap.PAGESIZE
@@ -17,17 +18,34 @@ _V1_NO_MEMORY_LIMIT = (2**63 - 1) // _PAGE * _PAGE
 
 
 class Setting(NamedTuple):
+    """A value for one file of a cgroup."""
+
     controller: str
     file: str
     value: str
     """Exactly as the kernel prints it back."""
 
 
+def shares_of(millicores: int) -> int:
+    return min(max(millicores * 1024 // MILLI, LEAST_SHARES), 262_144)
+
+
+def quota_of(millicores: int | None, period: int = DEFAULT_PERIOD) -> int:
+    return max(millicores * period // MILLI, LEAST_QUOTA) if millicores else NO_QUOTA
+
+
+def quota(millicores: int | None, period: int = DEFAULT_PERIOD, *, unified: bool) -> Setting:
+    value = quota_of(millicores, period)
+    if unified:
+        return Setting("cpu", "cpu.max", f"{value if millicores else 'max'} {period}")
+    return Setting("cpu", "cpu.cfs_quota_us", str(value))
+
+
 def weight(millicores: int, *, unified: bool) -> Setting:
     """One CPU requested weighs as much as a cgroup with the default weight."""
     if unified:
         return Setting("cpu", "cpu.weight", str(min(max(millicores * 100 // MILLI, 1), 10_000)))
-    return Setting("cpu", "cpu.shares", str(min(max(millicores * 1024 // MILLI, 2), 262_144)))
+    return Setting("cpu", "cpu.shares", str(shares_of(millicores)))
 
 
 def share_of(wanted: ResourceSpec, *, unified: bool) -> Setting:
@@ -43,15 +61,10 @@ def idle(group: str, *, unified: bool) -> Setting:
 
 def share_and_quota(wanted: ResourceSpec, *, unified: bool) -> list[Setting]:
     cpu = wanted.limits.millicores
-    quota = cpu and max(cpu * _PERIOD_US // MILLI, _LEAST_QUOTA_US)
-    share = share_of(wanted, unified=unified)
-    if unified:
-        return [share, Setting("cpu", "cpu.max", f"{quota or 'max'} {_PERIOD_US}")]
-    return [
-        share,
-        *([Setting("cpu", "cpu.cfs_period_us", str(_PERIOD_US))] if quota else []),
-        Setting("cpu", "cpu.cfs_quota_us", str(quota or -1)),
-    ]
+    period = (
+        [Setting("cpu", "cpu.cfs_period_us", str(DEFAULT_PERIOD))] if cpu and not unified else []
+    )
+    return [share_of(wanted, unified=unified), *period, quota(cpu, unified=unified)]
 
 
 def memory_limits(limit: int | None, *, unified: bool) -> tuple[Setting, Setting]:

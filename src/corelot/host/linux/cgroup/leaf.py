@@ -73,18 +73,12 @@ class Leaf:
         counters = dict(line.split() for line in words.splitlines())
         return int(counters.get("oom_kill", 0))
 
-    def shrink(self, wanted: ResourceSpec) -> bool:
-        path = f"{self._of['cpuset']}/cpuset.cpus"
-        if wanted.paused:
-            return self._pause(True)
-        actual = pseudofs.read_set(path)
-        # An empty cpuset would inherit every CPU, so a group that keeps none moves in one step.
-        kept = actual & wanted.cpus or wanted.cpus
-        if not kept or (actual and actual <= kept):
-            return False
+    def cpus(self) -> CpuSet:
+        return pseudofs.read_set(f"{self._of['cpuset']}/cpuset.cpus")
+
+    def shrink(self, actual: CpuSet, kept: CpuSet) -> None:
         with pins_kept(self.members, actual, kept):
-            pseudofs.write(path, kept)
-        return True
+            pseudofs.write(f"{self._of['cpuset']}/cpuset.cpus", kept)
 
     def grow(self, wanted: ResourceSpec) -> bool:
         changed = bool(wanted.numa_nodes) and self.set_cpuset("mems", wanted.numa_nodes)
@@ -93,7 +87,7 @@ class Leaf:
             changed |= self._gather(wanted.process)
         if wanted.threads:  # After the cpuset, whose change undoes all pins before Linux 6.2.
             changed |= pin_threads(self.members(), wanted.threads)
-        changed |= self._pause(wanted.paused)
+        changed |= self.pause(wanted.paused)
         if wanted.paused:
             self._thaw_the_killed()
         for setting in cgroup_files.share_and_quota(wanted, unified=self._unified):
@@ -155,7 +149,7 @@ class Leaf:
         changes = [self._set(each) for each in ((swap, memory) if rises else (memory, swap))]
         return any(changes)
 
-    def _pause(self, paused: bool) -> bool:
+    def pause(self, paused: bool) -> bool:
         if (changed := self._freeze(paused)) is None and paused:
             raise CorelotError("it has no CPU, and cannot be paused without the freezer")
         return bool(changed)

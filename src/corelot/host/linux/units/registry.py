@@ -99,12 +99,12 @@ class UnitRegistry:
             return []
         outcome = EnforceResult()
         for name, followed in self._followed.items():
-            with outcome.noting(name):
+            with outcome.recording(name):
                 followed.update_threads()
-        with outcome.noting(_IDLE_SLICES):
+        with outcome.recording(_IDLE_SLICES):
             self._make_slices_idle()
         for name, followed in self._followed.items():
-            with outcome.noting(name):
+            with outcome.recording(name):
                 self._update_quota(followed)
         return [f"{name}: {problem}" for name, problem in outcome.problems.items()]
 
@@ -236,7 +236,7 @@ class UnitRegistry:
     ) -> EnforceResult:
         outcome = EnforceResult()
         for name, each in wanted.items():
-            with outcome.noting(name):
+            with outcome.recording(name):
                 # After a restart its cgroup is a new one, and that is no drift.
                 is_current = self.follow(name, each.unit) == each.process
                 if not self._observe and step(self._followed[name], each) and is_current:

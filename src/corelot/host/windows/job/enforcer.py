@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
+from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.environment import tree_mark
 from corelot.host.windows import machine, processes, win32
@@ -13,8 +15,6 @@ from corelot.host.windows.job.process_tree import ProcessTree, TreeMeter
 from corelot.host.windows.win32 import Win32Error
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
-
-_Step = Callable[[ProcessTree, ResourceSpec, Pinner], bool]
 
 
 class JobEnforcer:
@@ -61,12 +61,24 @@ class JobEnforcer:
 
     def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         outcome, pinner = EnforceResult(), Pinner()
-        steps: tuple[_Step, ...] = self._make_way, self._apply
-        for step in steps:
-            for name in [name for name in wanted if name in self._trees]:
-                with outcome.noting(name):
-                    if step(self._trees[name], wanted[name], pinner):
-                        outcome.changed.add(name)
+        trees = {name: self._trees[name] for name in wanted if name in self._trees}
+        given = {name: tree.given for name, tree in trees.items()}
+        first = shrink_first(given, {name: each.cpus for name, each in wanted.items()})
+        steps: list[tuple[str, Callable[[], bool]]] = [
+            *((name, tree.pause) for name, tree in trees.items() if wanted[name].paused),
+            *(
+                (name, partial(self._pin, trees[name], cpus, pinner))
+                for name, cpus in first.items()
+            ),
+            *(
+                (name, partial(self._apply, tree, wanted[name], pinner))
+                for name, tree in trees.items()
+            ),
+        ]
+        for name, step in steps:
+            with outcome.recording(name):
+                if step():
+                    outcome.changed.add(name)
         outcome.routine = {n for n in outcome.changed if self._misses_newcomers(n, wanted[n])}
         return outcome
 
@@ -105,13 +117,6 @@ class JobEnforcer:
         """Tell whether what is born in a tree needs correcting, with nobody having tampered."""
         by_thread = (self._lacks.affinity or name == AGENT) and win32.group_count() > 1
         return wanted.paused or bool(by_thread)
-
-    def _make_way(self, tree: ProcessTree, wanted: ResourceSpec, pinner: Pinner) -> bool:
-        changed = wanted.paused and tree.pause()
-        kept = tree.given & wanted.cpus
-        if kept and kept != tree.given:
-            changed |= self._pin(tree, kept, pinner)
-        return changed
 
     def _apply(self, tree: ProcessTree, wanted: ResourceSpec, pinner: Pinner) -> bool:
         cpus = wanted.cpus or tree.given

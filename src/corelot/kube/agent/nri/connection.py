@@ -49,6 +49,8 @@ async def join(
 
 
 class UpdateConnection:
+    """The second connection to the runtime, which only carries updates."""
+
     def __init__(self, socket: Path) -> None:
         self._socket = socket
         self._last: asyncio.Task[None] | None = None

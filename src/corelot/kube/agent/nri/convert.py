@@ -1,12 +1,12 @@
-"""Containers and their tunings, to and from the runtime's messages."""
+"""Containers and their resources, to and from the runtime's messages."""
 
 from collections.abc import Mapping, Sequence
 
-from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT
+from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, OPT_OUT
+from corelot.host.linux.cgroup.files import DEFAULT_PERIOD
 from corelot.kube.agent.cgroups import cgroup_path
-from corelot.kube.agent.container_resources import DEFAULT_PERIOD, Container, ContainerResources
+from corelot.kube.agent.container_resources import Container, ContainerResources
 from corelot.kube.agent.nri import messages as nri
-from corelot.kube.agent.pods import OPT_OUT
 from corelot.model.cpuset import CpuSet
 
 
