@@ -5,8 +5,8 @@ from hypothesis import given, strategies as st
 from corelot.advise.usage import Usage
 from corelot.agent.katalyst.encode_advice import complete_advice
 from corelot.agent.state import reclaim
-from corelot.allocate.admission import admit
 from corelot.allocate.node_state import Allocation
+from corelot.auction.filters import fit
 from corelot.model.cpuset import CpuSet
 from tests.support.clusters import workload
 from tests.support.machines import requests, topologies
@@ -21,7 +21,7 @@ usages = st.none() | st.builds(Usage, st.floats(0, 20), st.sampled_from([0, 0.5,
 def test_exclusive_cpus_stay_exclusive_and_services_keep_cpus(topology, work, overlap, ramps):
     simulation, uses = Simulation(topology, overlap=overlap, ramp_up=5 * ramps), {}
     for number, (wanted, usage) in enumerate(work):
-        if isinstance(admit(simulation.state.node_state, wanted), Allocation):
+        if isinstance(fit(simulation.state.node_state, wanted), Allocation):
             simulation.apply(workload(f"w{number}", wanted))
             uses[f"w{number}"] = usage
             check(simulation.state)

@@ -33,7 +33,6 @@ def workloads(inputs):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r"),
-        f"\ufeffauction: {{}}\n\ufeff{CLEAN}",
         "x-base: &base {qos: dedicated, cpu: 2}\nworkloads: [{<<: *base, name: db, command: [db]}]",
         '{"$schema": "corelot.schema.json"}\n{"workloads": [{"name": "db", "replicas": 1.0, '
         '"qos": "dedicated", "cpu": 2, "command": ["db"]}]}\n---\n{}',
@@ -168,3 +167,8 @@ def test_json_and_yaml_agree_on_values_and_lines(value):
     assert document.value == tree.value
     for path in paths(value):
         assert document.line_of((*path, "absent")) == tree.line_of(path)
+
+
+def test_a_byte_order_mark_in_the_middle_of_a_file_is_named(tmp_path):
+    with pytest.raises(InputError, match=r":2: .*\(U\+FEFF\)"):
+        read(tmp_path, f"\ufeffauction: {{}}\n\ufeff{CLEAN}")

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Document:
+    """One YAML or JSON document, and where it came from."""
+
     value: Value
     source: str
     folder: Path
@@ -59,7 +61,11 @@ def read_documents(file: str) -> list[Document]:
 
 
 def parse_documents(data: bytes, source: str, folder: Path) -> list[Document]:
-    text = _decode(data, source)
+    try:
+        text = sources.decode(data)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{source}:{line}: not UTF-8 text; save the file as UTF-8") from None
     # Values take many times the memory of their text, so they are counted before they are made.
     if max(text.count("\n"), sum(map(text.count, ",[{"))) > MAX_VALUES:
         raise InputError(f"{source}: {TOO_MANY_VALUES}")
@@ -69,12 +75,3 @@ def parse_documents(data: bytes, source: str, folder: Path) -> list[Document]:
 
     trees = parse_yaml(text, source)
     return [Document(t.value, source, folder, t.line_of) for t in trees if t.value is not None]
-
-
-def _decode(data: bytes, source: str) -> str:
-    try:
-        text = data.decode(sources.encoding_of(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source}:{line}: not UTF-8 text; save the file as UTF-8") from None
-    return text.replace("\n\ufeff", "\n")  # `cat` keeps the byte order mark of each file.

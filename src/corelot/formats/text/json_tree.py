@@ -13,7 +13,7 @@ from corelot.model.quantity import MIB
 
 _SURELY_JSON = MIB  # Whatever is JSON for so long was not written as YAML.
 _COMMENTS = "//", "/*"
-_BETWEEN_DOCUMENTS = re.compile(r"(?:[ \t\r\n\ufeff]|(?<![^\n])---(?=\s))*+")
+_BETWEEN_DOCUMENTS = re.compile(r"(?:[ \t\r\n]|(?<![^\n])---(?=\s))*+")
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n,:]*")
 
 

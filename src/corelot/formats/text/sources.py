@@ -1,7 +1,7 @@
-"""The bytes of a file or of standard input, and the encoding of their text."""
+"""The bytes of a file or of standard input, and their text."""
 
-import codecs
 import errno
+import json
 import sys
 from typing import IO
 
@@ -36,11 +36,6 @@ def read_at_most(stream: IO[bytes], limit: int) -> bytes | None:
     return b"".join(pieces) if size <= limit else None
 
 
-def encoding_of(content: bytes) -> str:
-    # PowerShell's `>` writes UTF-16. With no byte order mark, the first character gives it
-    # away, since every format starts with ASCII.
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if content[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if content[1:2] == b"\0" else "utf-8-sig"
+def decode(content: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with or without a byte order mark."""
+    return content.decode(json.detect_encoding(content), errors)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 _UNSEEN = re.compile("[\u00a0\u2007\u200b\u202f\u2060\u3000\ufeff]")
 _LOOKALIKE = re.compile("[\u2018\u2019\u201c\u201d\uff0c\uff1a]|^ *[\u2013\u2014\u2022]")
-_SLIPS = {
+_MISTAKES = {
     r"^\s*```": "remove the ``` lines of Markdown",
     r"^(<{7}|={7}|>{7})": "resolve the merge conflict",
     r"^\s*(//|/\*)": "a comment starts with #",
@@ -24,7 +24,7 @@ def remedy_for(lines: Sequence[str]) -> str:
     for line in (each[:_LONGEST_LINE] for each in lines):
         if found := _UNSEEN.search(line) or _LOOKALIKE.search(line):
             return _retype(found[0][-1])
-        for pattern, remedy in _SLIPS.items():
+        for pattern, remedy in _MISTAKES.items():
             if re.search(pattern, line):
                 return remedy
     return "check indents, quotes and brackets"

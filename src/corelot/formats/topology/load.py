@@ -28,7 +28,6 @@ _DECOMPRESSORS = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
     b"\xfd7zXZ\0": "lzma",
-    b"\x5d\0\0": "lzma",  # The format before xz.
     b"\x28\xb5\x2f\xfd": "compression.zstd",
 }
 _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
@@ -62,9 +61,8 @@ def _read(description: str, folder: Path) -> Topology:
         return read_shape(description)
     if os.path.isdir(path):
         return _read_tree(FolderTree(path))
-    return _read_file(
-        description if str(path) == sources.STANDARD_INPUT else str(path)
-    )  # As for ./-
+    is_named_dash = str(path) == sources.STANDARD_INPUT  # As ./- is.
+    return _read_file(description if is_named_dash else str(path))
 
 
 def _read_tree(tree: FileTree) -> Topology:
@@ -95,7 +93,7 @@ def _read_content(content: bytes, name: str) -> Topology:
 
     if len(content) > MAX_TEXT_BYTES:
         raise _too_large(name, MAX_TEXT_BYTES)
-    text = content.decode(sources.encoding_of(content), "replace")
+    text = sources.decode(content, "replace")
     start = text.lstrip()
     if _CAPABILITIES_START.match(start):
         from corelot.formats.topology.libvirt_capabilities import Capabilities

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from corelot.formats.text import sources
 from corelot.formats.topology.normalise import errors_at, parse_id, parse_mask, parse_number
 from corelot.formats.topology.sysfs.file_tree import MAX_FILE_BYTES, FileTree
 from corelot.model.cpuset import CpuSet
@@ -48,7 +49,7 @@ class SysfsFiles:
 
     def text(self, path: str) -> str | None:
         # sysfs claims that every file is a page long, so tar pads them with zeros.
-        text = (self.content(path) or b"").decode("utf-8-sig", "replace").strip("\0 \t\r\n")
+        text = sources.decode((self.content(path) or b"").strip(b"\0"), "replace").strip()
         return None if text in ("", "<unknown>") else text
 
     def parsed(self, path: str, parse: Callable[[str], Value]) -> Value | None:
