@@ -6,7 +6,7 @@ from glob import glob
 import pytest
 
 from corelot.cli.main import _app
-from corelot.formats.config.settings import LENDING_KEYS, NODE_CONFIG_KEYS, TRAIT_KEYS
+from corelot.formats.config.settings import ATTRIBUTE_KEYS, LENDING_KEYS, NODE_CONFIG_KEYS
 from corelot.formats.config.workloads import KEYS
 from corelot.model.refusal import Reason
 from tests.support.needs import REPOSITORY
@@ -44,7 +44,10 @@ def test_the_files_in_the_manual_are_valid(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("page", "words"),
-    [("files.md", [*KEYS, *NODE_CONFIG_KEYS, *TRAIT_KEYS, *LENDING_KEYS]), ("planning.md", Reason)],
+    [
+        ("files.md", [*KEYS, *NODE_CONFIG_KEYS, *ATTRIBUTE_KEYS, *LENDING_KEYS]),
+        ("planning.md", Reason),
+    ],
 )
 def test_every_key_and_reason_is_documented(page, words):
     text = (REPOSITORY / "docs" / page).read_text()

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import sizing
 from corelot.advise.usage import Usage
 from corelot.agent.state import transitions
-from corelot.auction.filters import fit, headroom
+from corelot.auction.node_fit import fit, headroom
 from tests.support.clusters import workload
 from tests.support.machines import cpus, dedicated, even, request
 from tests.support.needs import shared

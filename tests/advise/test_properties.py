@@ -6,7 +6,7 @@ from corelot.advise.usage import Usage
 from corelot.agent.katalyst.encode_advice import complete_advice
 from corelot.agent.state import reclaim
 from corelot.allocate.node_state import Allocation
-from corelot.auction.filters import fit
+from corelot.auction.node_fit import fit
 from corelot.model.cpuset import CpuSet
 from tests.support.clusters import workload
 from tests.support.machines import requests, topologies

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from benchmarks import packing
 from corelot.allocate.node_state import Allocation
 from corelot.auction.batch import hold_auction
-from corelot.auction.filters import fit, mismatch
+from corelot.auction.node_filters import mismatch
+from corelot.auction.node_fit import fit
 from corelot.auction.types import PendingInstance, RunningInstance, items_of
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.quantity import GIB, MIB

@@ -3,7 +3,8 @@
 from hypothesis import given, settings, strategies as st
 from msgspec.structs import replace
 
-from corelot.auction.filters import fit, mismatch
+from corelot.auction.node_filters import mismatch
+from corelot.auction.node_fit import fit
 from corelot.auction.types import RunningInstance, items_of
 from corelot.auction.whatif.plan import build_plan_input, make_plan
 from corelot.formats.config.workloads import read_workload

@@ -3,7 +3,7 @@
 from corelot.agent.state.instance import FINISHED, Phase, StopReason
 from corelot.agent.store.state_store import header_of, read_stored
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.auction.filters import fit
+from corelot.auction.node_fit import fit
 from corelot.model.cpuset import EMPTY
 from corelot.model.workload import WorkloadType
 

@@ -97,7 +97,7 @@ def refusal_of(pod):
     return next((c["message"] for c in conditions if c.get("reason") == "Unschedulable"), None)
 
 
-def promise_of(pod):
+def numa_assignment_of(pod):
     text = pod["metadata"].get("annotations", {}).get("scheduler.corelot/promise")
     return text and json.loads(text)["numa"]
 

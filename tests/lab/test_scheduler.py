@@ -14,8 +14,8 @@ from tests.lab.kube_cluster import (
     bound_to_numa,
     node,
     node_of,
+    numa_assignment_of,
     pod,
-    promise_of,
     refusal_of,
     topology,
 )
@@ -111,7 +111,7 @@ def test_numa_fit_is_exact_also_for_the_next_leader(cluster, start):
     cluster.create(bound_to_numa("one", 5), bound_to_numa("two", 5))
     first = start()
     assert cluster.until_decided("one", "two") == ["a", "a"]
-    numa_assignments = [promise_of(each) for each in cluster.pods().values()]
+    numa_assignments = [numa_assignment_of(each) for each in cluster.pods().values()]
     assert sorted(numa_assignments, key=str) == [
         {n: {"cpu": 5000, "memory": 1 << 30}} for n in "01"
     ]
@@ -123,10 +123,10 @@ def test_numa_fit_is_exact_also_for_the_next_leader(cluster, start):
     [why] = cluster.until_decided("three")
     assert "node 0 has 3 and 127Gi, node 1 has 3 and 127Gi" in why
     assert "1 without an agent" in why
-    freed = promise_of(cluster.pods()["two"]).keys()
+    freed = numa_assignment_of(cluster.pods()["two"]).keys()
     cluster.remove(f"{PODS}/two")
     cluster.until_bound("three")
-    assert promise_of(cluster.pods()["three"]).keys() == freed
+    assert numa_assignment_of(cluster.pods()["three"]).keys() == freed
 
 
 def test_containers_of_a_bound_pod_count_together(cluster, start):
@@ -151,7 +151,7 @@ def test_what_needs_pinning_waits_for_an_agent_in_the_pool(cluster, start):
     start("--node-selector", "pool=trial")
     whole, db, large = cluster.until_decided("whole", "db", "large")
     assert (whole, db[:6], large[:4]) == ("a", "agent:", "cpu:")
-    assert promise_of(cluster.pods()["whole"]) is None
+    assert numa_assignment_of(cluster.pods()["whole"]) is None
     cluster.create(topology("a", 4))
     assert cluster.until_bound("db") == "a"
 
@@ -400,7 +400,7 @@ def test_plan_and_status_read_the_cluster_and_write_nothing(cluster, start, cli)
     pods, live = cluster.pods(), ("--cluster", "--kubeconfig", cluster.kubeconfig)
     status = json.loads(cli("status", *live, "--json").out)
     assert {name: entry["numa"] for name, entry in status["placed"].items()} == {
-        name: next(iter(promise_of(each))) for name, each in pods.items() if node_of(each)
+        name: next(iter(numa_assignment_of(each))) for name, each in pods.items() if node_of(each)
     }
     assert [entry["reason"] for entry in status["unplaced"].values()] in (["numa"], ["cpu"])
     assert "1 node, 1 with an enforcing agent; 2 pods bound, 1 waiting" in cli("status", *live).out

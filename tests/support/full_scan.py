@@ -5,7 +5,8 @@ It shares only the order and a node's own admission with the real one, which has
 
 from collections import Counter
 
-from corelot.auction.filters import fit, mismatch
+from corelot.auction.node_filters import mismatch
+from corelot.auction.node_fit import fit
 from corelot.auction.order import ordered_groups_of
 from corelot.model.refusal import Refusal
 
@@ -25,10 +26,10 @@ def full_scan(items, node_infos, rules):
             counts["on", name, node_info.name] += count
             counts["in", name, node_info.attributes.zone] += count
     placed, refused = {}, {}
-    for lot in ordered_groups_of(items):
-        before, won = (node_states.copy(), counts.copy()) if len(lot) > 1 else None, {}
-        starting = sum(node_info.starting for node_info in node_infos) + len(placed) + len(lot)
-        for item in lot if not 0 < rules.max_starting < starting else ():
+    for group in ordered_groups_of(items):
+        before, won = (node_states.copy(), counts.copy()) if len(group) > 1 else None, {}
+        starting = sum(node_info.starting for node_info in node_infos) + len(placed) + len(group)
+        for item in group if not 0 < rules.max_starting < starting else ():
             bids, reasons = _bids(item.workload, node_infos, node_states, counts, rules)
             if not bids:
                 refused[item.name] = reasons
@@ -47,7 +48,7 @@ def full_scan(items, node_infos, rules):
             else:
                 counts["on", item.workload.name, winner.name] += 1
                 counts["in", item.workload.name, winner.attributes.zone] += 1
-        if len(won) == len(lot):
+        if len(won) == len(group):
             placed |= won
         elif before:
             node_states, counts = before

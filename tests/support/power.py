@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from corelot.allocate.pools.layout import lay_out
 from corelot.allocate.power.plan import plan_power
-from corelot.formats.config.power import read_bindings, read_profile
+from corelot.formats.config.power import read_pool_profiles, read_profile
 from corelot.formats.report.power import power_entry
 from corelot.model.power import PowerObjects
 from corelot.model.topology import Clocks, Scaling
@@ -28,7 +28,9 @@ def clocked(topology=None, *, ranges=None, policies=(), **scaling):
 def powered(topology, *profiles, reserved="", objects=(), **bindings):
     """Return an empty node state. Profiles and bindings are written as in a file."""
     known = PowerObjects.of([*map(read_profile, profiles), *objects])
-    return node_state_of(topology, reserved, power=read_bindings(bindings), power_objects=known)
+    return node_state_of(
+        topology, reserved, power=read_pool_profiles(bindings), power_objects=known
+    )
 
 
 def plan_of(node_state, pools=None):

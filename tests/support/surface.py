@@ -52,7 +52,7 @@ def routes():
 
 
 def annotation_names():
-    yield from (n for n, k in annotations._OUR_KEYS.items() if k not in annotations._NOT_ON_PODS)
+    yield from annotations.POD_KEYS
     yield from (
         contract.NUMA_ASSIGNMENT,
         contract.AGENT,

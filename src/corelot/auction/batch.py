@@ -45,4 +45,4 @@ def _no_nodes(
     ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig
 ) -> AuctionResult:
     refusal = Refusal(Reason.NO_NODES, lambda: "there is no node to place it on")
-    return AuctionResult({}, {item.name: refusal for lot in ordered for item in lot}, {})
+    return AuctionResult({}, {item.name: refusal for group in ordered for item in group}, {})

@@ -9,7 +9,7 @@ from corelot.allocate.admission import admit, readmit
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.numa_assignment import admit_assigned
-from corelot.auction.filters import explain_rate, supports_tsc
+from corelot.auction.node_filters import SingleNode, explain_rate, supports_tsc
 from corelot.auction.types import NodeInfo, RunningInstance
 from corelot.model.cpuset import EMPTY, NumaSet
 from corelot.model.errors import InputError
@@ -42,11 +42,8 @@ def account_running(
             allocation, misfit = place(node_state, each)
             node_state = node_state.with_allocation(each.item.name, allocation)
             constraints = each.item.workload.constraints
-            if (
-                constraints.tsc_hz
-                and node.attributes.tsc
-                and not supports_tsc(node.attributes.tsc, constraints)
-            ):
+            is_known = constraints.tsc_hz and node.attributes.tsc
+            if is_known and not supports_tsc(SingleNode(node.name, node.attributes), constraints):
                 misfit = explain_rate(node.attributes.tsc, constraints.tsc_hz)
             if misfit:
                 misfits[each.item.name] = misfit

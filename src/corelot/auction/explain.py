@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from corelot.auction.filters import fit, mismatch
+from corelot.auction.node_fit import try_node
 from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, Shares, ranks, shares_with
-from corelot.auction.strategy import banned, pod_filter_for
+from corelot.auction.strategy import pod_filter_for, pod_refusal
 from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.settings import AuctionConfig
@@ -46,7 +46,7 @@ def explain_placement(
     rivals = Counter(
         {b.name: b.tasks if is_task else b.instances.get(workload.name, 0) for b in node_infos}
     )
-    around = pod_filter_for([list(items.values())], node_infos)
+    pod_filter = pod_filter_for([list(items.values())], node_infos)
     positions = {node_info.name: position for position, node_info in enumerate(node_infos)}
     for earlier, assignment in result.assignments.items():
         if earlier == name:
@@ -56,8 +56,8 @@ def explain_placement(
             earlier, assignment.allocation
         )
         starting[assignment.node] += 1
-        if around:
-            around.count(items[earlier].pod, positions[assignment.node], 1)
+        if pod_filter:
+            pod_filter.count(items[earlier].pod, positions[assignment.node], 1)
         if (other.type is WorkloadType.TASK) == is_task and (
             is_task or other.name == workload.name
         ):
@@ -65,18 +65,15 @@ def explain_placement(
     in_zone: Counter[str] = Counter()
     for node_info in node_infos if not is_task else ():
         in_zone[node_info.attributes.zone] += rivals[node_info.name]
-    turn, bans = Explanation([], Counter()), around.bans(items[name]) if around else ()
+    turn, pod_results = (
+        Explanation([], Counter()),
+        pod_filter.results(items[name]) if pod_filter else (),
+    )
     for node_info, rank in zip(node_infos, ranks(node_infos), strict=True):
-        node, zone, node_state = (
-            node_info.name,
-            node_info.attributes.zone,
-            node_states[node_info.name],
-        )
-        answer = (
-            mismatch(node, node_info.attributes, workload.constraints)
-            or banned(bans, positions[node])
-            or fit(node_state, workload.request)
-        )
+        node, attributes = node_info.name, node_info.attributes
+        zone, node_state = attributes.zone, node_states[node]
+        wanted = workload.constraints, workload.request, pod_refusal(pod_results, positions[node])
+        answer = try_node(node, attributes, node_state, *wanted)
         if isinstance(answer, Refusal):
             turn.refused[answer.reason] += 1
             continue

@@ -16,7 +16,7 @@ _FIXTURE, _FIRST_INSTANCE, _TASK, _OTHER_INSTANCE = range(4)
 
 
 def ordered_groups_of(items: Iterable[PendingInstance]) -> Groups:
-    """Put the items in order, as lots that are placed whole: a gang, or a single item.
+    """Put the items in order, as groups that are placed whole: a gang, or a single item.
 
     Of two items with one name the first is kept. Equals stay in the order of submission.
     """

@@ -33,7 +33,7 @@ class FilterResult(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """The pods that are all of these kin."""
+    """The pods that are all of these selectors."""
 
     pod_selector: tuple[PodSelector, ...]
     lasting: bool = False
@@ -47,7 +47,7 @@ class _Group(NamedTuple):
 
 class PodFilter:
     def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
-        self._size, self._matcher = len(node_infos), FilterMasks(node_infos)
+        self._size, self._masks = len(node_infos), FilterMasks(node_infos)
         self._pods: dict[PodIdentity, _ByNode] = {}
         self._with_label: defaultdict[tuple[str, str], list[PodIdentity]] = defaultdict(list)
         self._ports: defaultdict[tuple[int, str], dict[str, _ByNode]] = defaultdict(dict)
@@ -81,11 +81,11 @@ class PodFilter:
                 self._anti_affinity.add(term.pod_selector.selector, term)
             self._averse.setdefault(term, Counter())[node] += change
 
-    def bans(self, item: PendingInstance) -> list[FilterResult]:
+    def results(self, item: PendingInstance) -> list[FilterResult]:
         if (pod := item.pod) is None:
             return []
         pod_constraints = pod.pod_constraints
-        bans = [
+        pod_results = [
             *map(self._for_port, pod_constraints.ports),
             *(
                 self._for_claim(claim)
@@ -104,7 +104,7 @@ class PodFilter:
                 if term.pod_selector.includes(pod)
             ),
         ]
-        return [ban for ban in bans if not ban.allowed.all()]
+        return [result for result in pod_results if not result.allowed.all()]
 
     def _for_port(self, port: HostPort) -> FilterResult:
         users = self._ports[port.number, port.protocol].items()
@@ -121,18 +121,18 @@ class PodFilter:
     def _for_spread(
         self, spread: TopologySpread, pod: PodIdentity, constraints: NodeConstraints
     ) -> FilterResult:
-        matcher, key, pod_selector = self._matcher, spread.term.key, spread.term.pod_selector
+        masks, key, pod_selector = self._masks, spread.term.key, spread.term.pod_selector
         eligible = np.logical_and.reduce(
             [self._has(each.term.key) for each in pod.pod_constraints.spreads]
         )
         if spread.honours_affinity:
-            eligible = eligible & matcher.selected(constraints)
+            eligible = eligible & masks.passing(constraints, Reason.OS, Reason.SELECTOR)
         if spread.honours_taints:
-            eligible = eligible & matcher.tolerated(constraints)
+            eligible = eligible & masks.passing(constraints, Reason.TAINTS)
         # An empty selector counts no pod, though it selects the newcomer.
         lasting = self._census(_Group((pod_selector,), lasting=True)) * bool(pod_selector.selector)
         counts = self._per_domain(key, lasting * eligible)
-        domains = len(np.unique(matcher.column(key).codes[eligible]))
+        domains = len(np.unique(masks.column(key).codes[eligible]))
         fewest = int(counts[eligible].min()) if domains >= max(spread.min_domains, 1) else 0
         allowed = self._has(key) & (counts + pod_selector.includes(pod) - fewest <= spread.max_skew)
 
@@ -183,7 +183,7 @@ class PodFilter:
         return self._per_node([self._members[group]])
 
     def _has(self, key: str) -> Mask:
-        return ~self._matcher.column(key).among([None])
+        return ~self._masks.column(key).among([None])
 
     def _per_node(self, tallies: Iterable[_ByNode]) -> _Counts:
         counts = np.zeros(self._size, dtype=np.int64)
@@ -193,7 +193,7 @@ class PodFilter:
 
     def _per_domain(self, key: str, per_node: _Counts) -> _Counts:
         """Give each node the sum over its domain. A node without the label is in none."""
-        codes = self._matcher.column(key).codes
+        codes = self._masks.column(key).codes
         sums: _Counts = np.bincount(codes, per_node).astype(np.int64)[codes] * self._has(key)
         return sums
 

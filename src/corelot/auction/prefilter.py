@@ -13,7 +13,7 @@ from corelot.allocate.explicit_placement import check_cpus, named_nodes, nodes_f
 from corelot.allocate.node_state import NodeState
 from corelot.allocate.power.admission import millicores_for, offered
 from corelot.allocate.refusal_text import reason_for
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal

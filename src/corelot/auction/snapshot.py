@@ -8,26 +8,22 @@ import numpy as np
 
 from corelot.allocate.node_state import Allocation
 from corelot.auction.filter_masks import FilterMasks
-from corelot.auction.filters import fit, mismatch, unsupported
+from corelot.auction.node_filters import FILTERS, unsupported
+from corelot.auction.node_fit import try_node
 from corelot.auction.pod_filters import FilterResult
 from corelot.auction.prefilter import Floats, ResourcePrefilter
-from corelot.auction.strategy import banned
+from corelot.auction.strategy import pod_refusal
 from corelot.auction.types import NodeInfo, PendingInstance, Unschedulable
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import NumaPolicy, Qos, Request
 
 _TIE_BREAK = 1e-9  # A node whose GPUs are taken is nearer than one that has none.
-_LACKS = {
-    Reason.OS: "another system",
-    Reason.SELECTOR: "not selected",
-    Reason.TAINTS: "tainted",
-    Reason.AGENT: "without an agent",
-    Reason.VOLUMES: "without its volumes",
+_SUMMARIES = {
+    **{each.reason: each.summary for each in FILTERS},
     Reason.PORTS: "with its host port taken",
     Reason.SPREAD: "against its spread",
     Reason.AFFINITY: "against pod affinity",
-    Reason.TSC: "without its TSC rate",
     Reason.NUMA: "no NUMA fit",
     Reason.DEVICE: "without its device",
     Reason.POWER: "without its power profile",
@@ -40,7 +36,7 @@ class ClusterSnapshot:
         self.node_states = [node_info.node_state for node_info in node_infos]
         self.changes: list[int] = []
         """The position of a node, each time that its node state changed."""
-        self.matcher = FilterMasks(node_infos)
+        self.masks = FilterMasks(node_infos)
         # Nodes only fill up, so a refusal holds until something is taken back.
         self._hopeless: dict[tuple[NodeConstraints, Request], Refusal] = {}
         self._turned_down: dict[Request, list[int]] = {}
@@ -75,22 +71,28 @@ class ClusterSnapshot:
         return self._hopeless.get((constraints, request)) if self._hopeless else None
 
     def refuse(
-        self, constraints: NodeConstraints, request: Request, bans: Sequence[FilterResult] = ()
+        self,
+        constraints: NodeConstraints,
+        request: Request,
+        pod_results: Sequence[FilterResult] = (),
     ) -> Refusal:
         """Say why no node takes the work, which the caller has found to be so."""
-        refusal = self._verdict(constraints, request, bans)
-        if not bans:
+        refusal = self._unschedulable(constraints, request, pod_results)
+        if not pod_results:
             self._hopeless[constraints, request] = refusal
         return refusal
 
-    def _verdict(
-        self, constraints: NodeConstraints, request: Request, bans: Sequence[FilterResult]
+    def _unschedulable(
+        self, constraints: NodeConstraints, request: Request, pod_results: Sequence[FilterResult]
     ) -> Unschedulable:
         counts: Counter[Reason] = Counter()
         left = np.ones(len(self.node_states), dtype=np.bool_)
-        # The nearest miss passes the most checks of its traits, and then has most of what is asked.
+        # The nearest miss passes the most filters, and then has most of what is asked.
         closeness = np.zeros(len(self.node_states))
-        for reason, allowed in (*self.matcher.steps(constraints), *(ban[:2] for ban in bans)):
+        for reason, allowed in (
+            *self.masks.steps(constraints),
+            *(result[:2] for result in pod_results),
+        ):
             counts[reason] += int(np.count_nonzero(left & ~allowed))
             passing = left & allowed
             left, closeness = passing, closeness + 2 * passing
@@ -104,18 +106,15 @@ class ClusterSnapshot:
         closeness += np.maximum(least, 0) + _TIE_BREAK * self.room.could_ever_fit(request)
         node = int(closeness.argmax())
         node_info = self.node_infos[node]
-        nearest = (
-            mismatch(node_info.name, node_info.attributes, constraints)
-            or banned(bans, node)
-            or fit(self.node_states[node], request)
-        )
+        wanted = constraints, request, pod_refusal(pod_results, node)
+        nearest = try_node(node_info.name, node_info.attributes, self.node_states[node], *wanted)
         assert isinstance(nearest, Refusal)
         found = {reason: count for reason, count in counts.most_common() if count}
 
         def explain() -> str:
-            tally = (f"{n:,} {_LACKS.get(why, f'short of {why}')}" for why, n in found.items())
+            parts = (f"{n:,} {_SUMMARIES.get(why, f'short of {why}')}" for why, n in found.items())
             return (
-                f"fits none of {sum(found.values()):,} nodes ({', '.join(tally)}); "
+                f"fits none of {sum(found.values()):,} nodes ({', '.join(parts)}); "
                 f"on the nearest miss, {node_info.name}: {nearest.message}"
             )
 

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.auction.filters import fit, mismatch
+from corelot.auction.node_fit import try_node
 from corelot.auction.types import (
     Assignment,
     AuctionResult,
@@ -30,9 +30,9 @@ class Strategy(Protocol):
     def node_states(self) -> list[NodeState]: ...
 
     def find(
-        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+        self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
-        """Return the best node for an item and what it would allocation, and change nothing."""
+        """Return the best node for an item and what it would allocate, and change nothing."""
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None: ...
 
@@ -47,14 +47,11 @@ class OneNode:
         self.node_states = [node_info.node_state]
 
     def find(
-        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+        self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
-        node_info, workload = self._node_info, item.workload
-        answer = (
-            mismatch(node_info.name, node_info.attributes, workload.constraints)
-            or banned(bans, 0)
-            or fit(self.node_states[0], workload.request)
-        )
+        node, workload = self._node_info, item.workload
+        wanted = workload.constraints, workload.request, pod_refusal(pod_results, 0)
+        answer = try_node(node.name, node.attributes, self.node_states[0], *wanted)
         return answer if isinstance(answer, Refusal) else (0, answer)
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
@@ -69,29 +66,34 @@ def place_all(
     strategy: Strategy,
     node_infos: Sequence[NodeInfo],
     rules: AuctionConfig,
-    around: PodFilter | None = None,
+    pod_filter: PodFilter | None = None,
 ) -> AuctionResult:
-    """Place the lots one at a time, each seeing those before it, and each whole or not at all."""
+    """Place the groups one at a time, each seeing those before it, and each whole or not at all."""
     names = [node_info.name for node_info in node_infos]
     starting = already_starting(node_infos, rules)
     assignments: dict[str, Assignment] = {}
     refusals: dict[str, Refusal] = {}
-    if around:
-        strategy, ordered = _WithPodFilter(strategy, around), _with_second_tries(ordered, refusals)
-    for lot in ordered:
-        if 0 < rules.max_starting < starting + len(assignments) + len(lot):
-            refusal = _too_many_starting(starting + len(assignments), len(lot), rules.max_starting)
-            refusals.update((item.name, refusal) for item in lot)
+    if pod_filter:
+        strategy, ordered = (
+            _WithPodFilter(strategy, pod_filter),
+            _with_second_tries(ordered, refusals),
+        )
+    for group in ordered:
+        if 0 < rules.max_starting < starting + len(assignments) + len(group):
+            refusal = _too_many_starting(
+                starting + len(assignments), len(group), rules.max_starting
+            )
+            refusals.update((item.name, refusal) for item in group)
             continue
         given: list[int] = []
-        for item in lot:
+        for item in group:
             found = strategy.find(item)
             if isinstance(found, Refusal):
-                for member, node in zip(lot, given, strict=False):
+                for member, node in zip(group, given, strict=False):
                     strategy.take_back(member, node)
                     del assignments[member.name]
-                refusal = _gang_fails(len(given), len(lot), found) if given else found
-                refusals.update((member.name, refusal) for member in lot)
+                refusal = _gang_fails(len(given), len(group), found) if given else found
+                refusals.update((member.name, refusal) for member in group)
                 break
             node, allocation = found
             strategy.give(item, node, allocation)
@@ -123,35 +125,35 @@ def pod_filter_for(
     return PodFilter(node_infos)
 
 
-def banned(bans: Iterable[FilterResult], node: int) -> Refusal | None:
-    for ban in bans:
-        if not ban.allowed[node]:
-            return Refusal(ban.reason, partial(ban.explain, node))
+def pod_refusal(pod_results: Iterable[FilterResult], node: int) -> Refusal | None:
+    for result in pod_results:
+        if not result.allowed[node]:
+            return Refusal(result.reason, partial(result.explain, node))
     return None
 
 
 class _WithPodFilter:
-    """A market in which each pod sees the winners before it."""
+    """A strategy in which each pod sees the winners before it."""
 
-    def __init__(self, strategy: Strategy, around: PodFilter) -> None:
-        self._strategy, self._around = strategy, around
+    def __init__(self, strategy: Strategy, pod_filter: PodFilter) -> None:
+        self._strategy, self._pod_filter = strategy, pod_filter
 
     @property
     def node_states(self) -> list[NodeState]:
         return self._strategy.node_states
 
     def find(
-        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+        self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
-        return self._strategy.find(item, [*bans, *self._around.bans(item)])
+        return self._strategy.find(item, [*pod_results, *self._pod_filter.results(item)])
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
         self._strategy.give(item, node, allocation)
-        self._around.count(item.pod, node, 1)
+        self._pod_filter.count(item.pod, node, 1)
 
     def take_back(self, item: PendingInstance, node: int) -> None:
         self._strategy.take_back(item, node)
-        self._around.count(item.pod, node, -1)
+        self._pod_filter.count(item.pod, node, -1)
 
 
 def _with_second_tries(
@@ -161,13 +163,14 @@ def _with_second_tries(
     waiting = list(ordered)
     while True:
         yield from waiting
-        refused = [lot for lot in waiting if lot[0].name in refusals]
+        refused = [group for group in waiting if group[0].name in refusals]
         if len(refused) == len(waiting):
             return
         waiting = [
-            lot
-            for lot in refused
-            if (pod := lot[0].pod) and (pod.pod_constraints.affinity or pod.pod_constraints.spreads)
+            group
+            for group in refused
+            if (pod := group[0].pod)
+            and (pod.pod_constraints.affinity or pod.pod_constraints.spreads)
         ]
         for item in chain.from_iterable(waiting):
             del refusals[item.name]

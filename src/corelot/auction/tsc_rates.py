@@ -54,7 +54,7 @@ def _chooser(node_infos: Sequence[NodeInfo]) -> _Chooser:
 
     def choose(constraints: NodeConstraints, request: Request) -> int | None:
         return best_among(
-            (snapshot.matcher.allowed(constraints) & snapshot.room.may_fit(request)).tobytes()
+            (snapshot.masks.allowed(constraints) & snapshot.room.may_fit(request)).tobytes()
         )
 
     return choose

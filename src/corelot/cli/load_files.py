@@ -44,7 +44,7 @@ def read_to_run(files: Iterable[str]) -> Inputs:
 
 def _check(workload: Workload) -> None:
     check_runnable(workload)
-    cli_platform.check_foreign(workload)
+    cli_platform.check_workload(workload)
     launch = workload.launch
     if launch.user:
         under("user", cli_platform.check_user, launch.user)

@@ -61,7 +61,7 @@ class CliPlatform(Protocol):
     ) -> bytes:
         """Start an agent that outlives us, with `given` as its input, and return its answer."""
 
-    def check_foreign(self, workload: Workload) -> None:
+    def check_workload(self, workload: Workload) -> None:
         """Raise `FieldError` for a key that only another system has the means for."""
 
     def check_user(self, name: str) -> None:

@@ -1,6 +1,6 @@
 """The operating system that we run on. Each has a module `platform` that is a `Platform`.
 
-Features that only Linux has are refused elsewhere by `check_settings` and `access.check_foreign`,
+Features that only Linux has are refused elsewhere by `check_settings` and `check_workload`,
 so their code uses `host.linux` directly. What the agent imports for them must load everywhere.
 """
 
@@ -104,7 +104,7 @@ class Platform(Protocol):
     # The agent's own process.
 
     def detach(self) -> list[str]:
-        """Part from the command that called `access.start_detached`, and from what it passed on.
+        """Part from the command that called `start_detached`, and from what it passed on.
 
         Return what this process may not get rid of.
         """
@@ -121,7 +121,7 @@ class Platform(Protocol):
     def listening(
         self, address: Path, protocol: Callable[[], asyncio.Protocol]
     ) -> AbstractAsyncContextManager[None]:
-        """Serve those who `access.connect`."""
+        """Serve those who `cli_platform.connect`."""
 
     def caller(self, transport: asyncio.BaseTransport) -> tuple[int, bool]:
         """Return the pid at the other end, and whether its user is ours, as the kernel knows."""

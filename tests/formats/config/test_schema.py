@@ -5,10 +5,9 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from corelot.formats.config.key_descriptions import MEANINGS
 from corelot.formats.config.nodes import NODE_KEYS
 from corelot.formats.config.power import PROFILE_KEYS
-from corelot.formats.config.settings import AGENT_KEYS, RULE_KEYS
+from corelot.formats.config.settings import AGENT_KEYS, AUCTION_KEYS
 from corelot.formats.config.workloads import KEYS
 from corelot.model.errors import InputError
 from tests.support.needs import REPOSITORY
@@ -47,12 +46,6 @@ def test_it_has_the_sections_that_are_read(cli):
     assert cli("plan", {"?": 1}, status=2).err.endswith(f"choose from {', '.join(SECTIONS)}\n")
 
 
-def test_every_meaning_is_of_a_key():
-    for title, meanings in MEANINGS.items():
-        assert f'"title": "{title}"' in PUBLISHED
-        assert [key for key, text in meanings.items() if json.dumps(text) not in PUBLISHED] == []
-
-
 @pytest.mark.parametrize(
     ("section", "readers"),
     {
@@ -60,7 +53,7 @@ def test_every_meaning_is_of_a_key():
         "nodes": NODE_KEYS,
         "power_profiles": PROFILE_KEYS,
         "agent": AGENT_KEYS,
-        "auction": RULE_KEYS,
+        "auction": AUCTION_KEYS,
     }.items(),
 )
 def test_what_a_key_takes_is_valid(section, readers):

@@ -84,9 +84,9 @@ def test_doctor_names_what_is_missing(windows):
 )
 def test_a_key_that_needs_linux_is_refused_unless_the_workload_is_for_linux(keys):
     with pytest.raises(FieldError) as refusal:
-        cli_platform.check_foreign(read_workload({"name": "a", **keys}))
+        cli_platform.check_workload(read_workload({"name": "a", **keys}))
     assert refusal.value.path == (next(iter(keys)),)
-    cli_platform.check_foreign(read_workload({"name": "a", "os": "linux", **keys}))
+    cli_platform.check_workload(read_workload({"name": "a", "os": "linux", **keys}))
 
 
 @pytest.mark.parametrize(

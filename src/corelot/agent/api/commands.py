@@ -121,7 +121,7 @@ class CommandService(StatusService):
 
     async def attach(self, workload: Workload, pid: int) -> Json:
         self._prepare_to_admit()
-        cli_platform.check_foreign(workload)
+        cli_platform.check_workload(workload)
         name, process = workload.instance_name(0), platform.identify(pid)
         if name in self.controller.enforcer.unknown():
             raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
@@ -221,7 +221,7 @@ def check_supported(workloads: Iterable[Workload], settings: AgentSettings) -> N
     under("agent", platform.check_settings, settings)
     for position, workload in enumerate(workloads):
         try:
-            cli_platform.check_foreign(workload)
+            cli_platform.check_workload(workload)
         except FieldError as error:
             raise FieldError(error.cause, "workloads", position, *error.path) from None
 

@@ -8,7 +8,7 @@ from corelot.agent.api.status_document import shown_state
 from corelot.agent.controller import BaseController
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Phase
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.daemon.metrics import Metric
 from corelot.model.quantity import MILLI
 from corelot.model.version import __version__

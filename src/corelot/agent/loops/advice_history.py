@@ -8,7 +8,7 @@ from corelot.advise.usage import Sample, Usage, total
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
 from corelot.allocate.pools.reclaim import ReclaimSuppression
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.formats.report.entries import Json
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI

@@ -13,7 +13,8 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import EVICTIONS, Instance, Phase, StopReason
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.preemption import Admission, admitting, choose_victims, reason_for_eviction
-from corelot.auction.filters import mismatch, readmit_for
+from corelot.auction.node_filters import mismatch
+from corelot.auction.node_fit import readmit_for
 from corelot.auction.order import ordered_groups_of
 from corelot.auction.types import PendingInstance
 from corelot.model.refusal import Refusal, some_of

@@ -9,7 +9,7 @@ from corelot.agent.store.state_store import Stored
 from corelot.allocate.allocatable import default_reserved
 from corelot.allocate.hotplug import refit, refit_after_reboot
 from corelot.allocate.pools.advice import NO_ADVICE
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.model.cpuset import EMPTY
 from corelot.model.node import AgentSettings
 from corelot.model.node_constraints import OperatingSystem

@@ -14,7 +14,8 @@ from corelot.allocate.hotplug import heal, refit
 from corelot.allocate.node_state import Allocation, NodeState, may_spill
 from corelot.allocate.placement import policy_of
 from corelot.auction.batch import hold_auction
-from corelot.auction.filters import fit, mismatch, readmit_for
+from corelot.auction.node_filters import mismatch
+from corelot.auction.node_fit import readmit_for, try_node
 from corelot.formats.qemu_command import without_incoming
 from corelot.formats.text.limits import agent_instances
 from corelot.host.enforcer import ProcessId
@@ -101,9 +102,8 @@ def no_longer_expected(state: State, name: str) -> State:
 def attach(state: State, workload: Workload, process: ProcessId) -> State:
     """Admit a process that exists already, now or not at all."""
     _check_attachable(state, workload, process)
-    allocation = mismatch(state.node, state.attributes, workload.constraints) or fit(
-        state.node_state, workload.request
-    )
+    wanted = workload.constraints, workload.request
+    allocation = try_node(state.node, state.attributes, state.node_state, *wanted)
     if isinstance(allocation, Refusal):
         refusal = preemption.blaming_units(state, workload.request, allocation)
         short_of_cpus = allocation.reason in (Reason.CPU, Reason.NUMA, Reason.HEADROOM)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
 from corelot.allocate.placement import split_cores
-from corelot.auction.filters import mismatch
+from corelot.auction.node_filters import mismatch
 from corelot.auction.tsc_rates import at_rate
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import MILLI

@@ -6,7 +6,7 @@ from operator import mul
 import numpy as np
 
 from corelot.allocate.node_state import Allocation
-from corelot.auction.filters import fit
+from corelot.auction.node_fit import fit
 from corelot.auction.pack.vectors import ResourceVectors
 from corelot.auction.pod_filters import FilterResult
 from corelot.auction.prefilter import Floats
@@ -62,7 +62,7 @@ class BestFit:
         return True
 
     def find(
-        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+        self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
         if earmarked := self._earmarked.pop(item.name, None):
             return earmarked
@@ -74,8 +74,8 @@ class BestFit:
         known = snapshot.known_refusal(constraints, request)
         return (
             known
-            or self.search(constraints, request, bans)
-            or snapshot.refuse(constraints, request, bans)
+            or self.search(constraints, request, pod_results)
+            or snapshot.refuse(constraints, request, pod_results)
         )
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
@@ -87,13 +87,16 @@ class BestFit:
         self._stale.add(node)
 
     def search(
-        self, constraints: NodeConstraints, request: Request, bans: Sequence[FilterResult] = ()
+        self,
+        constraints: NodeConstraints,
+        request: Request,
+        pod_results: Sequence[FilterResult] = (),
     ) -> tuple[int, Allocation] | None:
         if constraints.unsupported:
             return None
         scores, refused = self._scores(constraints, request), False
-        for ban in bans:
-            scores[~ban.allowed] = np.inf
+        for result in pod_results:
+            scores[~result.allowed] = np.inf
         while scores[node := int(scores.argmin())] < np.inf:
             allocation = fit(self.node_states[node], request)
             if not isinstance(allocation, Refusal):
@@ -106,7 +109,7 @@ class BestFit:
         while self._stale:
             self._measure(self._stale.pop())
         size = self.scale.size(request)
-        fits = self.snapshot.matcher.allowed(constraints).copy()
+        fits = self.snapshot.masks.allowed(constraints).copy()
         for rooms, amount in zip(self._rooms, size, strict=True):
             if amount:
                 fits &= rooms >= amount

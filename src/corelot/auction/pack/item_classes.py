@@ -86,7 +86,7 @@ def classify(items: Sequence[PendingInstance], strategy: BestFit) -> ItemClasses
     for item in items:
         equals[item.workload.constraints, item.workload.request].append(item)
     constraints = {each: n for n, each in enumerate(dict.fromkeys(each for each, _ in equals))}
-    allowed = np.array([strategy.snapshot.matcher.allowed(each) for each in constraints])
+    allowed = np.array([strategy.snapshot.masks.allowed(each) for each in constraints])
     threads = max(
         node_state.allocatable.topology.threads_per_core for node_state in strategy.node_states
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from corelot.allocate.node_state import NodeState
 from corelot.auction.filter_masks import Mask
-from corelot.auction.filters import fit
+from corelot.auction.node_fit import fit
 from corelot.auction.pack.rebalance import ReplicaCounts, is_replica
 from corelot.auction.pack.vectors import ResourceVectors
 from corelot.auction.prefilter import Floats
@@ -56,7 +56,7 @@ class _Search:
     ) -> None:
         self._node_infos, self._scale, self._effort = node_infos, scale, _EFFORT
         untouched = ClusterSnapshot(node_infos)
-        self._matcher, self._tradable = untouched.matcher, ~_contested(untouched, result, items)
+        self._masks, self._tradable = untouched.masks, ~_contested(untouched, result, items)
         self._node_states = [result.node_states[node_info.name] for node_info in node_infos]
         self._rooms = np.array([scale.room(each) for each in self._node_states], dtype=np.float64)
         self._in_use = np.array([bool(node_state.allocations) for node_state in self._node_states])
@@ -166,7 +166,7 @@ class _Search:
         return node_state
 
     def _allowed(self, item: PendingInstance) -> Mask:
-        allowed: Mask = self._tradable & self._matcher.allowed(item.workload.constraints)
+        allowed: Mask = self._tradable & self._masks.allowed(item.workload.constraints)
         return allowed
 
     def _sizes(self, items: Sequence[PendingInstance]) -> Floats:
@@ -184,5 +184,5 @@ def _contested(
     }
     contested = np.zeros(len(untouched.node_states), dtype=np.bool_)
     for constraints, request in refused:
-        contested |= untouched.matcher.allowed(constraints) & untouched.room.may_fit(request)
+        contested |= untouched.masks.allowed(constraints) & untouched.room.may_fit(request)
     return contested

@@ -27,13 +27,13 @@ _HUGE, _HUGE_TOLERANCE = 20_000, 0.005
 
 def pack(ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> AuctionResult:
     """Place the fixtures, then pack the rest as if a node with nothing else were empty."""
-    node_bound_count = [lot for lot in ordered if lot[0].node_bound]
+    node_bound_count = [group for group in ordered if group[0].node_bound]
     if not node_bound_count and not any(node_info.node_bound_count for node_info in node_infos):
         return _pack(ordered, node_infos, rules)
     first = spread(node_bound_count, node_infos, rules)
     pods = {item.name: item.pod for item in chain(*node_bound_count) if item.pod}
     bare = [_without_node_bound(node_info, first, pods) for node_info in node_infos]
-    rest = _pack([lot for lot in ordered if not lot[0].node_bound], bare, rules)
+    rest = _pack([group for group in ordered if not group[0].node_bound], bare, rules)
     node_states = {
         node: replace(
             node_state,
@@ -74,8 +74,10 @@ def _pack(ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig)
     requests = (item.workload.request for item in items.values())
     scale = ResourceVectors(requests, [node_info.node_state for node_info in node_infos])
     batch = _Batch(ordered, node_infos, rules, scale)
-    if around := pod_filter_for(ordered, node_infos):  # Plans and trades know nothing of that.
-        return place_all(batch.largest_first, BestFit(node_infos, scale), node_infos, rules, around)
+    if pod_filter := pod_filter_for(ordered, node_infos):  # Plans and trades know nothing of that.
+        return place_all(
+            batch.largest_first, BestFit(node_infos, scale), node_infos, rules, pod_filter
+        )
     packed = batch.best_attempt()
     return swap_replicas(rebalance_zones(packed, items, node_infos), items, node_infos, scale)
 
@@ -112,7 +114,7 @@ class _Batch:
 
     @property
     def largest_first(self) -> Groups:
-        return [lot for tier in self._tiers for lot in self._largest_first(tier)]
+        return [group for tier in self._tiers for group in self._largest_first(tier)]
 
     @cached_property
     def _decreasing(self) -> AuctionResult:
@@ -131,24 +133,26 @@ class _Batch:
         """Plan all but those left out, who get what remains. Return nothing if the plan fails."""
         strategy = BestFit(self._node_infos, self._scale)
 
-        def lots() -> Iterator[list[PendingInstance]]:
+        def groups() -> Iterator[list[PendingInstance]]:
             for stage in _stages(self._tiers, left_out - hopeless):
-                wanted = self._largest_first([lot for lot in stage if lot[0].name not in left_out])
+                wanted = self._largest_first(
+                    [group for group in stage if group[0].name not in left_out]
+                )
                 if len(wanted) >= _SMALLEST_STAGE * len(self._ordered):
                     yield from ([item] for item in _as_planned(list(chain(*wanted)), strategy))
                 else:
                     yield from wanted
-                yield from (lot for lot in stage if lot[0].name in left_out)
+                yield from (group for group in stage if group[0].name in left_out)
 
-        result = place_all(lots(), strategy, self._node_infos, self._rules)
+        result = place_all(groups(), strategy, self._node_infos, self._rules)
         # The plan disregards gangs and priorities, which is sound only if none of it is refused.
         return [result] if left_out.issuperset(result.refusals) else []
 
-    def _largest_first(self, lots: Groups) -> Groups:
-        if not lots:
+    def _largest_first(self, groups: Groups) -> Groups:
+        if not groups:
             return []
-        bulks = self._scale.bulk([self._scale.size(lot[0].workload.request) for lot in lots])
-        by_bulk = [lots[position] for position in (-bulks).argsort(kind="stable")]
+        bulks = self._scale.bulk([self._scale.size(group[0].workload.request) for group in groups])
+        by_bulk = [groups[position] for position in (-bulks).argsort(kind="stable")]
         return sorted(by_bulk, key=_freedom)
 
     def _hopeless(self, result: AuctionResult) -> set[str]:
@@ -158,10 +162,10 @@ class _Batch:
         untouched = BestFit(self._node_infos, self._scale)
         return {
             item.name
-            for lot in self._ordered
-            if lot[0].name in result.refusals
-            and not untouched.search(lot[0].workload.constraints, lot[0].workload.request)
-            for item in lot
+            for group in self._ordered
+            if group[0].name in result.refusals
+            and not untouched.search(group[0].workload.constraints, group[0].workload.request)
+            for item in group
         }
 
     def _fewest_nodes(self, left_out: set[str]) -> int | None:
@@ -183,7 +187,7 @@ class _Batch:
             for node_state in in_use
             for node, cell in node_state.allocatable.numa.items()
         )
-        return [lot[0].name in result.refusals for lot in self._ordered], len(in_use), broken
+        return [group[0].name in result.refusals for group in self._ordered], len(in_use), broken
 
 
 def _is_close_enough(result: AuctionResult, fewest: int) -> bool:
@@ -215,21 +219,21 @@ def _stages(tiers: Sequence[Groups], contending: set[str]) -> Iterator[Groups]:
             yield stage
             stage = []
         stage += tier
-        if any(lot[0].name in contending for lot in tier):
+        if any(group[0].name in contending for group in tier):
             yield stage
             stage = []
     yield stage
 
 
-def _freedom(lot: list[PendingInstance]) -> int:
+def _freedom(group: list[PendingInstance]) -> int:
     """Work with a site goes before whatever might take that, and named CPUs before all."""
-    explicit = lot[0].workload.request.explicit
+    explicit = group[0].workload.request.explicit
     return 2 if explicit is None else 0 if explicit.cpus else 1
 
 
-def _tier(lot: list[PendingInstance]) -> tuple[int, bool]:
-    return lot[0].workload.priority, _is_reclaimed(lot)
+def _tier(group: list[PendingInstance]) -> tuple[int, bool]:
+    return group[0].workload.priority, _is_reclaimed(group)
 
 
-def _is_reclaimed(lot: list[PendingInstance]) -> bool:
-    return lot[0].workload.request.qos is Qos.RECLAIMED
+def _is_reclaimed(group: list[PendingInstance]) -> bool:
+    return group[0].workload.request.qos is Qos.RECLAIMED

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from corelot.allocate.node_state import NodeState
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.auction.prefilter import Floats
 from corelot.model.quantity import MILLI
 from corelot.model.workload import Qos, Request

@@ -4,25 +4,32 @@ A plain request is shared and unbound, and takes only CPU, memory, disk and a sl
 batch is such, and this spares making a new node state for each.
 """
 
+from operator import attrgetter
+
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.auction.filters import fit
+from corelot.auction.node_fit import fit
 from corelot.auction.snapshot import ClusterSnapshot
 from corelot.auction.types import PendingInstance
 from corelot.model.refusal import Refusal
-from corelot.model.workload import DISK, MEMORY, SLOTS, NumaPolicy, Qos, Request
+from corelot.model.workload import DISK, MEMORY, SLOTS, Request
 
 Left = tuple[int, int, int, int]
 """Millicores, memory, disk and slots."""
 
-_PLAIN = Qos.SHARED, NumaPolicy.ANY, (), (), None
+# Any other field, a new one too, sends a request through admission unless it has its default.
+_SUMMED = "millicores", "memory", "disk", "pool"
+_other_fields = attrgetter(*(each for each in Request.__struct_fields__ if each not in _SUMMED))
+_PLAIN = _other_fields(Request())
 
 
 class FastPath:
+    """Admits plain requests by their sums, and passes all others on to admission."""
+
     def __init__(self, snapshot: ClusterSnapshot) -> None:
         self._snapshot = snapshot
-        self._open: dict[int, dict[str, Allocation]] = {}
+        self._deferred: dict[int, dict[str, Allocation]] = {}
         self.left = [_left_in(node_state) for node_state in snapshot.node_states]
-        """On each node, with its tab counted."""
+        """On each node, with the deferred allocations counted."""
 
     def fit(self, node: int, request: Request) -> Allocation | Refusal:
         """Say yes where there is plainly room. Anything else is for the node's own admission."""
@@ -47,7 +54,7 @@ class FastPath:
                 disk - request.disk,
                 slots - 1,
             )
-            self._open.setdefault(node, {})[item.name] = allocation
+            self._deferred.setdefault(node, {})[item.name] = allocation
             self._snapshot.changes.append(node)
         else:
             self.node_state(node)
@@ -61,25 +68,19 @@ class FastPath:
 
     def node_state(self, node: int) -> NodeState:
         node_states = self._snapshot.node_states
-        if node in self._open:
-            node_states[node] = node_states[node].with_allocations(self._open.pop(node))
+        if node in self._deferred:
+            node_states[node] = node_states[node].with_allocations(self._deferred.pop(node))
         return node_states[node]
 
-    def settled(self) -> ClusterSnapshot:
-        """Return the fleet, with every tab in its node state."""
-        for node in list(self._open):
+    def flushed(self) -> ClusterSnapshot:
+        """Return the snapshot, with every deferred allocation in its node state."""
+        for node in list(self._deferred):
             self.node_state(node)
         return self._snapshot
 
 
 def _is_plain(request: Request) -> bool:
-    return (
-        request.qos,
-        request.numa,
-        request.hugepages,
-        request.resources,
-        request.explicit,
-    ) == _PLAIN
+    return _other_fields(request) == _PLAIN
 
 
 def _left_in(node_state: NodeState) -> Left:

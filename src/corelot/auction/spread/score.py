@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from corelot.allocate.allocatable import UNLIMITED, Allocatable
 from corelot.allocate.node_state import NodeState
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.auction.types import NodeInfo
 from corelot.model.quantity import MILLI
 from corelot.model.workload import DISK, MEMORY, SLOTS, Qos, Request

@@ -6,7 +6,7 @@ request, and what each unit of CPU, memory and disk adds there.
 
 import numpy as np
 
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.auction.prefilter import Floats
 from corelot.auction.spread.fast_path import FastPath
 from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, per_unit, ranks, totals
@@ -27,7 +27,7 @@ class Scorer:
         starting: list[int],
         tasks: list[int] | None,
     ) -> None:
-        snapshot = fast_path.settled()
+        snapshot = fast_path.flushed()
         self._fast_path, self._changes, self._seen = (
             fast_path,
             snapshot.changes,

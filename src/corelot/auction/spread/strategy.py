@@ -44,7 +44,7 @@ class _Spread:
         self._zone_of: list[int] = self._zones.codes.tolist()
         self._starting = [node_info.starting for node_info in node_infos]
         self._tasks = [node_info.tasks for node_info in node_infos]
-        self._boards: dict[tuple[Qos, bool], Scorer] = {}
+        self._scorers: dict[tuple[Qos, bool], Scorer] = {}
         self._barrier = lru_cache(_CACHED_BARRIERS)(self._make_barrier)
         self._buffer = np.empty(len(node_infos))
         self._replicas: dict[str, Replicas] = {}
@@ -56,10 +56,10 @@ class _Spread:
 
     @property
     def node_states(self) -> list[NodeState]:
-        return self._fast_path.settled().node_states
+        return self._fast_path.flushed().node_states
 
     def find(
-        self, item: PendingInstance, bans: Sequence[FilterResult] = ()
+        self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
         workload, snapshot = item.workload, self._snapshot
         constraints, request = workload.constraints, workload.request
@@ -67,15 +67,15 @@ class _Spread:
             return refusal
         is_task = workload.type is WorkloadType.TASK
         replicas = None if is_task else self._replicas_of(workload.name)
-        scores = self._board(request.qos, is_task).scores(request)
-        for ban in bans:
-            scores = np.where(ban.allowed, scores, np.inf)
+        scores = self._scorer(request.qos, is_task).scores(request)
+        for result in pod_results:
+            scores = np.where(result.allowed, scores, np.inf)
         found = None
         if request.power:  # Even an optional profile is had where it can be.
             able = np.where(snapshot.room.honouring(request.power), scores, np.inf)
             found = self._search(able, constraints, request, replicas)
         found = found or self._search(scores, constraints, request, replicas)
-        return found or self._fast_path.settled().refuse(constraints, request, bans)
+        return found or self._fast_path.flushed().refuse(constraints, request, pod_results)
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
         self._fast_path.give(item, node, allocation)
@@ -104,7 +104,7 @@ class _Spread:
                 allocation = self._fast_path.fit(node, request)
                 if not isinstance(allocation, Refusal):
                     return node, allocation
-                self._fast_path.settled().rule_out(scores, node, request, again=refused)
+                self._fast_path.flushed().rule_out(scores, node, request, again=refused)
                 refused = True
         return None
 
@@ -122,20 +122,20 @@ class _Spread:
 
     def _make_barrier(self, constraints: NodeConstraints, zones: int) -> Floats | None:
         """Return infinity for each node that is out of the question, or None if none is."""
-        allowed = self._snapshot.matcher.allowed(constraints)
+        allowed = self._snapshot.masks.allowed(constraints)
         if zones != _ALL_ZONES:
             packed = zones.to_bytes(len(self._zones.distinct) // 8 + 1, "little")
             bits = np.unpackbits(np.frombuffer(packed, dtype=np.uint8), bitorder="little")
             allowed = allowed & bits.view(np.bool_)[self._zones.codes]
         return None if allowed.all() else np.where(allowed, 0.0, np.inf)
 
-    def _board(self, qos: Qos, is_task: bool) -> Scorer:
+    def _scorer(self, qos: Qos, is_task: bool) -> Scorer:
         kind = Qos.SHARED if qos is Qos.DEDICATED else qos, is_task
-        if (board := self._boards.get(kind)) is None:
+        if (scorer := self._scorers.get(kind)) is None:
             rivals = self._tasks if is_task else None
-            board = Scorer(self._fast_path, self._rules, kind[0], self._starting, rivals)
-            self._boards[kind] = board
-        return board
+            scorer = Scorer(self._fast_path, self._rules, kind[0], self._starting, rivals)
+            self._scorers[kind] = scorer
+        return scorer
 
     def _count(self, item: PendingInstance, node: int, change: int) -> None:
         self._starting[node] += change

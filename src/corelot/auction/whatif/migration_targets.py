@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from corelot.auction.filters import fit
+from corelot.auction.node_fit import fit
 from corelot.auction.types import NodeInfo
 from corelot.model.refusal import Refusal
 from corelot.model.workload import NumaPolicy, Request, Workload
@@ -52,7 +52,7 @@ def _count(
 
     counts = {}
     for name, (workload, own) in vms.items():
-        compatible = snapshot.matcher.allowed(workload.constraints).copy()
+        compatible = snapshot.masks.allowed(workload.constraints).copy()
         compatible[own] = False
         roomy = compatible & admitting(workload.request)
         counts[name] = MigrationTargets(

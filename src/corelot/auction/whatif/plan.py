@@ -12,7 +12,7 @@ from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.allocate.preemption import admitting, choose_victims, reason_for_eviction
 from corelot.auction.batch import hold_auction
 from corelot.auction.existing import account_running
-from corelot.auction.filters import mismatch
+from corelot.auction.node_filters import mismatch
 from corelot.auction.order import ordered_groups_of
 from corelot.auction.tsc_rates import with_rates
 from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance, RunningInstance
@@ -143,11 +143,11 @@ def _victims(plan_input: PlanInput, result: AuctionResult) -> dict[str, str]:
         plan_input.items[n] for n, r in result.refusals.items() if r.reason not in _NOT_FOR_ROOM
     )
     victims: dict[str, str] = {}
-    for lot in ordered_groups_of(refused) if hosts else ():
-        workload = lot[0].workload
-        if lot[0].pod or workload.request.qos is Qos.RECLAIMED:
+    for group in ordered_groups_of(refused) if hosts else ():
+        workload = group[0].workload
+        if group[0].pod or workload.request.qos is Qos.RECLAIMED:
             continue
-        admitted = admitting({item.name: item.workload.request for item in lot})
+        admitted = admitting({item.name: item.workload.request for item in group})
         suitable = [
             h.name for h in hosts if not mismatch(h.name, h.attributes, workload.constraints)
         ]
@@ -156,7 +156,7 @@ def _victims(plan_input: PlanInput, result: AuctionResult) -> dict[str, str]:
         for host_name in suitable if node is None else ():
             left = {n: each for n, each in evictable[host_name].items() if n not in victims}
             if chosen := choose_victims(node_states[host_name], left, admitted):
-                victims |= dict.fromkeys(chosen, lot[0].name)
+                victims |= dict.fromkeys(chosen, group[0].name)
                 node, node_states[host_name] = host_name, node_states[host_name].without_all(chosen)
                 break
         if node is not None:

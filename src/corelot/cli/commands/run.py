@@ -177,7 +177,7 @@ def run(
 def _read(entry: dict[str, Any]) -> Workload:
     try:
         workload = read_workload(entry)
-        cli_platform.check_foreign(workload)
+        cli_platform.check_workload(workload)
         if workload.launch.user:
             under("user", cli_platform.check_user, workload.launch.user)
     except FieldError as error:

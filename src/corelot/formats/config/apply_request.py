@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from corelot.formats.config.power import check_requested, read_profile
 from corelot.formats.config.settings import (
+    ATTRIBUTE_KEYS,
     LENDING_KEYS,
     NODE_CONFIG_KEYS,
-    TRAIT_KEYS,
     check_node_config,
     read_auction_config,
     read_settings,
 )
-from corelot.formats.config.workloads import read_tallied
+from corelot.formats.config.workloads import read_counted
 from corelot.formats.text import fields, limits
 from corelot.formats.text.fields import FieldError, Reader, Value
 from corelot.model.node import AgentSettings
@@ -99,7 +99,7 @@ def _merged_settings(current: AgentSettings, new: AgentSettings, keys: set[str])
     return replace(
         _merged(current, new, keys & set(AgentSettings.__struct_fields__)),
         node_config=_merged(current.node_config, new.node_config, keys & NODE_CONFIG_KEYS.keys()),
-        attributes=_merged(current.attributes, new.attributes, keys & TRAIT_KEYS.keys()),
+        attributes=_merged(current.attributes, new.attributes, keys & ATTRIBUTE_KEYS.keys()),
         lending=_merged(current.lending, new.lending, keys & LENDING_KEYS.keys()),
     )
 
@@ -115,6 +115,6 @@ def _power_object(value: Value) -> PowerObject:
 
 
 def _runnable(instances: limits.LimitCounter, value: Value) -> Workload:
-    workload = read_tallied(instances, None, value)
+    workload = read_counted(instances, None, value)
     check_runnable(workload)
     return workload

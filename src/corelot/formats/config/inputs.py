@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from corelot.formats.config.nodes import read_nodes
 from corelot.formats.config.power import read_profile
 from corelot.formats.config.settings import check_node_config, read_auction_config, read_settings
-from corelot.formats.config.workloads import read_tallied
+from corelot.formats.config.workloads import read_counted
 from corelot.formats.text import fields, limits, sources
 from corelot.formats.text.documents import Document, read_documents
 from corelot.formats.text.fields import FieldError, Reader, Step, Value
@@ -76,8 +76,8 @@ class Inputs:
     empty_files: list[str] = field(default_factory=list)
     origins: dict[tuple[str, str], SourceLocation] = field(default_factory=dict)
     """By section, and then by name or key."""
-    instance_tally: limits.LimitCounter = field(default_factory=limits.plan_instances)
-    node_tally: limits.LimitCounter = field(default_factory=limits.plan_nodes)
+    instance_counter: limits.LimitCounter = field(default_factory=limits.plan_instances)
+    node_counter: limits.LimitCounter = field(default_factory=limits.plan_nodes)
 
     @property
     def warnings(self) -> list[str]:
@@ -168,8 +168,8 @@ def _merge(inputs: Inputs, document: Document, machine: Callable[[str], Topology
         return
     folder = str(document.folder)
     keys: dict[str, Reader[Any]] = {
-        "workloads": fields.list_of(partial(read_tallied, inputs.instance_tally, folder)),
-        "nodes": fields.list_of(partial(read_nodes, machine, inputs.node_tally)),
+        "workloads": fields.list_of(partial(read_counted, inputs.instance_counter, folder)),
+        "nodes": fields.list_of(partial(read_nodes, machine, inputs.node_counter)),
         "power_profiles": fields.list_of(read_profile),
         "agent": _checked_by(read_settings),
         "auction": _checked_by(read_auction_config),

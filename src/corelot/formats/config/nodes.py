@@ -5,19 +5,18 @@ from typing import Any
 
 from corelot.auction.tsc_rates import at_rate
 from corelot.auction.types import PendingInstance, RunningInstance
-from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.config.settings import (
+    ATTRIBUTE_KEYS,
     NODE_CONFIG_KEYS,
-    TRAIT_KEYS,
     build_attributes,
     build_node_config,
     check_node_config,
 )
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS, build_workload
-from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text import fields, json_schema
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
 from corelot.formats.text.limits import LimitCounter
 from corelot.model.cpuset import EMPTY
 from corelot.model.node import Node
@@ -26,28 +25,30 @@ from corelot.model.quantity import MILLI
 from corelot.model.topology import Topology
 from corelot.model.workload import NumaPolicy, Qos, WorkloadType
 
-RUNNING_KEYS: dict[str, Reader[Any]] = {
+RUNNING_KEYS = {
     **{key: read for key, read in KEYS.items() if key not in ("name", "replicas")},
-    "instance": fields.name,
-    "starting": fields.boolean,
-    "cpus": fields.cpu_list,
-    "numa_nodes": fields.cpu_list,
+    "instance": ConfigKey(fields.name, "Such as web.0, which belongs to the workload web."),
+    "starting": ConfigKey(fields.boolean, "It is not ready yet."),
+    "cpus": ConfigKey(fields.cpu_list, "The dedicated CPUs that it has now."),
+    "numa_nodes": ConfigKey(fields.cpu_list, "The NUMA nodes that it is bound to now."),
 }
 
 
-@with_schema(schema_fragments.table("Running instance", RUNNING_KEYS, "instance"))
+@with_schema(json_schema.table("Running instance", RUNNING_KEYS, "instance"))
 def _running(value: Value) -> Value:
     return fields.mapping(value)  # It is read later, when all workloads are known.
 
 
-NODE_KEYS: dict[str, Reader[Any]] = {
-    "name": fields.name,
-    "count": fields.count,
-    "machine": fields.text,
-    "os": fields.choice(OperatingSystem),
-    "running": fields.list_of(_running),
+NODE_KEYS = {
+    "name": ConfigKey(fields.name, "With count, the nodes are NAME-0, NAME-1 and so on."),
+    "count": ConfigKey(fields.count, "How many such nodes there are."),
+    "machine": ConfigKey(
+        fields.text, "A shape such as `sockets=2 cores=16 threads=2`, or the path of a description."
+    ),
+    "os": ConfigKey(fields.choice(OperatingSystem), "Default linux."),
+    "running": ConfigKey(fields.list_of(_running), "What is there already."),
     **NODE_CONFIG_KEYS,
-    **TRAIT_KEYS,
+    **ATTRIBUTE_KEYS,
 }
 
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError
 from corelot.model.quantity import MILLI, format_millicores
@@ -46,12 +46,15 @@ def _device(value: Value) -> str:
     return name
 
 
-PLACEMENT_KEYS: dict[str, Reader[Any]] = {
-    "cpus": _some_ids,
-    "numa_nodes": _some_ids,
-    "near": _device,
-    "isolated": fields.boolean,
-    "memory_policy": fields.choice(MemoryPolicy),
+PLACEMENT_KEYS = {
+    "cpus": ConfigKey(_some_ids, "The very CPUs to have. It implies qos: dedicated."),
+    "numa_nodes": ConfigKey(_some_ids, "The very NUMA nodes to run on."),
+    "near": ConfigKey(_device, "A device on whose NUMA node to run, such as eth0 or 0000:3b:00.0."),
+    "isolated": ConfigKey(fields.boolean, "Take CPUs that the kernel isolates."),
+    "memory_policy": ConfigKey(
+        fields.choice(MemoryPolicy),
+        "Where its memory comes from. If bound: bind with `memory`, else preferred.",
+    ),
 }
 
 
@@ -106,7 +109,6 @@ _NAME = re.compile(r"[A-Za-z0-9:_.\\-]+(@[A-Za-z0-9:_.\\@-]+)?")
 _LONGEST_NAME = 255
 _WITH_PROCESSES = ("service", "slice", "scope")
 _WITHOUT = ("socket", "timer", "target", "mount", "automount", "swap", "path", "device")
-_SYSTEMDS_BUSINESS = ("command", "env", "cwd", "user", "rlimits", "stop_signal", "stop_timeout")
 
 
 @with_schema(fields.word)
@@ -126,9 +128,6 @@ def read_unit(value: Value) -> str:
 
 
 def check_unit(workload: Workload, found: Mapping[str, Any]) -> None:
-    for key in _SYSTEMDS_BUSINESS:
-        if key in found:
-            raise FieldError("systemd starts and stops a unit; remove this, or `unit`", key)
     if workload.type is not WorkloadType.SERVICE:
         raise FieldError("a unit is followed whenever it runs; remove this", "type")
     if len(workload.indices) > 1:

@@ -44,7 +44,7 @@ def read_plan_input(
 
         here = None if inputs.describes_nodes else this_machine
         objects = read_objects(
-            inputs.objects, nodes, here, inputs.instance_tally, inputs.node_tally
+            inputs.objects, nodes, here, inputs.instance_counter, inputs.node_counter
         )
         _check_distinct(inputs, origins, [*objects.pending, *(e.item for e in objects.running)])
         items = [*map(off_unschedulable, items)]

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import with_schema
-from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text import fields, json_schema
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
 from corelot.model.errors import InputError, suggest
 from corelot.model.power import IdleStates, PoolProfiles, PowerProfile, Speed, UncoreLimits
 from corelot.model.topology import KHZ_PER_MHZ, PERFORMANCE, POWERSAVE, PREFERENCES
@@ -55,7 +53,7 @@ def check_order(low: Speed | None, high: Speed | None, key: str) -> None:
         raise FieldError(f"{high} is below the minimum of {low}; swap them", key)
 
 
-@with_schema(schema_fragments.amount("[kMG]Hz|%", "2.4GHz", "60%"))
+@with_schema(json_schema.amount("[kMG]Hz|%", "2.4GHz", "60%"))
 def read_speed(value: Value) -> Speed:
     written = fields.text(value).strip()
     found = _AMOUNT.fullmatch(written.lower())
@@ -82,7 +80,7 @@ def speed_in(number: float, unit: str) -> Speed:
     raise InputError(f"{cause}; check the unit")
 
 
-@with_schema(schema_fragments.one_of(GOVERNORS))
+@with_schema(json_schema.one_of(GOVERNORS))
 def read_governor(value: Value) -> str:
     if (written := fields.text(value)) not in GOVERNORS:
         raise InputError(f"{written[:40]!r} is not a governor; {suggest(written, GOVERNORS)}")
@@ -90,9 +88,9 @@ def read_governor(value: Value) -> str:
 
 
 @with_schema(
-    schema_fragments.either(
-        schema_fragments.one_of(PREFERENCES),
-        {**schema_fragments.COUNT, "maximum": _HIGHEST_PREFERENCE},
+    json_schema.either(
+        json_schema.one_of(PREFERENCES),
+        {**json_schema.COUNT, "maximum": _HIGHEST_PREFERENCE},
     )
 )
 def read_preference(value: Value) -> str:
@@ -105,7 +103,7 @@ def read_preference(value: Value) -> str:
     return written
 
 
-@with_schema(schema_fragments.map_of(fields.boolean))
+@with_schema(json_schema.map_of(fields.boolean))
 def read_idle_states(value: Value) -> tuple[tuple[str, bool], ...]:
     if not isinstance(value, dict):
         raise InputError("say of each state whether it is allowed, as in {C1: true, C6: false}")
@@ -120,7 +118,7 @@ def check_distinct(limits: tuple[UncoreLimits, ...]) -> tuple[UncoreLimits, ...]
     return limits
 
 
-@with_schema(schema_fragments.amount("|".join(_MICROSECONDS), "10us"))
+@with_schema(json_schema.amount("|".join(_MICROSECONDS), "10us"))
 def _latency(value: Value) -> int:
     written = fields.text(value).strip()
     found = _AMOUNT.fullmatch(written)
@@ -129,15 +127,19 @@ def _latency(value: Value) -> int:
     return int(round(float(found[1]) * _MICROSECONDS.get(found[2], 1), 3))
 
 
-_UNCORE_KEYS: dict[str, Reader[Any]] = {
-    "package": fields.count,
-    "die": fields.count,
-    "min": read_speed,
-    "max": read_speed,
+_UNCORE_KEYS = {
+    "package": ConfigKey(fields.count, "Only this package."),
+    "die": ConfigKey(fields.count, "Only this die of the package."),
+    "min": ConfigKey(
+        read_speed, "The lowest clock speed, or a percentage of the hardware's range."
+    ),
+    "max": ConfigKey(
+        read_speed, "The highest clock speed, or a percentage of the hardware's range."
+    ),
 }
 
 
-@with_schema(schema_fragments.table("Uncore", _UNCORE_KEYS))
+@with_schema(json_schema.table("Uncore", _UNCORE_KEYS))
 def _uncore_limits(value: Value) -> UncoreLimits:
     limits = UncoreLimits(**fields.fields(value, _UNCORE_KEYS))
     if limits.die is not None and limits.package is None:
@@ -146,33 +148,43 @@ def _uncore_limits(value: Value) -> UncoreLimits:
     return limits
 
 
-@with_schema(schema_fragments.either(_uncore_limits, schema_fragments.list_of(_uncore_limits)))
+@with_schema(json_schema.either(_uncore_limits, json_schema.list_of(_uncore_limits)))
 def _uncore(value: Value) -> tuple[UncoreLimits, ...]:
     if isinstance(value, list):
         return check_distinct(fields.list_of(_uncore_limits)(value))
     return (_uncore_limits(value),)
 
 
-PROFILE_KEYS: dict[str, Reader[Any]] = {
-    "name": fields.name,
-    "min": read_speed,
-    "max": read_speed,
-    "governor": read_governor,
-    "epp": read_preference,
-    "max_idle_latency": _latency,
-    "idle_states": read_idle_states,
-    "optional": fields.boolean,
+PROFILE_KEYS = {
+    "name": ConfigKey(fields.name, "What workloads and pools call it."),
+    "min": ConfigKey(
+        read_speed, "The lowest clock speed, or a percentage of the hardware's range."
+    ),
+    "max": ConfigKey(
+        read_speed, "The highest clock speed, or a percentage of the hardware's range."
+    ),
+    "governor": ConfigKey(read_governor, "The cpufreq governor."),
+    "epp": ConfigKey(read_preference, "The energy preference: a word, or 0 to 255."),
+    "max_idle_latency": ConfigKey(
+        _latency, "Idle states that take longer to wake from are turned off."
+    ),
+    "idle_states": ConfigKey(
+        read_idle_states, "Whether each is allowed, as {C1: true, C6: false}."
+    ),
+    "optional": ConfigKey(
+        fields.boolean, "Work may run without it where a machine cannot honour it."
+    ),
 }
-BINDING_KEYS: dict[str, Reader[Any]] = {
-    "share": fields.name,
-    "reclaim": fields.name,
-    "reserve": fields.name,
-    "uncore": _uncore,
+POOL_PROFILE_KEYS = {
+    "share": ConfigKey(fields.name, "The profile of the shared pools."),
+    "reclaim": ConfigKey(fields.name, "The profile of the CPUs that only reclaimed work has."),
+    "reserve": ConfigKey(fields.name, "The profile of the reserved CPUs."),
+    "uncore": ConfigKey(_uncore, "Limits for the clock of caches and memory controllers."),
 }
 
 
-@with_schema(schema_fragments.table("Power of a machine", BINDING_KEYS))
-def read_bindings(value: Value) -> PoolProfiles:
+@with_schema(json_schema.table("Power of a machine", POOL_PROFILE_KEYS))
+def read_pool_profiles(value: Value) -> PoolProfiles:
     if isinstance(value, str):
         raise InputError(f"say which CPUs get it, as in {{share: {value[:40]}}}")
-    return PoolProfiles(**fields.fields(value, BINDING_KEYS))
+    return PoolProfiles(**fields.fields(value, POOL_PROFILE_KEYS))

@@ -3,29 +3,29 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corelot.formats.config import schema_fragments
 from corelot.formats.config.inputs import OTHERS_KEYS
-from corelot.formats.config.key_descriptions import MEANINGS
 from corelot.formats.config.nodes import NODE_KEYS
 from corelot.formats.config.power import PROFILE_KEYS
-from corelot.formats.config.schema_fragments import Form
-from corelot.formats.config.settings import AGENT_KEYS, RULE_KEYS
+from corelot.formats.config.settings import AGENT_KEYS, AUCTION_KEYS
 from corelot.formats.config.workloads import KEYS
+from corelot.formats.text.fields import ConfigKey
+from corelot.formats.text.json_schema import Schema, list_of, schema_of, table
 
 _SECTIONS = {
-    "workloads": schema_fragments.list_of(schema_fragments.table("Workload", KEYS, "name")),
-    "nodes": schema_fragments.list_of(schema_fragments.table("Node", NODE_KEYS, "name", "machine")),
-    "power_profiles": schema_fragments.list_of(
-        schema_fragments.table("Power profile", PROFILE_KEYS, "name")
+    "workloads": (list_of(table("Workload", KEYS, "name")), "What to run."),
+    "nodes": (list_of(table("Node", NODE_KEYS, "name", "machine")), "The machines of a plan."),
+    "power_profiles": (
+        list_of(table("Power profile", PROFILE_KEYS, "name")),
+        "Clock speeds and idle states, by name.",
     ),
-    "agent": schema_fragments.table("Agent", AGENT_KEYS),
-    "auction": schema_fragments.table("Auction", RULE_KEYS),
+    "agent": (table("Agent", AGENT_KEYS), "This machine."),
+    "auction": (table("Auction", AUCTION_KEYS), "The order and choice of nodes."),
 }
 
 
-def file_schema() -> Form:
+def file_schema() -> Schema:
     ours = {
-        **_resolved(schema_fragments.table("File", _SECTIONS)),
+        **_resolved(table("File", _SECTIONS)),
         "patternProperties": {OTHERS_KEYS: {}},
     }
     return {
@@ -39,9 +39,9 @@ def file_schema() -> Form:
 
 
 def _resolved(piece: Any) -> Any:
-    """Put its form in place of each reader, and describe the keys of each table."""
+    """Put its schema in place of each reader, and describe the keys of each table."""
     if callable(piece):
-        return _resolved(schema_fragments.form_of(piece))
+        return _resolved(schema_of(piece))
     if isinstance(piece, list | tuple):
         return [*map(_resolved, piece)]
     if not isinstance(piece, Mapping):
@@ -52,20 +52,21 @@ def _resolved(piece: Any) -> Any:
     }
 
 
-def _properties(table: Mapping[str, Any]) -> Form:
-    meanings, properties = MEANINGS[table["title"]], {}
-    for key, piece in table["properties"].items():
-        form = _resolved(piece)
-        form = form if key in table.get("required", ()) else _or_nothing(form)
-        properties[key] = {"description": meanings[key], **form}
+def _properties(parent: Mapping[str, Any]) -> Schema:
+    properties = {}
+    for name, key in parent["properties"].items():
+        piece, description = (key.read, key.description) if isinstance(key, ConfigKey) else key
+        schema = _resolved(piece)
+        schema = schema if name in parent.get("required", ()) else _or_nothing(schema)
+        properties[name] = {"description": description, **schema}
     return properties
 
 
-def _or_nothing(form: Form) -> Form:
+def _or_nothing(schema: Schema) -> Schema:
     """A key with no value counts as left out."""
     word, nothing = next(
         pair
         for pair in (("type", "null"), ("enum", None), ("anyOf", {"type": "null"}))
-        if pair[0] in form
+        if pair[0] in schema
     )
-    return {**form, word: [*form[word], nothing]}
+    return {**schema, word: [*schema[word], nothing]}

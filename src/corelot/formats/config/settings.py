@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from corelot.formats.config import schema_fragments
-from corelot.formats.config.power import read_bindings
-from corelot.formats.config.schema_fragments import with_schema
+from corelot.formats.config.power import read_pool_profiles
 from corelot.formats.config.vm_keys import read_rate, read_tsc
 from corelot.formats.config.workloads import read_hugepages, read_labels, read_resources
 from corelot.formats.kubernetes.tsc_labels import tsc_in
-from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text import fields, json_schema
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings, LendingConfig, NodeAttributes, NodeConfig
 from corelot.model.node_constraints import Taint
@@ -21,7 +20,6 @@ from corelot.model.topology import Topology
 
 _HEAVIEST_WEIGHT = 1e6
 _LOOPBACK = "127.0.0.1"
-_SWITCHES = ("isolate_host", "observe", "ignore_neighbours")
 
 
 def read_settings(value: Value) -> AgentSettings:
@@ -30,14 +28,12 @@ def read_settings(value: Value) -> AgentSettings:
         node_config=build_node_config(found),
         attributes=build_attributes(found),
         lending=LendingConfig(**{key: found[key] for key in LENDING_KEYS if key in found}),
-        cgroup_root=found.get("cgroup_root"),
-        metrics=found.get("metrics"),
-        **{key: found[key] for key in _SWITCHES if key in found},
+        **{key: found[key] for key in AgentSettings.__struct_fields__ if key in found},
     )
 
 
 def read_auction_config(value: Value) -> AuctionConfig:
-    return AuctionConfig(**fields.fields(value, RULE_KEYS))
+    return AuctionConfig(**fields.fields(value, AUCTION_KEYS))
 
 
 def build_node_config(found: Mapping[str, Any]) -> NodeConfig:
@@ -67,9 +63,7 @@ def _taint(value: Value) -> Taint:
     return Taint(fields.word(value))
 
 
-@with_schema(
-    {**schema_fragments.amount(schema_fragments.EXPONENT, "0.25"), "maximum": _HEAVIEST_WEIGHT}
-)
+@with_schema({**json_schema.amount(json_schema.EXPONENT, "0.25"), "maximum": _HEAVIEST_WEIGHT})
 def _weight(value: Value) -> float:
     written = fields.text(value)
     with suppress(ValueError):
@@ -94,39 +88,64 @@ def read_address(value: Value) -> tuple[str, int]:
     return host.strip("[]") or _LOOPBACK, int(port)
 
 
-NODE_CONFIG_KEYS: dict[str, Reader[Any]] = {
-    "reserved_cpus": fields.cpu_list,
-    "reserved_memory": fields.size,
-    "memory": fields.size,
-    "hugepages": read_hugepages,
-    "disk": fields.size,
-    "slots": fields.count,
-    "resources": read_resources,
-    "power": read_bindings,
+NODE_CONFIG_KEYS = {
+    "reserved_cpus": ConfigKey(
+        fields.cpu_list,
+        'CPUs for system work; "" for none. Default the first core, if over 4 CPUs.',
+    ),
+    "reserved_memory": ConfigKey(fields.size, "Memory that no workload may request."),
+    "memory": ConfigKey(fields.size, "The machine's memory, split evenly over its NUMA nodes."),
+    "hugepages": ConfigKey(read_hugepages, "Bytes by page size, as {2Mi: 4Gi}."),
+    "disk": ConfigKey(fields.size, "The machine's disk. By default unlimited."),
+    "slots": ConfigKey(fields.count, "The most instances. Default 250."),
+    "resources": ConfigKey(read_resources, "Counts by name, as {gpu: 1}."),
+    "power": ConfigKey(read_pool_profiles, "The power profiles of its pools, and uncore limits."),
 }
-TRAIT_KEYS: dict[str, Reader[Any]] = {
-    "zone": fields.word,
-    "labels": read_labels,
-    "taints": fields.list_of(_taint),
-    "tsc": read_tsc,
+ATTRIBUTE_KEYS = {
+    "zone": ConfigKey(fields.word, "Replicas are spread over zones."),
+    "labels": ConfigKey(read_labels, "What a workload's selector matches."),
+    "taints": ConfigKey(
+        fields.list_of(_taint), "Only workloads that tolerate all of them land here."
+    ),
+    "tsc": ConfigKey(read_tsc, "Its time-stamp counter."),
 }
-LENDING_KEYS: dict[str, Reader[Any]] = {
-    "ramp_up": fields.seconds,
-    "overlap": fields.boolean,
-    "evict_after": fields.seconds,
+LENDING_KEYS = {
+    "ramp_up": ConfigKey(fields.seconds, "How long new work counts with at least its request."),
+    "overlap": ConfigKey(
+        fields.boolean, "Whether reclaimed work may run on the shared pools. Default true."
+    ),
+    "evict_after": ConfigKey(
+        fields.seconds, "How long reclaimed work may be starved before it is evicted."
+    ),
 }
-AGENT_KEYS: dict[str, Reader[Any]] = {
+AGENT_KEYS = {
     **NODE_CONFIG_KEYS,
-    **TRAIT_KEYS,
+    **ATTRIBUTE_KEYS,
     **LENDING_KEYS,
-    "cgroup_root": _cgroup_root,
-    "metrics": read_address,
-    **dict.fromkeys(_SWITCHES, fields.boolean),
+    "cgroup_root": ConfigKey(_cgroup_root, "The cgroup to work under, or none for no cgroups."),
+    "metrics": ConfigKey(
+        read_address, "Where to serve metrics and health: a port on loopback, or HOST:PORT."
+    ),
+    "isolate_host": ConfigKey(
+        fields.boolean, "Keep the host off dedicated CPUs. Default true for root under systemd."
+    ),
+    "observe": ConfigKey(fields.boolean, "Decide and report, but change nothing."),
+    "ignore_neighbours": ConfigKey(
+        fields.boolean, "Take no account of other agents on this machine."
+    ),
 }
-RULE_KEYS: dict[str, Reader[Any]] = {
-    "strategy": fields.choice(StrategyName),
-    "starting_weight": _weight,
-    "first_fit_weight": _weight,
-    "max_starting": fields.integer,
-    "tsc_hz": read_rate,
+AUCTION_KEYS = {
+    "strategy": ConfigKey(
+        fields.choice(StrategyName), "spread (default) balances the nodes; pack uses the fewest."
+    ),
+    "starting_weight": ConfigKey(
+        _weight, "What each starting instance adds to a node's score. Default 0.25."
+    ),
+    "first_fit_weight": ConfigKey(
+        _weight, "What a node's position in the list adds to its score. Default 0."
+    ),
+    "max_starting": ConfigKey(
+        fields.integer, "The most instances that may be starting at once; 0 for no limit."
+    ),
+    "tsc_hz": ConfigKey(read_rate, "The TSC rate of every new VM that wants one and names none."),
 }

@@ -6,11 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import with_schema
 from corelot.formats.qemu_command import read_command
-from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text import fields, json_schema
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
 from corelot.model.errors import InputError
 from corelot.model.tsc import KHZ, MHZ, RATES, Tsc
 from corelot.model.workload import Qos, Selection, VmSpec, Workload, WorkloadType
@@ -20,7 +19,7 @@ _RATE = re.compile(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?(?:e\+?([0-9]))? ?(|hz|khz
 _UNITS = {"": 1, "hz": 1, "khz": KHZ, "mhz": MHZ, "ghz": KHZ * MHZ}
 
 
-@with_schema(schema_fragments.amount(f"[kMG]?Hz|{schema_fragments.EXPONENT}", "2.4GHz"))
+@with_schema(json_schema.amount(f"[kMG]?Hz|{json_schema.EXPONENT}", "2.4GHz"))
 def read_rate(value: Value) -> int:
     written = fields.text(value).strip()
     example = "write one like 2400000000 or 2.4GHz"
@@ -34,10 +33,13 @@ def read_rate(value: Value) -> int:
     return int(rate)
 
 
-_TSC_KEYS: dict[str, Reader[Any]] = {"hz": read_rate, "scalable": fields.boolean}
+_TSC_KEYS = {
+    "hz": ConfigKey(read_rate, "Its rate."),
+    "scalable": ConfigKey(fields.boolean, "Whether it can show a guest a lower rate."),
+}
 
 
-@with_schema(schema_fragments.table("TSC", _TSC_KEYS, "hz"))
+@with_schema(json_schema.table("TSC", _TSC_KEYS, "hz"))
 def read_tsc(value: Value) -> Tsc:
     found = fields.fields(value, _TSC_KEYS)
     return Tsc(fields.required(found, "hz", "2400000000"), found.get("scalable", False))
@@ -50,12 +52,12 @@ def _start_timeout(value: Value) -> float:
     return seconds
 
 
-VM_KEYS: dict[str, Reader[Any]] = {
-    "invtsc": fields.boolean,
-    "reenlightenment": fields.boolean,
-    "tsc_hz": read_rate,
-    "migratable": fields.boolean,
-    "start_timeout": _start_timeout,
+VM_KEYS = {
+    "invtsc": ConfigKey(fields.boolean, "The VM needs one TSC rate for life."),
+    "reenlightenment": ConfigKey(fields.boolean, "The VM needs a fixed TSC rate to migrate."),
+    "tsc_hz": ConfigKey(read_rate, "The VM's TSC rate."),
+    "migratable": ConfigKey(fields.boolean, "Whether a drain may move the VM. Default true."),
+    "start_timeout": ConfigKey(_start_timeout, "How long QEMU has to start."),
 }
 
 

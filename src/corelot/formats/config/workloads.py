@@ -5,18 +5,20 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec import Struct
+
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
-from corelot.formats.config import schema_fragments
 from corelot.formats.config.placement_keys import (
     PLACEMENT_KEYS,
     check_unit,
     read_unit,
     with_explicit_placement,
 )
-from corelot.formats.config.schema_fragments import with_schema
+from corelot.formats.config.supported_keys import UNITS
 from corelot.formats.config.vm_keys import VM_KEYS, with_vm_keys
-from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text import fields, json_schema
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
 from corelot.formats.text.limits import MAX_REPLICAS, LimitCounter
 from corelot.model.errors import InputError, suggest
 from corelot.model.node_constraints import NodeConstraints, OperatingSystem, Toleration
@@ -30,18 +32,23 @@ from corelot.model.workload import (
     RESERVE,
     SHARE,
     SLOTS,
+    ExplicitPlacement,
     Launch,
     Limits,
     NumaPolicy,
     Qos,
     Request,
     Selection,
+    VmSpec,
     Workload,
     WorkloadType,
 )
 
 _UNIX_SIGNALS = {"HUP": "1", "QUIT": "3", "KILL": "9", "USR1": "10", "USR2": "12", "WINCH": "28"}
-_LIMIT_KEYS: dict[str, Reader[Any]] = {"cpu": fields.millicores, "memory": fields.size}
+_LIMIT_KEYS = {
+    "cpu": ConfigKey(fields.millicores, "The most CPU that it may use."),
+    "memory": ConfigKey(fields.size, "The most memory."),
+}
 _LEAST_MEMORY_LIMIT = 1024 * KIB
 _RLIMITS = (
     *("as", "core", "cpu", "data", "fsize", "memlock", "msgqueue", "nice", "nofile", "nproc"),
@@ -55,7 +62,7 @@ def read_workload(value: Value, folder: str | None = None) -> Workload:
     return build_workload(fields.required(found, "name", "web"), found, folder)
 
 
-def read_tallied(instances: LimitCounter, folder: str | None, value: Value) -> Workload:
+def read_counted(instances: LimitCounter, folder: str | None, value: Value) -> Workload:
     workload = read_workload(value, folder)
     instances.add(len(workload.indices))
     return workload
@@ -63,26 +70,46 @@ def read_tallied(instances: LimitCounter, folder: str | None, value: Value) -> W
 
 def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> Workload:
     found = with_explicit_placement(found)
-    request = Request(**{field: found[key] for key, field in _REQUEST.items() if key in found})
+    values = {_FIELD_OF.get(key, key): value for key, value in found.items()}
+    request = Request(**_fields_of(Request, values))
     _check_request(request, found)
     cwd = found.get("cwd", None if "unit" in found else folder)
-    launch = Launch(
-        command=found.get("command", ()),
-        env=found.get("env", {}),
-        cwd=os.path.normpath(os.path.join(folder, cwd)) if folder and "cwd" in found else cwd,
-        user=found.get("user"),
-        rlimits=found.get("rlimits", {}),
-        unit=found.get("unit", ""),
+    values["cwd"] = (
+        os.path.normpath(os.path.join(folder, cwd)) if folder and "cwd" in found else cwd
     )
-    rest = {field: found[key] for key, field in _WORKLOAD.items() if key in found}
-    if constraints := {
-        key: found[key] for key in NodeConstraints.__struct_fields__ if key in found
-    }:
-        rest["constraints"] = NodeConstraints(**constraints)
-    workload = Workload(name=name, request=request, launch=launch, **rest)
+    launch = Launch(**_fields_of(Launch, values))
+    if constraints := _fields_of(NodeConstraints, values):
+        values["constraints"] = NodeConstraints(**constraints)
+    values |= {"name": name, "request": request, "launch": launch}
+    workload = Workload(**_fields_of(Workload, values))
     if launch.unit:
+        UNITS.check(key for key in found if key in KEYS)
         check_unit(workload, found)
     return with_vm_keys(workload, found)
+
+
+def keys_set_in(workload: Workload) -> list[str]:
+    """Return the keys for which it has another value than the default."""
+    request = workload.request
+    parts = (
+        workload,
+        request,
+        request.explicit,
+        workload.launch,
+        workload.constraints,
+        workload.guest,
+    )
+    changed = {
+        field
+        for part, default in zip(parts, _DEFAULTS, strict=True)
+        for field in default.__struct_fields__
+        if part and getattr(part, field) != getattr(default, field)
+    }
+    return [key for key in KEYS if _FIELD_OF.get(key, key) in changed]
+
+
+def _fields_of(kind: type[Struct], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field: values[field] for field in kind.__struct_fields__ if field in values}
 
 
 def _check_request(request: Request, found: Mapping[str, Any]) -> None:
@@ -119,14 +146,14 @@ def _check_dedicated(request: Request, limits: Limits) -> None:
         raise FieldError("spread takes one thread of a core; remove whole_cores", "selection")
 
 
-@with_schema({**schema_fragments.COUNT, "maximum": MAX_REPLICAS})
+@with_schema({**json_schema.COUNT, "maximum": MAX_REPLICAS})
 def read_replica_count(value: Value) -> int:
     if (count := fields.count(value)) > MAX_REPLICAS:
         raise InputError(f"at most {MAX_REPLICAS:,} replicas are supported; ask for fewer")
     return count
 
 
-@with_schema(schema_fragments.either(read_replica_count, schema_fragments.list_of(fields.count)))
+@with_schema(json_schema.either(read_replica_count, json_schema.list_of(fields.count)))
 def _replicas(value: Value) -> tuple[int, ...]:
     if isinstance(value, list):
         return tuple(sorted(set(fields.list_of(fields.count)(value))))
@@ -148,7 +175,7 @@ def _page_size(value: Value) -> int:
     return size
 
 
-@with_schema(schema_fragments.map_of(fields.size))
+@with_schema(json_schema.map_of(fields.size))
 def read_hugepages(value: Value) -> tuple[tuple[int, int], ...]:
     sizes = fields.map_of(_page_size, fields.size)(value)
     for key, (page, size) in zip(fields.mapping(value), sizes.items(), strict=True):
@@ -158,7 +185,7 @@ def read_hugepages(value: Value) -> tuple[tuple[int, int], ...]:
     return tuple(sorted((page, size) for page, size in sizes.items() if size))
 
 
-@with_schema(schema_fragments.map_of(fields.count))
+@with_schema(json_schema.map_of(fields.count))
 def read_resources(value: Value) -> tuple[tuple[str, int], ...]:
     counts = fields.map_of(fields.word, fields.count)(value)
     for name in counts:
@@ -167,7 +194,7 @@ def read_resources(value: Value) -> tuple[tuple[str, int], ...]:
     return tuple(sorted((name, count) for name, count in counts.items() if count))
 
 
-@with_schema(schema_fragments.map_of(fields.text_or_empty))
+@with_schema(json_schema.map_of(fields.text_or_empty))
 def read_labels(value: Value) -> dict[str, str]:
     return fields.map_of(fields.word, fields.text_or_empty)(value)
 
@@ -182,7 +209,7 @@ def _toleration(value: Value) -> Toleration:
     return Toleration(fields.word(value))
 
 
-@with_schema(schema_fragments.table("Limits", _LIMIT_KEYS))
+@with_schema(json_schema.table("Limits", _LIMIT_KEYS))
 def _limits(value: Value) -> Limits:
     found = fields.fields(value, _LIMIT_KEYS)
     if found.get("cpu") == 0:
@@ -192,7 +219,7 @@ def _limits(value: Value) -> Limits:
     return Limits(millicores=found.get("cpu"), memory=found.get("memory"))
 
 
-@with_schema({**schema_fragments.list_of(fields.text), "minItems": 1})
+@with_schema({**json_schema.list_of(fields.text), "minItems": 1})
 def _command(value: Value) -> tuple[str, ...]:
     if isinstance(value, str):
         raise InputError(
@@ -205,7 +232,7 @@ def _command(value: Value) -> tuple[str, ...]:
     return command
 
 
-@with_schema(schema_fragments.map_of(fields.text_or_empty))
+@with_schema(json_schema.map_of(fields.text_or_empty))
 def _environment(value: Value) -> dict[str, str]:
     # The usual complaints would show the secret in `NAME=secret`.
     if not isinstance(value, dict) or any(not name or "=" in name for name in value):
@@ -220,9 +247,7 @@ def _rlimit_name(value: Value) -> str:
     return name
 
 
-@with_schema(
-    schema_fragments.either(fields.text, {**schema_fragments.list_of(fields.text), "maxItems": 2})
-)
+@with_schema(json_schema.either(fields.text, {**json_schema.list_of(fields.text), "maxItems": 2}))
 def _rlimit(value: Value) -> tuple[int, int]:
     """Read `1024`, `1024:4096` or `[1024, 4096]`: one value for both limits, or soft and hard."""
     words = fields.list_of(fields.text)(value) if isinstance(value, list) else None
@@ -234,7 +259,7 @@ def _rlimit(value: Value) -> tuple[int, int]:
     return soft, hard
 
 
-@with_schema({**schema_fragments.TEXT, "examples": ["TERM", "INT", "QUIT"]})
+@with_schema({**json_schema.TEXT, "examples": ["TERM", "INT", "QUIT"]})
 def _signal(value: Value) -> str:
     here = {each.name.removeprefix("SIG"): str(each.value) for each in signal.Signals}
     known = _UNIX_SIGNALS | here  # Windows lacks those, and may be planning for Linux.
@@ -245,42 +270,55 @@ def _signal(value: Value) -> str:
     raise InputError(f"{word[:40]!r} is not a signal; write one like TERM, INT or QUIT")
 
 
-KEYS: dict[str, Reader[Any]] = {
-    "name": fields.name,
-    "type": fields.choice(WorkloadType),
-    "replicas": _replicas,
-    "priority": fields.integer,
-    "qos": fields.choice(Qos, {f"{qos}_cores": qos for qos in Qos}),
-    "cpu": fields.millicores,
-    "memory": fields.size,
-    "hugepages": read_hugepages,
-    "disk": fields.size,
-    "resources": read_resources,
-    "gang": fields.boolean,
-    "os": fields.choice(OperatingSystem),
-    "selector": read_label_pairs,
-    "tolerations": fields.list_of(_toleration),
-    "numa": fields.choice(NumaPolicy),
-    "pool": _pool,
-    "lend": fields.boolean,
-    "whole_cores": fields.boolean,
-    "selection": fields.choice(Selection),
-    "power": fields.name,
-    "limits": _limits,
-    "command": _command,
-    "unit": read_unit,
-    "env": _environment,
-    "cwd": fields.text,
-    "user": fields.text,
-    "rlimits": fields.map_of(_rlimit_name, _rlimit),
-    "stop_signal": _signal,
-    "stop_timeout": fields.seconds,
+KEYS = {
+    "name": ConfigKey(fields.name, "Its instances are NAME.0, NAME.1 and so on."),
+    "type": ConfigKey(
+        fields.choice(WorkloadType),
+        "A service (default) is kept running, a task runs once, and a vm is a QEMU.",
+    ),
+    "replicas": ConfigKey(_replicas, "A count, or a list of indices. Default 1."),
+    "priority": ConfigKey(fields.integer, "Higher is served first. Nothing is preempted."),
+    "qos": ConfigKey(
+        fields.choice(Qos, {f"{qos}_cores": qos for qos in Qos}),
+        "Exclusive CPUs, a shared pool (default), what others leave, or the reserved CPUs.",
+    ),
+    "cpu": ConfigKey(fields.millicores, "The CPU that one instance requests."),
+    "memory": ConfigKey(fields.size, "The memory that one instance requests."),
+    "hugepages": ConfigKey(read_hugepages, "Bytes by page size, as {2Mi: 4Gi}."),
+    "disk": ConfigKey(fields.size, "The disk that one instance requests. It is only counted."),
+    "resources": ConfigKey(read_resources, "Counts by name, as {gpu: 1}."),
+    "gang": ConfigKey(fields.boolean, "Place all replicas or none."),
+    "os": ConfigKey(fields.choice(OperatingSystem), "The system that it needs. By default either."),
+    "selector": ConfigKey(read_label_pairs, "Labels that the node must have."),
+    "tolerations": ConfigKey(fields.list_of(_toleration), "Taints that the node may have."),
+    "numa": ConfigKey(
+        fields.choice(NumaPolicy),
+        "bind takes CPUs and memory from the fewest NUMA nodes; exclusive takes those whole.",
+    ),
+    "pool": ConfigKey(_pool, "A named pool, for shared work."),
+    "lend": ConfigKey(
+        fields.boolean, "Let reclaimed work use the idle time of its dedicated CPUs."
+    ),
+    "whole_cores": ConfigKey(fields.boolean, "Round its dedicated CPUs up to whole cores."),
+    "selection": ConfigKey(
+        fields.choice(Selection), "How its dedicated CPUs are chosen. Default packed."
+    ),
+    "power": ConfigKey(fields.name, "The power profile of its dedicated CPUs."),
+    "limits": ConfigKey(_limits, "Hard caps. None by default."),
+    "command": ConfigKey(_command, "The program and its arguments. It passes through no shell."),
+    "unit": ConfigKey(read_unit, "A systemd unit to manage, in place of command."),
+    "env": ConfigKey(_environment, "Variables to add."),
+    "cwd": ConfigKey(fields.text, "The working folder. By default that of this file."),
+    "user": ConfigKey(fields.text, "A name or id to run as. It takes root."),
+    "rlimits": ConfigKey(
+        fields.map_of(_rlimit_name, _rlimit),
+        "As {nofile: 65536, memlock: unlimited}. Two values are soft and hard.",
+    ),
+    "stop_signal": ConfigKey(_signal, "What asks it to stop. Default TERM."),
+    "stop_timeout": ConfigKey(fields.seconds, "How long it has to stop before it is killed."),
     **PLACEMENT_KEYS,
     **VM_KEYS,
 }
-# Which field of the model each key fills.
-_REQUEST = {key: key for key in (*KEYS, "explicit") if key in Request.__struct_fields__}
-_REQUEST["cpu"] = "millicores"
-_WORKLOAD = {key: key for key in KEYS if key in Workload.__struct_fields__ and key != "name"} | {
-    "replicas": "indices"
-}
+# A key fills the field of its own name in one of these, or else the field that is named here.
+_DEFAULTS = Workload(name=""), Request(), ExplicitPlacement(), Launch(), NodeConstraints(), VmSpec()
+_FIELD_OF = {"cpu": "millicores", "replicas": "indices"}

@@ -54,8 +54,8 @@ def read_objects(
     documents: Sequence[Document],
     other_nodes: Sequence[Node] = (),
     stand_in: Callable[[], Node] | None = None,
-    instance_tally: limits.LimitCounter | None = None,
-    node_tally: limits.LimitCounter | None = None,
+    instance_counter: limits.LimitCounter | None = None,
+    node_counter: limits.LimitCounter | None = None,
 ) -> ClusterObjects:
     """Read the documents that have an `apiVersion`.
 
@@ -65,10 +65,10 @@ def read_objects(
     notes = Notes()
     objects, skipped = list_objects(documents, notes)
     zones = _read_topologies(objects, notes)
-    nodes = _read_nodes(objects, zones, other_nodes, notes, node_tally or limits.plan_nodes())
+    nodes = _read_nodes(objects, zones, other_nodes, notes, node_counter or limits.plan_nodes())
     if stand_in and not nodes:
         nodes = [stand_in()]  # DaemonSets need to know of it.
-    tally = instance_tally or limits.plan_instances()
+    tally = instance_counter or limits.plan_instances()
     running, pending = _read_work(objects, [*nodes, *other_nodes], zones, notes, tally)
     power = list(read_power_objects(objects, notes))
     return ClusterObjects(

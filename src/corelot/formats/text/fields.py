@@ -7,11 +7,12 @@ Scalars arrive as the text that was written, and the key decides what the text m
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias, TypeVar
 
-from corelot.formats.config import schema_fragments
-from corelot.formats.config.schema_fragments import with_schema
+from corelot.formats.text import json_schema
+from corelot.formats.text.json_schema import with_schema
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import InputError, suggest
 from corelot.model.quantity import parse_bytes, parse_millicores
@@ -29,14 +30,27 @@ _INTEGER = re.compile(r"([+-]?[0-9]{1,18})(?:\.0+)?")  # Some tools write every 
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|)")
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_IDS: schema_fragments.Form = {
+_IDS: json_schema.Schema = {
     "type": ["integer", "string"],
     "minimum": 0,
     "pattern": "^[0-9, -]*$",
 }
 
 
+@dataclass(frozen=True, slots=True)
+class ConfigKey:
+    """A key of our files: the reader of its value, which has a schema, and what it means."""
+
+    read: Reader[Any]
+    description: str
+
+    def __call__(self, value: Value) -> Any:
+        return self.read(value)
+
+
 class FieldError(InputError):
+    """Bad input at a path within a document."""
+
     def __init__(self, cause: str, *path: Step) -> None:
         self.cause, self.path = cause, path
         super().__init__(f"{spell(path)}: {cause}" if path else cause)
@@ -82,7 +96,7 @@ def mapping(value: Value) -> dict[str, Value]:
 
 
 def list_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
-    @with_schema(schema_fragments.list_of(read))
+    @with_schema(json_schema.list_of(read))
     def read_list(value: Value) -> tuple[T, ...]:
         if not isinstance(value, list):
             raise InputError(f"expected a list, found {_kind(value)}; start each item with `- `")
@@ -92,7 +106,7 @@ def list_of(read: Reader[T]) -> Reader[tuple[T, ...]]:
 
 
 def map_of(read_key: Reader[Any], read: Reader[T]) -> Reader[dict[Any, T]]:
-    @with_schema(schema_fragments.map_of(read))
+    @with_schema(json_schema.map_of(read))
     def read_map(value: Value) -> dict[Any, T]:
         found = {}
         for key, item in mapping(value).items():
@@ -108,7 +122,7 @@ def choice(kind: type[E], aliases: Mapping[str, E] | None = None) -> Reader[E]:
     known = {member.value: member for member in kind}
     spellings = {**known, **(aliases or {})}
 
-    @with_schema(schema_fragments.one_of(spellings))
+    @with_schema(json_schema.one_of(spellings))
     def read_choice(value: Value) -> E:
         written = text(value)
         if (found := spellings.get(written.strip().lower())) is None:
@@ -118,7 +132,7 @@ def choice(kind: type[E], aliases: Mapping[str, E] | None = None) -> Reader[E]:
     return read_choice
 
 
-@with_schema(schema_fragments.TEXT)
+@with_schema(json_schema.TEXT)
 def text(value: Value) -> str:
     if isinstance(value, bool):
         return str(value).lower()
@@ -129,12 +143,12 @@ def text(value: Value) -> str:
     return value
 
 
-@with_schema({"type": [*schema_fragments.TEXT["type"], "null"]})
+@with_schema({"type": [*json_schema.TEXT["type"], "null"]})
 def text_or_empty(value: Value) -> str:
     return "" if value is None else text(value)
 
 
-@with_schema(schema_fragments.TEXT)
+@with_schema(json_schema.TEXT)
 def word(value: Value) -> str:
     """Read text that will be shown, such as a label or a zone."""
     found = text(value)
@@ -143,7 +157,7 @@ def word(value: Value) -> str:
     return found
 
 
-@with_schema({**schema_fragments.TEXT, "pattern": r"^[^\s!-/:-@\[-`{-~][^\s!-,/:-@\[-^`{-~]*$"})
+@with_schema({**json_schema.TEXT, "pattern": r"^[^\s!-/:-@\[-`{-~][^\s!-,/:-@\[-^`{-~]*$"})
 def name(value: Value) -> str:
     """Read a name that is safe as a file name, a cgroup and a line on a terminal."""
     written = text(value)
@@ -165,7 +179,7 @@ def boolean(value: Value) -> bool:
     return found
 
 
-@with_schema(schema_fragments.INTEGER)
+@with_schema(json_schema.INTEGER)
 def integer(value: Value) -> int:
     written = text(value).strip()
     if not (found := _INTEGER.fullmatch(written)):
@@ -173,14 +187,14 @@ def integer(value: Value) -> int:
     return int(found[1])
 
 
-@with_schema(schema_fragments.COUNT)
+@with_schema(json_schema.COUNT)
 def count(value: Value) -> int:
     if (number := integer(value)) < 0:
         raise InputError(f"{number} is negative; write 0 or more")
     return number
 
 
-@with_schema(schema_fragments.amount("ms|s|m|h", "10s"))
+@with_schema(json_schema.amount("ms|s|m|h", "10s"))
 def seconds(value: Value) -> float:
     written = text(value).strip()
     if not (found := _DURATION.fullmatch(written)):
@@ -188,17 +202,17 @@ def seconds(value: Value) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
-@with_schema(schema_fragments.amount(f"[num]|{schema_fragments.EXPONENT}", "500m"))
+@with_schema(json_schema.amount(f"[num]|{json_schema.EXPONENT}", "500m"))
 def millicores(value: Value) -> int:
     return parse_millicores(text(value))
 
 
-@with_schema(schema_fragments.amount(f"[KMGTPE]i|[kMGTPE]|{schema_fragments.EXPONENT}", "512Mi"))
+@with_schema(json_schema.amount(f"[KMGTPE]i|[kMGTPE]|{json_schema.EXPONENT}", "512Mi"))
 def size(value: Value) -> int:
     return parse_bytes(text(value))
 
 
-@with_schema(schema_fragments.either(_IDS, schema_fragments.list_of(_IDS)))
+@with_schema(json_schema.either(_IDS, json_schema.list_of(_IDS)))
 def cpu_list(value: Value) -> CpuSet:
     if isinstance(value, list):
         return CpuSet.union(list_of(cpu_list)(value))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from corelot.formats.config.supported_keys import LINUX
+from corelot.formats.config.workloads import keys_set_in
 from corelot.host.enforcer import ProcessId
 from corelot.host.environment import own_variables
 from corelot.host.linux import procfs
@@ -159,8 +161,8 @@ def start_detached(command: Sequence[str], given: bytes, log: int, env: Mapping[
     ).stdout
 
 
-def check_foreign(workload: Workload) -> None:
-    """Every key of a workload has a meaning on Linux."""
+def check_workload(workload: Workload) -> None:
+    LINUX.check(keys_set_in(workload))
 
 
 def check_user(name: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from corelot.formats.config.supported_keys import WINDOWS
 from corelot.host.enforcer import ProcessId
 from corelot.host.environment import own_variables
 from corelot.host.windows import pipe_client, processes, security, unsupported, win32
@@ -26,7 +27,7 @@ _LOGIN_VARIABLES = re.compile(
 
 connect = pipe_client.Connection
 is_alive = processes.is_alive
-check_foreign = unsupported.check_workload
+check_workload = unsupported.check_workload
 
 
 def default_home() -> Path:
@@ -119,7 +120,7 @@ def start_detached(command: Sequence[str], given: bytes, log: int, env: Mapping[
 
 
 def check_user(name: str) -> None:
-    raise InputError(unsupported.NO_USERS)
+    raise InputError(WINDOWS.refusals["user"])
 
 
 def exec_command(workload: Workload, placed: Mapping[str, str]) -> tuple[int, str]:

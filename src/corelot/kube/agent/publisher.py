@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 
 from corelot.agent.controller import BaseController
-from corelot.auction.filters import headroom
+from corelot.auction.node_fit import headroom
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.formats.kubernetes.power_node import power_node
 from corelot.kube.agent import node_objects

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from corelot.allocate.numa_assignment import admit_assigned, assignment_of
-from corelot.auction.filters import mismatch
+from corelot.auction.node_filters import mismatch
 from corelot.auction.types import NodeInfo
 from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
 from corelot.formats.kubernetes.pods.pod import PodRef

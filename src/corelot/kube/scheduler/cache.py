@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from corelot.allocate.numa_assignment import NumaAssignment
 from corelot.auction.existing import account_running
-from corelot.auction.filters import headroom, mismatch
+from corelot.auction.node_filters import mismatch
+from corelot.auction.node_fit import headroom
 from corelot.auction.types import NodeInfo, PendingInstance, RunningInstance
 from corelot.formats.kubernetes.contract import unrequested_cpus_error
 from corelot.formats.kubernetes.fields import Notes

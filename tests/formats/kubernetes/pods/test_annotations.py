@@ -64,6 +64,7 @@ def test_annotated_priority_wins():
         ("corelot/near", "eth0", "a pod cannot have this, since the scheduler knows no node's dev"),
         ("corelot/isolated", "true", "a pod cannot have this"),
         ("corelot/memory-policy", "interleave", "a pod cannot have this"),
+        ("corelot/limits", "{cpu: 1}", "a field of its own"),
         ("corelot/replicas", "2", "a field of its own"),
         ("corelot/resources", "{gpu", "check indents, quotes and brackets"),
         (LEVEL, "dedicated_cores", "ask for 2"),

@@ -1,6 +1,6 @@
 import pytest
 
-from corelot.auction.filters import mismatch
+from corelot.auction.node_filters import mismatch
 from corelot.formats.topology.load import read_machine
 from corelot.model.node import Node
 from corelot.model.workload import WorkloadType

@@ -1,6 +1,6 @@
 import pytest
 
-from corelot.auction.filters import mismatch
+from corelot.auction.node_filters import mismatch
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.pod_constraints import PodConstraints
 from tests.formats.kubernetes.made_up import (

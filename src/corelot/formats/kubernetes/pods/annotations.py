@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
+from corelot.formats.config.supported_keys import PODS
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS, build_workload
 from corelot.formats.kubernetes.fields import REMEMBERED, optional
@@ -21,7 +22,6 @@ from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
 from corelot.model.workload import (
     MEMORY,
-    Launch,
     NumaPolicy,
     Qos,
     Selection,
@@ -42,22 +42,7 @@ _RECLAIMED_NAMES = {
     f"resource.{KATALYST}reclaimed_millicpu": CPU,
     f"resource.{KATALYST}reclaimed_memory": MEMORY,
 }
-_LEFT_TO_KUBERNETES = {
-    "name",
-    "replicas",
-    "stop_signal",
-    "stop_timeout",
-    "start_timeout",
-    *Launch.__struct_fields__,
-}
-_NOT_ON_PODS = {
-    "cpus": "the scheduler knows no node's CPU ids",
-    "numa_nodes": "the scheduler chooses the NUMA nodes",
-    "near": "the scheduler knows no node's devices",
-    "isolated": "the scheduler knows no node's isolated CPUs",
-    "memory_policy": "the container runtime starts the process",
-}
-_OUR_KEYS = {OURS + key.replace("_", "-"): key for key in KEYS if key not in _LEFT_TO_KUBERNETES}
+POD_KEYS = {OURS + key.replace("_", "-"): key for key in KEYS if key in PODS.keys}
 
 
 def read_annotations(value: Value) -> Annotations:
@@ -87,7 +72,7 @@ def describe(
     try:
         workload = build_workload("", {**_enhancements(written, found["qos"]), **found}, None)
     except FieldError as error:
-        suspects = [name for name, key in _OUR_KEYS.items() if key == error.path[0]]
+        suspects = [name for name, key in POD_KEYS.items() if key == error.path[0]]
         suspects += [f"{OURS}qos", _QOS_LEVEL, *written]
         raise FieldError(error.cause, next(each for each in suspects if each in written)) from None
     request = _shared(workload.request)
@@ -102,15 +87,13 @@ def _shared(value: Any) -> Any:
     return value
 
 
-def _both(constraints: NodeConstraints, more: NodeConstraints) -> NodeConstraints:
-    return replace(
-        constraints,
-        selector=tuple(sorted({*constraints.selector, *more.selector})),
-        tolerations=constraints.tolerations + more.tolerations,
-        os=more.os or constraints.os,
-        invtsc=more.invtsc,
-        tsc_hz=more.tsc_hz,
-    )
+def _both(of_spec: NodeConstraints, annotated: NodeConstraints) -> NodeConstraints:
+    """Lists add up. Of any other field, the annotation's value wins."""
+    merged = {}
+    for field in NodeConstraints.__struct_fields__:
+        own, more = getattr(of_spec, field), getattr(annotated, field)
+        merged[field] = own + more if own and isinstance(more, tuple) else more or own
+    return NodeConstraints(**{**merged, "selector": tuple(sorted(set(merged["selector"])))})
 
 
 def _requests(requests: PodRequests, *, reclaimed: bool) -> dict[str, Any]:
@@ -138,16 +121,14 @@ def _our_settings(written: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
     for name, text in written.items():
         if not name.startswith(OURS):
             continue
-        if name.removeprefix(OURS).replace("-", "_") in _LEFT_TO_KUBERNETES:
-            raise FieldError("Kubernetes has a field of its own for this; use that", name)
-        if name not in _OUR_KEYS:
+        key = name.removeprefix(OURS).replace("-", "_")
+        if name not in POD_KEYS and (key in PODS.keys or key not in KEYS):
             raise FieldError(f"unknown annotation; {_suggestion(name)}", name)
-        if (why := _NOT_ON_PODS.get(_OUR_KEYS[name])) and text != "false":
-            raise FieldError(f"a pod cannot have this, since {why}; use {OURS}numa: bind", name)
-        if why:
+        if key in PODS.refusals and text == "false":
             continue
         try:
-            entry: Value = {_OUR_KEYS[name]: fields.under(name, _structured, text)}
+            PODS.check([key])
+            entry: Value = {key: fields.under(name, _structured, text)}
             yield from fields.fields(entry, KEYS).items()
         except FieldError as error:
             raise FieldError(error.cause, name, *error.path[1:]) from None
@@ -155,8 +136,7 @@ def _our_settings(written: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
 
 def _suggestion(name: str) -> str:
     # With the prefix on, every name would look close to every other.
-    usable = KEYS.keys() - _NOT_ON_PODS.keys()
-    known = [each.removeprefix(OURS) for each, key in _OUR_KEYS.items() if key in usable]
+    known = [each.removeprefix(OURS) for each in POD_KEYS]
     return suggest(name.removeprefix(OURS), known).replace("mean '", f"mean '{OURS}")
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.auction.filters import mismatch
+from corelot.auction.node_filters import mismatch
 from corelot.formats.config.workloads import read_labels, read_replica_count
 from corelot.formats.kubernetes.fields import optional, read_selector, required, selector_of
 from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
