@@ -21,7 +21,7 @@ class Kernel32(ProcessFunctions, SecurityFunctions):
     def __init__(self, layout):
         self.layout, self.memory = layout, 64 * GIB
         self.free = dict.fromkeys(layout.nodes, 20 * GIB)
-        self.refused, self.privileged, self.pod_filter = set(), True, None
+        self.refused, self.privileged, self.around = set(), True, None
         self.processes, self.calls, self.writes = {}, [], []
         self._ids, self._attributes, self._error = count(4, 4), {}, 0
         self.elevated = False  # Of the processes to come.

@@ -10,7 +10,7 @@ from corelot.allocate.pools.advice import ISOLATION
 
 
 def fair_shares(
-    node_state: NodeState, wanted: Mapping[PoolPart, int], loads: Mapping[PoolPart, PoolLoad]
+    state: NodeState, wanted: Mapping[PoolPart, int], loads: Mapping[PoolPart, PoolLoad]
 ) -> dict[PoolPart, int]:
     """Give each part what it wants of its request, and the rest in proportion to requests.
 
@@ -18,10 +18,9 @@ def fair_shares(
     node that is too crowded, or all of them if the machine is.
     """
     left: dict[int | None, int] = {
-        node: len(node_state.unallocated & node_state.allocatable.cpus_of(node))
-        for node in node_state.numa_free
+        node: len(state.unallocated & state.allocatable.cpus_of(node)) for node in state.numa_free
     }
-    left[None] = len(node_state.unallocated)
+    left[None] = len(state.unallocated)
     due = {part: max(math.ceil(load.requested - 1e-6), 1) for part, load in loads.items()}
     sizes = dict.fromkeys(wanted, 0)
 
@@ -35,12 +34,12 @@ def fair_shares(
 
     for part in wanted:
         give(part, min(wanted[part], due[part]))
-    for node in [node for node in node_state.numa_free if left[node] < 0]:
+    for node in [node for node in state.numa_free if left[node] < 0]:
         left[None] -= left[node]  # They overlap, and take no more than the node has.
         sizes = {part: size for part, size in sizes.items() if part.numa_node != node}
     if left[None] < 0:
         return {}
-    while hungry := [part for part in sizes if room(part)]:
-        part = min(hungry, key=lambda p: (p.pool.startswith(ISOLATION), sizes[p] / due[p], p.pool))
-        give(part, room(part) if len(hungry) == 1 else 1)
+    while wanting := [part for part in sizes if room(part)]:
+        part = min(wanting, key=lambda p: (p.pool.startswith(ISOLATION), sizes[p] / due[p], p.pool))
+        give(part, room(part) if len(wanting) == 1 else 1)
     return sizes

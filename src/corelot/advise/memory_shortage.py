@@ -40,46 +40,39 @@ class MemoryShortage(Struct, frozen=True):
         return not self.numa_nodes or self.held_by(name, sample) >= _LEAST_HELD
 
 
-def relied_on(node_state: NodeState) -> list[NumaSet]:
+def relied_on(state: NodeState) -> list[NumaSet]:
     """Return the sets of NUMA nodes on which some work needs memory to be available.
 
     Any other node may fill up: unbound work spills from it, as does batch that only prefers it.
     """
-    everywhere = node_state.allocatable.memory_nodes
+    everywhere = state.allocatable.memory_nodes
     found = {
-        allocation.numa_nodes & everywhere
-        for allocation in node_state.allocations.values()
-        if allocation.numa_nodes
-        and (
-            allocation.request.qos is not Qos.RECLAIMED
-            or policy_of(allocation) != MemoryPolicy.PREFERRED
-        )
+        each.numa_nodes & everywhere
+        for each in state.allocations.values()
+        if each.numa_nodes
+        and (each.request.qos is not Qos.RECLAIMED or policy_of(each) != MemoryPolicy.PREFERRED)
     }
     return sorted(found - {EMPTY, everywhere}, key=lambda nodes: nodes.mask)
 
 
-def short_nodes(
-    node_state: NodeState, rooms: Mapping[int, tuple[int, int]]
-) -> list[MemoryShortage]:
+def short_nodes(state: NodeState, rooms: Mapping[int, tuple[int, int]]) -> list[MemoryShortage]:
     """`rooms` has the bytes that are available on each NUMA node, and of how many."""
     found = []
-    for nodes in relied_on(node_state) if rooms else ():
+    for nodes in relied_on(state) if rooms else ():
         known = [node for node in nodes if node in rooms]
         # Huge pages are set aside, so a node that is mostly those is not short for that.
-        huge = sum(
-            sum(node_state.allocatable.numa[node].numa_node.hugepages.values()) for node in known
-        )
+        huge = sum(sum(state.allocatable.numa[node].numa_node.hugepages.values()) for node in known)
         available, total = (sum(rooms[node][column] for node in known) for column in (0, 1))
         if available < (floor := _floor(total - huge)):
             found.append(MemoryShortage(available, floor, nodes))
     return found
 
 
-def shortages(node_state: NodeState, sample: Sample) -> list[MemoryShortage]:
+def shortages(state: NodeState, sample: Sample) -> list[MemoryShortage]:
     """The machine's comes first, if it is short."""
     available, total = sample.memory or (0, 0)
     of_machine = [MemoryShortage(available, _floor(total))] if available < _floor(total) else []
-    return of_machine + short_nodes(node_state, sample.numa_memory)
+    return of_machine + short_nodes(state, sample.numa_memory)
 
 
 def victims_of(

@@ -16,18 +16,24 @@ _TIMES_REQUEST, _PLUS_CPUS = 1.5, 0.5
 
 @dataclass
 class NoisyNeighbour:
+    """Why an instance counts as noisy, and when it last was."""
+
     why: str
     last_seen: float
 
 
 @dataclass
 class NoisyNeighbourDetector:
+    """Finds them, and forgets those that have been calm for a while."""
+
     noisy_neighbours: dict[str, NoisyNeighbour] = field(default_factory=dict)
     _strikes: dict[str, int] = field(default_factory=dict)
 
-    def observe(self, node_state: NodeState, sample: Sample) -> None:
+    def observe(self, state: NodeState, sample: Sample) -> None:
         requests = {
-            n: g.request for n, g in node_state.allocations.items() if g.request.qos is Qos.SHARED
+            n: each.request
+            for n, each in state.allocations.items()
+            if each.request.qos is Qos.SHARED
         }
         greedy = [n for n, each in requests.items() if _is_greedy(each, sample.instances.get(n))]
         modest: defaultdict[str, list[str]] = defaultdict(list)
@@ -42,12 +48,12 @@ class NoisyNeighbourDetector:
                 del self.noisy_neighbours[name]
         strikes, self._strikes = self._strikes, {}
         for name in greedy:
-            neighbours = [n for n in modest[requests[name].pool] if _can_meet(node_state, name, n)]
-            felt = total(sample.instances[n] for n in neighbours if n in sample.instances)
-            if felt.delayed and name not in self.noisy_neighbours:
+            neighbours = [n for n in modest[requests[name].pool] if _can_meet(state, name, n)]
+            others = total(sample.instances[n] for n in neighbours if n in sample.instances)
+            if others.delayed and name not in self.noisy_neighbours:
                 self._strikes[name] = strikes.get(name, 0) + 1
                 if self._strikes[name] >= _STRIKES:
-                    why = _accusation(name, requests[name], sample.instances[name], felt)
+                    why = _evidence(name, requests[name], sample.instances[name], others)
                     self.noisy_neighbours[name] = NoisyNeighbour(why, sample.time)
 
 
@@ -56,7 +62,7 @@ def _is_greedy(request: Request, usage: Usage | None) -> bool:
     return usage is not None and usage.demand > allowed
 
 
-def _accusation(name: str, request: Request, usage: Usage, neighbours: Usage) -> str:
+def _evidence(name: str, request: Request, usage: Usage, neighbours: Usage) -> str:
     return (
         f"{name} requests {request.millicores / MILLI:.3g} and wanted {usage.demand:.2f}, "
         f"while the others in {request.pool} waited for {neighbours.wait:.2f}"
@@ -67,6 +73,6 @@ def pool_of(instance: str) -> str:
     return f"{ISOLATION}-{instance}"
 
 
-def _can_meet(node_state: NodeState, one: str, other: str) -> bool:
-    first, second = node_state.allocations[one].numa_nodes, node_state.allocations[other].numa_nodes
+def _can_meet(state: NodeState, one: str, other: str) -> bool:
+    first, second = state.allocations[one].numa_nodes, state.allocations[other].numa_nodes
     return not (first and second and first.isdisjoint(second))

@@ -15,6 +15,8 @@ from corelot.model.workload import SHARE
 
 
 class SizingInput(Struct, frozen=True, kw_only=True):
+    """The node and its pools, as the advisor needs them."""
+
     node_state: NodeState
     pools: Pools = {}
     ramping: frozenset[str] = frozenset()
@@ -31,20 +33,18 @@ class PoolPart(NamedTuple):
     numa_node: int | None = None
 
 
-def loads(
-    sizing_input: SizingInput, sample: Sample, moved: Mapping[str, str]
-) -> dict[PoolPart, PoolLoad]:
+def loads(given: SizingInput, sample: Sample, moved: Mapping[str, str]) -> dict[PoolPart, PoolLoad]:
     """Sum the shared work by part. `moved` has the instances that are outside their own pools."""
-    node_state = sizing_input.node_state
+    state = given.node_state
     members: defaultdict[PoolPart, list[tuple[float, Usage | None, bool]]] = defaultdict(list)
-    for name, allocation in node_state.allocations.items():
+    for name, allocation in state.allocations.items():
         if allocation.request.pins_vcpus:
             members[PoolPart(SHARE)].append((0.0, sample.emulators.get(name), False))
-        if not node_state.shares(allocation.request):
+        if not state.shares(allocation.request):
             continue
         pool, usage = moved.get(name, allocation.request.pool), sample.instances.get(name)
-        ramping, due = name in sizing_input.ramping, allocation.millicores
-        nodes = [node for node in due if node in node_state.numa_free]
+        ramping, due = name in given.ramping, allocation.millicores
+        nodes = [node for node in due if node in state.numa_free]
         if not nodes:
             members[PoolPart(pool)].append((allocation.request.millicores / MILLI, usage, ramping))
         for node in nodes:

@@ -26,6 +26,8 @@ class PoolLoad(Struct, frozen=True, kw_only=True):
 
 
 class SizeChange(Struct, frozen=True):
+    """When and why a size last changed."""
+
     time: float
     before: int
     why: str
@@ -33,6 +35,8 @@ class SizeChange(Struct, frozen=True):
 
 @dataclass
 class PoolSizer:
+    """Follows the load of one part of a pool, and proposes its size."""
+
     size: int
     change: SizeChange
     need: float = 0.0

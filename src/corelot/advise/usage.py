@@ -33,6 +33,8 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class Sample(Struct, frozen=True, kw_only=True):
+    """The use of every instance, and of the machine."""
+
     time: float
     """When the interval ended, in seconds on a clock that never goes back."""
     instances: Mapping[str, Usage] = {}

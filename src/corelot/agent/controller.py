@@ -73,7 +73,7 @@ class BaseController:
 
     def follow_machine(self) -> None:
         topology = self._machine.topology(*self.enforcer.usable())
-        if topology is not self.state.node_state.allocatable.topology:
+        if topology is not self.state.topology:
             log.info("the machine changed; its usable CPUs are %s", topology.cpus)
             self.commit(transitions.with_topology(self.state, topology, self.state.settings))
 
@@ -153,8 +153,8 @@ class Controller(BaseController):
         """Adopt the processes of the last agent, and finish whatever it left half applied."""
         processes = {name: each.process for name, each in self.state.instances.items()}
         in_use = CpuSet.union(
-            self.state.node_state.kept_for(allocation)
-            for name, allocation in self.state.node_state.allocations.items()
+            self.state.node_state.kept_for(each)
+            for name, each in self.state.allocations.items()
             if (process := processes[name]) and platform.is_alive(process)
         )
         with self._neighbours.locked():

@@ -61,7 +61,7 @@ class Neighbours:
         return self._failure or None
 
     def _claims(self, state: State) -> Iterator[CpuClaim]:
-        for name, allocation in state.node_state.allocations.items():
+        for name, allocation in state.allocations.items():
             if allocation.cpus:
                 holders = filter(None, (self._agent, state.instances[name].process))
                 yield CpuClaim(state.node_state.kept_for(allocation), tuple(holders))

@@ -1,6 +1,6 @@
 """Decide whether a machine takes a request, and on which exclusive CPUs and NUMA nodes.
 
-The answer depends on the capacity, the exclusive holdings and the requests, and not on where the
+The answer depends on what is allocatable, the exclusive CPUs and the requests, and not on where the
 pools lie. So whoever has the same node state gets the same answer.
 """
 
@@ -17,7 +17,7 @@ from corelot.allocate.dedicated_cpus import (
 )
 from corelot.allocate.node_state import Allocation, NodeState, may_spill
 from corelot.allocate.power.admission import check_profile
-from corelot.allocate.power.clock_domains import choose_apart, undisturbed
+from corelot.allocate.power.clock_domains import choose_apart, unmixed_cpus
 from corelot.allocate.refusal_text import (
     describe,
     explain_shared,
@@ -32,10 +32,10 @@ from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
 
 
-def admit(node_state: NodeState, request: Request) -> Allocation | Refusal:
+def admit(state: NodeState, request: Request) -> Allocation | Refusal:
     if request.explicit:
-        return _allocation_at(node_state, request, request.explicit, EMPTY, EMPTY)
-    return _allocation(node_state, request, EMPTY, EMPTY)
+        return _allocation_at(state, request, request.explicit, EMPTY, EMPTY)
+    return _allocation(state, request, EMPTY, EMPTY)
 
 
 def resizable(old: Request, new: Request) -> bool:
@@ -48,35 +48,31 @@ def resizable(old: Request, new: Request) -> bool:
     return (old.qos, old.numa, old.whole_cores) == (new.qos, new.numa, new.whole_cores)
 
 
-def resize(node_state: NodeState, name: str, request: Request) -> Allocation | Refusal:
+def resize(state: NodeState, name: str, request: Request) -> Allocation | Refusal:
     """Change an allocation in place: it keeps its NUMA nodes and the CPUs that it still needs."""
-    return readmit(node_state.without(name), node_state.allocations[name], request)
+    return readmit(state.without(name), state.allocations[name], request)
 
 
-def readmit(node_state: NodeState, old: Allocation, request: Request) -> Allocation | Refusal:
+def readmit(state: NodeState, old: Allocation, request: Request) -> Allocation | Refusal:
     """Admit a request where an earlier allocation was, which the node state does not hold."""
     if request.explicit:
-        return _allocation_at(node_state, request, request.explicit, old.cpus, old.numa_nodes)
-    return _allocation(node_state, request, old.cpus, old.numa_nodes)
+        return _allocation_at(state, request, request.explicit, old.cpus, old.numa_nodes)
+    return _allocation(state, request, old.cpus, old.numa_nodes)
 
 
 def _allocation_at(
-    node_state: NodeState,
-    request: Request,
-    explicit: ExplicitPlacement,
-    cpus: CpuSet,
-    nodes: NumaSet,
+    state: NodeState, request: Request, explicit: ExplicitPlacement, cpus: CpuSet, nodes: NumaSet
 ) -> Allocation | Refusal:
-    exact = explicit_placement.nodes_for(node_state.allocatable, request, nodes)
+    exact = explicit_placement.nodes_for(state.allocatable, request, nodes)
     if isinstance(exact, Refusal):
         return exact
-    if explicit.cpus and (refusal := explicit_placement.check_cpus(node_state, request, explicit)):
+    if explicit.cpus and (refusal := explicit_placement.check_cpus(state, request, explicit)):
         return refusal
-    seen, asked = node_state, request
+    seen, asked = state, request
     if explicit.isolated:
-        if request.pins_vcpus and not node_state.unallocated:
-            return Refusal(Reason.CPU, lambda: explain_shared(node_state, Request()))
-        seen, asked = node_state.among_isolated(), replace(request, pins_vcpus=False)
+        if request.pins_vcpus and not state.unallocated:
+            return Refusal(Reason.CPU, lambda: explain_shared(state, Request()))
+        seen, asked = state.among_isolated(), replace(request, pins_vcpus=False)
     allocation = _allocation(seen, asked, explicit.cpus or cpus, exact or nodes, exact=bool(exact))
     if isinstance(allocation, Refusal):
         return allocation
@@ -86,51 +82,43 @@ def _allocation_at(
 
 
 def _allocation(
-    node_state: NodeState, request: Request, cpus: CpuSet, nodes: NumaSet, *, exact: bool = False
+    state: NodeState, request: Request, cpus: CpuSet, nodes: NumaSet, *, exact: bool = False
 ) -> Allocation | Refusal:
     """It keeps what it can of `cpus`, and all `nodes`, to which it adds none if `exact`."""
-    if refusal := _check_machine(node_state, request):
+    if refusal := _check_machine(state, request):
         return refusal
     if request.qos is not Qos.DEDICATED:
-        return _place(node_state, request, cpus, nodes, NO_TIERS, exact=exact)
-    allocation = _place(node_state, request, cpus, nodes, tiers_of(node_state), exact=exact)
+        return _place(state, request, cpus, nodes, NO_TIERS, exact=exact)
+    allocation = _place(state, request, cpus, nodes, tiers_of(state), exact=exact)
     rounds_up = request.whole_cores or request.numa is NumaPolicy.EXCLUSIVE
-    if (
-        isinstance(allocation, Refusal) and rounds_up
-    ):  # The better core or node may be a larger one.
-        return _place(node_state, request, cpus, nodes, NO_TIERS, exact=exact)
+    if isinstance(allocation, Refusal) and rounds_up:  # The better core may be a larger one.
+        return _place(state, request, cpus, nodes, NO_TIERS, exact=exact)
     return allocation
 
 
 def _place(
-    node_state: NodeState,
-    request: Request,
-    cpus: CpuSet,
-    nodes: NumaSet,
-    tiers: Tiers,
-    *,
-    exact: bool,
+    state: NodeState, request: Request, cpus: CpuSet, nodes: NumaSet, tiers: Tiers, *, exact: bool
 ) -> Allocation | Refusal:
     if exact:
-        if refusal := numa_fit.check_nodes(node_state, request, nodes):
+        if refusal := numa_fit.check_nodes(state, request, nodes):
             return refusal
-        chosen, amounts = nodes, numa_fit.split_amounts(node_state, request, nodes)
+        chosen, amounts = nodes, numa_fit.split_amounts(state, request, nodes)
     elif request.numa is NumaPolicy.ANY:
         if request.qos is not Qos.DEDICATED:
             return Allocation(request=request)
         chosen, amounts = EMPTY, {}
-    elif isinstance(found := _choose_nodes(node_state, request, nodes, tiers), Refusal):
+    elif isinstance(found := _choose_nodes(state, request, nodes, tiers), Refusal):
         return found
     else:
-        chosen, amounts = found, numa_fit.split_amounts(node_state, request, found)
+        chosen, amounts = found, numa_fit.split_amounts(state, request, found)
     if request.qos is Qos.DEDICATED:
-        exclusive = _exclusive_cpus(node_state, request, chosen, cpus, tiers)
+        exclusive = _exclusive_cpus(state, request, chosen, cpus, tiers)
         if isinstance(exclusive, Refusal):
             return exclusive
-        due = node_state.allocatable.millicores_by_node(exclusive)
+        due = state.allocatable.millicores_by_node(exclusive)
     else:
         exclusive, shared = EMPTY, request.qos is Qos.SHARED
-        due = numa_fit.split_millicores(node_state, request, chosen) if shared else {}
+        due = numa_fit.split_millicores(state, request, chosen) if shared else {}
     return Allocation(
         request=request,
         cpus=exclusive,
@@ -142,67 +130,63 @@ def _place(
 
 
 def _choose_nodes(
-    node_state: NodeState, request: Request, held: NumaSet, tiers: Tiers
+    state: NodeState, request: Request, held: NumaSet, tiers: Tiers
 ) -> NumaSet | Refusal:
     """Prefer the nodes that have the room without mixing power profiles."""
-    if (request.power or node_state.profiled.mask) and request.qos is Qos.DEDICATED and not held:
-        for cpus in undisturbed(node_state, request):
-            unmixed = replace(node_state, unallocated=node_state.unallocated & cpus)
+    if (request.power or state.profiled.mask) and request.qos is Qos.DEDICATED and not held:
+        for cpus in unmixed_cpus(state, request):
+            unmixed = replace(state, unallocated=state.unallocated & cpus)
             found = numa_fit.choose_nodes(unmixed, request, tiers=tiers)
             if not isinstance(found, Refusal):
                 return found
-    return numa_fit.choose_nodes(node_state, request, held=held, tiers=tiers)
+    return numa_fit.choose_nodes(state, request, held=held, tiers=tiers)
 
 
-def _check_machine(node_state: NodeState, request: Request) -> Refusal | None:
+def _check_machine(state: NodeState, request: Request) -> Refusal | None:
     if request.qos is Qos.DEDICATED:
-        if request.power and (refusal := check_profile(node_state, request)):
+        if request.power and (refusal := check_profile(state, request)):
             return refusal
-        if request.millicores > node_state.spare_for(request) * MILLI:
-            return too_few_cpus(node_state, request, request.millicores // MILLI)
-    elif node_state.shares(request) and (
-        not node_state.unallocated.mask or request.millicores > max(node_state.free_millicores, 0)
+        if request.millicores > state.spare_for(request) * MILLI:
+            return too_few_cpus(state, request, request.millicores // MILLI)
+    elif state.shares(request) and (
+        not state.unallocated.mask or request.millicores > max(state.free_millicores, 0)
     ):
-        return Refusal(Reason.CPU, lambda: explain_shared(node_state, request))
+        return Refusal(Reason.CPU, lambda: explain_shared(state, request))
     for name, amount in request.amounts.items():
-        if amount > node_state.amounts.get(name, 0):
-            return too_little(node_state, name, amount)
+        if amount > state.amounts.get(name, 0):
+            return too_little(state, name, amount)
     return None
 
 
 def _exclusive_cpus(
-    node_state: NodeState, request: Request, nodes: NumaSet, held: CpuSet, tiers: Tiers
+    state: NodeState, request: Request, nodes: NumaSet, held: CpuSet, tiers: Tiers
 ) -> CpuSet | Refusal:
     count = request.millicores // MILLI
     if request.numa is NumaPolicy.EXCLUSIVE:
-        if refusal := _check_whole_nodes(node_state, nodes):
+        if refusal := _check_whole_nodes(state, nodes):
             return refusal
-        cpus = node_state.allocatable.cpus_on(nodes)
+        cpus = state.allocatable.cpus_on(nodes)
     else:
-        free = takeable(node_state, request, nodes=nodes, keeping=held)
+        free = takeable(state, request, nodes=nodes, keeping=held)
         if len(free) < count:
-            return too_few_cpus(node_state, request, count)
-        free, held = narrowed(node_state.allocatable, request, tiers, free, count, held)
-        if (
-            request.power
-            or node_state.profiled.mask
-            or node_state.allocatable.node_config.power.share
-        ):
-            cpus = choose_apart(node_state, request, free, count, held)
+            return too_few_cpus(state, request, count)
+        free, held = narrowed(state.allocatable, request, tiers, free, count, held)
+        if request.power or state.profiled.mask or state.allocatable.node_config.power.share:
+            cpus = choose_apart(state, request, free, count, held)
         else:
-            cpus = choose_cpus(node_state.allocatable, request, free, count, held=held)
+            cpus = choose_cpus(state.allocatable, request, free, count, held=held)
     # Whole cores and whole nodes can be more than was asked for.
-    if (size := len(cpus)) > count and size > node_state.spare_for(request):
-        return too_few_cpus(node_state, request, size)
+    if (size := len(cpus)) > count and size > state.spare_for(request):
+        return too_few_cpus(state, request, size)
     return cpus
 
 
-def _check_whole_nodes(node_state: NodeState, nodes: NumaSet) -> Refusal | None:
+def _check_whole_nodes(state: NodeState, nodes: NumaSet) -> Refusal | None:
     """Unbound work counts against the machine as a whole, and must still fit the other nodes."""
-    cells = [node_state.allocatable.numa[node] for node in nodes]
+    cells = [state.allocatable.numa[node] for node in nodes]
     short = {
         name: lacking
-        for name, left in node_state.amounts.items()
+        for name, left in state.amounts.items()
         if (lacking := sum(cell.amounts.get(name, 0) for cell in cells) - max(left, 0)) > 0
     }
 

@@ -18,7 +18,7 @@ UNLIMITED = 1 << 80  # More than any sum of requests, so it needs no special cas
 NO_NODE = -1  # Stands for the node of a CPU that the kernel lists under none.
 
 _MOST_CPUS_WITHOUT_RESERVATION = 4
-_units_of = lru_cache(maxsize=64)(TopologyMasks)  # A fleet has many machines, and few models.
+_masks_of = lru_cache(maxsize=64)(TopologyMasks)  # A cluster has many machines, and few models.
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class NumaAllocatable:
 
 @dataclass(frozen=True, eq=False)
 class Allocatable:
+    """A machine's CPUs and amounts, less what is reserved."""
+
     topology: Topology
     masks: TopologyMasks
     reserved: CpuSet
@@ -46,43 +48,40 @@ class Allocatable:
     """The CPUs for work that asks for isolated ones."""
 
     @classmethod
-    def of(cls, topology: Topology, node_config: NodeConfig) -> Allocatable:
+    def of(cls, topology: Topology, config: NodeConfig) -> Allocatable:
         # The kernel does not balance load over isolated CPUs, so they can be in no pool.
         balanced = topology.cpus - topology.isolated
-        asked = (
-            default_reserved(topology)
-            if node_config.reserved_cpus is None
-            else node_config.reserved_cpus
-        )
-        eligible = balanced - asked - node_config.neighbour_cpus
+        if (asked := config.reserved_cpus) is None:
+            asked = default_reserved(topology)
+        eligible = balanced - asked - config.neighbour_cpus
         # A kernel without NUMA support still calls its memory node 0.
         nodes = topology.numa or (NumaNode(0, topology.cpus),)
-        sizes = _memory_sizes(topology, nodes, node_config)
+        sizes = _memory_sizes(topology, nodes, config)
         memory_nodes = [node for node in nodes if sizes[node.id]] or nodes
-        kept_back = _split(node_config.reserved_memory, memory_nodes)
+        kept_back = _split(config.reserved_memory, memory_nodes)
         cells = {}
         totals: Counter[str] = Counter()
         for node in nodes:
-            pages = _hugepages(node, topology, memory_nodes, node_config)
+            pages = _hugepages(node, topology, memory_nodes, config)
             ordinary = sizes[node.id] - sum(pages.values()) - kept_back.get(node.id, 0)
             amounts = {MEMORY: max(ordinary, 0), **pages}
             cells[node.id] = NumaAllocatable(node, node.cpus & eligible, amounts)
             totals.update(amounts)
         return cls(
             topology=topology,
-            masks=_units_of(topology),
+            masks=_masks_of(topology),
             reserved=balanced & asked,
             eligible=eligible,
             numa=cells,
             memory_nodes=NumaSet.of(node.id for node in memory_nodes),
             amounts={
                 **totals,
-                **dict(node_config.resources),
-                DISK: UNLIMITED if node_config.disk is None else node_config.disk,
-                SLOTS: node_config.slots,
+                **dict(config.resources),
+                DISK: UNLIMITED if config.disk is None else config.disk,
+                SLOTS: config.slots,
             },
-            node_config=node_config,
-            isolated=(topology.cpus & topology.isolated) - asked - node_config.neighbour_cpus,
+            node_config=config,
+            isolated=(topology.cpus & topology.isolated) - asked - config.neighbour_cpus,
         )
 
     @cached_property
@@ -95,9 +94,9 @@ class Allocatable:
         return self.among_isolated if request.isolated else self
 
     def cpus_on(self, nodes: NumaSet) -> CpuSet:
-        return (
-            self.cpus_of(nodes.first) if len(nodes) == 1 else CpuSet.union(map(self.cpus_of, nodes))
-        )
+        if len(nodes) == 1:
+            return self.cpus_of(nodes.first)
+        return CpuSet.union(map(self.cpus_of, nodes))
 
     def cpus_of(self, node: int) -> CpuSet:
         """Return the eligible CPUs of a NUMA node, or of `NO_NODE`."""
@@ -124,10 +123,10 @@ def default_reserved(topology: Topology) -> CpuSet:
 
 
 def _memory_sizes(
-    topology: Topology, nodes: Sequence[NumaNode], node_config: NodeConfig
+    topology: Topology, nodes: Sequence[NumaNode], config: NodeConfig
 ) -> dict[int, int]:
-    if node_config.memory is not None:
-        return _split(node_config.memory, nodes)
+    if config.memory is not None:
+        return _split(config.memory, nodes)
     unknown = [node for node in nodes if node.memory is None]
     known = {node.id: node.memory for node in nodes if node.memory is not None}
     if topology.memory is None:
@@ -136,12 +135,12 @@ def _memory_sizes(
 
 
 def _hugepages(
-    node: NumaNode, topology: Topology, memory_nodes: Sequence[NumaNode], node_config: NodeConfig
+    node: NumaNode, topology: Topology, memory_nodes: Sequence[NumaNode], config: NodeConfig
 ) -> dict[str, int]:
-    by_node = not node_config.hugepages and any(each.hugepages for each in memory_nodes)
+    by_node = not config.hugepages and any(each.hugepages for each in memory_nodes)
     sizes = dict(node.hugepages) if by_node else {}
     if not by_node:
-        for page, size in node_config.hugepages or topology.hugepages.items():
+        for page, size in config.hugepages or topology.hugepages.items():
             sizes[page] = _split(size // page, memory_nodes).get(node.id, 0) * page
     return {hugepages_name(page): size for page, size in sizes.items()}
 

@@ -34,58 +34,58 @@ class TopologyMasks:
         )
 
 
-def packed(units: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False) -> CpuSet:
+def packed(masks: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False) -> CpuSet:
     """Take whole sockets and nodes, whole cores, then single CPUs, as the kubelet does."""
-    pick = _Pick(units, free, count)
+    pick = _Pick(masks, free, count)
     pick.whole_nodes_and_sockets()
     if by_cache:
         pick.aligned_to_caches()
     return pick.finish_within(pick.inner_units)
 
 
-def spread(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
+def spread(masks: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     """Like `packed`, but take one thread of each core of a socket before a second of any."""
-    pick = _Pick(units, free, count)
+    pick = _Pick(masks, free, count)
     pick.whole_nodes_and_sockets()
-    for socket in pick.fullest_first(units.sockets):
+    for socket in pick.fullest_first(masks.sockets):
         while pick.need and pick.free & socket:
             for core in pick.cores_in(pick.free & socket):
                 pick.lowest(core, 1)
     return pick.taken
 
 
-def distributed(units: TopologyMasks, free: CpuSet, count: int, *, group: int = 1) -> CpuSet:
+def distributed(masks: TopologyMasks, free: CpuSet, count: int, *, group: int = 1) -> CpuSet:
     """Split evenly, `group` CPUs at a time, over the fewest NUMA nodes that allow it."""
     if count % group:
-        return packed(units, free, count)
+        return packed(masks, free, count)
     # The roomiest nodes leave the free counts most even, so there is no need to try subsets.
-    nodes = sorted((node & free.mask for node in units.nodes), key=lambda n: -n.bit_count())
+    nodes = sorted((node & free.mask for node in masks.nodes), key=lambda n: -n.bit_count())
     for width in range(1, len(nodes) + 1):
-        if helpings := _helpings(nodes[:width], count // group, group):
+        if portions := _portions(nodes[:width], count // group, group):
             taken = EMPTY
-            for node, size in helpings:
-                taken |= packed(units, CpuSet(node) - taken, size)
+            for node, size in portions:
+                taken |= packed(masks, CpuSet(node) - taken, size)
             return taken
-    return packed(units, free, count)
+    return packed(masks, free, count)
 
 
 def for_bound_block(
-    units: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False
+    masks: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False
 ) -> CpuSet:
     """Take whole sockets, whole cores, then single CPUs: a pool's part of one NUMA node."""
-    pick = _Pick(units, free, count)
-    pick.whole(pick.fullest_first(units.sockets))
+    pick = _Pick(masks, free, count)
+    pick.whole(pick.fullest_first(masks.sockets))
     if by_cache:
         pick.confine_to_a_cache()
-    return pick.finish_within(lambda: pick.fullest_first(units.sockets))
+    return pick.finish_within(lambda: pick.fullest_first(masks.sockets))
 
 
-def numa_balanced(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
+def numa_balanced(masks: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     """Take a core from each NUMA node in turn: a pool's part that may lie anywhere."""
-    pick = _Pick(units, free, count)
+    pick = _Pick(masks, free, count)
     while pick.need:
-        for node in units.nodes:
-            whole = pick.free_whole_cores() if pick.need >= units.topology.threads_per_core else 0
+        for node in masks.nodes:
+            whole = pick.free_whole_cores() if pick.need >= masks.topology.threads_per_core else 0
             if not whole:
                 pick.lowest(node, 1)
             elif whole & node:
@@ -93,18 +93,18 @@ def numa_balanced(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     return pick.taken
 
 
-def beside(units: TopologyMasks, free: CpuSet, count: int, neighbours: CpuSet) -> CpuSet:
+def next_to(masks: TopologyMasks, free: CpuSet, count: int, neighbours: CpuSet) -> CpuSet:
     """Fill the caches and NUMA nodes that `neighbours` are in, so that others stay empty."""
-    pick = _Pick(units, free, count)
-    rooms = [node & cache for node in units.nodes for cache in (*units.caches, ~sum(units.caches))]
+    pick = _Pick(masks, free, count)
+    rooms = [node & cache for node in masks.nodes for cache in (*masks.caches, ~sum(masks.caches))]
 
-    def appeal(room: int) -> tuple[bool, bool, int]:
+    def preference(room: int) -> tuple[bool, bool, int]:
         near = neighbours.mask | pick.taken.mask
-        node = next(node for node in units.nodes if node & room)
+        node = next(node for node in masks.nodes if node & room)
         return bool(room & near), bool(node & near), (room & pick.free).bit_count()
 
     while pick.need:
-        room = max((room for room in rooms if room & pick.free), key=appeal) & pick.free
+        room = max((room for room in rooms if room & pick.free), key=preference) & pick.free
         whole = pick.free_whole_cores() & room
         # The rest of a broken core first: it is of least use to anyone else.
         for core in chain(pick.cores_in(room & ~whole), pick.cores_in(whole)):
@@ -112,19 +112,19 @@ def beside(units: TopologyMasks, free: CpuSet, count: int, neighbours: CpuSet) -
     return pick.taken
 
 
-def least_useful(units: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
+def least_useful(masks: TopologyMasks, free: CpuSet, count: int) -> CpuSet:
     """Take what dedicated work would miss least: threads of broken cores, then the last cores."""
-    whole = units.topology.whole_cores(free).mask
+    whole = masks.topology.whole_cores(free).mask
     taken, broken = 0, free.mask & ~whole
     for _ in range(count):
         if not broken:
-            broken = units.core_of[(whole & ~taken).bit_length() - 1]
+            broken = masks.core_of[(whole & ~taken).bit_length() - 1]
         last = 1 << broken.bit_length() - 1
         taken, broken = taken | last, broken ^ last
     return CpuSet(taken)
 
 
-def _helpings(nodes: list[int], groups: int, group: int) -> list[tuple[int, int]]:
+def _portions(nodes: list[int], groups: int, group: int) -> list[tuple[int, int]]:
     """Deal an equal share to each node, then the rest in turns; nothing if they lack the room."""
     base, left = divmod(groups, len(nodes))
     spare = {node: node.bit_count() // group - base for node in nodes}
@@ -137,10 +137,10 @@ def _helpings(nodes: list[int], groups: int, group: int) -> list[tuple[int, int]
 class _Pick:
     """A selection under way."""
 
-    def __init__(self, units: TopologyMasks, free: CpuSet, count: int) -> None:
+    def __init__(self, masks: TopologyMasks, free: CpuSet, count: int) -> None:
         if count > len(free):
             raise ValueError(f"cannot choose {count} of the CPUs {free}")
-        self.units, self.free, self.need = units, free.mask, count
+        self.masks, self.free, self.need = masks, free.mask, count
         self._taken = 0
 
     @property
@@ -172,21 +172,21 @@ class _Pick:
         return open_units
 
     def inner_units(self) -> Iterator[int]:
-        for outer in self.fullest_first(self.units.outer):
-            yield from self.fullest_first(self.units.inner[outer])
+        for outer in self.fullest_first(self.masks.outer):
+            yield from self.fullest_first(self.masks.inner[outer])
 
     def cores_in(self, cpus: int) -> Iterator[int]:
         while cpus:
-            core = self.units.core_of[(cpus & -cpus).bit_length() - 1]
+            core = self.masks.core_of[(cpus & -cpus).bit_length() - 1]
             cpus &= ~core
             yield core
 
     def free_whole_cores(self) -> int:
-        return self.units.topology.whole_cores(CpuSet(self.free)).mask
+        return self.masks.topology.whole_cores(CpuSet(self.free)).mask
 
     def whole_nodes_and_sockets(self) -> None:
-        if self.need >= self.units.smallest_inner:
-            self.whole(self.fullest_first(self.units.outer))
+        if self.need >= self.masks.smallest_inner:
+            self.whole(self.fullest_first(self.masks.outer))
             self.whole(self.inner_units())
 
     def finish_within(self, ordered_units: Callable[[], Iterable[int]]) -> CpuSet:
@@ -209,11 +209,11 @@ class _Pick:
         """Take whole last-level caches, and the rest from a single one if any has the room."""
         caches = [
             cache
-            for node in self.fullest_first(self.units.nodes)
-            for cache in self.fullest_first([c for c in self.units.caches if c & node])
+            for node in self.fullest_first(self.masks.nodes)
+            for cache in self.fullest_first([c for c in self.masks.caches if c & node])
         ]
         self.whole(caches)
-        threads = self.units.topology.threads_per_core
+        threads = self.masks.topology.threads_per_core
         for cache in caches:
             cores = islice(self.cores_in(cache & self.free), -(-self.need // threads))
             cpus = sum(cores) & self.free
@@ -226,7 +226,7 @@ class _Pick:
 
     def confine_to_a_cache(self) -> None:
         """Narrow the choice to the fullest cache that suffices, draining others until one does."""
-        while self.need and (caches := self.fullest_first(self.units.caches)):
+        while self.need and (caches := self.fullest_first(self.masks.caches)):
             for cache in caches:
                 if (cache & self.free).bit_count() >= self.need:
                     self.free &= cache

@@ -25,14 +25,14 @@ NO_TIERS: Tiers = ()
 _CPU_ZERO = 1
 
 
-def tiers_of(node_state: NodeState, own: CpuSet = EMPTY) -> Tiers:
+def tiers_of(state: NodeState, own: CpuSet = EMPTY) -> Tiers:
     """Rank the CPUs: free cores, then the core of CPU 0, then siblings of other dedicated work.
 
     Siblings share execution units, and the kernel keeps timers and interrupts on CPU 0 that it
     cannot move. `own` has those of the node state's exclusive CPUs that are the workload's itself.
     """
-    allocatable = node_state.allocatable
-    others = (node_state.held.mask & ~own.mask) | allocatable.node_config.neighbour_cpus.mask
+    allocatable = state.allocatable
+    others = (state.held.mask & ~own.mask) | allocatable.node_config.neighbour_cpus.mask
     apart = ~allocatable.topology.with_siblings(CpuSet(others)).mask if others else -1
     return apart & ~allocatable.masks.core_zero, apart & ~_CPU_ZERO, apart, apart | ~_CPU_ZERO
 
@@ -60,37 +60,35 @@ def narrowed(
 
 
 def takeable(
-    node_state: NodeState, request: Request, *, nodes: NumaSet = EMPTY, keeping: CpuSet = EMPTY
+    state: NodeState, request: Request, *, nodes: NumaSet = EMPTY, keeping: CpuSet = EMPTY
 ) -> CpuSet:
-    """Return the open CPUs, of `nodes` if given, less enough on each for its bound shared work.
+    """Return the free CPUs, of `nodes` if given, less enough on each for its bound shared work.
 
     Shared work is left the last tier's CPUs, of those the slowest, and those in `keeping` only if
     there are no others.
     """
-    allocatable, topology = node_state.allocatable, node_state.allocatable.topology
-    usable = (
-        node_state.unallocated & allocatable.cpus_on(nodes) if nodes else node_state.unallocated
-    )
+    allocatable, topology = state.allocatable, state.topology
+    usable = state.unallocated & allocatable.cpus_on(nodes) if nodes else state.unallocated
     if request.power:
         usable &= allowed_cpus(allocatable, request.power)
     if request.whole_cores:
         usable = topology.whole_cores(usable)
-    if not node_state.demand.members:
+    if not state.demand.members:
         return usable
-    return _less_floors(node_state, request, usable, nodes, keeping)
+    return _less_floors(state, request, usable, nodes, keeping)
 
 
 def _less_floors(
-    node_state: NodeState, request: Request, usable: CpuSet, nodes: NumaSet, keeping: CpuSet
+    state: NodeState, request: Request, usable: CpuSet, nodes: NumaSet, keeping: CpuSet
 ) -> CpuSet:
-    allocatable, topology = node_state.allocatable, node_state.allocatable.topology
+    allocatable, topology = state.allocatable, state.topology
     order: list[int] = []
     rest = usable.mask
-    for node in nodes or node_state.numa_free:
-        if not (demand := node_state.numa_free[node].demand).members:
+    for node in nodes or state.numa_free:
+        if not (demand := state.numa_free[node].demand).members:
             continue
-        order = order or _worst_first(node_state, request, keeping)
-        on_node = node_state.unallocated.mask & allocatable.numa[node].cpus.mask
+        order = order or _worst_first(state, request, keeping)
+        on_node = state.unallocated.mask & allocatable.numa[node].cpus.mask
         short = demand.floor - (on_node & ~rest).bit_count()
         for part in order:
             if short <= 0:
@@ -104,10 +102,10 @@ def _less_floors(
     return CpuSet(rest)
 
 
-def _worst_first(node_state: NodeState, request: Request, keeping: CpuSet) -> list[int]:
-    topology = node_state.allocatable.topology
+def _worst_first(state: NodeState, request: Request, keeping: CpuSet) -> list[int]:
+    topology = state.topology
     kept = topology.with_siblings(keeping) if request.whole_cores else keeping
-    outside = [*(~tier for tier in reversed(tiers_of(node_state, keeping))), -1]
+    outside = [*(~tier for tier in reversed(tiers_of(state, keeping))), -1]
     kinds = [*(kind.mask for kind in reversed(topology.core_types)), -1]
     return [*(part & kind & ~kept.mask for part in outside for kind in kinds), -1]
 
@@ -145,15 +143,15 @@ def _rings(allocatable: Allocatable, request: Request, held: CpuSet) -> list[Cpu
 
 @lru_cache(maxsize=4096)  # In a large auction, the nodes of one model pass through the same states.
 def aligned(
-    units: TopologyMasks, way: Selection, whole_cores: bool, free: int, count: int
+    masks: TopologyMasks, way: Selection, whole_cores: bool, free: int, count: int
 ) -> CpuSet:
     """Select, and if that straddles more NUMA nodes than it must, select again within fewer."""
     if way is Selection.DISTRIBUTED:
-        group = units.topology.threads_per_core if whole_cores else 1
-        return cpu_selection.distributed(units, CpuSet(free), count, group=group)
+        group = masks.topology.threads_per_core if whole_cores else 1
+        return cpu_selection.distributed(masks, CpuSet(free), count, group=group)
     select = _SELECTORS[way]
-    chosen = select(units, CpuSet(free), count)
-    nodes = [node & free for node in units.nodes if node & free]
+    chosen = select(masks, CpuSet(free), count)
+    nodes = [node & free for node in masks.nodes if node & free]
     spanned = sum(1 for node in nodes if node & chosen.mask)
     if spanned == 1:
         return chosen
@@ -165,4 +163,4 @@ def aligned(
         fewer.append(next((node for node in nodes if node.bit_count() >= missing), roomiest))
         nodes.remove(fewer[-1])
         missing -= fewer[-1].bit_count()
-    return select(units, CpuSet(sum(fewer)), count) if len(fewer) < spanned else chosen
+    return select(masks, CpuSet(sum(fewer)), count) if len(fewer) < spanned else chosen

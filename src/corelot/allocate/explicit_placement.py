@@ -1,4 +1,4 @@
-"""What a request's site comes to on one machine, and why it cannot be had there."""
+"""What a request's explicit placement comes to on one machine, and why it cannot be had there."""
 
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import NodeState
@@ -13,7 +13,7 @@ _MOST_NAMED = 4
 
 
 def nodes_for(allocatable: Allocatable, request: Request, held: NumaSet) -> NumaSet | Refusal:
-    """Return the very NUMA nodes that it must have, or none if its site leaves them open."""
+    """Return the very NUMA nodes that it must have, or none if its placement leaves them open."""
     explicit, topology = request.explicit or ExplicitPlacement(), allocatable.topology
     nodes = named_nodes(allocatable, explicit)
     # A card loses its name when its user hands it to vfio-pci, and is still where it was.
@@ -50,13 +50,11 @@ def where_is(request: Request, nodes: NumaSet) -> str:
     return f"NUMA node {nodes}" + f", near {near}" * bool(near)
 
 
-def check_cpus(
-    node_state: NodeState, request: Request, explicit: ExplicitPlacement
-) -> Refusal | None:
-    """Say why the CPUs that a site names are not free, if they are not."""
-    allocatable, cpus = node_state.allocatable, explicit.cpus
+def check_cpus(state: NodeState, request: Request, explicit: ExplicitPlacement) -> Refusal | None:
+    """Say why the CPUs that a workload names are not free, if they are not."""
+    allocatable, cpus = state.allocatable, explicit.cpus
     topology = allocatable.topology
-    free = node_state.among_isolated().unallocated if explicit.isolated else node_state.unallocated
+    free = state.among_isolated().unallocated if explicit.isolated else state.unallocated
     split = topology.with_siblings(cpus) - cpus if request.whole_cores else EMPTY
     if cpus <= free and not split:
         return None
@@ -74,12 +72,12 @@ def check_cpus(
             return f"CPU {isolated} is isolated by the kernel; add `isolated: true`"
         if split:
             return f"whole cores would take CPU {split} too"
-        return _owners(node_state, cpus - free)
+        return _owners(state, cpus - free)
 
     return Refusal(Reason.CPU, lambda: f"needs CPU {cpus}; {cause()}")
 
 
-def doubt_about(allocatable: Allocatable, device: str, bound_to: NumaSet) -> str:
+def device_warning(allocatable: Allocatable, device: str, bound_to: NumaSet) -> str:
     """Return why placed work may not be near its device, if it may not be."""
     topology = allocatable.topology
     if topology.devices is None:
@@ -114,10 +112,10 @@ def _explain_device(topology: Topology, name: str) -> str:
     return f"needs to be near {name}; {has}{advice}"
 
 
-def _owners(node_state: NodeState, taken: CpuSet) -> str:
-    allocatable, parts = node_state.allocatable, []
-    for name, allocation in sorted(node_state.allocations.items()):
-        theirs = node_state.kept_for(allocation)
+def _owners(state: NodeState, taken: CpuSet) -> str:
+    allocatable, parts = state.allocatable, []
+    for name, allocation in sorted(state.allocations.items()):
+        theirs = state.kept_for(allocation)
         if allocation.request.numa is NumaPolicy.EXCLUSIVE:
             theirs |= allocatable.among_isolated.cpus_on(allocation.numa_nodes)
         if theirs & taken:

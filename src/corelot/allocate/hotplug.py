@@ -16,10 +16,8 @@ from corelot.model.workload import NumaPolicy, Qos
 def refit(allocatable: Allocatable, allocations: Mapping[str, Allocation]) -> NodeState:
     """Keep every allocation, since its processes run, and replace the CPUs that are gone."""
     kept = {
-        name: replace(
-            allocation, cpus=allocation.cpus & allocatable.seen_by(allocation.request).eligible
-        )
-        for name, allocation in allocations.items()
+        name: replace(each, cpus=each.cpus & allocatable.seen_by(each.request).eligible)
+        for name, each in allocations.items()
     }
     return heal(NodeState.empty(allocatable).with_allocations(kept))
 
@@ -28,24 +26,24 @@ def refit_after_reboot(
     allocatable: Allocatable, allocations: Mapping[str, Allocation]
 ) -> NodeState:
     """Keep the allocations that still fit in place. Nothing runs, so the rest can start anew."""
-    node_state = NodeState.empty(allocatable)
+    state = NodeState.empty(allocatable)
     for name, old in sorted(allocations.items()):
-        new = readmit(node_state, old, old.request)
+        new = readmit(state, old, old.request)
         if isinstance(new, Allocation) and (new.cpus, new.numa_nodes) == (old.cpus, old.numa_nodes):
-            node_state = node_state.with_allocation(name, new)
-    return node_state
+            state = state.with_allocation(name, new)
+    return state
 
 
-def heal(node_state: NodeState) -> NodeState:
+def heal(state: NodeState) -> NodeState:
     """Give dedicated work the CPUs that it is short of, each on the node of the one it lost."""
-    for name, allocation in sorted(node_state.allocations.items()):
+    for name, allocation in sorted(state.allocations.items()):
         if allocation.request.numa is NumaPolicy.EXCLUSIVE:
-            if (cpus := node_state.kept_for(allocation)) != allocation.cpus:
-                node_state = node_state.with_allocation(name, replace(allocation, cpus=cpus))
+            if (cpus := state.kept_for(allocation)) != allocation.cpus:
+                state = state.with_allocation(name, replace(allocation, cpus=cpus))
         elif is_short(allocation):
             for node in allocation.millicores:
-                node_state = _top_up(node_state, name, node)
-    return node_state
+                state = _top_up(state, name, node)
+    return state
 
 
 def is_short(allocation: Allocation) -> bool:
@@ -56,32 +54,30 @@ def is_short(allocation: Allocation) -> bool:
     return request.qos is Qos.DEDICATED and len(allocation.cpus) * MILLI < due
 
 
-def _top_up(node_state: NodeState, name: str, node: int) -> NodeState:
-    request = node_state.allocations[name].request
-    allocatable = node_state.allocatable.seen_by(request)
+def _top_up(state: NodeState, name: str, node: int) -> NodeState:
+    request = state.allocations[name].request
+    allocatable = state.allocatable.seen_by(request)
     on_node = allocatable.cpus_of(node)
     if named := request.named_cpus:  # No other will do, so it waits for its own to return.
         on_node &= named
     while True:
-        allocation = node_state.allocations[name]
+        allocation = state.allocations[name]
         held = allocation.cpus & on_node
         if len(held) * MILLI >= allocation.millicores[node]:
-            return node_state
+            return state
         # Siblings that are kept for it cost nobody anything, so they come first.
-        idle = (node_state.kept_for(allocation) & on_node) - held
-        seen = node_state.among_isolated() if request.isolated else node_state
+        idle = (state.kept_for(allocation) & on_node) - held
+        seen = state.among_isolated() if request.isolated else state
         free = idle or takeable(seen, request, keeping=named) & on_node
         if not free:
-            return node_state
-        tiers, count = tiers_of(node_state, node_state.kept_for(allocation)), len(held) + 1
+            return state
+        tiers, count = tiers_of(state, state.kept_for(allocation)), len(held) + 1
         best, _ = narrowed(allocatable, request, tiers, free | held, count, held)
         nearest = choose_cpus(allocatable, request, best, count, held=held) - held
-        grown = node_state.with_allocation(
+        grown = state.with_allocation(
             name, replace(allocation, cpus=allocation.cpus | CpuSet.of([nearest.first]))
         )
-        if (
-            grown.unallocated != node_state.unallocated
-            and len(grown.unallocated) < grown.demand.floor
-        ):
-            return node_state
-        node_state = grown
+        took_shared = grown.unallocated != state.unallocated
+        if took_shared and len(grown.unallocated) < grown.demand.floor:
+            return state
+        state = grown

@@ -1,4 +1,4 @@
-"""What a machine has promised, and what it has left."""
+"""What a machine has allocated, and what it has left."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from corelot.allocate.allocatable import Allocatable
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI, whole_cpus
+from corelot.model.topology import Topology
 from corelot.model.workload import NumaPolicy, Qos, Request
 
 
 class Allocation(
     Struct, frozen=True, kw_only=True, omit_defaults=True, rename={"numa_nodes": "nodes"}
 ):
-    """The promise to one instance. The agent stores it, so its fields keep their names."""
+    """The resources of one instance. The agent stores it, so its fields keep their names."""
 
     request: Request
     cpus: CpuSet = EMPTY
@@ -59,20 +60,22 @@ class NumaFree(Struct, frozen=True):
 
     amounts: Mapping[str, int]
     demand: SharedDemand = SharedDemand()
-    tenants: int = 0
+    bound: int = 0
     """Instances that are bound to it."""
     closed: bool = False
     """One of them has it whole."""
 
 
 class NodeState(Struct, frozen=True, eq=False):
+    """A node's allocations, and the resources that they leave free."""
+
     allocatable: Allocatable
     allocations: Mapping[str, Allocation]
     unallocated: CpuSet
     """Eligible CPUs that nobody holds: the shared pools, and what dedicated work may take."""
     demand: SharedDemand
     amounts: Mapping[str, int]
-    """What is left of each of the capacity's amounts."""
+    """What is left of each of the allocatable amounts."""
     numa_free: Mapping[int, NumaFree]
     lent: CpuSet = EMPTY
     """Exclusive CPUs whose idle time reclaimed work may use."""
@@ -94,8 +97,8 @@ class NodeState(Struct, frozen=True, eq=False):
         return cls(allocatable, {}, allocatable.eligible, demand, allocatable.amounts, cells)
 
     def with_allocation(self, name: str, allocation: Allocation) -> NodeState:
-        node_state = self.without(name) if name in self.allocations else self
-        return node_state._counting((allocation,), 1, {**node_state.allocations, name: allocation})
+        state = self.without(name) if name in self.allocations else self
+        return state._counting((allocation,), 1, {**state.allocations, name: allocation})
 
     def with_allocations(self, new: Mapping[str, Allocation]) -> NodeState:
         return self._counting(new.values(), 1, {**self.allocations, **new})
@@ -108,6 +111,10 @@ class NodeState(Struct, frozen=True, eq=False):
         return self._counting([rest.pop(name) for name in names], -1, rest)
 
     @property
+    def topology(self) -> Topology:
+        return self.allocatable.topology
+
+    @property
     def free_millicores(self) -> int:
         """What shared work could still request. It is negative on an overcommitted machine."""
         return self.unallocated.mask.bit_count() * MILLI - self.demand.millicores
@@ -118,7 +125,7 @@ class NodeState(Struct, frozen=True, eq=False):
         usable = self.unallocated | self.lent
         # Idle priority means nothing between siblings: each has a run queue of its own.
         busy = (self.allocatable.eligible.mask & ~usable.mask) | self.held_isolated.mask
-        return usable - self.allocatable.topology.with_siblings(CpuSet(busy))
+        return usable - self.topology.with_siblings(CpuSet(busy))
 
     @property
     def open_isolated(self) -> CpuSet:
@@ -126,6 +133,10 @@ class NodeState(Struct, frozen=True, eq=False):
         allocatable = self.allocatable.among_isolated
         closed = NumaSet.of(node for node, room in self.numa_free.items() if room.closed)
         return allocatable.eligible - self.held_isolated - allocatable.cpus_on(closed)
+
+    def free_millicores_on(self, node: int) -> int:
+        cpus = self.allocatable.numa[node].cpus.mask & self.unallocated.mask
+        return cpus.bit_count() * MILLI - self.numa_free[node].demand.millicores
 
     def among_isolated(self) -> NodeState:
         """Return the node state as work with `isolated` sees it, to decide with and not to add to.
@@ -155,13 +166,13 @@ class NodeState(Struct, frozen=True, eq=False):
     def kept_for(self, allocation: Allocation) -> CpuSet:
         """Return an allocation's CPUs, and any beside them that nobody may use.
 
-        The two differ after hotplug, when a sibling comes back to a core that was promised whole.
+        The two differ after hotplug, when a sibling comes back to a core that was allocated whole.
         """
         if allocation.request.numa is NumaPolicy.EXCLUSIVE:
             return self.allocatable.cpus_on(allocation.numa_nodes)
         if allocation.request.whole_cores:
             eligible = self.allocatable.seen_by(allocation.request).eligible
-            return self.allocatable.topology.with_siblings(allocation.cpus) & eligible
+            return self.topology.with_siblings(allocation.cpus) & eligible
         return allocation.cpus
 
     def _counting(
@@ -226,7 +237,7 @@ class NodeState(Struct, frozen=True, eq=False):
                 _subtract(amounts, allocation.amounts.get(node, {}), sign)
             if request.qos is Qos.SHARED and node in allocation.millicores:
                 demand = demand.plus(allocation.millicores[node], sign)
-            cells[node] = NumaFree(amounts, demand, room.tenants + sign, whole and sign > 0)
+            cells[node] = NumaFree(amounts, demand, room.bound + sign, whole and sign > 0)
 
 
 def _subtract(left: dict[str, int], amounts: Mapping[str, int], sign: int) -> None:

@@ -31,63 +31,59 @@ def assignment_of(allocation: Allocation) -> NumaAssignment:
 
 
 def admit_assigned(
-    node_state: NodeState, request: Request, numa_assignment: NumaAssignment
+    state: NodeState, request: Request, assigned: NumaAssignment
 ) -> Allocation | Refusal:
-    """Admit a request on the NUMA nodes that were promised, and on no others."""
-    if absent := sorted(numa_assignment.keys() - node_state.numa_free.keys()):
+    """Admit a request on the NUMA nodes that were assigned, and on no others."""
+    if absent := sorted(assigned.keys() - state.numa_free.keys()):
         return _broken(f"was promised NUMA node {absent[0]}, which the machine does not have")
-    nodes = EMPTY if request.numa is NumaPolicy.ANY else NumaSet.of(numa_assignment)
+    nodes = EMPTY if request.numa is NumaPolicy.ANY else NumaSet.of(assigned)
     if request.numa is NumaPolicy.EXCLUSIVE:
-        least = admit(NodeState.empty(node_state.allocatable), request)
+        least = admit(NodeState.empty(state.allocatable), request)
         if isinstance(least, Allocation) and len(nodes) > len(least.numa_nodes):
             return _broken(
                 f"was promised {len(nodes)} whole NUMA nodes, and needs {len(least.numa_nodes)}"
             )
     picks = request.qos is Qos.DEDICATED and request.numa is not NumaPolicy.EXCLUSIVE
-    cpus = _assigned_cpus(node_state, request, numa_assignment) if picks else EMPTY
+    cpus = _assigned_cpus(state, request, assigned) if picks else EMPTY
     if isinstance(cpus, Refusal):
         return cpus
-    allocation = readmit(
-        node_state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request
-    )
+    allocation = readmit(state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request)
     if isinstance(allocation, Refusal) or len(nodes) < 2 or request.numa is NumaPolicy.EXCLUSIVE:
         return allocation
-    return _split_as_assigned(node_state, allocation, numa_assignment)
+    return _split_as_assigned(state, allocation, assigned)
 
 
 def _assigned_cpus(
-    node_state: NodeState, request: Request, numa_assignment: NumaAssignment
+    state: NodeState, request: Request, assigned: NumaAssignment
 ) -> CpuSet | Refusal:
-    """After a resize the promise is for more or fewer, and admission makes up the difference."""
+    """After a resize the assignment is for more or fewer, and admission makes up the difference."""
     cpus = EMPTY
-    for node, amounts in numa_assignment.items():
-        free = takeable(node_state, request, nodes=NumaSet.of([node]))
+    for node, amounts in assigned.items():
+        free = takeable(state, request, nodes=NumaSet.of([node]))
         count = min(amounts.get(CPU, 0) // MILLI, request.millicores // MILLI - len(cpus))
         if count > len(free):
             promised = f"was promised {counted(count, 'CPU')} on NUMA node {node}"
             return _broken(f"{promised}, which has {len(free)} free")
         if count > 0:
-            free, first = narrowed(
-                node_state.allocatable, request, tiers_of(node_state), free, count, EMPTY
-            )
-            cpus |= choose_cpus(node_state.allocatable, request, free, count, held=first)
+            free, first = narrowed(state.allocatable, request, tiers_of(state), free, count, EMPTY)
+            cpus |= choose_cpus(state.allocatable, request, free, count, held=first)
     return cpus
 
 
 def _split_as_assigned(
-    node_state: NodeState, allocation: Allocation, numa_assignment: NumaAssignment
+    state: NodeState, allocation: Allocation, assigned: NumaAssignment
 ) -> Allocation:
     """Admission's own split over several nodes depends on who came first."""
     wanted = allocation.request.numa_amounts
     amounts = {
         node: {kind: size for kind, size in own.items() if kind in wanted}
-        for node, own in numa_assignment.items()
+        for node, own in assigned.items()
     }
     adds_up = all(
         sum(own.get(kind, 0) for own in amounts.values()) == n for kind, n in wanted.items()
     )
     fits = all(
-        size <= node_state.numa_free[node].amounts.get(kind, 0)
+        size <= state.numa_free[node].amounts.get(kind, 0)
         for node, own in amounts.items()
         for kind, size in own.items()
     )

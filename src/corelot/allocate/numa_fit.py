@@ -20,67 +20,67 @@ _MOST_NODES_NAMED = 8
 
 
 def choose_nodes(
-    node_state: NodeState, request: Request, *, held: NumaSet = EMPTY, tiers: Tiers = NO_TIERS
+    state: NodeState, request: Request, *, held: NumaSet = EMPTY, tiers: Tiers = NO_TIERS
 ) -> NumaSet | Refusal:
     """Return as few nodes as the request would need on an empty machine, `held` among them.
 
     Nodes that have all the CPUs in an earlier tier go first.
     """
-    need, rooms = _need(request), _rooms(node_state, request)
-    if not held and (single := _single_node(node_state, request, tiers, rooms, need)):
+    need, rooms = _need(request), _rooms(state, request)
+    if not held and (single := _single_node(state, request, tiers, rooms, need)):
         return single
-    width = _width(node_state.allocatable, request)
+    width = _width(state.allocatable, request)
     if width is None:
-        return Refusal(Reason.NUMA, lambda: _explain(node_state, request, len(rooms), rooms, held))
-    nodes = _closest(node_state.allocatable, rooms, need, width, held)
+        return Refusal(Reason.NUMA, lambda: _explain(state, request, len(rooms), rooms, held))
+    nodes = _closest(state.allocatable, rooms, need, width, held)
     if not nodes:
-        return Refusal(Reason.NUMA, lambda: _explain(node_state, request, width, rooms, held))
-    for cpus in _open_in(node_state, request, tiers) if nodes != held else ():
-        most = partial(_millicores_in, node_state, request, cpus)
+        return Refusal(Reason.NUMA, lambda: _explain(state, request, width, rooms, held))
+    for cpus in _open_in(state, request, tiers) if nodes != held else ():
+        most = partial(_millicores_in, state, request, cpus)
         if sum(min(rooms[node][0], most(node)) for node in nodes) >= need[0]:
             break
         within = {node: (min(r[0], most(node)), *r[1:]) for node, r in rooms.items()}
-        if better := _closest(node_state.allocatable, within, need, width, held):
+        if better := _closest(state.allocatable, within, need, width, held):
             return better
     return nodes
 
 
 def _single_node(
-    node_state: NodeState, request: Request, tiers: Tiers, rooms: dict[int, Vector], need: Vector
+    state: NodeState, request: Request, tiers: Tiers, rooms: dict[int, Vector], need: Vector
 ) -> NumaSet:
     # Filling the tightest node keeps the roomy ones for larger requests. A node that is
     # taken whole should hold no reserved CPU, and that is the roomiest.
     sign = -1 if request.numa is NumaPolicy.EXCLUSIVE else 1
     ranked = sorted([(sign * r[0], r, node) for node, r in rooms.items() if r[0] >= need[0]])
-    for cpus in _open_in(node_state, request, tiers) if ranked else ():
+    for cpus in _open_in(state, request, tiers) if ranked else ():
         for _, room, node in ranked:
-            enough = _millicores_in(node_state, request, cpus, node) >= need[0]
+            enough = _millicores_in(state, request, cpus, node) >= need[0]
             if enough and numa_search.covers(room, need):
                 return NumaSet(1 << node)
     return next((NumaSet(1 << n) for _, room, n in ranked if numa_search.covers(room, need)), EMPTY)
 
 
-def _open_in(node_state: NodeState, request: Request, tiers: Tiers) -> Iterator[int]:
-    """Yield the open CPUs of each tier that has more than the one before."""
+def _open_in(state: NodeState, request: Request, tiers: Tiers) -> Iterator[int]:
+    """Yield the unallocated CPUs of each tier that has more than the one before."""
     last = 0
     for tier in tiers:
-        cpus = node_state.unallocated.mask & tier
+        cpus = state.unallocated.mask & tier
         if request.whole_cores:
-            cpus = node_state.allocatable.topology.whole_cores(CpuSet(cpus)).mask
+            cpus = state.topology.whole_cores(CpuSet(cpus)).mask
         if cpus != last:
             yield (last := cpus)
 
 
-def _millicores_in(node_state: NodeState, request: Request, cpus: int, node: int) -> int:
-    on_node = node_state.allocatable.numa[node].cpus.mask
+def _millicores_in(state: NodeState, request: Request, cpus: int, node: int) -> int:
+    on_node = state.allocatable.numa[node].cpus.mask
     if request.numa is NumaPolicy.EXCLUSIVE and on_node & ~cpus:  # It would get the others too.
         return 0
     return (on_node & cpus).bit_count() * MILLI
 
 
-def check_nodes(node_state: NodeState, request: Request, nodes: NumaSet) -> Refusal | None:
+def check_nodes(state: NodeState, request: Request, nodes: NumaSet) -> Refusal | None:
     """Say why these very nodes do not hold the request, if they do not."""
-    rooms = _rooms(node_state, request)
+    rooms = _rooms(state, request)
     if all(node in rooms for node in nodes) and numa_search.covers(
         numa_search.total(rooms, nodes), _need(request)
     ):
@@ -90,25 +90,19 @@ def check_nodes(node_state: NodeState, request: Request, nodes: NumaSet) -> Refu
     )
 
 
-def split_millicores(node_state: NodeState, request: Request, nodes: NumaSet) -> dict[int, int]:
+def split_millicores(state: NodeState, request: Request, nodes: NumaSet) -> dict[int, int]:
     """Split a shared request over its nodes. Each node named keeps a CPU open for it."""
-    cpus = {
-        node: len(node_state.unallocated & node_state.allocatable.numa[node].cpus) for node in nodes
-    }
-    room = {
-        node: cpus[node] * MILLI - node_state.numa_free[node].demand.millicores for node in nodes
-    }
+    cpus = {node: len(state.unallocated & state.allocatable.numa[node].cpus) for node in nodes}
+    room = {node: state.free_millicores_on(node) for node in nodes}
     return _in_proportion(request.millicores, room) or {max(cpus, key=cpus.__getitem__): 0}
 
 
-def split_amounts(
-    node_state: NodeState, request: Request, nodes: NumaSet
-) -> dict[int, dict[str, int]]:
+def split_amounts(state: NodeState, request: Request, nodes: NumaSet) -> dict[int, dict[str, int]]:
     if len(nodes) == 1:
         return {nodes.first: request.numa_amounts}
     split: dict[int, dict[str, int]] = {node: {} for node in nodes}
     for name, amount in request.numa_amounts.items():
-        room = {node: node_state.numa_free[node].amounts.get(name, 0) for node in nodes}
+        room = {node: state.numa_free[node].amounts.get(name, 0) for node in nodes}
         for node, part in _in_proportion(amount, room).items():
             split[node][name] = part
     return split
@@ -129,32 +123,26 @@ def _need(request: Request) -> Vector:
     return (millicores, *request.numa_amounts.values(), 1, 1)
 
 
-def _rooms(node_state: NodeState, request: Request) -> dict[int, Vector]:
+def _rooms(state: NodeState, request: Request) -> dict[int, Vector]:
     """Return what each node that is open to the request has left, in the order of `_need`."""
-    allocatable, kinds = node_state.allocatable, request.numa_amounts
+    allocatable, kinds = state.allocatable, request.numa_amounts
     narrowed = request.whole_cores or bool(request.power)
+    usable = (allocatable.eligible if request.qos is Qos.RECLAIMED else state.unallocated).mask
     if narrowed:
-        usable = takeable(node_state, request).mask
-    else:
-        usable = (
-            allocatable.eligible if request.qos is Qos.RECLAIMED else node_state.unallocated
-        ).mask
+        usable = takeable(state, request).mask
     # Dedicated work must leave whole CPUs to shared work, which `takeable` has done already.
     leaves_floor = request.qos is Qos.DEDICATED and not narrowed
     shared, whole = request.qos is Qos.SHARED, request.numa is NumaPolicy.EXCLUSIVE
     memory_nodes = allocatable.memory_nodes.mask
-    unheld = (
-        node_state.unallocated & allowed_cpus(allocatable, request.power)
-        if request.power
-        else node_state.unallocated
-    )
+    unheld = state.unallocated
+    if request.power:
+        unheld &= allowed_cpus(allocatable, request.power)
     rooms = {}
-    for (node, cell), room in zip(
-        allocatable.numa.items(), node_state.numa_free.values(), strict=True
-    ):
-        if room.closed or (whole and (room.tenants or not cell.cpus <= unheld)):
+    for node, room in state.numa_free.items():
+        cell = allocatable.numa[node]
+        if room.closed or (whole and (room.bound or not cell.cpus <= unheld)):
             continue
-        if whole and cell.numa_node.cpus & node_state.held_isolated:
+        if whole and cell.numa_node.cpus & state.held_isolated:
             continue
         cpus = (cell.cpus.mask & usable).bit_count()
         if leaves_floor and room.demand.members:
@@ -186,9 +174,8 @@ def _closest(
         return EMPTY
 
     def distance(a: int, b: int) -> int:
-        return allocatable.numa[a].numa_node.distance_to(b) + allocatable.numa[
-            b
-        ].numa_node.distance_to(a)
+        one, other = allocatable.numa[a].numa_node, allocatable.numa[b].numa_node
+        return one.distance_to(b) + other.distance_to(a)
 
     others = {node: room for node, room in rooms.items() if node not in held}
     more = numa_search.closest(others, need, width - len(held), distance, beside=list(held))
@@ -196,13 +183,13 @@ def _closest(
 
 
 def _explain(
-    node_state: NodeState, request: Request, width: int, rooms: dict[int, Vector], held: NumaSet
+    state: NodeState, request: Request, width: int, rooms: dict[int, Vector], held: NumaSet
 ) -> str:
     if len(held) >= width:
         return _shortfall(request, rooms, f"NUMA node {held}, where it runs", list(held))
     kind = "unused NUMA node" if request.numa is NumaPolicy.EXCLUSIVE else "NUMA node"
     where = f"one {kind}" if width <= 1 else f"{width} {kind}s"
-    return _shortfall(request, rooms, where, list(node_state.numa_free))
+    return _shortfall(request, rooms, where, list(state.numa_free))
 
 
 def _shortfall(request: Request, rooms: dict[int, Vector], where: str, nodes: list[int]) -> str:

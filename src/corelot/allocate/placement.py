@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from corelot.allocate.explicit_placement import doubt_about
+from corelot.allocate.explicit_placement import device_warning
 from corelot.allocate.fence.cpuset_plan import host_cpus
 from corelot.allocate.hotplug import is_short
 from corelot.allocate.node_state import Allocation, NodeState
@@ -16,13 +16,15 @@ from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, MemoryPol
 
 
 class Placement(Struct, frozen=True, omit_defaults=True, rename={"numa_nodes": "nodes"}):
+    """The CPUs and memory that one instance may use now."""
+
     cpus: CpuSet
     """Empty when no CPU is left for it. It must then be paused."""
     numa_nodes: NumaSet
     """The NUMA nodes whose memory it may use; for work that spills unasked, those chosen for it."""
     pool: str
     degraded: bool
-    """CPUs went offline, and it has less than it was promised."""
+    """CPUs went offline, and it has less than it was allocated."""
     policy: MemoryPolicy | None = None
     """None leaves the kernel's own: memory from the node that a thread runs on."""
     preferred: NumaSet = EMPTY
@@ -35,7 +37,7 @@ class Placement(Struct, frozen=True, omit_defaults=True, rename={"numa_nodes": "
 
 
 def place(
-    node_state: NodeState,
+    state: NodeState,
     pools: Pools,
     allocation: Allocation,
     *,
@@ -43,26 +45,26 @@ def place(
     ramping: bool = False,
 ) -> Placement:
     """`moved_to` is the pool that advice has put a shared instance in, instead of its own."""
-    allocatable, request = node_state.allocatable, allocation.request
+    allocatable, request = state.allocatable, allocation.request
     nodes = (allocation.numa_nodes & allocatable.memory_nodes) or allocatable.memory_nodes
     if request.qos is Qos.DEDICATED:
         pool, cpus, home = DEDICATED, allocation.cpus, allocation.cpus
     else:
-        own = (moved_to or request.pool) if node_state.shares(request) else RESERVE
+        own = (moved_to or request.pool) if state.shares(request) else RESERVE
         pool = RECLAIM if request.qos is Qos.RECLAIMED else own
-        home = _every_shared_pool(node_state, pools) if pool == FALLBACK else pools[pool]
+        home = _every_shared_pool(state, pools) if pool == FALLBACK else pools[pool]
         if ramping and not pool.startswith(ISOLATION):
-            home = _ramp_up_cpus(node_state, pools, allocation) or home
+            home = _ramp_up_cpus(state, pools, allocation) or home
         cpus = home & allocatable.cpus_on(allocation.numa_nodes) if allocation.numa_nodes else home
     degraded = is_short(allocation)
     if not cpus and pool != RECLAIM:
         # A service runs wherever it can, but never on the exclusive CPUs of another.
-        cpus, degraded = home or node_state.unallocated or allocatable.reserved, True
+        cpus, degraded = home or state.unallocated or allocatable.reserved, True
     preferred = EMPTY
     if request.memory_policy is MemoryPolicy.PREFERRED:
         nodes, preferred = allocatable.memory_nodes, nodes
     near = request.explicit and request.explicit.near
-    warning = doubt_about(allocatable, near, allocation.numa_nodes) if near else ""
+    warning = device_warning(allocatable, near, allocation.numa_nodes) if near else ""
     return Placement(cpus, nodes, pool, degraded, policy_of(allocation), preferred, warning)
 
 
@@ -72,57 +74,49 @@ def policy_of(allocation: Allocation) -> MemoryPolicy | None:
     return MemoryPolicy.PREFERRED if allocation.spills else MemoryPolicy.BIND
 
 
-def emulator_cpus(node_state: NodeState, pools: Pools, allocation: Allocation) -> CpuSet:
+def emulator_cpus(state: NodeState, pools: Pools, allocation: Allocation) -> CpuSet:
     """Return where a VM's threads run that are no vCPUs. Only hotplug can leave `share` empty."""
-    return (
-        pools[SHARE] or node_state.unallocated or node_state.allocatable.reserved or allocation.cpus
-    )
+    return pools[SHARE] or state.unallocated or state.allocatable.reserved or allocation.cpus
 
 
-def _every_shared_pool(node_state: NodeState, pools: Pools) -> CpuSet:
-    return CpuSet.union(shared_pools(pools).values()) or node_state.unallocated
+def _every_shared_pool(state: NodeState, pools: Pools) -> CpuSet:
+    return CpuSet.union(shared_pools(pools).values()) or state.unallocated
 
 
-def _ramp_up_cpus(node_state: NodeState, pools: Pools, allocation: Allocation) -> CpuSet:
+def _ramp_up_cpus(state: NodeState, pools: Pools, allocation: Allocation) -> CpuSet:
     """New work of unknown appetite goes everywhere but where others have nowhere else to go."""
-    cpus = node_state.unallocated - CpuSet.union(
+    cpus = state.unallocated - CpuSet.union(
         c for name, c in pools.items() if name.startswith(ISOLATION)
     )
     if allocation.numa_nodes:
-        return cpus & node_state.allocatable.cpus_on(allocation.numa_nodes)
-    taken = NumaSet.of(node for node, room in node_state.numa_free.items() if room.demand.members)
-    return cpus - node_state.allocatable.cpus_on(taken)
+        return cpus & state.allocatable.cpus_on(allocation.numa_nodes)
+    taken = NumaSet.of(node for node, room in state.numa_free.items() if room.demand.members)
+    return cpus - state.allocatable.cpus_on(taken)
 
 
-def place_all(node_state: NodeState, pools: Pools) -> dict[str, Placement]:
+def place_all(state: NodeState, pools: Pools) -> dict[str, Placement]:
     placed, by_pool = {}, {}
-    for name, allocation in node_state.allocations.items():
+    for name, allocation in state.allocations.items():
         # All unbound members of a pool run in the same place.
         request = allocation.request
-        apart = (
-            allocation.millicores
-            or allocation.numa_nodes.mask
-            or request.explicit
-            or request.memory_policy
-        )
-        key = name if apart else (request.qos, request.pool)
+        apart = allocation.millicores or allocation.numa_nodes.mask or request.explicit
+        key = name if apart or request.memory_policy else (request.qos, request.pool)
         if key not in by_pool:
-            by_pool[key] = place(node_state, pools, allocation)
+            by_pool[key] = place(state, pools, allocation)
         placed[name] = by_pool[key]
     return placed
 
 
-def housekeeping_cpus(node_state: NodeState, pools: Pools) -> CpuSet:
+def housekeeping_cpus(state: NodeState, pools: Pools) -> CpuSet:
     """Return where the agent itself runs. It needs some CPU even when all are dedicated."""
-    allocatable = node_state.allocatable
-    unpooled = node_state.unallocated - CpuSet.union(
-        shared_pools(pools).values()
-    )  # It delays no service.
+    allocatable = state.allocatable
+    # There it delays no service.
+    unpooled = state.unallocated - CpuSet.union(shared_pools(pools).values())
     return (
         allocatable.reserved
         or unpooled
-        or node_state.unallocated
-        or host_cpus(node_state, allocatable.eligible, allocatable.eligible)
+        or state.unallocated
+        or host_cpus(state, allocatable.eligible, allocatable.eligible)
         or allocatable.topology.cpus
     )
 

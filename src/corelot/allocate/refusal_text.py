@@ -35,37 +35,35 @@ def join(parts: Sequence[str]) -> str:
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 
-def too_little(node_state: NodeState, name: str, amount: int) -> Refusal:
+def too_little(state: NodeState, name: str, amount: int) -> Refusal:
     def explain() -> str:
-        total, left = (
-            node_state.allocatable.amounts.get(name, 0),
-            max(node_state.amounts.get(name, 0), 0),
-        )
+        total = state.allocatable.amounts.get(name, 0)
+        left = max(state.amounts.get(name, 0), 0)
         has = f"{figure(name, left)} of {figure(name, total)} free" if total else "none"
         return f"needs {describe(name, amount)}; the machine has {has}"
 
     return Refusal(reason_for(name), explain)
 
 
-def too_few_cpus(node_state: NodeState, request: Request, count: int) -> Refusal:
+def too_few_cpus(state: NodeState, request: Request, count: int) -> Refusal:
     def explain() -> str:
         wanted = counted(count, "isolated CPU" if request.isolated else "dedicated CPU")
         if request.numa is NumaPolicy.EXCLUSIVE and count * MILLI > request.millicores:
             wanted += " (whole NUMA nodes)"
         elif request.whole_cores:
             wanted += " in whole cores"
-        spare = min(len(takeable(node_state, request)), node_state.spare_for(request))
-        if request.pins_vcpus and not node_state.demand.floor:
+        spare = min(len(takeable(state, request)), state.spare_for(request))
+        if request.pins_vcpus and not state.demand.floor:
             wanted += ", and a shared one for QEMU's other threads"
-        account = _account_of_isolated(node_state) if request.isolated else _account(node_state)
+        account = _account_of_isolated(state) if request.isolated else _account(state)
         return f"needs {wanted}; {max(spare, 0)} can be had: {account}"
 
     return Refusal(Reason.CPU, explain)
 
 
-def withheld_cpus(node_state: NodeState, request: Request, missing: CpuSet) -> Refusal:
+def withheld_cpus(state: NodeState, request: Request, missing: CpuSet) -> Refusal:
     """Refuse work that names CPUs which nobody holds, and which it still cannot have."""
-    allocatable, wanted = node_state.allocatable, f"needs CPU {request.named_cpus}"
+    allocatable, wanted = state.allocatable, f"needs CPU {request.named_cpus}"
     if request.power and (unable := request.named_cpus - allowed_cpus(allocatable, request.power)):
         obstacle = offered(allocatable, request.power).obstacle
         cause = f"CPU {unable} cannot have the power profile {request.power}: {obstacle}"
@@ -73,52 +71,46 @@ def withheld_cpus(node_state: NodeState, request: Request, missing: CpuSet) -> R
 
     def explain() -> str:
         node = min(allocatable.millicores_by_node(missing))
-        floor = counted(node_state.numa_free[node].demand.floor, "CPU")
-        left = len((node_state.unallocated & allocatable.cpus_of(node)) - request.named_cpus)
+        floor = counted(state.numa_free[node].demand.floor, "CPU")
+        left = len((state.unallocated & allocatable.cpus_of(node)) - request.named_cpus)
         return f"{wanted}; shared work on NUMA node {node} needs {floor}, and would have {left}"
 
     return Refusal(Reason.CPU, explain)
 
 
-def explain_shared(node_state: NodeState, request: Request) -> str:
-    wanted = (
-        counted(format_millicores(request.millicores), "CPU") if request.millicores else "a CPU"
-    )
-    left = max(node_state.free_millicores, 0)
-    return (
-        f"needs {wanted} in a shared pool; {format_millicores(left)} left: {_account(node_state)}"
-    )
+def explain_shared(state: NodeState, request: Request) -> str:
+    wanted = counted(format_millicores(request.millicores), "CPU")
+    wanted = wanted if request.millicores else "a CPU"
+    left = format_millicores(max(state.free_millicores, 0))
+    return f"needs {wanted} in a shared pool; {left} left: {_account(state)}"
 
 
-def _account(node_state: NodeState) -> str:
-    allocatable = node_state.allocatable
+def _account(state: NodeState) -> str:
+    allocatable = state.allocatable
     kept_back = allocatable.node_config.reserved_millicores
+    isolated, neighbours = state.topology.isolated, allocatable.node_config.neighbour_cpus
     uses = {
-        "isolated by the kernel": len(allocatable.topology.isolated & allocatable.topology.cpus)
-        * MILLI,
+        "isolated by the kernel": len(isolated & state.topology.cpus) * MILLI,
         "reserved": len(allocatable.reserved) * MILLI + kept_back,
-        "dedicated": len(allocatable.eligible - node_state.unallocated) * MILLI,
-        "dedicated by other agents": len(
-            allocatable.node_config.neighbour_cpus - allocatable.topology.isolated
-        )
-        * MILLI,
-        "requested by shared work": node_state.demand.millicores - kept_back,
+        "dedicated": len(allocatable.eligible - state.unallocated) * MILLI,
+        "dedicated by other agents": len(neighbours - isolated) * MILLI,
+        "requested by shared work": state.demand.millicores - kept_back,
     }
     parts = [f"{format_millicores(amount)} {use}" for use, amount in uses.items() if amount]
-    if node_state.demand.members and not node_state.demand.millicores:
+    if state.demand.members and not state.demand.millicores:
         parts.append("1 kept for shared work")
     total = counted(len(allocatable.topology.cpus), "CPU")
     return ", ".join([f"the machine has {total}", *parts])
 
 
-def _account_of_isolated(node_state: NodeState) -> str:
-    allocatable = node_state.allocatable
+def _account_of_isolated(state: NodeState) -> str:
+    allocatable = state.allocatable
     if not (isolated := allocatable.topology.isolated & allocatable.topology.cpus):
         return "the kernel isolates none; boot it with isolcpus"
     theirs = isolated & allocatable.node_config.neighbour_cpus
     uses = {
         "reserved": isolated - allocatable.isolated - theirs,
-        "dedicated": allocatable.isolated - node_state.unallocated,
+        "dedicated": allocatable.isolated - state.unallocated,
         "dedicated by other agents": theirs,
     }
     parts = [f"{len(cpus)} {use}" for use, cpus in uses.items() if cpus]

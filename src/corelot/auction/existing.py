@@ -19,6 +19,8 @@ from corelot.model.workload import MEMORY, NumaPolicy, Qos, Request, WorkloadTyp
 
 
 class PinError(InputError):
+    """A running instance is said to have CPUs or NUMA nodes that it cannot have."""
+
     def __init__(self, running: RunningInstance, key: str, cause: str) -> None:
         self.instance, self.key, self.cause = running.item.name, key, cause
         super().__init__(f"{self.instance} on {running.node}: {key}: {cause}")
@@ -36,11 +38,11 @@ def account_running(
     for node in nodes:
         if (key := (id(node.topology), node.node_config)) not in empties:
             empties[key] = NodeState.empty(Allocatable.of(node.topology, node.node_config))
-        node_state, here = empties[key], on_node.get(node.name, [])
+        state, here = empties[key], on_node.get(node.name, [])
         for each in sorted(here, key=_least_free_to_choose):
             place = _allocation if each.size_known else _all_that_is_left
-            allocation, misfit = place(node_state, each)
-            node_state = node_state.with_allocation(each.item.name, allocation)
+            allocation, misfit = place(state, each)
+            state = state.with_allocation(each.item.name, allocation)
             constraints = each.item.workload.constraints
             is_known = constraints.tsc_hz and node.attributes.tsc
             if is_known and not supports_tsc(SingleNode(node.name, node.attributes), constraints):
@@ -50,19 +52,10 @@ def account_running(
         workloads = [each.item.workload for each in here]
         services = Counter(w.name for w in workloads if w.type is not WorkloadType.TASK)
         tasks, starting = len(here) - services.total(), sum(each.starting for each in here)
-        node_bound_count = frozenset(each.item.name for each in here if each.item.node_bound)
+        node_bound = frozenset(each.item.name for each in here if each.item.node_bound)
         pods = [each.item.pod for each in here if each.item.pod]
         node_infos.append(
-            NodeInfo(
-                node.name,
-                node.attributes,
-                node_state,
-                services,
-                tasks,
-                starting,
-                node_bound_count,
-                pods,
-            )
+            NodeInfo(node.name, node.attributes, state, services, tasks, starting, node_bound, pods)
         )
     return node_infos, misfits
 
@@ -82,32 +75,30 @@ def _least_free_to_choose(running: RunningInstance) -> tuple[int, ...]:
     )
 
 
-def _allocation(node_state: NodeState, running: RunningInstance) -> tuple[Allocation, str]:
+def _allocation(state: NodeState, running: RunningInstance) -> tuple[Allocation, str]:
     request = _as_it_runs(running)
-    allocatable = node_state.allocatable.seen_by(request)
+    allocatable = state.allocatable.seen_by(request)
     cpus, nodes = running.cpus, running.numa_nodes
-    _check_pins(node_state, running)
+    _check_pins(state, running)
     if cpus:  # It holds no more than its pins here, though a move would give it all that it asks.
         request = replace(request, millicores=min(request.millicores, len(cpus) * MILLI))
     if cpus and not nodes and request.numa is not NumaPolicy.ANY:
         nodes = allocatable.topology.nodes_of(cpus)
     if running.numa_assignment:
-        answer = admit_assigned(node_state, request, running.numa_assignment)
+        answer = admit_assigned(state, request, running.numa_assignment)
     elif cpus or nodes:
-        answer = readmit(
-            node_state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request
-        )
+        answer = readmit(state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request)
     else:
-        answer = admit(node_state, request)
+        answer = admit(state, request)
     if not isinstance(answer, Allocation):
-        return _forced(node_state, request, running), answer.message
+        return _forced(state, request, running), answer.message
     if cpus and answer.cpus != cpus:  # The pins are a fact, whatever was requested.
         answer = replace(answer, cpus=cpus, millicores=allocatable.millicores_by_node(cpus))
     return answer, ""
 
 
-def _all_that_is_left(node_state: NodeState, _: RunningInstance) -> tuple[Allocation, str]:
-    millicores, memory = max(node_state.free_millicores, 0), max(node_state.amounts[MEMORY], 0)
+def _all_that_is_left(state: NodeState, _: RunningInstance) -> tuple[Allocation, str]:
+    millicores, memory = max(state.free_millicores, 0), max(state.amounts[MEMORY], 0)
     request = Request(millicores=millicores, memory=memory)
     return Allocation(request=request), "its requests cannot be read, so it fills its node"
 
@@ -128,14 +119,12 @@ def _as_it_runs(running: RunningInstance) -> Request:
     return replace(request, explicit=explicit)
 
 
-def _forced(node_state: NodeState, request: Request, running: RunningInstance) -> Allocation:
-    """Count work that runs although it does not fit, so that nothing else is promised its room."""
+def _forced(state: NodeState, request: Request, running: RunningInstance) -> Allocation:
+    """Count work that runs although it does not fit, so that nothing else is given its room."""
     cpus, nodes = running.cpus, running.numa_nodes
     if request.numa is not NumaPolicy.ANY:
-        nodes = nodes or NumaSet.of(
-            node_state.numa_free.keys() & (running.numa_assignment or {}).keys()
-        )
-        nodes = nodes or node_state.allocatable.topology.nodes_of(cpus)
+        nodes = nodes or NumaSet.of(state.numa_free.keys() & (running.numa_assignment or {}).keys())
+        nodes = nodes or state.topology.nodes_of(cpus)
     request = replace(request, numa=NumaPolicy.BIND if nodes else NumaPolicy.ANY)
     if request.qos is Qos.DEDICATED and not cpus:
         pooled = 0 if request.isolated else request.millicores
@@ -144,18 +133,18 @@ def _forced(node_state: NodeState, request: Request, running: RunningInstance) -
     parts = len(nodes)
     amounts = {n: {k: size // parts for k, size in request.numa_amounts.items()} for n in nodes}
     if cpus:
-        due = node_state.allocatable.seen_by(request).millicores_by_node(cpus)
+        due = state.allocatable.seen_by(request).millicores_by_node(cpus)
     else:
         due = {node: request.millicores // parts for node in nodes if request.qos is Qos.SHARED}
     return Allocation(request=request, cpus=cpus, numa_nodes=nodes, millicores=due, amounts=amounts)
 
 
-def _check_pins(node_state: NodeState, running: RunningInstance) -> None:
-    allocatable, cpus = node_state.allocatable, running.cpus
+def _check_pins(state: NodeState, running: RunningInstance) -> None:
+    allocatable, cpus = state.allocatable, running.cpus
     if absent := [node for node in running.numa_nodes if node not in allocatable.numa]:
         raise PinError(running, "numa_nodes", f"the machine has no NUMA node {absent[0]}")
     isolated = running.item.workload.request.isolated
-    free = allocatable.isolated - node_state.held_isolated if isolated else node_state.unallocated
+    free = allocatable.isolated - state.held_isolated if isolated else state.unallocated
     if cpus <= free:
         return
     if absent_cpus := cpus - allocatable.topology.cpus:
@@ -168,7 +157,7 @@ def _check_pins(node_state: NodeState, running: RunningInstance) -> None:
         cause = f"CPU {apart} is isolated by the kernel; add `isolated: true`"
     else:
         owner = next(
-            name for name, g in node_state.allocations.items() if node_state.kept_for(g) & cpus
+            name for name, each in state.allocations.items() if state.kept_for(each) & cpus
         )
         cause = f"CPU {cpus - free} is {owner}'s; exclusive CPUs have one owner"
     raise PinError(running, "cpus", cause)

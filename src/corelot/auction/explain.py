@@ -15,6 +15,8 @@ from corelot.model.workload import WorkloadType
 
 @dataclass(frozen=True)
 class Candidate:
+    """A node that would have taken the instance, with the terms of its score."""
+
     node: str
     zone: str
     in_zone: int
@@ -27,6 +29,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What each node answered for one instance."""
+
     candidates: list[Candidate]
     """The nodes that would have taken it: the winner, then the others as `spread` ranks them."""
     refused: Counter[Reason]
@@ -36,23 +40,26 @@ def explain_placement(
     name: str,
     items: Mapping[str, PendingInstance],
     node_infos: Sequence[NodeInfo],
-    rules: AuctionConfig,
+    config: AuctionConfig,
     result: AuctionResult,
 ) -> Explanation:
     workload = items[name].workload
     is_task = workload.type is WorkloadType.TASK
-    node_states = {node_info.name: node_info.node_state for node_info in node_infos}
-    starting = Counter({node_info.name: node_info.starting for node_info in node_infos})
+    states = {each.name: each.node_state for each in node_infos}
+    starting = Counter({each.name: each.starting for each in node_infos})
     rivals = Counter(
-        {b.name: b.tasks if is_task else b.instances.get(workload.name, 0) for b in node_infos}
+        {
+            each.name: each.tasks if is_task else each.instances.get(workload.name, 0)
+            for each in node_infos
+        }
     )
     pod_filter = pod_filter_for([list(items.values())], node_infos)
-    positions = {node_info.name: position for position, node_info in enumerate(node_infos)}
+    positions = {each.name: position for position, each in enumerate(node_infos)}
     for earlier, assignment in result.assignments.items():
         if earlier == name:
             break
         other = items[earlier].workload
-        node_states[assignment.node] = node_states[assignment.node].with_allocation(
+        states[assignment.node] = states[assignment.node].with_allocation(
             earlier, assignment.allocation
         )
         starting[assignment.node] += 1
@@ -63,23 +70,21 @@ def explain_placement(
         ):
             rivals[assignment.node] += 1
     in_zone: Counter[str] = Counter()
-    for node_info in node_infos if not is_task else ():
-        in_zone[node_info.attributes.zone] += rivals[node_info.name]
-    turn, pod_results = (
-        Explanation([], Counter()),
-        pod_filter.results(items[name]) if pod_filter else (),
-    )
-    for node_info, rank in zip(node_infos, ranks(node_infos), strict=True):
-        node, attributes = node_info.name, node_info.attributes
-        zone, node_state = attributes.zone, node_states[node]
+    for info in node_infos if not is_task else ():
+        in_zone[info.attributes.zone] += rivals[info.name]
+    turn = Explanation([], Counter())
+    pod_results = pod_filter.results(items[name]) if pod_filter else ()
+    for info, rank in zip(node_infos, ranks(node_infos), strict=True):
+        node, attributes = info.name, info.attributes
+        zone, state = attributes.zone, states[node]
         wanted = workload.constraints, workload.request, pod_refusal(pod_results, positions[node])
-        answer = try_node(node, attributes, node_state, *wanted)
+        answer = try_node(node, attributes, state, *wanted)
         if isinstance(answer, Refusal):
             turn.refused[answer.reason] += 1
             continue
-        shares = shares_with(node_state, workload.request)
-        score = sum(shares) / DIVISOR + starting[node] * rules.starting_weight
-        score += rivals[node] * RIVAL_WEIGHT + (0 if is_task else rank * rules.first_fit_weight)
+        shares = shares_with(state, workload.request)
+        score = sum(shares) / DIVISOR + starting[node] * config.starting_weight
+        score += rivals[node] * RIVAL_WEIGHT + (0 if is_task else rank * config.first_fit_weight)
         candidate = Candidate(
             node, zone, in_zone[zone], rivals[node], starting[node], shares, score
         )

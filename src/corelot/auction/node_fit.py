@@ -13,48 +13,48 @@ from corelot.model.workload import Qos, Request
 def try_node(
     node: str,
     attributes: NodeAttributes,
-    node_state: NodeState,
+    state: NodeState,
     constraints: NodeConstraints,
     request: Request,
     pod_refusal: Refusal | None = None,
 ) -> Allocation | Refusal:
     """Run the node filters, then the pod filters, whose answer is given, and then admission."""
-    return mismatch(node, attributes, constraints) or pod_refusal or fit(node_state, request)
+    return mismatch(node, attributes, constraints) or pod_refusal or fit(state, request)
 
 
-def fit(node_state: NodeState, request: Request) -> Allocation | Refusal:
-    return beyond_headroom(node_state, request) or admit(node_state, request)
+def fit(state: NodeState, request: Request) -> Allocation | Refusal:
+    return beyond_headroom(state, request) or admit(state, request)
 
 
-def readmit_for(node_state: NodeState, name: str, request: Request) -> Allocation | Refusal:
+def readmit_for(state: NodeState, name: str, request: Request) -> Allocation | Refusal:
     """Fit a new request of a placed instance: where it is, unless that takes a new place."""
-    old = node_state.allocations[name]
+    old = state.allocations[name]
     if request == old.request:
         return old
     if not resizable(old.request, request):
-        return fit(node_state.without(name), request)
+        return fit(state.without(name), request)
     grows = request.millicores > old.request.millicores
-    refusal = beyond_headroom(node_state.without(name), request) if grows else None
-    return refusal or resize(node_state, name, request)
+    refusal = beyond_headroom(state.without(name), request) if grows else None
+    return refusal or resize(state, name, request)
 
 
-def headroom(node_state: NodeState) -> int:
+def headroom(state: NodeState) -> int:
     """Return the millicores that reclaimed work may request of a node in all."""
-    return max(len(node_state.reclaimable) * MILLI - node_state.withheld, 0)
+    return max(len(state.reclaimable) * MILLI - state.withheld, 0)
 
 
-def beyond_headroom(node_state: NodeState, request: Request) -> Refusal | None:
+def beyond_headroom(state: NodeState, request: Request) -> Refusal | None:
     if request.qos is not Qos.RECLAIMED or not request.millicores:
         return None
-    if node_state.reclaimed + request.millicores <= headroom(node_state):
+    if state.reclaimed + request.millicores <= headroom(state):
         return None
 
     def explain() -> str:
-        spare = " to spare" if node_state.withheld else ""
+        spare = " to spare" if state.withheld else ""
         return (
             f"needs {counted(format_millicores(request.millicores), 'CPU')} of headroom; "
-            f"the reclaim pool has {format_millicores(headroom(node_state))}{spare}, "
-            f"and other reclaimed work requests {format_millicores(node_state.reclaimed)}"
+            f"the reclaim pool has {format_millicores(headroom(state))}{spare}, "
+            f"and other reclaimed work requests {format_millicores(state.reclaimed)}"
         )
 
     return Refusal(Reason.HEADROOM, explain)

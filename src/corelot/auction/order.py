@@ -12,7 +12,7 @@ Groups = list[list[PendingInstance]]
 _Class = tuple[bool, int, bool, int, int, bool]
 
 _memory = attrgetter("workload.request.memory")
-_FIXTURE, _FIRST_INSTANCE, _TASK, _OTHER_INSTANCE = range(4)
+_NODE_BOUND, _FIRST_INSTANCE, _TASK, _OTHER_INSTANCE = range(4)
 
 
 def ordered_groups_of(items: Iterable[PendingInstance]) -> Groups:
@@ -48,7 +48,7 @@ def _class_of(item: PendingInstance) -> _Class:
     """Every service gets one instance before any gets a second."""
     workload = item.workload
     if item.node_bound:  # It has only the one node to go to.
-        group, index = _FIXTURE, 0
+        group, index = _NODE_BOUND, 0
     elif workload.type is WorkloadType.TASK:
         group, index = _TASK, 0
     else:

@@ -26,6 +26,8 @@ _ByNode = Counter[int]
 
 
 class FilterResult(NamedTuple):
+    """The nodes that one rule between pods allows."""
+
     reason: Reason
     allowed: Mask
     explain: Callable[[int], str]
@@ -33,19 +35,21 @@ class FilterResult(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """The pods that are all of these selectors."""
+    """The pods that match all of these selectors."""
 
-    pod_selector: tuple[PodSelector, ...]
+    selectors: tuple[PodSelector, ...]
     lasting: bool = False
     """Only those that are not terminating."""
 
     def includes(self, pod: PodIdentity) -> bool:
         return not (self.lasting and pod.terminating) and all(
-            k.includes(pod) for k in self.pod_selector
+            each.includes(pod) for each in self.selectors
         )
 
 
 class PodFilter:
+    """Counts the pods on each node, for affinity, spread, host ports and sole claims."""
+
     def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
         self._size, self._masks = len(node_infos), FilterMasks(node_infos)
         self._pods: dict[PodIdentity, _ByNode] = {}
@@ -56,8 +60,8 @@ class PodFilter:
         self._anti_affinity: SelectorIndex[PodAffinityTerm] = SelectorIndex()
         self._members: dict[_Group, _ByNode] = {}
         self._groups: SelectorIndex[_Group] = SelectorIndex()
-        for node, node_info in enumerate(node_infos):
-            for pod in node_info.pods:
+        for node, info in enumerate(node_infos):
+            for pod in info.pods:
                 self.count(pod, node, 1)
 
     def count(self, pod: PodIdentity | None, node: int, change: int) -> None:
@@ -84,27 +88,16 @@ class PodFilter:
     def results(self, item: PendingInstance) -> list[FilterResult]:
         if (pod := item.pod) is None:
             return []
-        pod_constraints = pod.pod_constraints
-        pod_results = [
-            *map(self._for_port, pod_constraints.ports),
-            *(
-                self._for_claim(claim)
-                for claim in pod_constraints.sole_claims
-                if self._claims[claim]
-            ),
-            *(
-                self._for_spread(each, pod, item.workload.constraints)
-                for each in pod_constraints.spreads
-            ),
+        own, averse = pod.pod_constraints, self._anti_affinity.selecting(pod.label_map)
+        results = [
+            *map(self._for_port, own.ports),
+            *(self._for_claim(claim) for claim in own.sole_claims if self._claims[claim]),
+            *(self._for_spread(each, pod, item.workload.constraints) for each in own.spreads),
             *self._for_affinity(pod),
-            *(self._for_anti_affinity(term) for term in pod_constraints.anti_affinity),
-            *(
-                self._against(term)
-                for term in self._anti_affinity.selecting(pod.label_map)
-                if term.pod_selector.includes(pod)
-            ),
+            *map(self._for_anti_affinity, own.anti_affinity),
+            *(self._against(term) for term in averse if term.pod_selector.includes(pod)),
         ]
-        return [result for result in pod_results if not result.allowed.all()]
+        return [each for each in results if not each.allowed.all()]
 
     def _for_port(self, port: HostPort) -> FilterResult:
         users = self._ports[port.number, port.protocol].items()
@@ -130,7 +123,9 @@ class PodFilter:
         if spread.honours_taints:
             eligible = eligible & masks.passing(constraints, Reason.TAINTS)
         # An empty selector counts no pod, though it selects the newcomer.
-        lasting = self._census(_Group((pod_selector,), lasting=True)) * bool(pod_selector.selector)
+        lasting = self._count_of(_Group((pod_selector,), lasting=True)) * bool(
+            pod_selector.selector
+        )
         counts = self._per_domain(key, lasting * eligible)
         domains = len(np.unique(masks.column(key).codes[eligible]))
         fewest = int(counts[eligible].min()) if domains >= max(spread.min_domains, 1) else 0
@@ -150,8 +145,8 @@ class PodFilter:
         """Only a pod that meets all the terms counts for any of them."""
         if not (terms := pod.pod_constraints.affinity):
             return
-        friends = self._census(group := _Group(tuple(term.pod_selector for term in terms)))
-        near = [self._per_domain(term.key, friends) > 0 for term in terms]
+        matching = self._count_of(group := _Group(tuple(term.pod_selector for term in terms)))
+        near = [self._per_domain(term.key, matching) > 0 for term in terms]
         is_first = group.includes(pod) and not np.any(near)
         for term, allowed in zip(terms, near, strict=True):
             message = f"needs a pod with {term.pod_selector} in the same {term.key}"
@@ -160,10 +155,10 @@ class PodFilter:
             )
 
     def _for_anti_affinity(self, term: PodAffinityTerm) -> FilterResult:
-        foes = self._census(_Group((term.pod_selector,)))
+        matching = self._count_of(_Group((term.pod_selector,)))
         message = f"avoids pods with {term.pod_selector}, and there is one in the same {term.key}"
         return FilterResult(
-            Reason.AFFINITY, self._per_domain(term.key, foes) == 0, _saying(message)
+            Reason.AFFINITY, self._per_domain(term.key, matching) == 0, _saying(message)
         )
 
     def _against(self, term: PodAffinityTerm) -> FilterResult:
@@ -171,11 +166,11 @@ class PodFilter:
         message = f"a pod in the same {term.key} keeps away pods with {term.pod_selector}"
         return FilterResult(Reason.AFFINITY, allowed, _saying(message))
 
-    def _census(self, group: _Group) -> _Counts:
+    def _count_of(self, group: _Group) -> _Counts:
         """A group is counted when it is first asked for, and then kept up to date."""
         if group not in self._members:
             members = self._members[group] = Counter[int]()
-            selector = group.pod_selector[0].selector or ()
+            selector = group.selectors[0].selector or ()
             having = [self._with_label.get(each, []) for each in fixed_labels(selector).items()]
             for pod in filter(group.includes, min(having, key=len) if having else self._pods):
                 members.update(self._pods[pod])
@@ -185,10 +180,10 @@ class PodFilter:
     def _has(self, key: str) -> Mask:
         return ~self._masks.column(key).among([None])
 
-    def _per_node(self, tallies: Iterable[_ByNode]) -> _Counts:
+    def _per_node(self, counters: Iterable[_ByNode]) -> _Counts:
         counts = np.zeros(self._size, dtype=np.int64)
-        for tally in tallies:
-            counts[list(tally)] += np.fromiter(tally.values(), np.int64, len(tally))
+        for counter in counters:
+            counts[list(counter)] += np.fromiter(counter.values(), np.int64, len(counter))
         return counts
 
     def _per_domain(self, key: str, per_node: _Counts) -> _Counts:

@@ -19,50 +19,6 @@ from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
 
-
-def passes(reason: Reason, request: Request, node_state: NodeState) -> bool:
-    """Tell whether the machine has the site at all, as far as one reason goes."""
-    found = nodes_for(node_state.allocatable, request, EMPTY)
-    return not isinstance(found, Refusal) or found.reason is not reason
-
-
-def has_named_cpus(request: Request, explicit: ExplicitPlacement, node_state: NodeState) -> bool:
-    return check_cpus(node_state, request, explicit) is None
-
-
-def isolated_millicores(profile: str, node_state: NodeState) -> float:
-    """With a power profile, return how much that leaves."""
-    if profile:
-        return millicores_for(node_state.among_isolated(), profile)
-    return len(node_state.open_isolated) * MILLI
-
-
-def millicores_on_nodes(explicit: ExplicitPlacement, node_state: NodeState) -> float:
-    if not (nodes := named_nodes(node_state.allocatable, explicit)):
-        return float("inf")
-    if explicit.isolated:
-        return (
-            len(node_state.open_isolated & node_state.allocatable.among_isolated.cpus_on(nodes))
-            * MILLI
-        )
-    return sum(
-        max(
-            len(node_state.unallocated & node_state.allocatable.cpus_of(node)) * MILLI
-            - room.demand.millicores,
-            0,
-        )
-        for node, room in node_state.numa_free.items()
-        if node in nodes
-    )
-
-
-def amount_on_nodes(explicit: ExplicitPlacement, name: str, node_state: NodeState) -> float:
-    if not (nodes := named_nodes(node_state.allocatable, explicit)):
-        return float("inf")
-    rooms = (room for node, room in node_state.numa_free.items() if node in nodes)
-    return sum(max(room.amounts.get(name, 0), 0) for room in rooms)
-
-
 Floats = NDArray[np.float64]
 Measure = Callable[[NodeState], float | list[int]]
 
@@ -70,34 +26,32 @@ Measure = Callable[[NodeState], float | list[int]]
 class _Gauge:
     """One measure of every node, read again only for the nodes that changed since."""
 
-    def __init__(
-        self, node_states: Sequence[NodeState], changes: list[int], measure: Measure
-    ) -> None:
-        self._node_states, self._changes, self._measure = node_states, changes, measure
+    def __init__(self, states: Sequence[NodeState], changes: list[int], measure: Measure) -> None:
+        self._states, self._changes, self._measure = states, changes, measure
         self._seen = len(changes)
         # Nodes last, so that each NUMA node's row is contiguous.
-        self._values = np.array(
-            [measure(node_state) for node_state in node_states], dtype=np.float64
-        ).T.copy()
+        self._values = np.array([measure(each) for each in states], dtype=np.float64).T.copy()
 
     def read(self) -> Floats:
         if self._seen < len(self._changes):
             for node in set(self._changes[self._seen :]):
-                self._values[..., node] = self._measure(self._node_states[node])
+                self._values[..., node] = self._measure(self._states[node])
             self._seen = len(self._changes)
         return self._values
 
 
 class ResourcePrefilter:
-    def __init__(self, node_states: Sequence[NodeState], changes: list[int]) -> None:
+    """Tells which nodes plainly lack the room for a request."""
+
+    def __init__(self, states: Sequence[NodeState], changes: list[int]) -> None:
         """`changes` gets a node's position appended whenever its node state is replaced."""
-        self._node_states, self._changes = node_states, changes
-        self._most_cells = max(len(node_state.numa_free) for node_state in node_states)
+        self._states, self._changes = states, changes
+        self._most_cells = max(len(each.numa_free) for each in states)
         self._gauges: dict[object, _Gauge] = {}
         self._when_empty: dict[object, Floats] = {}
 
     def may_fit(self, request: Request) -> NDArray[np.bool_]:
-        fits = np.ones(len(self._node_states), dtype=np.bool_)
+        fits = np.ones(len(self._states), dtype=np.bool_)
         for _, has, need in self._demands(request):
             fits &= has >= need
         if _chooses_nodes(request):
@@ -106,22 +60,17 @@ class ResourcePrefilter:
 
     def could_ever_fit(self, request: Request) -> NDArray[np.bool_]:
         """Return the nodes that have its device, and the amounts when they are empty."""
-        fits = np.ones(len(self._node_states), dtype=np.bool_)
+        fits = np.ones(len(self._states), dtype=np.bool_)
         if request.explicit:
             fits &= self._passing(Reason.DEVICE, request) > 0
         for name, amount in request.amounts.items():
             fits &= self._read_empty(("amount", name), _amount(name)) >= float(amount)
         return fits
 
-    def honouring(self, profile: str) -> NDArray[np.bool_]:
+    def with_profile(self, profile: str) -> NDArray[np.bool_]:
         """Return the nodes with any CPU that can have a power profile."""
-        return (
-            self._read_empty(
-                (Reason.POWER, profile),
-                lambda node_state: len(offered(node_state.allocatable, profile).able),
-            )
-            > 0
-        )
+        key = Reason.POWER, profile
+        return self._read_empty(key, lambda each: len(offered(each.allocatable, profile).able)) > 0
 
     def coverages(self, request: Request) -> Iterator[tuple[Reason, Floats]]:
         """Yield, in the order of admission's checks, the part of each need that each node has."""
@@ -135,7 +84,7 @@ class ResourcePrefilter:
         if request.qos is Qos.RECLAIMED and request.millicores:
             yield Reason.HEADROOM, self._read(Reason.HEADROOM, _headroom), request.millicores
         if explicit:
-            yield from self._for_the_site(request, explicit)
+            yield from self._for_explicit_placement(request, explicit)
         if (profile := request.power) and not isolated:
             measure: Measure = partial(millicores_for, name=profile)
             yield Reason.POWER, self._read((Reason.POWER, profile), measure), request.millicores
@@ -148,50 +97,48 @@ class ResourcePrefilter:
         if explicit and (explicit.near or explicit.numa_nodes):
             yield from self._on_its_nodes(request, explicit)
 
-    def _for_the_site(
+    def _for_explicit_placement(
         self, request: Request, explicit: ExplicitPlacement
     ) -> Iterator[tuple[Reason, Floats, float]]:
         for reason in (Reason.DEVICE, Reason.NUMA):
             yield reason, self._passing(reason, request), 1
         if explicit.cpus:
-            measure: Measure = partial(has_named_cpus, request, explicit)
+            measure: Measure = partial(_has_named_cpus, request, explicit)
             yield Reason.CPU, self._read((explicit, request.whole_cores), measure), 1
         for profile in dict.fromkeys((request.power, "")) if explicit.isolated else ():
-            measure = partial(isolated_millicores, profile)
+            measure = partial(_isolated_millicores, profile)
             has = self._read(("isolated", profile), measure)
             yield Reason.POWER if profile else Reason.CPU, has, request.millicores
 
     def _passing(self, reason: Reason, request: Request) -> Floats:
-        measure = partial(passes, reason, request)
+        measure = partial(_passes, reason, request)
         return self._read_empty((reason, request.explicit, request.numa), measure)
 
     def _on_its_nodes(
         self, request: Request, explicit: ExplicitPlacement
     ) -> Iterator[tuple[Reason, Floats, float]]:
         if request.qos is not Qos.RECLAIMED and request.millicores:
-            measure: Measure = partial(millicores_on_nodes, explicit)
+            measure: Measure = partial(_millicores_on_nodes, explicit)
             yield Reason.NUMA, self._read(explicit, measure), request.millicores
         for name, amount in request.numa_amounts.items():
-            measure = partial(amount_on_nodes, explicit, name)
+            measure = partial(_amount_on_nodes, explicit, name)
             yield Reason.NUMA, self._read((explicit, name), measure), float(amount)
 
     def _numa_coverage(self, request: Request) -> Floats:
         """Judge the best NUMA node, or the best few where no single one could hold the request."""
-        constraints: list[tuple[object, Measure, int]] = [
+        needs: list[tuple[object, Measure, int]] = [
             (("cell", name), self._padded(_cell_amounts(name)), amount)
             for name, amount in request.numa_amounts.items()
         ]
         if request.qos is not Qos.RECLAIMED and request.millicores:
             kind = request.whole_cores, request.numa
-            constraints.append((kind, self._padded(_cell_millicores(*kind)), request.millicores))
-        if not constraints:
-            return np.ones(len(self._node_states))
+            needs.append((kind, self._padded(_cell_millicores(*kind)), request.millicores))
+        if not needs:
+            return np.ones(len(self._states))
         usable = self._read_empty("usable", self._padded(_usable_cells))
-        now = np.array([self._read(key, measure) for key, measure, _ in constraints])
-        empty = (
-            np.array([self._read_empty(key, measure) for key, measure, _ in constraints]) * usable
-        )
-        need = np.array([amount for *_, amount in constraints], dtype=np.float64).reshape(-1, 1, 1)
+        now = np.array([self._read(key, measure) for key, measure, _ in needs])
+        empty = np.array([self._read_empty(key, measure) for key, measure, _ in needs]) * usable
+        need = np.array([amount for *_, amount in needs], dtype=np.float64).reshape(-1, 1, 1)
         coverage: Floats = (now / need).min(axis=0).max(axis=0)
         if len(wide := np.flatnonzero((empty / need).min(axis=0).max(axis=0) < 1)):
             coverage[wide] = _wide_coverage(now[..., wide], empty[..., wide], need)
@@ -199,19 +146,17 @@ class ResourcePrefilter:
 
     def _read(self, key: object, measure: Measure) -> Floats:
         if key not in self._gauges:
-            self._gauges[key] = _Gauge(self._node_states, self._changes, measure)
+            self._gauges[key] = _Gauge(self._states, self._changes, measure)
         return self._gauges[key].read()
 
     def _read_empty(self, key: object, measure: Measure) -> Floats:
         if key not in self._when_empty:
-            empties = [NodeState.empty(node_state.allocatable) for node_state in self._node_states]
+            empties = [NodeState.empty(each.allocatable) for each in self._states]
             self._when_empty[key] = _Gauge(empties, [], measure).read()
         return self._when_empty[key]
 
     def _padded(self, measure: Callable[[NodeState], list[int]]) -> Measure:
-        return lambda node_state: (
-            measure(node_state) + [0] * (self._most_cells - len(node_state.numa_free))
-        )
+        return lambda state: measure(state) + [0] * (self._most_cells - len(state.numa_free))
 
 
 def _chooses_nodes(request: Request) -> bool:
@@ -230,64 +175,81 @@ def _wide_coverage(now: Floats, empty: Floats, need: Floats) -> Floats:
     return found
 
 
-def _headroom(node_state: NodeState) -> int:
-    return headroom(node_state) - node_state.reclaimed
+def _headroom(state: NodeState) -> int:
+    return headroom(state) - state.reclaimed
 
 
-def _for_shared(node_state: NodeState) -> float:
-    return max(node_state.free_millicores, 0.5) if node_state.unallocated else 0
+def _for_shared(state: NodeState) -> float:
+    return max(state.free_millicores, 0.5) if state.unallocated else 0
 
 
-def _for_vcpus(node_state: NodeState) -> int:
-    return (len(node_state.unallocated) - max(node_state.demand.floor, 1)) * MILLI
+def _for_vcpus(state: NodeState) -> int:
+    return (len(state.unallocated) - max(state.demand.floor, 1)) * MILLI
 
 
 _CPU: dict[Qos, Measure] = {
-    Qos.DEDICATED: lambda node_state: (
-        (len(node_state.unallocated) - node_state.demand.floor) * MILLI
-    ),
+    Qos.DEDICATED: lambda state: (len(state.unallocated) - state.demand.floor) * MILLI,
     Qos.SHARED: _for_shared,
-    Qos.SYSTEM: lambda node_state: (
-        np.inf if node_state.allocatable.reserved else _for_shared(node_state)
-    ),
+    Qos.SYSTEM: lambda state: np.inf if state.allocatable.reserved else _for_shared(state),
 }
 
 
 def _amount(name: str) -> Measure:
-    return lambda node_state: node_state.amounts.get(name, 0)
+    return lambda state: state.amounts.get(name, 0)
 
 
 def _cell_amounts(name: str) -> Callable[[NodeState], list[int]]:
-    return lambda node_state: [room.amounts.get(name, 0) for room in node_state.numa_free.values()]
+    return lambda state: [room.amounts.get(name, 0) for room in state.numa_free.values()]
 
 
 def _cell_millicores(whole_cores: bool, policy: NumaPolicy) -> Callable[[NodeState], list[int]]:
-    def measure(node_state: NodeState) -> list[int]:
-        allocatable, found = node_state.allocatable, []
-        usable = (
-            allocatable.topology.whole_cores(node_state.unallocated)
-            if whole_cores
-            else node_state.unallocated
-        )
-        for cell, room in zip(
-            allocatable.numa.values(), node_state.numa_free.values(), strict=True
-        ):
-            free = (
-                cell.cpus.mask & node_state.unallocated.mask
-            ).bit_count() * MILLI - room.demand.millicores
-            in_use = policy is NumaPolicy.EXCLUSIVE and (
-                room.tenants or not cell.cpus <= node_state.unallocated
-            )
-            found.append(
-                0 if in_use else min(free, (cell.cpus.mask & usable.mask).bit_count() * MILLI)
-            )
+    def measure(state: NodeState) -> list[int]:
+        free, found = state.unallocated, []
+        usable = state.topology.whole_cores(free) if whole_cores else free
+        for node, cell in state.allocatable.numa.items():
+            is_whole = policy is NumaPolicy.EXCLUSIVE
+            in_use = is_whole and (state.numa_free[node].bound or not cell.cpus <= free)
+            most = (cell.cpus.mask & usable.mask).bit_count() * MILLI
+            found.append(0 if in_use else min(state.free_millicores_on(node), most))
         return found
 
     return measure
 
 
-def _usable_cells(node_state: NodeState) -> list[int]:
-    allocatable = node_state.allocatable
+def _usable_cells(state: NodeState) -> list[int]:
+    allocatable = state.allocatable
     return [
         bool(cell.cpus) and n in allocatable.memory_nodes for n, cell in allocatable.numa.items()
     ]
+
+
+def _passes(reason: Reason, request: Request, state: NodeState) -> bool:
+    """Tell whether the machine has what it names at all, as far as one reason goes."""
+    found = nodes_for(state.allocatable, request, EMPTY)
+    return not isinstance(found, Refusal) or found.reason is not reason
+
+
+def _has_named_cpus(request: Request, explicit: ExplicitPlacement, state: NodeState) -> bool:
+    return check_cpus(state, request, explicit) is None
+
+
+def _isolated_millicores(profile: str, state: NodeState) -> float:
+    """With a power profile, return how much that leaves."""
+    if profile:
+        return millicores_for(state.among_isolated(), profile)
+    return len(state.open_isolated) * MILLI
+
+
+def _millicores_on_nodes(explicit: ExplicitPlacement, state: NodeState) -> float:
+    if not (nodes := named_nodes(state.allocatable, explicit)):
+        return float("inf")
+    if explicit.isolated:
+        return len(state.open_isolated & state.allocatable.among_isolated.cpus_on(nodes)) * MILLI
+    return sum(max(state.free_millicores_on(node), 0) for node in state.numa_free if node in nodes)
+
+
+def _amount_on_nodes(explicit: ExplicitPlacement, name: str, state: NodeState) -> float:
+    if not (nodes := named_nodes(state.allocatable, explicit)):
+        return float("inf")
+    rooms = (room for node, room in state.numa_free.items() if node in nodes)
+    return sum(max(room.amounts.get(name, 0), 0) for room in rooms)

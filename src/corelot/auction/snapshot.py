@@ -31,9 +31,11 @@ _SUMMARIES = {
 
 
 class ClusterSnapshot:
+    """The node states as the auction changes them, with its filters and refusals."""
+
     def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
         self.node_infos = node_infos
-        self.node_states = [node_info.node_state for node_info in node_infos]
+        self.node_states = [each.node_state for each in node_infos]
         self.changes: list[int] = []
         """The position of a node, each time that its node state changed."""
         self.masks = FilterMasks(node_infos)
@@ -105,9 +107,9 @@ class ClusterSnapshot:
         counts[Reason.CPU if by_cpu else Reason.NUMA] += int(np.count_nonzero(left))
         closeness += np.maximum(least, 0) + _TIE_BREAK * self.room.could_ever_fit(request)
         node = int(closeness.argmax())
-        node_info = self.node_infos[node]
+        info = self.node_infos[node]
         wanted = constraints, request, pod_refusal(pod_results, node)
-        nearest = try_node(node_info.name, node_info.attributes, self.node_states[node], *wanted)
+        nearest = try_node(info.name, info.attributes, self.node_states[node], *wanted)
         assert isinstance(nearest, Refusal)
         found = {reason: count for reason, count in counts.most_common() if count}
 
@@ -115,7 +117,7 @@ class ClusterSnapshot:
             parts = (f"{n:,} {_SUMMARIES.get(why, f'short of {why}')}" for why, n in found.items())
             return (
                 f"fits none of {sum(found.values()):,} nodes ({', '.join(parts)}); "
-                f"on the nearest miss, {node_info.name}: {nearest.message}"
+                f"on the nearest miss, {info.name}: {nearest.message}"
             )
 
-        return Unschedulable(nearest.reason, explain, found, node_info.name)
+        return Unschedulable(nearest.reason, explain, found, info.name)

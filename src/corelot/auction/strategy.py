@@ -42,9 +42,9 @@ class Strategy(Protocol):
 class OneNode:
     """With nothing to choose between, there is no score, and no need to load NumPy."""
 
-    def __init__(self, node_info: NodeInfo) -> None:
-        self._node_info = node_info
-        self.node_states = [node_info.node_state]
+    def __init__(self, info: NodeInfo) -> None:
+        self._node_info = info
+        self.node_states = [info.node_state]
 
     def find(
         self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
@@ -65,23 +65,21 @@ def place_all(
     ordered: Iterable[list[PendingInstance]],
     strategy: Strategy,
     node_infos: Sequence[NodeInfo],
-    rules: AuctionConfig,
+    config: AuctionConfig,
     pod_filter: PodFilter | None = None,
 ) -> AuctionResult:
     """Place the groups one at a time, each seeing those before it, and each whole or not at all."""
-    names = [node_info.name for node_info in node_infos]
-    starting = already_starting(node_infos, rules)
+    names = [each.name for each in node_infos]
+    starting = already_starting(node_infos, config)
     assignments: dict[str, Assignment] = {}
     refusals: dict[str, Refusal] = {}
     if pod_filter:
-        strategy, ordered = (
-            _WithPodFilter(strategy, pod_filter),
-            _with_second_tries(ordered, refusals),
-        )
+        strategy = _WithPodFilter(strategy, pod_filter)
+        ordered = _with_second_tries(ordered, refusals)
     for group in ordered:
-        if 0 < rules.max_starting < starting + len(assignments) + len(group):
+        if 0 < config.max_starting < starting + len(assignments) + len(group):
             refusal = _too_many_starting(
-                starting + len(assignments), len(group), rules.max_starting
+                starting + len(assignments), len(group), config.max_starting
             )
             refusals.update((item.name, refusal) for item in group)
             continue
@@ -111,8 +109,8 @@ def pod_filter_for(
         return None
     anti_affinity = {
         term.pod_selector
-        for b in node_infos
-        for pod in b.pods
+        for each in node_infos
+        for pod in each.pods
         for term in pod.pod_constraints.anti_affinity
     }
     if not any(
@@ -176,8 +174,8 @@ def _with_second_tries(
             del refusals[item.name]
 
 
-def already_starting(node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> int:
-    return rules.starting_elsewhere + sum(node_info.starting for node_info in node_infos)
+def already_starting(node_infos: Sequence[NodeInfo], config: AuctionConfig) -> int:
+    return config.starting_elsewhere + sum(each.starting for each in node_infos)
 
 
 def _too_many_starting(starting: int, more: int, limit: int) -> Refusal:

@@ -16,7 +16,7 @@ _Chooser = Callable[[NodeConstraints, Request], int | None]
 
 
 def with_rates(
-    items: Iterable[PendingInstance], node_infos: Sequence[NodeInfo], rules: AuctionConfig
+    items: Iterable[PendingInstance], node_infos: Sequence[NodeInfo], config: AuctionConfig
 ) -> list[PendingInstance]:
     """Give a rate to each item that wants one and has none, if any node tells its own."""
     chooser = cache(lambda: _chooser(node_infos))  # Most batches have no VM.
@@ -25,7 +25,7 @@ def with_rates(
     def with_rate(item: PendingInstance) -> PendingInstance:
         workload = item.workload
         if id(workload) not in rated:
-            rate = rules.tsc_hz or chooser()(workload.constraints, workload.request)
+            rate = config.tsc_hz or chooser()(workload.constraints, workload.request)
             rated[id(workload)] = at_rate(workload, rate)
         return replace(item, workload=rated[id(workload)])
 
@@ -37,8 +37,8 @@ def at_rate(workload: Workload, rate: int | None) -> Workload:
 
 
 def _chooser(node_infos: Sequence[NodeInfo]) -> _Chooser:
-    known = [node_info for node_info in node_infos if node_info.attributes.tsc]
-    counters = [node_info.attributes.tsc for node_info in known if node_info.attributes.tsc]
+    known = [each for each in node_infos if each.attributes.tsc]
+    counters = [each.attributes.tsc for each in known if each.attributes.tsc]
     if len(node_infos) <= 1 or not known:
         return lambda *_: best_rate(counters)
     from corelot.auction.snapshot import ClusterSnapshot  # It loads NumPy.

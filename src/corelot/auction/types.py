@@ -52,11 +52,13 @@ class NodeInfo(Struct, frozen=True, eq=False):
     """How many it runs of each workload that is not a task."""
     tasks: int = 0
     starting: int = 0
-    node_bound_count: frozenset[str] = frozenset()
+    node_bound: frozenset[str] = frozenset()
     pods: Sequence[PodIdentity] = ()
 
 
 class Assignment(Struct, frozen=True, gc=False):
+    """The node that an instance won, and its resources there."""
+
     node: str
     allocation: Allocation
 
@@ -69,11 +71,13 @@ class Unschedulable(Refusal, frozen=True, eq=False):
 
 
 class AuctionResult(Struct, frozen=True, eq=False):
+    """Where each instance goes, or why it goes nowhere."""
+
     assignments: dict[str, Assignment]
     """By instance, in the order in which each node must admit them to choose the same CPUs."""
     refusals: dict[str, Refusal]
     node_states: dict[str, NodeState]
-    """By node, with the awards in them."""
+    """By node, with the assignments in them."""
 
 
 def items_of(workloads: Iterable[Workload]) -> list[PendingInstance]:

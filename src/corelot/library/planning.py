@@ -19,15 +19,13 @@ def plan_input_from(
     """Return the question, and what the user should know. `live` is a cluster's objects."""
     inputs.objects[:0] = live or ()  # Of an object that is given twice, the last counts.
     here = partial(this_node, inputs) if live is None else None
-    plan_input, notes = read_plan_input(inputs, here, drain)
-    if misfits := list(plan_input.misfits):
+    given, notes = read_plan_input(inputs, here, drain)
+    if misfits := list(given.misfits):
         notes.append(f"running where corelot would not admit them: {some_of(misfits)}")
-    return plan_input, notes
+    return given, notes
 
 
-def timed_plan(plan_input: PlanInput) -> tuple[Plan, float]:
-    strategy_for(
-        len(plan_input.node_infos), plan_input.rules
-    )  # Loading NumPy is no part of the time.
+def timed_plan(given: PlanInput) -> tuple[Plan, float]:
+    strategy_for(len(given.node_infos), given.rules)  # Loading NumPy is no part of the time.
     began = time.perf_counter()
-    return make_plan(plan_input), time.perf_counter() - began
+    return make_plan(given), time.perf_counter() - began

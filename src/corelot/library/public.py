@@ -39,9 +39,9 @@ def plan(
     if not sources:
         raise InputError("there is nothing to plan; give the path of a file, or a mapping")
     inputs = read_inputs(_readable(source, n) for n, source in enumerate(sources, 1))
-    plan_input, notes = plan_input_from(inputs, [drain] if isinstance(drain, str) else list(drain))
-    instance = None if explain is None else instance_called(explain, plan_input, "explain")
-    result, seconds = timed_plan(plan_input)
+    given, notes = plan_input_from(inputs, [drain] if isinstance(drain, str) else list(drain))
+    instance = None if explain is None else instance_called(explain, given, "explain")
+    result, seconds = timed_plan(given)
     document = plan_document(result, seconds)
     if instance:
         document["explain"] = explanation(instance, result)

@@ -97,9 +97,7 @@ class CommandService(StatusService):
         )
         state = replace(state, host_tsc=state.host_tsc or tsc_needed_by(workloads))
         if settings != state.settings:
-            state = transitions.with_topology(
-                state, state.node_state.allocatable.topology, settings
-            )
+            state = transitions.with_topology(state, state.topology, settings)
             self.advice_loop.check_settings(state)
         state, changes = transitions.apply(state, workloads)
         state = with_applier(state, changes, env)

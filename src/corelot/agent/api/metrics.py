@@ -24,7 +24,7 @@ def state_metrics(controller: BaseController) -> Iterator[Metric]:
     by_state = {name: counts[name] for name in _STATES}
     yield Metric("instances", "Instances in each state.", by_state, ("state",))
     pools = {pool: len(cpus) for pool, cpus in state.pools.items()}
-    pools["dedicated"] = sum(len(each.cpus) for each in state.node_state.allocations.values())
+    pools["dedicated"] = sum(len(each.cpus) for each in state.allocations.values())
     yield Metric("pool_cpus", "CPUs in each pool.", pools, ("pool",))
     cpus = {name: len(placed.cpus) for name, placed in placements.items() if placed}
     yield Metric("instance_cpus", "CPUs that each instance may run on.", cpus, ("name",))

@@ -57,7 +57,7 @@ class ApiServer:
         apply_request = read_apply_request(await _body(request))
         async with self._applying:
             state = self._service.controller.state
-            settings = apply_request.settings(state.settings, state.node_state.allocatable.topology)
+            settings = apply_request.settings(state.settings, state.topology)
             # A port that the agent is still waiting for must hold up no other change.
             moves = settings.metrics != state.settings.metrics
             async with self._monitoring.moving_to(settings.metrics) if moves else nullcontext():

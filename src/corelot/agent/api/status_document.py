@@ -126,7 +126,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
 
 def warnings_for(state: State, name: str) -> list[str]:
     """Return what whoever starts an instance with a profile should hear."""
-    allocation = state.node_state.allocations.get(name)
+    allocation = state.allocations.get(name)
     if not allocation or not (profile := allocation.request.power):
         return []
     return [each for each in warnings_of(state.power) if profile in re.split("[ ,:;]", each)]

@@ -61,7 +61,7 @@ class FenceFeature(FenceStatus):
             await self._keep_up()
         finally:
             state = self._controller.state
-            allocations = state.node_state.allocations.items()
+            allocations = state.allocations.items()
             holders = (state.instances[name] for name, each in allocations if each.cpus)
             self._is_lifted = not any(each.process or each.unit for each in holders)
             self._update()
@@ -176,7 +176,7 @@ class FenceFeature(FenceStatus):
         keys = {name: (unit, state.instances[name].process) for name, unit in state.units.items()}
         self._paths = {k: self._paths.get(k) or cpusets.path_of(k[0]) for k in keys.values()}
         for name, key in keys.items():
-            allocation = state.node_state.allocations[name]
+            allocation = state.allocations[name]
             is_reclaimed = allocation.request.qos is Qos.RECLAIMED
             found[self._paths[key]] = state.node_state.lent if is_reclaimed else allocation.cpus
         return found

@@ -40,7 +40,7 @@ class ObservedPlacement(HostFeature[Controller]):
         keys: Json = {}
         began = time.process_time()
         if pids := self._controller.enforcer.members(name):
-            remote = remote_share(pids, self._controller.state.node_state.allocatable.topology)
+            remote = remote_share(pids, self._controller.state.topology)
             keys = {
                 "actual_cpus": str(allowed_cpus(pids)),
                 "remote_memory": remote and round(remote, 3),

@@ -99,7 +99,7 @@ class PowerFeature(HostFeature[BaseController]):
         self._follow(new)
 
     def _follow(self, state: State) -> None:
-        plan, topology = state.power, state.node_state.allocatable.topology
+        plan, topology = state.power, state.topology
         if plan is NO_PLAN and not self._applier.journal and not self._in_use.is_set():
             return
         self._in_use.set()
@@ -152,7 +152,7 @@ class PowerFeature(HostFeature[BaseController]):
         ]
 
     def _hertz(self, state: State, file: str) -> dict[int, int]:
-        files, controls = self._applier.files, state.node_state.allocatable.topology.controls
+        files, controls = self._applier.files, state.topology.controls
         return {
             cpu: khz * _HZ_PER_KHZ
             for cpu in CpuSet.union(scaling.cpus for scaling in controls.scalings)

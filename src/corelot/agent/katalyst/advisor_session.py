@@ -44,12 +44,12 @@ class AdvisorSession:
     def take_sample(self) -> None:
         if self._survey is None:
             return
-        sizing_input, pods = self._survey.sizing_input, self._survey.pods
+        given, pods = self._survey.sizing_input, self._survey.pods
         meters = self._meters.of(pods)
-        sample = self._sampler.sample(meters, sizing_input.node_state)
+        sample = self._sampler.sample(meters, given.node_state)
         if len(meters) < len(pods):  # Those count with their requests, and would count twice.
             sample = replace(sample, unmanaged=0.0)
-        verdict = self._advisor.advise(sizing_input, sample)
+        verdict = self._advisor.advise(given, sample)
         for part, size in verdict.sizes.items():
             if size.cpus != self._sizes.get(part):
                 log.info("%s gets %d: %s", shown(owner_name(*part)), size.cpus, size.change.why)

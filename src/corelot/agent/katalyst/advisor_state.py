@@ -68,14 +68,14 @@ def read_report(request: AdviceRequest, topology: Topology, *, overlap: bool) ->
     allocations = {
         uid: _allocation(allocatable, uid, containers) for uid, containers in pods.items()
     }
-    sizing_input = SizingInput(
+    given = SizingInput(
         node_state=NodeState.empty(allocatable).with_allocations(allocations),
         pools=pools,
         ramping=frozenset(uid for uid, each in pods.items() if _main(each).allocation.ramp_up),
         overlap=overlap,
     )
     return PluginReport(
-        sizing_input, {uid: ReportedPod(tuple(each), _pid(each)) for uid, each in pods.items()}
+        given, {uid: ReportedPod(tuple(each), _pid(each)) for uid, each in pods.items()}
     )
 
 

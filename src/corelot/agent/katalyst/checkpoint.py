@@ -27,7 +27,7 @@ _NO_NODE = 2**64 - 1  # For CPUs that the kernel lists under none: -1, as an uns
 
 
 def containers(state: State) -> dict[str, ContainerMetadata]:
-    return {name: _metadata(state, name) for name in state.node_state.allocations}
+    return {name: _metadata(state, name) for name in state.allocations}
 
 
 def advice_request(state: State) -> AdviceRequest:
@@ -48,7 +48,7 @@ def checkpoint(state: State) -> Checkpoint:
 
 
 def _metadata(state: State, name: str) -> ContainerMetadata:
-    instance, allocation = state.instances[name], state.node_state.allocations[name]
+    instance, allocation = state.instances[name], state.allocations[name]
     request = allocation.request
     # Until it runs, its process may not be in the cgroup by which an advisor is to measure it.
     process = instance.process if instance.phase is Phase.RUNNING else None
@@ -79,8 +79,8 @@ def _metadata(state: State, name: str) -> ContainerMetadata:
 
 def _allocations(state: State, *, unlisted: set[Qos]) -> dict[tuple[str, str], AllocationInfo]:
     """The CPUs of the classes in `unlisted` are left out: they are those of their pools."""
-    allocatable, pools, found = state.node_state.allocatable, dict(state.pools), {}
-    for name, allocation in state.node_state.allocations.items():
+    allocatable, pools, found = state.allocatable, dict(state.pools), {}
+    for name, allocation in state.allocations.items():
         if (placed := state.placement(name)) is None:
             continue
         owner = words.owner_name(placed.pool, words.bound_node(allocation))
@@ -95,7 +95,7 @@ def _allocations(state: State, *, unlisted: set[Qos]) -> dict[tuple[str, str], A
         own = allocation.cpus if allocation.request.qos is Qos.DEDICATED else placed.cpus
         cpus = EMPTY if allocation.request.qos in unlisted else own
         found[name, CONTAINER] = replace(_allocation(allocatable, owner, cpus), ramp_up=ramping)
-    needed = {RECLAIM, *(allocation.owner for allocation in found.values())}
+    needed = {RECLAIM, *(each.owner for each in found.values())}
     for pool, cpus in pools.items():
         if cpus or pool in needed:
             found[pool, POOL_ENTRY] = _allocation(allocatable, pool, cpus)

@@ -44,7 +44,7 @@ def decode_advice(
 
 
 def _bound_members(node_state: NodeState) -> dict[str, int]:
-    nodes = {name: bound_node(allocation) for name, allocation in node_state.allocations.items()}
+    nodes = {name: bound_node(each) for name, each in node_state.allocations.items()}
     return {name: node for name, node in nodes.items() if node is not None}
 
 
@@ -71,9 +71,7 @@ class _Shared:
 class _Decoder:
     def __init__(self, node_state: NodeState) -> None:
         self._node_state = node_state
-        self._requested = {
-            allocation.request.pool for allocation in node_state.allocations.values()
-        }
+        self._requested = {each.request.pool for each in node_state.allocations.values()}
         self._by_id: dict[str, _Shared] = {}
         self._blockless: list[Block] = []
         self._members: dict[str, str] = {}

@@ -32,10 +32,10 @@ from corelot.model.quantity import MILLI
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, Qos
 
 
-def complete_advice(advice: Advice, sizing_input: SizingInput) -> Advice:
+def complete_advice(advice: Advice, given: SizingInput) -> Advice:
     """Add the blocks of dedicated work, of `reclaim`, and of pools that have too little room."""
-    node_state, allocatable = sizing_input.node_state, sizing_input.node_state.allocatable
-    lent = (RECLAIM,) if sizing_input.overlap else ()
+    node_state, allocatable = given.node_state, given.node_state.allocatable
+    lent = (RECLAIM,) if given.overlap else ()
     left, blocks = _room(node_state), list[Block]()
     for pool_slice in sorted(
         slices_of(node_state, advice), key=lambda pool_slice: pool_slice.numa_node is None
@@ -47,7 +47,7 @@ def complete_advice(advice: Advice, sizing_input: SizingInput) -> Advice:
                 left[key] -= size
                 missing -= size
         if missing == pool_slice.size > 0 and (
-            lenders := [b for b in blocks if pool_slice.numa_node in (None, b.numa_node)]
+            lenders := [each for each in blocks if pool_slice.numa_node in (None, each.numa_node)]
         ):
             host = max(lenders, key=lambda block: block.size)
             pools = tuple(dict.fromkeys(pool_slice.pools + host.pools))
@@ -71,8 +71,8 @@ def _room(node_state: NodeState) -> dict[int | None, int]:
     """Katalyst's plugin lays no block for "any node" on a node that holds bound pods."""
     allocatable = node_state.allocatable
     held = NumaSet.union(
-        g.numa_nodes | allocatable.topology.nodes_of(g.cpus)
-        for g in node_state.allocations.values()
+        each.numa_nodes | allocatable.topology.nodes_of(each.cpus)
+        for each in node_state.allocations.values()
     )
     closed = {
         n: len(node_state.unallocated & allocatable.cpus_of(n))
@@ -91,14 +91,14 @@ _OWNERS = {Qos.DEDICATED: DEDICATED, Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE
 def encode_advice(
     survey: PluginReport, verdict: Recommendation, new_id: Callable[[], str]
 ) -> AdviceResponse:
-    sizing_input, node_state = survey.sizing_input, survey.sizing_input.node_state
-    advice = complete_advice(verdict.advice, sizing_input)
+    given, node_state = survey.sizing_input, survey.sizing_input.node_state
+    advice = complete_advice(verdict.advice, given)
     wanted = {
         uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
     }
     blocks, forms = list(advice.blocks), set(wanted.values())
-    if reserved := sizing_input.pools.get(RESERVE):
+    if reserved := given.pools.get(RESERVE):
         blocks.append(Block(size=len(reserved), pools=(RESERVE,)))
     listed: defaultdict[Entry, dict[int, NumaBlocks]] = defaultdict(dict)
     for block in blocks:
@@ -108,7 +108,7 @@ def encode_advice(
             others = [_target(other) for other in entries if other != entry]
             on_node = listed[entry].setdefault(node, NumaBlocks())
             on_node.blocks.append(WireBlock(block.size, others, name))
-    if words.INTERRUPT in sizing_input.pools:  # The plugin sizes it, but wants it named.
+    if words.INTERRUPT in given.pools:  # The plugin sizes it, but wants it named.
         listed.setdefault((words.INTERRUPT, POOL_ENTRY), {})
     owners = {entry: entry[0] for entry in listed if entry[1] == POOL_ENTRY}
     for uid, pod in survey.pods.items():
@@ -122,8 +122,8 @@ def encode_advice(
     for (key, part), owner in owners.items():
         info = CalculationInfo(owner, listed.get((key, part), {}))
         groups.setdefault(key, CalculationEntries()).entries[part] = info
-    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(sizing_input, verdict.headroom))})
-    return AdviceResponse(groups, sizing_input.overlap, [ExtraEntry(result=headroom)])
+    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(given, verdict.headroom))})
+    return AdviceResponse(groups, given.overlap, [ExtraEntry(result=headroom)])
 
 
 def _entries_of(block: Block, survey: PluginReport, forms: set[str]) -> Iterator[Entry]:
@@ -145,12 +145,11 @@ def _target(entry: Entry) -> OverlapTarget:
     return OverlapTarget(pod_uid=key, container_name=part, type=OverlapType.WITH_POD)
 
 
-def _headroom(sizing_input: SizingInput, millicores: int) -> Mapping[int, float]:
+def _headroom(given: SizingInput, millicores: int) -> Mapping[int, float]:
     """Divide it among the NUMA nodes as the plugin has divided the reclaim pool."""
-    node_state = sizing_input.node_state
+    node_state = given.node_state
     cpus = (
-        sizing_input.pools.get(RECLAIM, EMPTY) & node_state.allocatable.eligible
-        or node_state.reclaimable
+        given.pools.get(RECLAIM, EMPTY) & node_state.allocatable.eligible or node_state.reclaimable
     )
     per_cpu = millicores / MILLI / max(len(cpus), 1)
     on_nodes = {node: node_state.allocatable.cpus_of(node) for node in node_state.numa_free}

@@ -84,6 +84,6 @@ def _has_more_room(old: State, new: State) -> bool:
     if new.node_state.withheld < old.node_state.withheld:
         return True
     return new.node_state.allocatable is not old.node_state.allocatable or any(
-        new.node_state.allocations.get(name) is not allocation
-        for name, allocation in old.node_state.allocations.items()
+        new.node_state.allocations.get(name) is not each
+        for name, each in old.node_state.allocations.items()
     )

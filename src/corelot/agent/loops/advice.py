@@ -35,7 +35,7 @@ class AdviceLoop:
         controller.listeners.append(self.history.follow)
 
     def check_settings(self, state: State) -> None:
-        if self._from_outside and not state.node_state.allocatable.reserved:
+        if self._from_outside and not state.allocatable.reserved:
             raise InputError(
                 "--advisor needs a reserved CPU, because Katalyst's advisor waits for that pool; "
                 "set `reserved_cpus` under `agent` in a file"
@@ -68,7 +68,7 @@ class AdviceLoop:
     def _sample(self) -> Sample:
         state, enforcer = self._controller.state, self._controller.enforcer
         before, self._meters = self._meters, {}
-        for name in state.node_state.allocations:
+        for name in state.allocations:
             key = name, (instance := state.instances[name]).process
             if instance.has_processes and (meter := before.get(key) or enforcer.meter(name)):
                 self._meters[key] = meter

@@ -63,7 +63,7 @@ class AdviceHistory:
 
     def add_to(self, document: Json, state: State) -> None:
         usages = self.sample.instances
-        for name in usages.keys() & document["placed"].keys() & state.node_state.allocations.keys():
+        for name in usages.keys() & document["placed"].keys() & state.allocations.keys():
             document["placed"][name]["usage"] = _usage_entry(usages[name])
         members = reclaim.usage_by_pool(state, self.sample)
         by_pool = {pool: total(each.values()) for pool, each in members.items()}

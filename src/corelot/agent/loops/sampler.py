@@ -43,9 +43,9 @@ class Sampler:
         self._time, self._unused = now, unused
         managed = sum(
             usages[name].cpu
-            for name, allocation in node_state.allocations.items()
+            for name, each in node_state.allocations.items()
             if name in usages
-            and (allocation.request.qos is not Qos.SYSTEM or node_state.shares(allocation.request))
+            and (each.request.qos is not Qos.SYSTEM or node_state.shares(each.request))
         )
         # When one came or went, what it used meanwhile would be blamed on others.
         if len(usages) == len(meters) and self._meters == list(meters.values()):

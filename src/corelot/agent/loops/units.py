@@ -51,7 +51,7 @@ async def follow_unit(controller: Controller, units: UnitManager, name: str) -> 
 
 
 def _of_a_unit(controller: Controller, name: str) -> Instance | None:
-    is_placed = name in controller.state.node_state.allocations
+    is_placed = name in controller.state.allocations
     return each if is_placed and (each := controller.state.instances[name]).unit else None
 
 

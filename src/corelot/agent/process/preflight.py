@@ -36,10 +36,8 @@ def check_commands(
         if (key := name if "$(" in workload.launch.command[0] else workload.name) in checked:
             continue
         checked.add(key)
-        inherited, own = (
-            environment.inherited(instance.inherited),
-            own_variables(name, "", "", NOBODY),
-        )
+        inherited = environment.inherited(instance.inherited)
+        own = own_variables(name, "", "", NOBODY)
         try:
             problem = launcher.check(launcher.order(workload, inherited, own))
         except InputError as error:

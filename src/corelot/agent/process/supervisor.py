@@ -48,12 +48,10 @@ class Supervisor:
     def __init__(
         self, controller: Controller, home: Home, launcher: Launcher, environment: Environment
     ) -> None:
-        self.controller, self.home, self.launcher, self.environment = (
-            controller,
-            home,
-            launcher,
-            environment,
-        )
+        self.controller = controller
+        self.home = home
+        self.launcher = launcher
+        self.environment = environment
         self.gates, self.notes = asyncio.Semaphore(_MOST_GATES), launcher.notes
         self.may_start = True
         self.killed: dict[str, str] = {}
@@ -67,9 +65,7 @@ class Supervisor:
             tasks.create_task(self.launcher.run())
             while True:
                 for name in [
-                    n
-                    for n in self.controller.state.node_state.allocations
-                    if n not in self._runners
+                    n for n in self.controller.state.allocations if n not in self._runners
                 ]:
                     self._runners[name] = _InstanceRunner(self, name)
                     tasks.create_task(self._mind(name))
@@ -125,7 +121,7 @@ class _InstanceRunner:
 
     @property
     def _placed(self) -> bool:
-        return self._name in self._controller.state.node_state.allocations
+        return self._name in self._controller.state.allocations
 
     @property
     def _instance(self) -> Instance:
@@ -222,10 +218,8 @@ class _InstanceRunner:
     async def _open(self, gate: HeldProcess) -> str:
         """Confine the process, then let it run its command. Return why it could not."""
         state, wanted = self._controller.state, self._controller.wanted[self._name]
-        cpus, placed = (
-            state.node_state.allocations[self._name].cpus or wanted.cpus,
-            state.placement(self._name),
-        )
+        cpus = state.allocations[self._name].cpus or wanted.cpus
+        placed = state.placement(self._name)
         nodes, policy = placed.numa_nodes if placed else EMPTY, state.memory_policy(self._name)
         own = own_variables(self._name, str(cpus), str(nodes), wanted.process, policy)
         workload = self._instance.workload

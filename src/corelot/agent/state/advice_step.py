@@ -59,7 +59,7 @@ class AdviceStep:
 
 def _is_confined_to(state: State, name: str, nodes: NumaSet) -> bool:
     """Tell whether an instance could only return to one of these NUMA nodes."""
-    allocatable, request = state.node_state.allocatable, state.instances[name].workload.request
+    allocatable, request = state.allocatable, state.instances[name].workload.request
     own = nodes_for(allocatable, request, EMPTY) if nodes and request.explicit else EMPTY
     return isinstance(own, NumaSet) and not own.isdisjoint(nodes)
 

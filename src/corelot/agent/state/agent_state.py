@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from corelot.agent.state.instance import Instance, Phase
 from corelot.allocate.allocatable import Allocatable
-from corelot.allocate.node_state import NodeState
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.placement import Placement, emulator_cpus, housekeeping_cpus, pin_vcpus, place
 from corelot.allocate.pools.advice import NO_ADVICE, Advice
 from corelot.allocate.pools.layout import Pools
@@ -57,11 +57,23 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     unattended: bool = False
     """No agent runs that would start anything, so reclaimed work may use the CPUs kept for that."""
 
+    @property
+    def allocations(self) -> Mapping[str, Allocation]:
+        return self.node_state.allocations
+
+    @property
+    def allocatable(self) -> Allocatable:
+        return self.node_state.allocatable
+
+    @property
+    def topology(self) -> Topology:
+        return self.node_state.topology
+
     def with_instance(self, instance: Instance) -> "State":
         return replace(self, instances={**self.instances, instance.name: instance})
 
     def placement(self, name: str) -> Placement | None:
-        return self._place_now(name) if name in self.node_state.allocations else None
+        return self._place_now(name) if name in self.allocations else None
 
     def memory_policy(self, name: str) -> str:
         """Return what a new process is to set, as in `bind:1`, or nothing."""
@@ -77,35 +89,29 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     def vcpu_pins(self, name: str) -> dict[int, CpuSet]:
         """Return the CPUs of a VM's vCPUs by thread id, in the guest's order."""
         cores, cpus = self.instances[name].vcpus, self._place(name, self.pools).cpus
-        pins = pin_vcpus(cores, cpus, self.node_state.allocatable.topology)
+        pins = pin_vcpus(cores, cpus, self.topology)
         return {thread: pins[thread] for core in cores for thread in core}
 
     @property
     def dedicated(self) -> CpuSet:
         return CpuSet.union(
-            self.node_state.kept_for(g) for g in self.node_state.allocations.values() if g.cpus
+            self.node_state.kept_for(each) for each in self.allocations.values() if each.cpus
         )
 
     @property
     def units(self) -> dict[str, str]:
         """Those of the instances that have a place."""
-        return {
-            name: unit
-            for name in self.node_state.allocations
-            if (unit := self.instances[name].unit)
-        }
+        return {name: unit for name in self.allocations if (unit := self.instances[name].unit)}
 
     @property
     def reclaimed(self) -> list[str]:
         """The reclaimed instances that have a place."""
-        allocations = self.node_state.allocations.items()
+        allocations = self.allocations.items()
         return [name for name, each in allocations if each.request.qos is Qos.RECLAIMED]
 
     @property
     def ramping(self) -> frozenset[str]:
-        return frozenset(
-            name for name in self.node_state.allocations if self.instances[name].ramping
-        )
+        return frozenset(name for name in self.allocations if self.instances[name].ramping)
 
     @property
     def unsuppressed_pools(self) -> Pools:
@@ -125,7 +131,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         return found or ([name] if name in self.instances else [])
 
     def node_info(self) -> NodeInfo:
-        placed = [self.instances[name] for name in self.node_state.allocations]
+        placed = [self.instances[name] for name in self.allocations]
         services = [each for each in placed if each.workload.type is not WorkloadType.TASK]
         return NodeInfo(
             self.node,
@@ -133,7 +139,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             self.node_state,
             instances=Counter(each.workload.name for each in services),
             tasks=len(placed) - len(services),
-            starting=sum(map(self.is_starting, self.node_state.allocations)),
+            starting=sum(map(self.is_starting, self.allocations)),
         )
 
     @property
@@ -153,19 +159,19 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     def resource_specs(self) -> dict[str, ResourceSpec]:
         """Return what should hold for each instance that has a process."""
         wanted = {}
-        for name, allocation in self.node_state.allocations.items():
+        for name, allocation in self.allocations.items():
             instance, request = self.instances[name], allocation.request
             if not instance.has_processes:
                 continue
             placed, limits = self._place_now(name), instance.workload.limits
             # A cpuset of its own nodes would keep it from spilling.
             spills = placed.policy is MemoryPolicy.PREFERRED
-            nodes = self.node_state.allocatable.memory_nodes if spills else placed.numa_nodes
+            nodes = self.allocatable.memory_nodes if spills else placed.numa_nodes
             cpus = placed.cpus or self._place(name, self.unsuppressed_pools).cpus
             # What is being stopped has to run, or it could not act on the signal. With every
             # CPU dedicated it stays on those that it had last.
             if instance.ending and not cpus:
-                cpus = self.node_state.unallocated or self.node_state.allocatable.reserved
+                cpus = self.node_state.unallocated or self.allocatable.reserved
             borrows = self.unattended and not cpus and request.qos is Qos.RECLAIMED
             cpus = self._vacant() if borrows else cpus
             wanted[name] = ResourceSpec(
@@ -187,7 +193,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
 
     def own_resource_spec(self, agent: ProcessId) -> ResourceSpec:
         cpus = housekeeping_cpus(self.node_state, self.pools)
-        numa_nodes = self.node_state.allocatable.memory_nodes
+        numa_nodes = self.allocatable.memory_nodes
         return ResourceSpec(process=agent, cpus=cpus, numa_nodes=numa_nodes, millicores=MILLI)
 
     def _with_thread_pins(self, name: str, whole: ResourceSpec) -> ResourceSpec:
@@ -198,9 +204,11 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         return replace(whole, cpus=whole.cpus | node_state.unallocated | others, threads=threads)
 
     def _vacant(self) -> CpuSet:
-        allocations = self.node_state.allocations.items()
-        vacant = CpuSet.union(g.cpus for name, g in allocations if not self.instances[name].process)
-        return vacant - self.node_state.allocatable.topology.isolated
+        allocations = self.allocations.items()
+        vacant = CpuSet.union(
+            each.cpus for name, each in allocations if not self.instances[name].process
+        )
+        return vacant - self.topology.isolated
 
     def _place_now(self, name: str) -> Placement:
         placed = self._place(name, self.pools)
@@ -208,7 +216,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
         return replace(placed, cpus=EMPTY) if paused else placed
 
     def _place(self, name: str, pools: Pools) -> Placement:
-        allocation, moved_to = self.node_state.allocations[name], self.advice.members.get(name, "")
+        allocation, moved_to = self.allocations[name], self.advice.members.get(name, "")
         ramping = self.instances[name].ramping and allocation.request.qos is Qos.SHARED
         return place(self.node_state, pools, allocation, moved_to=moved_to, ramping=ramping)
 
@@ -220,12 +228,12 @@ def allocatable_of(
     default_reserved: CpuSet,
     neighbour_cpus: CpuSet = EMPTY,
 ) -> Allocatable:
-    node_config = settings.node_config
+    config = settings.node_config
     if settings.power_objects:
         here = Node(
-            name=node, topology=topology, node_config=node_config, attributes=settings.attributes
+            name=node, topology=topology, node_config=config, attributes=settings.attributes
         )
-        node_config = PowerObjectIndex(settings.power_objects).config_of(here)
-    if node_config.reserved_cpus is None:
-        node_config = replace(node_config, reserved_cpus=default_reserved)
-    return Allocatable.of(topology, replace(node_config, neighbour_cpus=neighbour_cpus))
+        config = PowerObjectIndex(settings.power_objects).config_of(here)
+    if config.reserved_cpus is None:
+        config = replace(config, reserved_cpus=default_reserved)
+    return Allocatable.of(topology, replace(config, neighbour_cpus=neighbour_cpus))

@@ -31,7 +31,7 @@ def check_attached(state: State, workload: Workload) -> None:
             check_requested(name, state.settings.power_objects.all_profiles())
         except FieldError as error:
             raise InputError(f"--power: {error.cause}") from None
-        if cause := impossibility(state.node_state.allocatable, name):
+        if cause := impossibility(state.allocatable, name):
             raise InputError(f"--power: {cause}")
 
 
@@ -60,6 +60,6 @@ def _faults(state: State) -> list[PowerError]:
         PowerError(name, cause)
         for name, instance in state.instances.items()
         if (profile := instance.wanted.request.power) and instance.phase not in FINISHED
-        if (cause := impossibility(state.node_state.allocatable, profile))
+        if (cause := impossibility(state.allocatable, profile))
     )
     return [*hopeless, *state.power.faults]

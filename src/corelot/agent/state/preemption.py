@@ -41,7 +41,7 @@ def make_room(state: State) -> State:
     plan = _plan(state) if state.reclaimed else _Preemption()
     for name, service in plan.victims.items():
         state = _evicted(state, state.instances[name], reason_for_eviction(service))
-    if not plan.victims.keys() <= state.node_state.allocations.keys():  # Room is free already.
+    if not plan.victims.keys() <= state.allocations.keys():  # Room is free already.
         return make_room(state)
     deferred = plan.awaiting | plan.crowded_out
     if plan.awaiting or state.expected:
@@ -90,7 +90,9 @@ def _plan(state: State) -> _Preemption:
         return plan
     placed = {name: state.instances[name] for name in now.allocations}
     later = now.without_all(name for name, each in placed.items() if each.ending in _LEAVING)
-    evictable = {n: placed[n].wanted for n, g in later.allocations.items() if _may_go(placed[n], g)}
+    evictable = {
+        n: placed[n].wanted for n, each in later.allocations.items() if _may_go(placed[n], each)
+    }
     hopeless: set[object] = set()  # Thousands of replicas can ask for the same.
     for names, asked, admitted in waiting:
         after = None
@@ -121,7 +123,7 @@ def _waiting(state: State) -> Iterator[tuple[list[str], object, Admission]]:
 
     queued = []
     for name, each in state.instances.items():
-        if each.update and not each.ending and name in state.node_state.allocations:
+        if each.update and not each.ending and name in state.allocations:
             if may_run(each.update):
                 yield [name], name, partial(_updated, name, each.update.request)
         elif each.phase is Phase.QUEUED and not (each.held or each.pod) and may_run(each.workload):

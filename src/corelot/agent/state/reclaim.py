@@ -23,7 +23,7 @@ _HEADROOM_STEP = 250  # In millicores. Finer, and every twitch of a service woul
 
 
 def laid_out(state: State) -> State:
-    node_state, advice, allocations = state.node_state, state.advice, state.node_state.allocations
+    node_state, advice, allocations = state.node_state, state.advice, state.allocations
     if advice.members:  # A name may come back as other work.
         members = {name: pool for name, pool in advice.members.items() if name in allocations}
         advice = replace(advice, members=members)
@@ -131,7 +131,7 @@ def usage_by_pool(state: State, sample: Sample) -> Mapping[str, Mapping[str, Usa
     """Group the measured members of the shared pools."""
     pools: defaultdict[str, dict[str, Usage]] = defaultdict(dict)
     for name, usage in sample.instances.items():
-        allocation = state.node_state.allocations.get(name)
+        allocation = state.allocations.get(name)
         if allocation and state.node_state.shares(allocation.request):
             pools[state.advice.members.get(name, allocation.request.pool)][name] = usage
     for name, usage in sample.emulators.items():
@@ -142,7 +142,7 @@ def usage_by_pool(state: State, sample: Sample) -> Mapping[str, Mapping[str, Usa
 def _lenders(state: State, sample: Sample) -> dict[str, Lender]:
     by_pool = usage_by_pool(state, sample)
     lenders = {pool: Lender(state.pools.get(pool, EMPTY), each) for pool, each in by_pool.items()}
-    for name, allocation in state.node_state.allocations.items():
+    for name, allocation in state.allocations.items():
         if allocation.request.lend and name in sample.instances:
             lenders[name] = Lender(allocation.cpus, {name: sample.instances[name]})
     return {n: each for n, each in lenders.items() if not each.cpus.isdisjoint(state.lendable)}

@@ -76,11 +76,11 @@ def _after_reboot(state: State, stored: Stored) -> State:
                 instances[name] = replace(after, message="the machine was restarted", problem=None)
     placed = (Phase.STARTING, Phase.BACKOFF)
     allocations = {
-        n: g
-        for n, g in stored.allocations.items()
+        n: each
+        for n, each in stored.allocations.items()
         if n in instances and instances[n].phase in placed
     }
-    node_state = refit_after_reboot(state.node_state.allocatable, allocations)
+    node_state = refit_after_reboot(state.allocatable, allocations)
     for name, instance in instances.items():
         if name in node_state.allocations:
             instances[name] = replace(instance, phase=Phase.STARTING, failures=0)

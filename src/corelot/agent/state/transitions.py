@@ -178,7 +178,7 @@ def with_topology(
 
 def with_neighbours(state: State, theirs: CpuSet) -> State:
     """Give up CPUs that other agents have dedicated, but none that shared work was admitted on."""
-    node_state, topology = state.node_state, state.node_state.allocatable.topology
+    node_state, topology = state.node_state, state.topology
     before = node_state.allocatable.node_config.neighbour_cpus
     theirs &= topology.cpus - node_state.allocatable.reserved
     poolable = node_state.unallocated | before - topology.isolated
@@ -227,7 +227,7 @@ def _not_expecting(state: State, name: str) -> State:
 
 def _holders(state: State) -> str:
     """Those of `corelot run` come first: one lasts for as long as anything that it left behind."""
-    cpus = {name: each.cpus for name, each in state.node_state.allocations.items() if each.cpus}
+    cpus = {name: each.cpus for name, each in state.allocations.items() if each.cpus}
     names = sorted(cpus, key=lambda name: not state.instances[name].attached)
     held = [f"{name} holds CPU {cpus[name]}" for name in names]
     return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
@@ -236,7 +236,7 @@ def _holders(state: State) -> str:
 def _spilling(state: State) -> NodeState:
     """Let work that was held to its NUMA nodes spill from them, once its process has ended."""
     node_state = state.node_state
-    for name, allocation in state.node_state.allocations.items():
+    for name, allocation in state.allocations.items():
         if not allocation.spills and may_spill(allocation.request, allocation.numa_nodes):
             instance = state.instances[name]
             if not instance.process or instance.phase is Phase.INACTIVE:
@@ -295,14 +295,14 @@ def _try_update(state: State, instance: Instance) -> State:
     allocation = _readmit(state, name, new)
     if isinstance(allocation, Refusal):
         # A service goes on as it was, also through its restarts. An outdated task must not begin.
-        as_it_was = state.node_state.allocations[name].request == old.request
+        as_it_was = state.allocations[name].request == old.request
         if instance.process or (old.type is WorkloadType.SERVICE and as_it_was):
             refusal = preemption.blaming_units(state, new.request, allocation)
             return replace(state, refusals={**state.refusals, name: refusal})
         queued = state.with_instance(replace(instance.anew(new), restarts=instance.restarts))
         return replace(queued, node_state=state.node_state.without(name))
     # Only a process itself can extend its memory policy to another NUMA node.
-    other_nodes = allocation.numa_nodes != state.node_state.allocations[name].numa_nodes
+    other_nodes = allocation.numa_nodes != state.allocations[name].numa_nodes
     if not instance.process:
         instance = replace(
             instance.anew(new),
@@ -314,7 +314,7 @@ def _try_update(state: State, instance: Instance) -> State:
         instance = replace(instance, ending=StopReason.UPDATE)
     else:
         instance = replace(instance, workload=new, update=None)
-        if allocation.spills and policy_of(state.node_state.allocations[name]) is MemoryPolicy.BIND:
+        if allocation.spills and policy_of(state.allocations[name]) is MemoryPolicy.BIND:
             allocation = replace(allocation, spills=False)
     refusals = {other: refusal for other, refusal in state.refusals.items() if other != name}
     node_state = state.node_state.with_allocation(name, allocation)

@@ -52,7 +52,7 @@ def with_migration(state: State, name: str, *, away: bool) -> State:
 
 
 def sibling_warning(state: State, name: str) -> str:
-    cores, topology = state.instances[name].vcpus, state.node_state.allocatable.topology
+    cores, topology = state.instances[name].vcpus, state.topology
     if not (split := split_cores(cores, state.vcpu_pins(name), topology)):
         return ""
     return f"the threads of {counted(split, 'guest core')} are not siblings on the host"

@@ -119,7 +119,7 @@ class Store:
 
     def save(self, state: State) -> None:
         """Write what differs from the last state that was loaded or saved."""
-        old, header, allocations = self._saved, header_of(state), dict(state.node_state.allocations)
+        old, header, allocations = self._saved, header_of(state), dict(state.allocations)
         changed = [
             (_PUT_INSTANCE, (name, encode(each), allocation and encode(allocation)))
             for name, each in state.instances.items()

@@ -34,13 +34,13 @@ class Fence(Struct, frozen=True):
         return Fence(avoid, self.housekeeping, {**self.managed, **needed})
 
 
-def host_cpus(node_state: NodeState, dedicated: CpuSet, balanced: CpuSet) -> CpuSet:
+def host_cpus(state: NodeState, dedicated: CpuSet, balanced: CpuSet) -> CpuSet:
     """Return the CPUs for the host. `balanced` are those that the kernel does not isolate.
 
     If all of them are dedicated the host keeps one, and a lent one if there is any.
     """
-    free = node_state.unallocated | node_state.allocatable.reserved or balanced - dedicated
-    return free or CpuSet.of(list(balanced & node_state.lent or balanced)[:1])
+    free = state.unallocated | state.allocatable.reserved or balanced - dedicated
+    return free or CpuSet.of(list(balanced & state.lent or balanced)[:1])
 
 
 def plan_cpusets(

@@ -25,6 +25,8 @@ class Block(Struct, frozen=True, kw_only=True, omit_defaults=True, rename={"numa
 
 
 class Advice(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The sizes of the pools, and who is in which."""
+
     blocks: tuple[Block, ...] = ()
     """Of every pool but `reserve`, and of every dedicated instance, unless it is `partial`."""
     members: dict[str, str] = {}

@@ -1,7 +1,7 @@
 """Lay the pools out on the CPUs that admission left open. This cannot refuse.
 
-A pool is the union of its plots: one on each NUMA node that members are bound to, and one that
-may lie anywhere. Plots keep the CPUs that their pool had, and only the difference moves.
+A pool is the union of its slices: one on each NUMA node that members are bound to, and one that
+may lie anywhere. Slices keep the CPUs that their pool had, and only the difference moves.
 """
 
 from collections.abc import Mapping
@@ -18,23 +18,21 @@ from corelot.model.workload import RECLAIM, RESERVE, SHARE, Qos
 Pools = Mapping[str, CpuSet]
 
 
-def lay_out(
-    node_state: NodeState, previous: Pools, advice: Advice = NO_ADVICE
-) -> dict[str, CpuSet]:
+def lay_out(state: NodeState, previous: Pools, advice: Advice = NO_ADVICE) -> dict[str, CpuSet]:
     """Return the CPUs of `reserve`, `share`, `reclaim` and each named pool.
 
-    The advice has been vetted, though perhaps against an earlier node state.
+    The advice has been validated, though perhaps against an earlier node state.
     """
-    reserve, reclaim = node_state.allocatable.reserved, node_state.reclaimable
+    reserve, reclaim = state.allocatable.reserved, state.reclaimable
     if advice == NO_ADVICE and all(
-        g.request.pool == SHARE for g in node_state.allocations.values()
+        each.request.pool == SHARE for each in state.allocations.values()
     ):
-        return {RESERVE: reserve, SHARE: node_state.unallocated, RECLAIM: reclaim}
-    layout = _Layout(node_state, previous, slices_of(node_state, advice))
+        return {RESERVE: reserve, SHARE: state.unallocated, RECLAIM: reclaim}
+    layout = _Layout(state, previous, slices_of(state, advice))
     shared = layout.pools()
     if not advice.partial:
         had = previous.get(RECLAIM, EMPTY)
-        reclaim = advised_reclaim(node_state, advice, layout.pool_slices, had)
+        reclaim = advised_reclaim(state, advice, layout.slices, had)
     return {RESERVE: reserve, **shared, RECLAIM: reclaim}
 
 
@@ -43,109 +41,96 @@ def shared_pools(pools: Pools) -> dict[str, CpuSet]:
 
 
 class _Layout:
-    def __init__(
-        self, node_state: NodeState, previous: Pools, pool_slices: list[PoolSlice]
-    ) -> None:
-        self._node_state, self._previous, self.pool_slices = node_state, previous, pool_slices
-        self._free = node_state.unallocated
+    def __init__(self, state: NodeState, previous: Pools, slices: list[PoolSlice]) -> None:
+        self._state, self._previous, self.slices = state, previous, slices
+        self._free = state.unallocated
         self._has_batch = any(
-            g.request.qos is Qos.RECLAIMED for g in node_state.allocations.values()
+            each.request.qos is Qos.RECLAIMED for each in state.allocations.values()
         )
 
     def pools(self) -> dict[str, CpuSet]:
-        bound = [pool_slice for pool_slice in self.pool_slices if pool_slice.numa_node is not None]
-        loose = [pool_slice for pool_slice in self.pool_slices if pool_slice.numa_node is None]
+        bound = [each for each in self.slices if each.numa_node is not None]
+        unbound = [each for each in self.slices if each.numa_node is None]
         share_is_sized = self._has_batch and any(
-            p.advised and SHARE in p.pools for p in self.pool_slices
+            p.advised and SHARE in p.pools for p in self.slices
         )
-        shims = [
-            pool_slice
-            for pool_slice in self.pool_slices
-            if share_is_sized or pool_slice.pools != (SHARE,)
-        ]
+        sized = [each for each in self.slices if share_is_sized or each.pools != (SHARE,)]
         # All keep before any grows, so that growth displaces nobody.
-        for pool_slice in (*bound, *loose):
-            if pool_slice in shims:
-                self._fill(pool_slice, self._free & self._had(pool_slice))
-        for pool_slice in bound:
-            self._grow(pool_slice)
-            # Loose plots make way: they can find a CPU on another node, and this one cannot.
-            for within, other in product(
-                (self._had(pool_slice), self._node_state.unallocated), loose
-            ):
-                other.cpus -= self._fill(pool_slice, other.cpus & within)
-        for pool_slice in loose:
-            self._grow(pool_slice)
-        for pool_slice in (*bound, *loose):
-            self._overlap(pool_slice)
+        for part in (*bound, *unbound):
+            if part in sized:
+                self._fill(part, self._free & self._had(part))
+        for part in bound:
+            self._grow(part)
+            # Unbound slices make way: they can find a CPU on another node, and this one cannot.
+            for within, other in product((self._had(part), self._state.unallocated), unbound):
+                other.cpus -= self._fill(part, other.cpus & within)
+        for part in unbound:
+            self._grow(part)
+        for part in (*bound, *unbound):
+            self._overlap(part)
         pools = {SHARE: EMPTY if share_is_sized else self._free}
-        for pool_slice in self.pool_slices:
-            for pool in pool_slice.pools:
-                pools[pool] = pools.get(pool, EMPTY) | pool_slice.cpus
+        for part in self.slices:
+            for pool in part.pools:
+                pools[pool] = pools.get(pool, EMPTY) | part.cpus
         return pools
 
-    def _had(self, pool_slice: PoolSlice) -> CpuSet:
-        had = self._node_state.unallocated
-        for pool in pool_slice.pools:
+    def _had(self, part: PoolSlice) -> CpuSet:
+        had = self._state.unallocated
+        for pool in part.pools:
             had &= self._previous.get(pool, EMPTY)
         return had
 
-    def _scope(self, pool_slice: PoolSlice) -> CpuSet:
-        open_cpus = self._node_state.unallocated
+    def _scope(self, part: PoolSlice) -> CpuSet:
+        state, node = self._state, part.numa_node
         return (
-            open_cpus
-            if pool_slice.numa_node is None
-            else open_cpus & self._node_state.allocatable.cpus_of(pool_slice.numa_node)
+            state.unallocated
+            if node is None
+            else state.unallocated & state.allocatable.cpus_of(node)
         )
 
-    def _pod_selector(self, pool_slice: PoolSlice) -> CpuSet:
-        """Return the CPUs that a plot's pools have so far."""
-        return CpuSet.union(
-            p.cpus for p in self.pool_slices if any(n in pool_slice.pools for n in p.pools)
-        )
+    def _cpus_of_pools(self, part: PoolSlice) -> CpuSet:
+        """Return the CPUs that a slice's pools have so far."""
+        return CpuSet.union(p.cpus for p in self.slices if any(n in part.pools for n in p.pools))
 
-    def _grow(self, pool_slice: PoolSlice) -> None:
-        if not pool_slice.missing:
+    def _grow(self, part: PoolSlice) -> None:
+        if not part.missing:
             return
-        self._fill(pool_slice, self._free & self._had(pool_slice))
-        self._fill(
-            pool_slice,
-            self._free
-            & self._node_state.allocatable.topology.with_siblings(self._pod_selector(pool_slice)),
-        )
-        self._fill(pool_slice, self._free)
+        self._fill(part, self._free & self._had(part))
+        siblings = self._state.topology.with_siblings(self._cpus_of_pools(part))
+        self._fill(part, self._free & siblings)
+        self._fill(part, self._free)
 
-    def _fill(self, pool_slice: PoolSlice, candidates: CpuSet) -> CpuSet:
-        candidates &= self._scope(pool_slice)
-        if len(candidates) > pool_slice.missing:
-            candidates = self._select(pool_slice, candidates)
-        pool_slice.cpus |= candidates
+    def _fill(self, part: PoolSlice, candidates: CpuSet) -> CpuSet:
+        candidates &= self._scope(part)
+        if len(candidates) > part.missing:
+            candidates = self._select(part, candidates)
+        part.cpus |= candidates
         self._free -= candidates
         return candidates
 
-    def _select(self, pool_slice: PoolSlice, candidates: CpuSet) -> CpuSet:
-        allocatable = self._node_state.allocatable
-        if self._has_batch:  # Services close ranks, and leave whole caches and nodes to it.
+    def _select(self, part: PoolSlice, candidates: CpuSet) -> CpuSet:
+        allocatable = self._state.allocatable
+        if self._has_batch:  # Services are packed, which leaves whole caches and nodes to it.
             services = allocatable.eligible - self._free
-            return cpu_selection.beside(allocatable.masks, candidates, pool_slice.missing, services)
-        if pool_slice.numa_node is None:
-            return cpu_selection.numa_balanced(allocatable.masks, candidates, pool_slice.missing)
+            return cpu_selection.next_to(allocatable.masks, candidates, part.missing, services)
+        if part.numa_node is None:
+            return cpu_selection.numa_balanced(allocatable.masks, candidates, part.missing)
         return cpu_selection.for_bound_block(
-            allocatable.masks, candidates, pool_slice.missing, by_cache=True
+            allocatable.masks, candidates, part.missing, by_cache=True
         )
 
-    def _overlap(self, pool_slice: PoolSlice) -> None:
+    def _overlap(self, part: PoolSlice) -> None:
         """Share the least loaded CPUs of other pools.
 
         Admission rounds the sum of all requests up once, and pools round up one by one, so on a
         full machine there can be too few CPUs to keep them apart.
         """
-        if not pool_slice.missing:
+        if not part.missing:
             return
-        had = self._had(pool_slice)
+        had = self._had(part)
 
         def cost(cpu: int) -> tuple[bool, float, int]:
-            return cpu not in had, sum(p.load for p in self.pool_slices if cpu in p.cpus), cpu
+            return cpu not in had, sum(p.load for p in self.slices if cpu in p.cpus), cpu
 
-        candidates = sorted(self._scope(pool_slice) - self._pod_selector(pool_slice), key=cost)
-        pool_slice.cpus |= CpuSet.of(candidates[: pool_slice.missing])
+        candidates = sorted(self._scope(part) - self._cpus_of_pools(part), key=cost)
+        part.cpus |= CpuSet.of(candidates[: part.missing])

@@ -1,4 +1,4 @@
-"""The CPUs of reclaimed work: what advice gives it, less what its hosts have taken back."""
+"""The CPUs of reclaimed work: what advice gives it, less what its lenders have taken back."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -24,102 +24,80 @@ class ReclaimSuppression(Struct, frozen=True, kw_only=True):
     pause_all: bool = False
     paused: frozenset[str] = frozenset()
     """Those that are paused for the memory that they hold on a NUMA node."""
-    breather: bool = False
+    between_pauses: bool = False
     """Between pauses, work that nobody lends a CPU runs on the shared ones."""
 
 
 def advised_reclaim(
-    node_state: NodeState, advice: Advice, pool_slices: Sequence[PoolSlice], had: CpuSet
+    state: NodeState, advice: Advice, slices: Sequence[PoolSlice], had: CpuSet
 ) -> CpuSet:
     """Choose the CPUs of `reclaim`'s blocks, once the shared pools have theirs."""
-    usable, allocatable = node_state.reclaimable, node_state.allocatable
-    free = node_state.unallocated - CpuSet.union(pool_slice.cpus for pool_slice in pool_slices)
-    node_configs = [(pool_slice.cpus, pool_slice.lent) for pool_slice in pool_slices]
+    usable, allocatable = state.reclaimable, state.allocatable
+    free = state.unallocated - CpuSet.union(each.cpus for each in slices)
+    sources = [(each.cpus, each.lent) for each in slices]
     for block in sorted(advice.blocks, key=lambda block: block.numa_node is None):
         if block.pools == (RECLAIM,):
-            allocations = [
-                node_state.allocations[name]
-                for name in block.holders
-                if name in node_state.allocations
-            ]
-            source = (
-                CpuSet.union(allocation.cpus for allocation in allocations)
-                if block.holders
-                else free
-            )
-            on_node = (
-                allocatable.eligible
-                if block.numa_node is None
-                else allocatable.cpus_of(block.numa_node)
-            )
-            node_configs.append((source & on_node, block.size))
-    if not any(count for _, count in node_configs):
-        floor = min(-(-len(node_state.unallocated) // _CPUS_PER_FLOOR_CPU), _LARGEST_FLOOR)
-        return free & usable or _choose(node_state, node_state.unallocated & usable, floor, had)
+            holders = (state.allocations.get(name) for name in block.holders)
+            source = CpuSet.union(each.cpus for each in holders if each) if block.holders else free
+            node = block.numa_node
+            on_node = allocatable.eligible if node is None else allocatable.cpus_of(node)
+            sources.append((source & on_node, block.size))
+    if not any(count for _, count in sources):
+        floor = min(-(-len(state.unallocated) // _CPUS_PER_FLOOR_CPU), _LARGEST_FLOOR)
+        return free & usable or _choose(state, state.unallocated & usable, floor, had)
     chosen = EMPTY
-    bound = [
-        r for r in dict.fromkeys(stranded(node_state, EMPTY).values()) if r != allocatable.eligible
-    ]
-    for candidates, count in node_configs:
+    bound = [r for r in dict.fromkeys(stranded(state, EMPTY).values()) if r != allocatable.eligible]
+    for candidates, count in sources:
         missing = count
         # Members that are bound need a core on their nodes, whether the advisor knows it or not.
         for reach in bound:
             if reach.isdisjoint(chosen):
                 core = min(missing, allocatable.topology.threads_per_core)
-                chosen |= (taken := _choose(node_state, candidates & usable & reach, core, had))
+                chosen |= (taken := _choose(state, candidates & usable & reach, core, had))
                 missing -= len(taken)
-        chosen |= _choose(node_state, (candidates & usable) - chosen, missing, had)
+        chosen |= _choose(state, (candidates & usable) - chosen, missing, had)
     return chosen
 
 
-def _choose(node_state: NodeState, candidates: CpuSet, count: int, had: CpuSet) -> CpuSet:
+def _choose(state: NodeState, candidates: CpuSet, count: int, had: CpuSet) -> CpuSet:
     """Keep what it had. Otherwise take the CPUs that are farthest from the rest of the machine."""
-    units, others = node_state.allocatable.masks, node_state.allocatable.eligible - candidates
+    masks, others = state.allocatable.masks, state.allocatable.eligible - candidates
     chosen = EMPTY
     for preferred in (candidates & had, candidates - had):
         surplus = max(len(preferred) - (count - len(chosen)), 0)
-        chosen |= preferred - cpu_selection.beside(units, preferred, surplus, others)
+        chosen |= preferred - cpu_selection.next_to(masks, preferred, surplus, others)
     return chosen
 
 
 def without_lenders(
-    node_state: NodeState, pools: Mapping[str, CpuSet], cpus: CpuSet, hosts: Collection[str]
+    state: NodeState, pools: Mapping[str, CpuSet], cpus: CpuSet, lenders: Collection[str]
 ) -> CpuSet:
     """Return `cpus`, less every core of some shared pools and dedicated instances."""
-    theirs = CpuSet.union(
-        node_state.allocations[host].cpus
-        if host in node_state.allocations
-        else pools.get(host, EMPTY)
-        for host in hosts
-    )
-    return cpus - node_state.allocatable.topology.with_siblings(theirs)
+    held = state.allocations
+    theirs = CpuSet.union(held[n].cpus if n in held else pools.get(n, EMPTY) for n in lenders)
+    return cpus - state.topology.with_siblings(theirs)
 
 
 def suppressed(
-    node_state: NodeState,
-    pools: Mapping[str, CpuSet],
-    lendable: CpuSet,
-    suppression: ReclaimSuppression,
+    state: NodeState, pools: Mapping[str, CpuSet], lendable: CpuSet, suppression: ReclaimSuppression
 ) -> CpuSet:
     if suppression.pause_all:
         return EMPTY
-    cpus = without_lenders(node_state, pools, lendable, suppression.withdrawn)
+    cpus = without_lenders(state, pools, lendable, suppression.withdrawn)
     if suppression.withdrawn and not suppression.pause:
-        for reach in stranded(node_state, cpus).values():
+        for reach in stranded(state, cpus).values():
             cpus |= lendable & reach
-    for reach in stranded(node_state, cpus).values() if suppression.breather else ():
-        cpus |= node_state.reclaimable & reach
+    for reach in stranded(state, cpus).values() if suppression.between_pauses else ():
+        cpus |= state.reclaimable & reach
     return cpus
 
 
-def stranded(node_state: NodeState, cpus: CpuSet) -> dict[str, CpuSet]:
+def stranded(state: NodeState, cpus: CpuSet) -> dict[str, CpuSet]:
     """Return the reclaimed instances that can use none of `cpus`, with the CPUs that they could."""
-    allocatable = node_state.allocatable
+    allocatable = state.allocatable
     reaches = {
-        name: allocatable.cpus_on(allocation.numa_nodes)
-        if allocation.numa_nodes
-        else allocatable.eligible
-        for name, allocation in node_state.allocations.items()
-        if allocation.request.qos is Qos.RECLAIMED
+        name: allocatable.cpus_on(each.numa_nodes) if each.numa_nodes else allocatable.eligible
+        for name, each in state.allocations.items()
+        if each.request.qos is Qos.RECLAIMED
     }
     return {name: reach for name, reach in reaches.items() if reach.isdisjoint(cpus)}

@@ -29,70 +29,66 @@ class PoolSlice:
         return self.size - len(self.cpus)
 
 
-def slices_of(node_state: NodeState, advice: Advice) -> list[PoolSlice]:
+def slices_of(state: NodeState, advice: Advice) -> list[PoolSlice]:
     """Their order depends on their owners alone."""
-    overall, bound = _requests(node_state, advice)
-    pool_slices = _advised(node_state, advice)
+    overall, bound = _requests(state, advice)
+    slices = _advised(state, advice)
     if advice.partial:  # A pool of such advice ends with its last member.
-        pool_slices = [
-            pool_slice
-            for pool_slice in pool_slices
-            if any(pool in overall for pool in pool_slice.pools)
-        ]
+        slices = [each for each in slices if any(pool in overall for pool in each.pools)]
     for pool, demand in overall.items():
-        own = [pool_slice for pool_slice in pool_slices if pool in pool_slice.pools]
+        own = [each for each in slices if pool in each.pools]
         anywhere = next((p for p in own if p.numa_node is None and p.pools == (pool,)), None)
         # Bound members need CPUs on their nodes, whether the advisor knows of them or not.
-        unserved = sorted(bound[pool].keys() - {pool_slice.numa_node for pool_slice in own})
+        unserved = sorted(bound[pool].keys() - {each.numa_node for each in own})
         added = [PoolSlice((pool,), node, bound[pool][node].floor) for node in unserved]
-        on_nodes = sum(pool_slice.size for pool_slice in added)
+        on_nodes = sum(each.size for each in added)
         if anywhere:
             anywhere.size = max(anywhere.size - on_nodes, 0)
         elif not own:
             added.append(PoolSlice((pool,), None, max(demand.floor - on_nodes, 0)))
-        load = demand.millicores / sum(pool_slice.size for pool_slice in (*own, *added))
-        for pool_slice in (*own, *added):
-            pool_slice.load = load
-        pool_slices += added
-    return sorted(pool_slices, key=_order)
+        load = demand.millicores / sum(each.size for each in (*own, *added))
+        for part in (*own, *added):
+            part.load = load
+        slices += added
+    return sorted(slices, key=_order)
 
 
-def _order(pool_slice: PoolSlice) -> tuple[int, bool, tuple[str, ...], bool, int | None]:
+def _order(part: PoolSlice) -> tuple[int, bool, tuple[str, ...], bool, int | None]:
     # `share` comes last because it is the one that can take whatever is left.
     return (
-        -len(pool_slice.pools),
-        pool_slice.pools == (SHARE,),
-        pool_slice.pools,
-        pool_slice.numa_node is None,
-        pool_slice.numa_node,
+        -len(part.pools),
+        part.pools == (SHARE,),
+        part.pools,
+        part.numa_node is None,
+        part.numa_node,
     )
 
 
 def _requests(
-    node_state: NodeState, advice: Advice
+    state: NodeState, advice: Advice
 ) -> tuple[dict[str, SharedDemand], defaultdict[str, dict[int, SharedDemand]]]:
     overall: defaultdict[str, SharedDemand] = defaultdict(SharedDemand)
     bound: defaultdict[str, dict[int, SharedDemand]] = defaultdict(dict)
-    for name, allocation in node_state.allocations.items():
+    for name, allocation in state.allocations.items():
         pool = advice.members.get(name, allocation.request.pool)
-        if node_state.shares(allocation.request) and pool != FALLBACK:
+        if state.shares(allocation.request) and pool != FALLBACK:
             overall[pool] = overall[pool].plus(allocation.request.millicores)
             for node, millicores in allocation.millicores.items():
-                if node in node_state.numa_free:
+                if node in state.numa_free:
                     bound[pool][node] = bound[pool].get(node, SharedDemand()).plus(millicores)
         elif allocation.request.pins_vcpus:
             overall[SHARE] = overall[SHARE].plus(0)
     return overall, bound
 
 
-def _advised(node_state: NodeState, advice: Advice) -> list[PoolSlice]:
-    pool_slices: dict[tuple[tuple[str, ...], int | None], PoolSlice] = {}
+def _advised(state: NodeState, advice: Advice) -> list[PoolSlice]:
+    slices: dict[tuple[tuple[str, ...], int | None], PoolSlice] = {}
     for block in advice.blocks:
         pools = tuple(sorted(set(block.pools) - {RECLAIM}))
-        if pools and (block.numa_node is None or block.numa_node in node_state.numa_free):
-            pool_slice = pool_slices.setdefault(
+        if pools and (block.numa_node is None or block.numa_node in state.numa_free):
+            part = slices.setdefault(
                 (pools, block.numa_node), PoolSlice(pools, block.numa_node, advised=True)
             )
-            pool_slice.size += block.size
-            pool_slice.lent += block.size * (RECLAIM in block.pools)
-    return list(pool_slices.values())
+            part.size += block.size
+            part.lent += block.size * (RECLAIM in block.pools)
+    return list(slices.values())

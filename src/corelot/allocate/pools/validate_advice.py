@@ -13,7 +13,7 @@ from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, Qos
 
 
 def validate_advice(
-    node_state: NodeState, advice: Advice, current: Mapping[str, str], ramping: Collection[str] = ()
+    state: NodeState, advice: Advice, current: Mapping[str, str], ramping: Collection[str] = ()
 ) -> Advice:
     """Return the advice as it is to be laid out, or raise `BadAdviceError`.
 
@@ -21,16 +21,16 @@ def validate_advice(
     own pool. `current` are those of the advice in force.
     """
     for block in advice.blocks:
-        _check_block(node_state, block)
+        _check_block(state, block)
     if not advice.partial:
-        _check_dedicated(node_state, advice)
-    _check_room(node_state, advice)
-    blocks = tuple(filter(None, (_as_allowed(node_state, block) for block in advice.blocks)))
+        _check_dedicated(state, advice)
+    _check_room(state, advice)
+    blocks = tuple(filter(None, (_as_allowed(state, block) for block in advice.blocks)))
     pools = {pool for block in blocks for pool in block.pools}
     emptied = {p for block in advice.blocks for p in block.pools} - pools - {RECLAIM}
-    if empty := sorted(emptied - {p for b in advice.blocks if b.size for p in b.pools}):
+    if empty := sorted(emptied - {p for each in advice.blocks if each.size for p in each.pools}):
         raise BadAdviceError(f"the pool {empty[0]} has no CPUs")
-    members = _members(node_state, advice, pools | emptied | {FALLBACK}, current, ramping)
+    members = _members(state, advice, pools | emptied | {FALLBACK}, current, ramping)
     return replace(advice, blocks=blocks, members=members)
 
 
@@ -39,11 +39,11 @@ def _title(block: Block) -> str:
     return f"block {block.id} of {owners}" if block.id else f"the block of {owners}"
 
 
-def _check_block(node_state: NodeState, block: Block) -> None:
+def _check_block(state: NodeState, block: Block) -> None:
     if block.size < 0:
         raise BadAdviceError(f"{_title(block)} has a negative size")
-    if block.numa_node is not None and block.numa_node not in node_state.numa_free:
-        nodes = ", ".join(map(str, node_state.numa_free))
+    if block.numa_node is not None and block.numa_node not in state.numa_free:
+        nodes = ", ".join(map(str, state.numa_free))
         raise BadAdviceError(
             f"{_title(block)} is on NUMA node {block.numa_node}; there are {nodes}"
         )
@@ -53,9 +53,9 @@ def _check_block(node_state: NodeState, block: Block) -> None:
         raise BadAdviceError(f"{_title(block)}: dedicated instances cannot share CPUs")
 
 
-def _check_dedicated(node_state: NodeState, advice: Advice) -> None:
+def _check_dedicated(state: NodeState, advice: Advice) -> None:
     allocations = {
-        name: g for name, g in node_state.allocations.items() if g.request.qos is Qos.DEDICATED
+        name: each for name, each in state.allocations.items() if each.request.qos is Qos.DEDICATED
     }
     advised: dict[str, Counter[int | None]] = {}
     for block in advice.blocks:
@@ -72,44 +72,43 @@ def _check_dedicated(node_state: NodeState, advice: Advice) -> None:
             raise StaleAdviceError(
                 f"it gives {name} {given}, and that holds {len(allocation.cpus)}"
             )
-        allocatable = node_state.allocatable.seen_by(allocation.request)
+        allocatable = state.allocatable.seen_by(allocation.request)
         for node, size in () if allocation.numa_nodes else sizes.items():
-            if node is not None and size > (
-                held := len(allocation.cpus & allocatable.cpus_of(node))
-            ):
+            held = size if node is None else len(allocation.cpus & allocatable.cpus_of(node))
+            if size > held:
                 raise StaleAdviceError(
                     f"it gives {name} {counted(size, 'CPU')} on NUMA node {node}, "
                     f"and that holds {held} there"
                 )
 
 
-def _check_room(node_state: NodeState, advice: Advice) -> None:
+def _check_room(state: NodeState, advice: Advice) -> None:
     """Dedicated work keeps the CPUs that it has, so its blocks take none of the open ones.
 
     An advisor cannot know of CPUs that are kept empty beside dedicated ones, so they count as room.
     """
-    room = node_state.allocatable.eligible - CpuSet.union(
-        g.cpus for g in node_state.allocations.values()
+    room = state.allocatable.eligible - CpuSet.union(
+        each.cpus for each in state.allocations.values()
     )
     left: dict[int | None, int] = {
-        n: len(room & node_state.allocatable.cpus_of(n)) for n in node_state.numa_free
+        n: len(room & state.allocatable.cpus_of(n)) for n in state.numa_free
     }
     left[None] = len(room)
     for block in sorted(advice.blocks, key=lambda block: block.numa_node is None):
         for key in dict.fromkeys((block.numa_node, None)) if not block.holders else ():
             if block.size > left[key]:
                 where = "the machine" if key is None else f"NUMA node {key}"
-                constraints = counted(block.size, "CPU")
+                needed = counted(block.size, "CPU")
                 raise BadAdviceError(
-                    f"{_title(block)} needs {constraints}; {where} has {left[key]} left"
+                    f"{_title(block)} needs {needed}; {where} has {left[key]} left"
                 )
             left[key] -= block.size
 
 
-def _as_allowed(node_state: NodeState, block: Block) -> Block | None:
+def _as_allowed(state: NodeState, block: Block) -> Block | None:
     """Dedicated CPUs are lent to reclaimed work alone, and only with `lend`."""
     if block.holders:
-        allocation = node_state.allocations.get(block.holders[0])
+        allocation = state.allocations.get(block.holders[0])
         lent = allocation and allocation.request.lend and RECLAIM in block.pools
         block = replace(block, pools=(RECLAIM,) if lent else ())
     # Ids are new in each round, and advice that says the same again is not to be stored again.
@@ -117,15 +116,15 @@ def _as_allowed(node_state: NodeState, block: Block) -> Block | None:
 
 
 def _members(
-    node_state: NodeState,
+    state: NodeState,
     advice: Advice,
     pools: Collection[str],
     current: Mapping[str, str],
     ramping: Collection[str],
 ) -> dict[str, str]:
     moved = {}
-    for name, allocation in node_state.allocations.items():
-        if not node_state.shares(allocation.request):
+    for name, allocation in state.allocations.items():
+        if not state.shares(allocation.request):
             continue
         own = allocation.request.pool
         pool = advice.members.get(name, current.get(name, own))

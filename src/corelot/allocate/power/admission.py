@@ -46,19 +46,19 @@ def impossibility(allocatable: Allocatable, name: str) -> str:
     return f"the profile {name} cannot be had: {found.obstacle}" if hopeless else ""
 
 
-def millicores_for(node_state: NodeState, name: str) -> float:
+def millicores_for(state: NodeState, name: str) -> float:
     """Return how much the profile leaves its work to choose from. Infinity if it is no limit."""
-    allowed = allowed_cpus(node_state.allocatable, name)
-    unlimited = allowed == node_state.allocatable.eligible
-    return float("inf") if unlimited else len(allowed & node_state.unallocated) * MILLI
+    allowed = allowed_cpus(state.allocatable, name)
+    unlimited = allowed == state.allocatable.eligible
+    return float("inf") if unlimited else len(allowed & state.unallocated) * MILLI
 
 
-def check_profile(node_state: NodeState, request: Request) -> Refusal | None:
-    if (left := millicores_for(node_state, request.power)) >= request.millicores:
+def check_profile(state: NodeState, request: Request) -> Refusal | None:
+    if (left := millicores_for(state, request.power)) >= request.millicores:
         return None
 
     def explain() -> str:
-        found = offered(node_state.allocatable, request.power)
+        found = offered(state.allocatable, request.power)
         if not found.able:
             return f"needs the power profile {request.power}; {found.obstacle}"
         return (

@@ -16,13 +16,15 @@ from corelot.model.topology import Topology, ordered_groups
 from corelot.model.workload import Request, Selection
 
 
-def undisturbed(node_state: NodeState, request: Request) -> list[CpuSet]:
+def unmixed_cpus(state: NodeState, request: Request) -> list[CpuSet]:
     """Return ever wider sets of CPUs, beginning with those that would suit a request best."""
-    allocatable, topology = node_state.allocatable, node_state.allocatable.topology
-    able, others = topology.cpus, node_state.profiled
+    allocatable, topology = state.allocatable, state.topology
+    able, others = topology.cpus, state.profiled
     if request.power:
         able = offered(allocatable, request.power).able
-        held = (g.cpus for g in node_state.allocations.values() if g.request.power != request.power)
+        held = (
+            each.cpus for each in state.allocations.values() if each.request.power != request.power
+        )
         others = CpuSet.union(held)
     if not able:
         return []
@@ -37,11 +39,11 @@ def undisturbed(node_state: NodeState, request: Request) -> list[CpuSet]:
 
 
 def choose_apart(
-    node_state: NodeState, request: Request, free: CpuSet, count: int, held: CpuSet
+    state: NodeState, request: Request, free: CpuSet, count: int, held: CpuSet
 ) -> CpuSet:
     """Choose as `choose_cpus` does, but in few domains, and those where no other profile is."""
-    allocatable = node_state.allocatable
-    choices = (free & (cpus | held) for cpus in undisturbed(node_state, request))
+    allocatable = state.allocatable
+    choices = (free & (cpus | held) for cpus in unmixed_cpus(state, request))
     free = next((cpus for cpus in choices if len(cpus) >= count), free)
     packs = request.selection in (Selection.PACKED, Selection.CACHE)
     if held or not (packs and allocatable.topology.controls.shared_policies):
@@ -51,12 +53,12 @@ def choose_apart(
 
 def _by_domain(allocatable: Allocatable, request: Request, free: CpuSet, count: int) -> CpuSet:
     """Pack whole domains as if they were cores, and then real cores within the last."""
-    units = _domains(allocatable.topology)
-    rough = choose_cpus(replace(allocatable, masks=units), request, free, count)
-    whole = units.topology.whole_cores(rough)
+    masks = _domains(allocatable.topology)
+    rough = choose_cpus(replace(allocatable, masks=masks), request, free, count)
+    whole = masks.topology.whole_cores(rough)
     if len(whole) >= count:
         return whole
-    rest = (units.topology.with_siblings(rough) & free) - whole
+    rest = (masks.topology.with_siblings(rough) & free) - whole
     return whole | choose_cpus(allocatable, request, rest, count - len(whole))
 
 

@@ -26,6 +26,8 @@ _WAITS = "it waits for the profile {}, which is not defined"
 
 
 class PowerError(NamedTuple):
+    """A power setting that the machine cannot have."""
+
     subject: str
     """An object's title, or a key such as `power.share`."""
     cause: str
@@ -38,6 +40,8 @@ class PowerError(NamedTuple):
 
 @dataclass
 class NodePowerConfig:
+    """The power settings that apply to one node."""
+
     pools: dict[str, ResolvedProfile] = field(default_factory=dict)
     """From the node's own key."""
     everywhere: ResolvedProfile | None = None
@@ -59,17 +63,15 @@ def power_config_of(allocatable: Allocatable) -> NodePowerConfig:
     reader.read_pinned_workloads()
     reader.read_cstates()
     reader.read_uncore()
-    return reader.rules
+    return reader.config
 
 
 class _Reader:
     def __init__(self, allocatable: Allocatable) -> None:
-        self.rules = NodePowerConfig()
+        self.config = NodePowerConfig()
         self._allocatable, self._topology = allocatable, allocatable.topology
-        self._own, self._objects = (
-            allocatable.node_config.power,
-            allocatable.node_config.power_objects,
-        )
+        self._own = allocatable.node_config.power
+        self._objects = allocatable.node_config.power_objects
         self._profiles = self._objects.all_profiles()
 
     def read_own_key(self) -> None:
@@ -81,22 +83,22 @@ class _Reader:
                     subject, f"no profile is called {name!r}; {suggest(name, self._profiles)}"
                 )
             elif found := self._bind(subject, name, cpus):
-                self.rules.pools[pool] = found
+                self.config.pools[pool] = found
 
     def read_shared_workloads(self) -> None:
         # The oldest stays, as in Intel's Power Manager, but by what it says and not by arrival.
-        rivals = sorted(
+        competing = sorted(
             (each for each in self._objects.workloads if each.selector is not None),
             key=lambda each: (not each.created, each.created, each.name),
         )
-        titles = [f"{OWN_KEY}.share"] * bool(self._own.share) + [title(each) for each in rivals]
+        titles = [f"{OWN_KEY}.share"] * bool(self._own.share) + [title(each) for each in competing]
         if len(titles) > 1:
-            self.rules.warnings.append(
+            self.config.warnings.append(
                 f"conflict: {' and '.join(titles)} each bind the shared CPUs; "
                 f"only {titles[0]} counts"
             )
-        if rivals and not self._own.share:
-            self._read_shared(rivals[0])
+        if competing and not self._own.share:
+            self._read_shared(competing[0])
 
     def read_pinned_workloads(self) -> None:
         taken = EMPTY
@@ -106,9 +108,9 @@ class _Reader:
             cpus = self._present(title(workload), workload.cpus)
             if cpus & taken:
                 cause = f"another PowerWorkload has CPU {cpus & taken}, and keeps it"
-                self.rules.warnings.append(f"conflict: {title(workload)}: {cause}")
+                self.config.warnings.append(f"conflict: {title(workload)}: {cause}")
             if found := self._bind(title(workload), workload.profile, cpus - taken):
-                self.rules.pinned.append((cpus - taken, found))
+                self.config.pinned.append((cpus - taken, found))
                 taken |= cpus
 
     def read_cstates(self) -> None:
@@ -125,10 +127,10 @@ class _Reader:
             elif not self._topology.controls.writable:
                 self._warn(subject, READ_ONLY)
             else:
-                self.rules.cstates = cstates
+                self.config.cstates = cstates
                 for name in sorted(dict(cstates.by_profile).keys() - self._profiles.keys()):
                     self._warn(subject, _WAITS.format(name))
-                if cstates.shared and not (self.rules.everywhere or "share" in self.rules.pools):
+                if cstates.shared and not (self.config.everywhere or "share" in self.config.pools):
                     self._warn(subject, "sharedPoolCStates waits for a shared profile on the node")
 
     def read_uncore(self) -> None:
@@ -138,7 +140,7 @@ class _Reader:
             return
         subject, limits = sources[0]
         for other, _ in sources[1:]:
-            self.rules.warnings.append(f"conflict: {subject} and {other}; only {subject} counts")
+            self.config.warnings.append(f"conflict: {subject} and {other}; only {subject} counts")
         if self._topology.controls.dies == ():
             self._warn(subject, "the machine has no uncore frequency driver, so nothing is set")
         elif not self._topology.controls.writable:
@@ -146,16 +148,16 @@ class _Reader:
         elif isinstance(found := resolve_uncore(limits, self._topology), str):
             self._fault(subject, found)
         else:
-            self.rules.uncore = found
+            self.config.uncore = found
 
     def _read_shared(self, workload: PowerWorkload) -> None:
-        subject, faults = title(workload), len(self.rules.faults)
+        subject, faults = title(workload), len(self.config.faults)
         reserved = [(self._present(subject, cpus), name) for cpus, name in workload.reserved]
         rest = self._topology.cpus - CpuSet.union(cpus for cpus, _ in reserved)
         shared = self._bind(subject, workload.profile, rest)
         own = [(cpus, self._bind(subject, name, cpus) if name else None) for cpus, name in reserved]
-        if shared and len(self.rules.faults) == faults:
-            self.rules.everywhere, self.rules.reserved = shared, own
+        if shared and len(self.config.faults) == faults:
+            self.config.everywhere, self.config.reserved = shared, own
 
     def _bind(self, subject: str, name: str, cpus: CpuSet) -> ResolvedProfile | None:
         if name not in self._profiles:  # Objects arrive in any order, so this is no fault.
@@ -166,7 +168,7 @@ class _Reader:
             return found
         cause = f"the profile {name} cannot be had: {found.obstacle}"
         if found.impossible and not found.profile.optional:
-            self.rules.faults.append(PowerError(subject, cause, name))
+            self.config.faults.append(PowerError(subject, cause, name))
         else:
             self._warn(subject, cause)
         return None
@@ -177,7 +179,7 @@ class _Reader:
         return cpus & self._topology.cpus
 
     def _fault(self, subject: str, cause: str) -> None:
-        self.rules.faults.append(PowerError(subject, cause))
+        self.config.faults.append(PowerError(subject, cause))
 
     def _warn(self, subject: str, cause: str) -> None:
-        self.rules.warnings.append(f"{subject}: {cause}")
+        self.config.warnings.append(f"{subject}: {cause}")

@@ -40,7 +40,7 @@ class PowerObjectIndex:
             self._by_node[uncore.name].append(uncore)
 
     def config_of(self, node: Node) -> NodeConfig:
-        """Return a node's offer, with its objects and the profiles that it could need."""
+        """Return a node's config, with its objects and the profiles that it could need."""
         own = [*self._configs_of(node), *self._naming(node)]
         bound = list(node.node_config.power.by_pool.values())
         for each in own:

@@ -40,41 +40,41 @@ class PowerPlan(Struct, frozen=True):
 NO_PLAN = PowerPlan()
 
 
-def plan_power(node_state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
-    if not node_state.profiled and not node_state.allocatable.node_config.sets_power:
+def plan_power(state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
+    if not state.profiled and not state.allocatable.node_config.sets_power:
         return NO_PLAN
-    return plan_in_full(node_state, pools)
+    return plan_in_full(state, pools)
 
 
-def plan_in_full(node_state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
+def plan_in_full(state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
     """Like `plan_power`, but list the pools even if none has a profile."""
-    topology, rules = node_state.allocatable.topology, power_config_of(node_state.allocatable)
-    claims = requests_on(node_state, pools, rules)
-    settled = resolve_policies(claims, topology)
-    parts = tuple(_part(claim, cpus) for claim, cpus in settled if cpus)
-    idle = tuple(_idle(claims, rules.cstates, topology))
-    going_without = list(_going_without(node_state))
+    topology, config = state.topology, power_config_of(state.allocatable)
+    requests = requests_on(state, pools, config)
+    resolved = resolve_policies(requests, topology)
+    parts = tuple(_part(request, cpus) for request, cpus in resolved if cpus)
+    idle = tuple(_idle(requests, config.cstates, topology))
+    going_without = list(_going_without(state))
     warnings = [
-        *rules.warnings,
+        *config.warnings,
         *(str(fault) for fault, is_fault in going_without if not is_fault),
-        *_overruled(settled),
+        *_overruled(resolved),
         *_mixed_cores(parts, topology),
         *_held_at_minimum(parts),
     ]
     if idle and topology.controls.idle_states == ():
         warnings.append("the machine has no idle states to allow or forbid")
-    faults = (*rules.faults, *(fault for fault, is_fault in going_without if is_fault))
-    return PowerPlan(parts, idle, rules.uncore, tuple(dict.fromkeys(warnings)), faults)
+    faults = (*config.faults, *(fault for fault, is_fault in going_without if is_fault))
+    return PowerPlan(parts, idle, config.uncore, tuple(dict.fromkeys(warnings)), faults)
 
 
-def _part(claim: ProfileRequest, cpus: CpuSet) -> ProfiledCpus:
-    clocks = claim.resolved.clocks if claim.resolved else ()
+def _part(request: ProfileRequest, cpus: CpuSet) -> ProfiledCpus:
+    clocks = request.resolved.clocks if request.resolved else ()
     own = tuple((kind.cpus & cpus, kind, clock) for kind, clock in clocks if kind.cpus & cpus)
-    return ProfiledCpus(claim.pool, claim.profile, cpus, own)
+    return ProfiledCpus(request.pool, request.profile, cpus, own)
 
 
 def _idle(
-    claims: Sequence[ProfileRequest], cstates: CStates | None, topology: Topology
+    requests: Sequence[ProfileRequest], cstates: CStates | None, topology: Topology
 ) -> Iterator[tuple[CpuSet, IdleStates]]:
     """A CPU's own entry replaces its pool's, and that replaces its profile's."""
     cstates, single = cstates or CStates(name=""), EMPTY
@@ -82,32 +82,32 @@ def _idle(
         if idle and cpu in topology.cpus:
             single |= CpuSet.of([cpu])
             yield CpuSet.of([cpu]), idle
-    for claim in claims:
-        if claim.resolved and (cpus := claim.cpus - single):
+    for request in requests:
+        if request.resolved and (cpus := request.cpus - single):
             by_pool = {
                 SHARE: cstates.shared,
-                DEDICATED: dict(cstates.by_profile).get(claim.profile),
+                DEDICATED: dict(cstates.by_profile).get(request.profile),
             }
-            if idle := by_pool.get(claim.pool) or claim.resolved.profile.idle:
+            if idle := by_pool.get(request.pool) or request.resolved.profile.idle:
                 yield cpus, idle
 
 
-def _going_without(node_state: NodeState) -> Iterator[tuple[PowerError, bool]]:
+def _going_without(state: NodeState) -> Iterator[tuple[PowerError, bool]]:
     """Yield the instances that lack their profile, and whether that profile is to blame."""
-    for name, allocation in sorted(node_state.allocations.items()) if node_state.profiled else ():
+    for name, allocation in sorted(state.allocations.items()) if state.profiled else ():
         if profile := allocation.request.power:
-            found = offered(node_state.allocatable, profile)
+            found = offered(state.allocatable, profile)
             if not allocation.cpus <= found.able:
                 fault = PowerError(name, f"it runs without the profile {profile}: {found.obstacle}")
                 yield fault, found.impossible and not found.profile.optional
 
 
-def _overruled(settled: Sequence[tuple[ProfileRequest, CpuSet]]) -> Iterator[str]:
-    def words(claim: ProfileRequest) -> str:
-        return f"the profile {claim.profile}" if claim.profile else "no profile"
+def _overruled(resolved: Sequence[tuple[ProfileRequest, CpuSet]]) -> Iterator[str]:
+    def words(request: ProfileRequest) -> str:
+        return f"the profile {request.profile}" if request.profile else "no profile"
 
-    for winner, won in settled:
-        for loser, _ in settled:
+    for winner, won in resolved:
+        for loser, _ in resolved:
             if winner.profile != loser.profile and (cpus := loser.cpus & won):
                 yield (
                     f"CPU {cpus} should have {words(loser)}, but shares a cpufreq policy with "

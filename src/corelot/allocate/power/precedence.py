@@ -27,6 +27,8 @@ class Rank(IntEnum):
 
 
 class ProfileRequest(Struct, frozen=True):
+    """Some CPUs, and the profile that their pool wants for them."""
+
     pool: str
     """`dedicated`, `share` for every shared pool, `reclaim`, `reserve`, or empty."""
     cpus: CpuSet
@@ -39,46 +41,48 @@ class ProfileRequest(Struct, frozen=True):
 
 
 def requests_on(
-    node_state: NodeState, pools: Mapping[str, CpuSet], rules: NodePowerConfig
+    state: NodeState, pools: Mapping[str, CpuSet], config: NodePowerConfig
 ) -> list[ProfileRequest]:
-    """Return claims that cover each CPU once."""
+    """Return requests that cover each CPU once."""
     found: dict[tuple[str, str], ProfileRequest] = {}
-    left = _reach(node_state.allocatable.topology)
-    for claim in _in_order(node_state, pools, rules):
-        if cpus := claim.cpus & left:
-            earlier = found.get(key := (claim.pool, claim.profile))
-            found[key] = replace(earlier or claim, cpus=cpus | (earlier.cpus if earlier else EMPTY))
+    left = _reach(state.topology)
+    for request in _in_order(state, pools, config):
+        if cpus := request.cpus & left:
+            earlier = found.get(key := (request.pool, request.profile))
+            found[key] = replace(
+                earlier or request, cpus=cpus | (earlier.cpus if earlier else EMPTY)
+            )
             left -= cpus
     return list(found.values())
 
 
 def _in_order(
-    node_state: NodeState, pools: Mapping[str, CpuSet], rules: NodePowerConfig
+    state: NodeState, pools: Mapping[str, CpuSet], config: NodePowerConfig
 ) -> Iterator[ProfileRequest]:
-    allocatable = node_state.allocatable
-    for _, allocation in sorted(node_state.allocations.items()) if node_state.profiled else ():
+    allocatable = state.allocatable
+    for _, allocation in sorted(state.allocations.items()) if state.profiled else ():
         if allocation.request.power and allocation.cpus:
             found = offered(allocatable, allocation.request.power)
             yield ProfileRequest(
-                DEDICATED, node_state.kept_for(allocation) & found.able, found, Rank.DEDICATED
+                DEDICATED, state.kept_for(allocation) & found.able, found, Rank.DEDICATED
             )
-    for cpus, pinned in rules.pinned:
+    for cpus, pinned in config.pinned:
         yield ProfileRequest(DEDICATED, cpus, pinned, Rank.DEDICATED)
-    if own := rules.pools.get(RESERVE):
+    if own := config.pools.get(RESERVE):
         yield ProfileRequest(RESERVE, allocatable.reserved, own, Rank.RESERVED)
-    for cpus, own in rules.reserved:
+    for cpus, own in config.reserved:
         yield ProfileRequest(RESERVE, cpus, own, Rank.RESERVED if own else Rank.UNCLAIMED)
     shared = CpuSet.union(cpus for pool, cpus in pools.items() if pool not in (RESERVE, RECLAIM))
     # A sibling that is in no pool still has a say in its core's clock.
-    shared |= (allocatable.topology.with_siblings(shared) & node_state.unallocated) - pools[RECLAIM]
-    if own := rules.pools.get(RECLAIM):
-        alone = (pools[RECLAIM] & node_state.unallocated) - shared
+    shared |= (allocatable.topology.with_siblings(shared) & state.unallocated) - pools[RECLAIM]
+    if own := config.pools.get(RECLAIM):
+        alone = (pools[RECLAIM] & state.unallocated) - shared
         yield ProfileRequest(RECLAIM, alone, own, Rank.RECLAIMED)
-    if rules.everywhere:
-        yield ProfileRequest(SHARE, allocatable.topology.cpus, rules.everywhere, Rank.SHARED)
-    dedicated = (allocatable.eligible - node_state.unallocated) | node_state.held_isolated
+    if config.everywhere:
+        yield ProfileRequest(SHARE, allocatable.topology.cpus, config.everywhere, Rank.SHARED)
+    dedicated = (allocatable.eligible - state.unallocated) | state.held_isolated
     yield ProfileRequest(DEDICATED, dedicated, None, Rank.PLAIN_DEDICATED)
-    yield ProfileRequest(SHARE, shared, rules.pools.get(SHARE), Rank.SHARED)
+    yield ProfileRequest(SHARE, shared, config.pools.get(SHARE), Rank.SHARED)
     yield ProfileRequest(RECLAIM, pools[RECLAIM], None, Rank.UNCLAIMED)
     yield ProfileRequest(RESERVE, allocatable.reserved, None, Rank.UNCLAIMED)
     yield ProfileRequest("", _reach(allocatable.topology), None, Rank.UNCLAIMED)
@@ -91,22 +95,22 @@ def _reach(topology: Topology) -> CpuSet:
 
 
 def resolve_policies(
-    claims: list[ProfileRequest], topology: Topology
+    requests: list[ProfileRequest], topology: Topology
 ) -> list[tuple[ProfileRequest, CpuSet]]:
-    """Return each claim with the CPUs whose clock it sets: a policy goes whole to its strongest."""
-    won = [claim.cpus for claim in claims]
+    """Return each request with the CPUs whose clock it sets. The strongest gets all of a policy."""
+    won = [request.cpus for request in requests]
     for policy in topology.controls.shared_policies:
-        rivals = [n for n, claim in enumerate(claims) if claim.cpus & policy]
-        if rivals:
-            winner = min(rivals, key=lambda n: _strength(claims[n], policy))
-            for n in rivals:
+        competing = [n for n, request in enumerate(requests) if request.cpus & policy]
+        if competing:
+            winner = min(competing, key=lambda n: _strength(requests[n], policy))
+            for n in competing:
                 won[n] = won[n] | policy if n == winner else won[n] - policy
-    return list(zip(claims, won, strict=True))
+    return list(zip(requests, won, strict=True))
 
 
-def _strength(claim: ProfileRequest, policy: CpuSet) -> tuple[int, int, int, str]:
+def _strength(request: ProfileRequest, policy: CpuSet) -> tuple[int, int, int, str]:
     """The lowest wins: by rank, and then the faster."""
-    clocks = claim.resolved.clocks if claim.resolved else ()
+    clocks = request.resolved.clocks if request.resolved else ()
     clock = next((clock for scaling, clock in clocks if scaling.cpus & policy), None)
     high, low = (clock.max or 0, clock.min or 0) if clock else (0, 0)
-    return claim.rank, -high, -low, claim.profile
+    return request.rank, -high, -low, request.profile

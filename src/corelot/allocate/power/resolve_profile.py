@@ -33,6 +33,8 @@ class PolicySettings(Struct, frozen=True):
 
 
 class ResolvedProfile(Struct, frozen=True):
+    """A profile in one machine's terms, with the CPUs that are `able` to have it."""
+
     profile: PowerProfile
     able: CpuSet
     clocks: tuple[tuple[Scaling, PolicySettings], ...] = ()
@@ -49,7 +51,7 @@ def resolve(profile: PowerProfile, topology: Topology) -> ResolvedProfile:
     return _resolve(profile, topology.controls, topology.cpus)
 
 
-@lru_cache(maxsize=4096)  # A fleet has many machines, and few models.
+@lru_cache(maxsize=4096)  # A cluster has many machines, and few models.
 def _resolve(profile: PowerProfile, controls: Clocks, cpus: CpuSet) -> ResolvedProfile:
     if profile.sets_clock and not controls.scalings:
         return ResolvedProfile(profile, EMPTY, obstacle=NO_CPUFREQ)

@@ -12,17 +12,17 @@ DieLimits = tuple[tuple[Die, int | None, int | None], ...]
 _STEP_KHZ = 100_000
 
 
-def resolve_uncore(rules: Sequence[UncoreLimits], topology: Topology) -> DieLimits | str:
-    """Return the limits, or why they are impossible. A die beats its package, and that the rest."""
+def resolve_uncore(config: Sequence[UncoreLimits], topology: Topology) -> DieLimits | str:
+    """Return the limits, or why they are impossible. The most specific entry for a die wins."""
     dies = topology.controls.dies
     if dies is None:
         dies = tuple(Die(package, 0) for package in range(len(topology.sockets)))
-    for rule in rules:
+    for rule in config:
         if not any(_covers(rule, die) for die in dies):
             which = f"package {rule.package}" + f" die {rule.die}" * (rule.die is not None)
             return f"the machine has no {which}, only {', '.join(map(str, dies))}"
     found = []
-    narrowest_first = sorted(rules, key=lambda rule: (rule.die is None, rule.package is None))
+    narrowest_first = sorted(config, key=lambda rule: (rule.die is None, rule.package is None))
     for die in dies:
         if own := next((rule for rule in narrowest_first if _covers(rule, die)), None):
             if cause := out_of_range(own.min, own.max, die.khz):

@@ -28,13 +28,15 @@ def opening_order(node_infos: Sequence[NodeInfo], scale: ResourceVectors) -> lis
         range(len(node_infos)), key=lambda node: not node_infos[node].node_state.allocations
     )
     turns = dict(zip(in_use_first, ranks([node_infos[node] for node in in_use_first]), strict=True))
-    bulks = scale.bulk([scale.room(node_info.node_state) for node_info in node_infos]).tolist()
+    bulks = scale.bulk([scale.room(each.node_state) for each in node_infos]).tolist()
     return sorted(
         turns, key=lambda n: (not node_infos[n].node_state.allocations, -bulks[n], turns[n])
     )
 
 
 class BestFit:
+    """The strategy that `pack` places each instance with."""
+
     def __init__(self, node_infos: Sequence[NodeInfo], scale: ResourceVectors) -> None:
         self.snapshot, self.scale = ClusterSnapshot(node_infos), scale
         self.node_states = self.snapshot.node_states
@@ -42,41 +44,31 @@ class BestFit:
         self._turns: list[int] = np.argsort(self.opening_order).tolist()
         self._weights: list[float] = scale.weights.tolist()
         self._cell_weights = [self._weights[axis] for axis in scale.cell_axes]
-        nodes, cells = (
-            len(node_infos),
-            max(len(node_state.numa_free) for node_state in self.node_states),
-        )
+        nodes = len(node_infos)
+        cells = max(len(each.numa_free) for each in self.node_states)
         # Nodes last, so that each comparison runs over contiguous memory.
         self._rooms, self._slack = np.empty((len(self._weights), nodes)), np.empty(nodes)
         self._cell_rooms = np.empty((len(scale.cell_axes), cells, nodes))
         self._cell_slack = np.zeros((cells, nodes))
         self._stale = set(range(nodes))
-        self._earmarked: dict[str, tuple[int, Allocation]] = {}
+        self._reserved: dict[str, tuple[int, Allocation]] = {}
 
-    def earmark(self, item: PendingInstance, node: int) -> bool:
+    def reserve(self, item: PendingInstance, node: int) -> bool:
         """Have the very next `find` choose this node, and tell whether it takes the item."""
         allocation = fit(self.node_states[node], item.workload.request)
         if isinstance(allocation, Refusal):
             return False
-        self._earmarked[item.name] = node, allocation
+        self._reserved[item.name] = node, allocation
         return True
 
     def find(
         self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
-        if earmarked := self._earmarked.pop(item.name, None):
-            return earmarked
-        constraints, request, snapshot = (
-            item.workload.constraints,
-            item.workload.request,
-            self.snapshot,
-        )
-        known = snapshot.known_refusal(constraints, request)
-        return (
-            known
-            or self.search(constraints, request, pod_results)
-            or snapshot.refuse(constraints, request, pod_results)
-        )
+        if reserved := self._reserved.pop(item.name, None):
+            return reserved
+        wanted = item.workload.constraints, item.workload.request
+        found = self.snapshot.known_refusal(*wanted) or self.search(*wanted, pod_results)
+        return found or self.snapshot.refuse(*wanted, pod_results)
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
         self.snapshot.give(item, node, allocation)
@@ -117,7 +109,7 @@ class BestFit:
         nodes = fits.nonzero()[0]
         scores[nodes] = self._slack[nodes]
         if request.qos is Qos.DEDICATED or request.numa is not NumaPolicy.ANY:
-            # The tightest NUMA node of the fleet, so that whole ones are broken last.
+            # The tightest NUMA node of the cluster, so that whole ones are broken last.
             nodes = nodes[scores[nodes] < _EMPTY]
             slack = self._cell_slack.take(nodes, axis=1)
             for rooms, axis in zip(self._cell_rooms, self.scale.cell_axes, strict=True):
@@ -126,13 +118,13 @@ class BestFit:
         return scores
 
     def _measure(self, node: int) -> None:
-        node_state = self.node_states[node]
-        self._rooms[:, node] = room = self.scale.room(node_state)
-        if not node_state.allocations:
+        state = self.node_states[node]
+        self._rooms[:, node] = room = self.scale.room(state)
+        if not state.allocations:
             self._slack[node] = _EMPTY + self._turns[node]
             return
         self._slack[node] = sum(map(mul, room, self._weights))
         self._cell_rooms[:, :, node] = -1
-        for cell, room in enumerate(self.scale.cell_rooms(node_state)):
+        for cell, room in enumerate(self.scale.cell_rooms(state)):
             self._cell_rooms[:, cell, node] = room
             self._cell_slack[cell, node] = sum(map(mul, room, self._cell_weights))

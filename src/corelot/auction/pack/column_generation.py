@@ -72,13 +72,13 @@ def _solve(
     programme.add(surplus, np.zeros(len(stock)))
     first, units = len(programme.costs), np.eye(len(supply))
 
-    def node_config(new: Sequence[Cut]) -> None:
+    def add_columns(new: Sequence[Cut]) -> None:
         if new:
             columns = [np.concatenate([pattern.sum(axis=0), units[kind]]) for kind, pattern in new]
             programme.add(np.array(columns), np.ones(len(new)))
             programme.solve()
 
-    node_config(known)
+    add_columns(known)
     while effort > 0:
         prices, rents = np.split(programme.duals, [len(stock)])
         priced = shapes._replace(prices=prices)
@@ -94,7 +94,7 @@ def _solve(
         if not better:
             break
         known += better.values()
-        node_config(list(better.values()))
+        add_columns(list(better.values()))
     return programme.solution[first:]
 
 

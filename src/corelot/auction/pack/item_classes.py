@@ -48,7 +48,7 @@ class ItemClasses(NamedTuple):
     shapes: Shapes
     items: list[list[PendingInstance]]
     allowed: Mask
-    """For each of the distinct needs, the nodes that meet them."""
+    """For each of the distinct constraints, the nodes that meet them."""
 
 
 def divide(
@@ -56,13 +56,13 @@ def divide(
 ) -> tuple[list[PendingInstance], list[PendingInstance]]:
     """Return the items that patterns cannot describe, and the others.
 
-    The first take whole or several NUMA nodes, have rare needs among very many, name a power
-    profile or a site, which a node with room may yet lack, or need a shared CPU beside their own.
+    The first take whole or several NUMA nodes, have rare constraints among very many, name a power
+    profile or a place that a node with room may yet lack, or need a shared CPU beside their own.
     """
     constraints = Counter(item.workload.constraints for item in items)
     common = {each for each, _ in constraints.most_common(_MOST_CONSTRAINTS)}
-    scale, node_states = strategy.scale, strategy.node_states
-    cells = [room for node_state in node_states for room in scale.cell_rooms(node_state)]
+    scale, states = strategy.scale, strategy.node_states
+    cells = [room for each in states for room in scale.cell_rooms(each)]
     largest = [max(rooms) for rooms in zip(*cells, strict=True)] or [-1] * len(scale.cell_axes)
 
     def is_regular(request: Request) -> bool:
@@ -75,9 +75,8 @@ def divide(
 
     parts: tuple[list[PendingInstance], list[PendingInstance]] = [], []
     for item in items:
-        parts[item.workload.constraints in common and is_regular(item.workload.request)].append(
-            item
-        )
+        is_common = item.workload.constraints in common
+        parts[is_common and is_regular(item.workload.request)].append(item)
     return parts
 
 
@@ -87,9 +86,7 @@ def classify(items: Sequence[PendingInstance], strategy: BestFit) -> ItemClasses
         equals[item.workload.constraints, item.workload.request].append(item)
     constraints = {each: n for n, each in enumerate(dict.fromkeys(each for each, _ in equals))}
     allowed = np.array([strategy.snapshot.masks.allowed(each) for each in constraints])
-    threads = max(
-        node_state.allocatable.topology.threads_per_core for node_state in strategy.node_states
-    )
+    threads = max(each.topology.threads_per_core for each in strategy.node_states)
     sizes = np.array([_size(request, strategy.scale, threads) for _, request in equals], np.float64)
     kinds = np.array([constraints[each] for each, _ in equals])
     # Work that few nodes welcome must win those nodes from work that can go anywhere.

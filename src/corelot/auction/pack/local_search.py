@@ -33,17 +33,17 @@ def swap_replicas(
 ) -> AuctionResult:
     placed = [items[name] for name in result.assignments if is_replica(items[name])]
     replicas = Counter(item.workload.name for item in placed)
-    for node_info in node_infos:
-        replicas.update(node_info.instances)
-    restless = [item for item in placed if replicas[item.workload.name] > 1]
-    if not restless:
+    for info in node_infos:
+        replicas.update(info.instances)
+    replicated = [item for item in placed if replicas[item.workload.name] > 1]
+    if not replicated:
         return result
     # The fewer replicas a service has, the more of it one failure takes.
-    restless.sort(key=lambda item: replicas[item.workload.name])
-    floor = _Search(result, items, node_infos, scale)
-    while sum(floor.rehouse(item) for item in restless):
+    replicated.sort(key=lambda item: replicas[item.workload.name])
+    search = _Search(result, items, node_infos, scale)
+    while sum(search.move_apart(item) for item in replicated):
         pass
-    return AuctionResult(floor.assignments(), result.refusals, floor.node_states())
+    return AuctionResult(search.assignments(), result.refusals, search.node_states())
 
 
 class _Search:
@@ -57,49 +57,44 @@ class _Search:
         self._node_infos, self._scale, self._effort = node_infos, scale, _EFFORT
         untouched = ClusterSnapshot(node_infos)
         self._masks, self._tradable = untouched.masks, ~_contested(untouched, result, items)
-        self._node_states = [result.node_states[node_info.name] for node_info in node_infos]
-        self._rooms = np.array([scale.room(each) for each in self._node_states], dtype=np.float64)
-        self._in_use = np.array([bool(node_state.allocations) for node_state in self._node_states])
-        self._crowding = ReplicaCounts(node_infos)
+        self._states = [result.node_states[each.name] for each in node_infos]
+        self._rooms = np.array([scale.room(each) for each in self._states], dtype=np.float64)
+        self._in_use = np.array([bool(each.allocations) for each in self._states])
+        self._counts = ReplicaCounts(node_infos)
         self._held: list[list[PendingInstance]] = [[] for _ in node_infos]
-        positions = {node_info.name: node for node, node_info in enumerate(node_infos)}
+        positions = {each.name: node for node, each in enumerate(node_infos)}
         for name, assignment in result.assignments.items():
             self._held[positions[assignment.node]].append(items[name])
-            self._crowding.put(items[name], positions[assignment.node])
+            self._counts.put(items[name], positions[assignment.node])
 
     def assignments(self) -> dict[str, Assignment]:
         return {
-            item.name: Assignment(node_info.name, node_state.allocations[item.name])
-            for node_info, node_state, held in zip(
-                self._node_infos, self._node_states, self._held, strict=True
-            )
+            item.name: Assignment(info.name, state.allocations[item.name])
+            for info, state, held in zip(self._node_infos, self._states, self._held, strict=True)
             for item in held
         }
 
     def node_states(self) -> dict[str, NodeState]:
-        return {
-            b.name: node_state
-            for b, node_state in zip(self._node_infos, self._node_states, strict=True)
-        }
+        return {b.name: state for b, state in zip(self._node_infos, self._states, strict=True)}
 
-    def rehouse(self, item: PendingInstance) -> bool:
+    def move_apart(self, item: PendingInstance) -> bool:
         """Try for one trade that leaves replicas less crowded in all; tell whether it was made."""
-        here = self._crowding.node_of[item.name]
-        if self._effort <= 0 or not self._tradable[here] or not self._crowding.rivals(item, here):
+        here = self._counts.node_of[item.name]
+        if self._effort <= 0 or not self._tradable[here] or not self._counts.rivals(item, here):
             return False
         self._effort -= 1 + len(self._node_infos) // _NODES_A_STEP
         trades = chain(self._moves_and_swaps(item, here), self._changes_of_machine(item, here))
         return any(map(self._make, trades))
 
     def _moves_and_swaps(self, item: PendingInstance, here: int) -> Iterator[Swap]:
-        rivals, held = self._crowding.rivals_everywhere(item), self._held
+        rivals, held = self._counts.rivals_everywhere(item), self._held
         better = np.flatnonzero(self._in_use & self._allowed(item) & (rivals < rivals[here]))
         # Equally good nodes are tried from a new start each time, so all get their turn.
         better = np.roll(better, self._effort)
         better = better[rivals[better].argsort(kind="stable")]
         roomy = better[(self._rooms[better] >= self._sizes([item])).all(axis=1)]
         # Merely evening out the counts would scatter the free room that packing has gathered.
-        for there in self._crowding.without_replica(item, roomy)[:_NODES_TRIED].tolist():
+        for there in self._counts.without_replica(item, roomy)[:_NODES_TRIED].tolist():
             yield {there: [*held[there], item], here: [x for x in held[here] if x is not item]}
         for there in better[:_NODES_TRIED].tolist():
             for other in islice(self._partners(item, here, there), _SWAPS_TRIED):
@@ -114,7 +109,7 @@ class _Search:
         self._effort -= 1 + len(others) // _ITEMS_A_STEP
         if not others:
             return
-        rivals = self._crowding.rivals
+        rivals = self._counts.rivals
         gain = rivals(item, here) - rivals(item, there)
         growth = self._sizes(others) - self._sizes([item])
         fits = (growth <= self._rooms[here]) & (-growth <= self._rooms[there])
@@ -131,7 +126,7 @@ class _Search:
         self._effort -= len(held)
         for other in held:
             candidates &= self._allowed(other)
-        gains = self._crowding.gains_of_moving(held, here)
+        gains = self._counts.gains_of_moving(held, here)
         better = np.flatnonzero(candidates & (gains > 0))
         better = better[(self._rooms[better] >= self._sizes(held).sum(axis=0)).all(axis=1)]
         for there in better[(-gains[better]).argsort(kind="stable")][:_NODES_TRIED].tolist():
@@ -141,29 +136,27 @@ class _Search:
         after = []
         for node, held in offered.items():
             in_order = sorted(held, key=lambda item: item.workload.request.qos is Qos.RECLAIMED)
-            if (node_state := self._admitting(node, in_order)) is None:
+            if (state := self._admitting(node, in_order)) is None:
                 return False
-            after.append((node, in_order, node_state))
-        for node, held, node_state in after:
-            self._held[node], self._node_states[node] = held, node_state
-            self._rooms[node], self._in_use[node] = (
-                self._scale.room(node_state),
-                bool(node_state.allocations),
-            )
+            after.append((node, in_order, state))
+        for node, held, state in after:
+            self._held[node], self._states[node] = held, state
+            self._rooms[node] = self._scale.room(state)
+            self._in_use[node] = bool(state.allocations)
             for item in held:
-                self._crowding.put(item, node)
+                self._counts.put(item, node)
         return True
 
     def _admitting(self, node: int, held: Sequence[PendingInstance]) -> NodeState | None:
-        """Admit a node's awards again from the start, since one change can alter all later CPUs."""
-        node_state = self._node_infos[node].node_state
+        """Admit a node's instances again from the start: one change can alter all later CPUs."""
+        state = self._node_infos[node].node_state
         for item in held:
             self._effort -= 1
-            allocation = fit(node_state, item.workload.request)
+            allocation = fit(state, item.workload.request)
             if isinstance(allocation, Refusal):
                 return None
-            node_state = node_state.with_allocation(item.name, allocation)
-        return node_state
+            state = state.with_allocation(item.name, allocation)
+        return state
 
     def _allowed(self, item: PendingInstance) -> Mask:
         allowed: Mask = self._tradable & self._masks.allowed(item.workload.constraints)

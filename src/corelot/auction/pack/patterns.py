@@ -19,12 +19,12 @@ Turns = list[tuple[int, Mask]]
 
 
 class Shapes(NamedTuple):
-    """Instances with equal needs and requests are one shape. Each array has a row for each."""
+    """Instances with equal constraints and requests are one shape. Arrays have a row for each."""
 
     sizes: Floats
     bound: Mask
     constraints: NDArray[np.intp]
-    """Positions in `Space.welcomes`."""
+    """Positions in `Space.allowed`."""
     prices: Floats
     """How urgent it is to place one."""
 
@@ -40,14 +40,14 @@ class Space(NamedTuple):
     room: Floats
     cells: Floats
     """The room of each NUMA node, tightest first."""
-    welcomes: Mask
+    allowed: Mask
 
 
 def takes(space: Space, shapes: Shapes) -> Mask:
     """Tell of each shape whether one instance fits."""
     in_a_cell = (shapes.sizes <= space.cells[:, np.newaxis]).all(axis=2).any(axis=0)
     fits: Mask = (shapes.sizes <= space.room).all(axis=1) & (in_a_cell | ~shapes.bound)
-    return fits & space.welcomes[shapes.constraints]
+    return fits & space.allowed[shapes.constraints]
 
 
 def first_choice(space: Space, shapes: Shapes, stock: Counts) -> Pattern:

@@ -18,6 +18,8 @@ _SAMPLE, _WINDOW, _DEAREST = 512, 96, 16
 
 
 class Planner:
+    """Chooses a pattern for each node, and hands out the instances that fill it."""
+
     def __init__(self, items: Sequence[PendingInstance], strategy: BestFit) -> None:
         self._strategy, self._scale = strategy, strategy.scale
         self._shapes, self._queues, self._allowed = classify(items, strategy)
@@ -29,11 +31,11 @@ class Planner:
 
     def placements(self) -> Iterator[tuple[PendingInstance, int]]:
         """Yield items with their nodes, in the order in which to admit them."""
-        node_states, order = self._strategy.node_states, self._strategy.opening_order
-        empty = [node for node in order if not node_states[node].allocations]
-        yield from self._one_by_one([node for node in order if node_states[node].allocations])
+        states, order = self._strategy.node_states, self._strategy.opening_order
+        empty = [node for node in order if not states[node].allocations]
+        yield from self._one_by_one([node for node in order if states[node].allocations])
         yield from self._all_at_once(empty)
-        yield from self._one_by_one([node for node in empty if not node_states[node].allocations])
+        yield from self._one_by_one([node for node in empty if not states[node].allocations])
 
     def _all_at_once(self, nodes: Sequence[int]) -> Iterator[tuple[PendingInstance, int]]:
         wanted = np.flatnonzero(self._stock)
@@ -41,12 +43,12 @@ class Planner:
             return
         spaces = [self._space(node) for node in nodes]
         rooms = [np.vstack([space.room, space.cells]) for space in spaces]
-        groups = near_equals(rooms, [space.welcomes.tobytes() for space in spaces], MOST_KINDS)
+        groups = near_equals(rooms, [space.allowed.tobytes() for space in spaces], MOST_KINDS)
         if not groups:
             return
         least = [np.min([rooms[n] for n in group], axis=0) for group in groups]
         kinds = [
-            Space(room[0], room[1:], spaces[group[0]].welcomes)
+            Space(room[0], room[1:], spaces[group[0]].allowed)
             for room, group in zip(least, groups, strict=True)
         ]
         supply = np.array([len(group) for group in groups], dtype=np.int64)
@@ -84,9 +86,9 @@ class Planner:
             yield self._queues[shape].pop(), node
 
     def _space(self, node: int) -> Space:
-        scale, node_state = self._scale, self._strategy.node_states[node]
-        room = np.array(scale.room(node_state), dtype=np.float64)
-        tightest_first = sorted(scale.cell_rooms(node_state))
+        scale, state = self._scale, self._strategy.node_states[node]
+        room = np.array(scale.room(state), dtype=np.float64)
+        tightest_first = sorted(scale.cell_rooms(state))
         cells = np.full((len(tightest_first), len(room)), np.inf)
         if tightest_first:
             cells[:, scale.cell_axes] = np.maximum(np.array(tightest_first, dtype=np.float64), 0)

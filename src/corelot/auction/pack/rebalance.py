@@ -19,13 +19,15 @@ def is_replica(item: PendingInstance) -> bool:
 
 
 class ReplicaCounts:
+    """How many replicas each workload has in each zone and on each node."""
+
     def __init__(self, node_infos: Sequence[NodeInfo]) -> None:
         self.node_of: dict[str, int] = {}
-        self._zones = Column(node_info.attributes.zone for node_info in node_infos).codes
+        self._zones = Column(each.attributes.zone for each in node_infos).codes
         self._on_node: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._in_zone: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        for node, node_info in enumerate(node_infos):
-            for workload, count in node_info.instances.items():
+        for node, info in enumerate(node_infos):
+            for workload, count in info.instances.items():
                 self._count(workload, node, count)
 
     def put(self, item: PendingInstance, node: int) -> None:
@@ -76,30 +78,26 @@ class ReplicaCounts:
 def rebalance_zones(
     result: AuctionResult, items: Mapping[str, PendingInstance], node_infos: Sequence[NodeInfo]
 ) -> AuctionResult:
-    zones = {node_info.name: node_info.attributes.zone for node_info in node_infos}
+    zones = {each.name: each.attributes.zone for each in node_infos}
     equals: defaultdict[Hashable, list[str]] = defaultdict(list)
     for name in result.assignments:
         workload = items[name].workload
         equals[workload.constraints, workload.request, workload.priority].append(name)
-    heirs: dict[str, str] = {}
+    renamed: dict[str, str] = {}
     for names in equals.values():
         if 1 < len({items[name].workload.name for name in names}) < len(names):
             places = _interleaved(names, lambda name: result.assignments[name].node)
             places = _interleaved(places, lambda name: zones[result.assignments[name].node])
             by_workload = sorted(names, key=lambda name: items[name].workload.name)
-            heirs.update(zip(places, by_workload, strict=True))
-    if not heirs:
+            renamed.update(zip(places, by_workload, strict=True))
+    if not renamed:
         return result
-    node_states = {
-        node: replace(
-            node_state, allocations={heirs.get(n, n): g for n, g in node_state.allocations.items()}
-        )
-        for node, node_state in result.node_states.items()
+    states = {
+        node: replace(each, allocations={renamed.get(n, n): g for n, g in each.allocations.items()})
+        for node, each in result.node_states.items()
     }
-    assignments = {
-        heirs.get(name, name): assignment for name, assignment in result.assignments.items()
-    }
-    return AuctionResult(assignments, result.refusals, node_states)
+    assignments = {renamed.get(name, name): each for name, each in result.assignments.items()}
+    return AuctionResult(assignments, result.refusals, states)
 
 
 def _interleaved(names: Sequence[str], group_of: Callable[[str], str]) -> list[str]:

@@ -25,58 +25,49 @@ _SMALLEST_STAGE = 1 / 16  # Of the batch. Planning a stage costs a pass over all
 _HUGE, _HUGE_TOLERANCE = 20_000, 0.005
 
 
-def pack(ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> AuctionResult:
-    """Place the fixtures, then pack the rest as if a node with nothing else were empty."""
-    node_bound_count = [group for group in ordered if group[0].node_bound]
-    if not node_bound_count and not any(node_info.node_bound_count for node_info in node_infos):
-        return _pack(ordered, node_infos, rules)
-    first = spread(node_bound_count, node_infos, rules)
-    pods = {item.name: item.pod for item in chain(*node_bound_count) if item.pod}
-    bare = [_without_node_bound(node_info, first, pods) for node_info in node_infos]
-    rest = _pack([group for group in ordered if not group[0].node_bound], bare, rules)
-    node_states = {
-        node: replace(
-            node_state,
-            allocations={**first.node_states[node].allocations, **node_state.allocations},
-        )
-        for node, node_state in rest.node_states.items()
+def pack(ordered: Groups, node_infos: Sequence[NodeInfo], config: AuctionConfig) -> AuctionResult:
+    """Place node-bound instances, then pack the rest as if a node with only those were empty."""
+    node_bound = [group for group in ordered if group[0].node_bound]
+    if not node_bound and not any(each.node_bound for each in node_infos):
+        return _pack(ordered, node_infos, config)
+    first = spread(node_bound, node_infos, config)
+    pods = {item.name: item.pod for item in chain(*node_bound) if item.pod}
+    bare = [_without_node_bound(each, first, pods) for each in node_infos]
+    rest = _pack([group for group in ordered if not group[0].node_bound], bare, config)
+    states = {
+        node: replace(each, allocations={**first.node_states[node].allocations, **each.allocations})
+        for node, each in rest.node_states.items()
     }
     return AuctionResult(
-        first.assignments | rest.assignments, first.refusals | rest.refusals, node_states
+        first.assignments | rest.assignments, first.refusals | rest.refusals, states
     )
 
 
 def _without_node_bound(
-    node_info: NodeInfo, placed: AuctionResult, pods: Mapping[str, PodIdentity]
+    info: NodeInfo, placed: AuctionResult, pods: Mapping[str, PodIdentity]
 ) -> NodeInfo:
     """Hide them from the list of allocations. What they take stays counted."""
-    node_state, before = placed.node_states[node_info.name], node_info.node_state.allocations
-    others = {
-        name: allocation
-        for name, allocation in before.items()
-        if name not in node_info.node_bound_count
-    }
-    starting = node_info.starting + len(node_state.allocations) - len(before)
+    state, before = placed.node_states[info.name], info.node_state.allocations
+    others = {name: each for name, each in before.items() if name not in info.node_bound}
+    starting = info.starting + len(state.allocations) - len(before)
     return replace(
-        node_info,
-        node_state=replace(node_state, allocations=others),
+        info,
+        node_state=replace(state, allocations=others),
         starting=starting,
-        pods=[*node_info.pods, *(pods[name] for name in node_state.allocations if name in pods)],
+        pods=[*info.pods, *(pods[name] for name in state.allocations if name in pods)],
     )
 
 
-def _pack(ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> AuctionResult:
+def _pack(ordered: Groups, node_infos: Sequence[NodeInfo], config: AuctionConfig) -> AuctionResult:
     if not ordered:
-        return AuctionResult(
-            {}, {}, {node_info.name: node_info.node_state for node_info in node_infos}
-        )
+        return AuctionResult({}, {}, {each.name: each.node_state for each in node_infos})
     items = {item.name: item for item in chain(*ordered)}
     requests = (item.workload.request for item in items.values())
-    scale = ResourceVectors(requests, [node_info.node_state for node_info in node_infos])
-    batch = _Batch(ordered, node_infos, rules, scale)
+    scale = ResourceVectors(requests, [each.node_state for each in node_infos])
+    batch = _Batch(ordered, node_infos, config, scale)
     if pod_filter := pod_filter_for(ordered, node_infos):  # Plans and trades know nothing of that.
         return place_all(
-            batch.largest_first, BestFit(node_infos, scale), node_infos, rules, pod_filter
+            batch.largest_first, BestFit(node_infos, scale), node_infos, config, pod_filter
         )
     packed = batch.best_attempt()
     return swap_replicas(rebalance_zones(packed, items, node_infos), items, node_infos, scale)
@@ -87,15 +78,11 @@ class _Batch:
         self,
         ordered: Groups,
         node_infos: Sequence[NodeInfo],
-        rules: AuctionConfig,
+        config: AuctionConfig,
         scale: ResourceVectors,
     ) -> None:
-        self._ordered, self._node_infos, self._rules, self._scale = (
-            ordered,
-            node_infos,
-            rules,
-            scale,
-        )
+        self._ordered, self._node_infos = ordered, node_infos
+        self._config, self._scale = config, scale
         self._tiers = [list(tier) for _, tier in groupby(ordered, key=_tier)]
 
     def best_attempt(self) -> AuctionResult:
@@ -126,7 +113,7 @@ class _Batch:
 
     def _best_fit(self, ordered: Groups) -> AuctionResult:
         return place_all(
-            ordered, BestFit(self._node_infos, self._scale), self._node_infos, self._rules
+            ordered, BestFit(self._node_infos, self._scale), self._node_infos, self._config
         )
 
     def _planned(self, left_out: set[str], hopeless: set[str]) -> list[AuctionResult]:
@@ -144,7 +131,7 @@ class _Batch:
                     yield from wanted
                 yield from (group for group in stage if group[0].name in left_out)
 
-        result = place_all(groups(), strategy, self._node_infos, self._rules)
+        result = place_all(groups(), strategy, self._node_infos, self._config)
         # The plan disregards gangs and priorities, which is sound only if none of it is refused.
         return [result] if left_out.issuperset(result.refusals) else []
 
@@ -171,40 +158,38 @@ class _Batch:
     def _fewest_nodes(self, left_out: set[str]) -> int | None:
         """Return a lower bound for placing all the others, or None if they plainly cannot be."""
         wanted = [item for item in chain(*self._ordered) if item.name not in left_out]
-        starting = already_starting(self._node_infos, self._rules) + len(wanted)
-        if not wanted or 0 < self._rules.max_starting < starting:
+        starting = already_starting(self._node_infos, self._config) + len(wanted)
+        if not wanted or 0 < self._config.max_starting < starting:
             return None
         fewest = self._scale.fewest_nodes(item.workload.request for item in wanted)
         return fewest if fewest <= len(self._node_infos) else None
 
     def _cost(self, result: AuctionResult) -> tuple[list[bool], int, int]:
         """Who is refused counts first, in the order of service; then machines; then NUMA nodes."""
-        in_use = [
-            node_state for node_state in result.node_states.values() if node_state.allocations
-        ]
+        in_use = [each for each in result.node_states.values() if each.allocations]
         broken = sum(
-            bool(node_state.numa_free[node].tenants) or not cell.cpus <= node_state.unallocated
-            for node_state in in_use
-            for node, cell in node_state.allocatable.numa.items()
+            bool(each.numa_free[node].bound) or not cell.cpus <= each.unallocated
+            for each in in_use
+            for node, cell in each.allocatable.numa.items()
         )
         return [group[0].name in result.refusals for group in self._ordered], len(in_use), broken
 
 
 def _is_close_enough(result: AuctionResult, fewest: int) -> bool:
     tolerance = _HUGE_TOLERANCE if len(result.assignments) > _HUGE else 0
-    in_use = sum(bool(node_state.allocations) for node_state in result.node_states.values())
+    in_use = sum(bool(each.allocations) for each in result.node_states.values())
     return in_use <= fewest * (1 + tolerance)
 
 
 def _as_planned(items: Sequence[PendingInstance], strategy: BestFit) -> Iterator[PendingInstance]:
-    """Yield the items for sale. Each is sold before the next is asked for."""
+    """Yield the items to place. Each is placed before the next is asked for."""
     irregular, regular = divide(items, strategy)
     yield from irregular
     if not regular:
         return
     planner, misfits = Planner(regular, strategy), []
     for item, node in planner.placements():
-        if strategy.earmark(item, node):
+        if strategy.reserve(item, node):
             yield item
         else:
             misfits.append(item)  # It waits, lest it take the place planned for another.
@@ -226,7 +211,7 @@ def _stages(tiers: Sequence[Groups], contending: set[str]) -> Iterator[Groups]:
 
 
 def _freedom(group: list[PendingInstance]) -> int:
-    """Work with a site goes before whatever might take that, and named CPUs before all."""
+    """Explicit placement goes before whatever might take that, and named CPUs before all."""
     explicit = group[0].workload.request.explicit
     return 2 if explicit is None else 0 if explicit.cpus else 1
 

@@ -18,9 +18,9 @@ CPU, _HEADROOM = 0, 1
 
 
 class ResourceVectors:
-    """Measures one batch against one fleet."""
+    """Measures one batch against one cluster."""
 
-    def __init__(self, requests: Iterable[Request], node_states: Sequence[NodeState]) -> None:
+    def __init__(self, requests: Iterable[Request], states: Sequence[NodeState]) -> None:
         counts = Counter(requests)
         self._names = sorted({name for request in counts for name in request.amounts})
         self._in_cells = {name for request in counts for name in request.numa_amounts}
@@ -31,15 +31,13 @@ class ResourceVectors:
         """The resources that each NUMA node counts for itself."""
         sizes = np.array([self.size(request) for request in counts], dtype=np.float64)
         demand = (sizes.T * list(counts.values())).sum(axis=1)
-        self._rooms = np.array(
-            [self.room(node_state) for node_state in node_states], dtype=np.float64
-        )
-        self._in_use = np.array([bool(node_state.allocations) for node_state in node_states])
+        self._rooms = np.array([self.room(each) for each in states], dtype=np.float64)
+        self._in_use = np.array([bool(each.allocations) for each in states])
         supply = self._rooms.sum(axis=0)
         # A unit counts as its share of the supply, times how much of the supply is wanted.
         per_unit = np.divide(1, supply, out=np.zeros_like(demand), where=supply > 0)
         weights = np.minimum(demand * per_unit, 1) * per_unit
-        mean_node = (weights * supply).sum() / len(node_states)
+        mean_node = (weights * supply).sum() / len(states)
         self.weights: Floats = weights / (mean_node or 1)
 
     def size(self, request: Request) -> list[int]:
@@ -48,16 +46,16 @@ class ResourceVectors:
         reclaimed = request.millicores if request.qos is Qos.RECLAIMED else 0
         return [cpu, reclaimed, *[request.amounts.get(name, 0) for name in self._names]]
 
-    def room(self, node_state: NodeState) -> list[int]:
-        reclaimable = headroom(node_state) - node_state.reclaimed if self._reclaims else 0
-        amounts = [node_state.amounts.get(name, 0) for name in self._names]
-        return [max(left, 0) for left in (node_state.free_millicores, reclaimable, *amounts)]
+    def room(self, state: NodeState) -> list[int]:
+        reclaimable = headroom(state) - state.reclaimed if self._reclaims else 0
+        amounts = [state.amounts.get(name, 0) for name in self._names]
+        return [max(left, 0) for left in (state.free_millicores, reclaimable, *amounts)]
 
-    def cell_rooms(self, node_state: NodeState) -> list[list[int]]:
+    def cell_rooms(self, state: NodeState) -> list[list[int]]:
         """Return what each NUMA node that takes bound work has left, along `cell_axes`."""
-        allocatable, rooms = node_state.allocatable, []
-        for node, room in node_state.numa_free.items():
-            cpus = (allocatable.numa[node].cpus.mask & node_state.unallocated.mask).bit_count()
+        allocatable, rooms = state.allocatable, []
+        for node, room in state.numa_free.items():
+            cpus = (allocatable.numa[node].cpus.mask & state.unallocated.mask).bit_count()
             if cpus and not room.closed and node in allocatable.memory_nodes:
                 memory = [
                     room.amounts.get(name, 0) for name in self._names if name in self._in_cells
@@ -71,7 +69,7 @@ class ResourceVectors:
         return bulks
 
     def fewest_nodes(self, requests: Iterable[Request]) -> int:
-        """Return a lower bound from totals alone. It exceeds the fleet if they cannot all fit."""
+        """Return a lower bound from totals alone. It exceeds the cluster if they cannot all fit."""
         sizes = np.array([self.size(request) for request in requests], dtype=np.float64)
         lacking = sizes.sum(axis=0) - self._rooms[self._in_use].sum(axis=0)
         gained = np.sort(self._rooms[~self._in_use], axis=0)[::-1].cumsum(axis=0)

@@ -28,7 +28,7 @@ class FastPath:
     def __init__(self, snapshot: ClusterSnapshot) -> None:
         self._snapshot = snapshot
         self._deferred: dict[int, dict[str, Allocation]] = {}
-        self.left = [_left_in(node_state) for node_state in snapshot.node_states]
+        self.left = [_left_in(each) for each in snapshot.node_states]
         """On each node, with the deferred allocations counted."""
 
     def fit(self, node: int, request: Request) -> Allocation | Refusal:
@@ -67,10 +67,10 @@ class FastPath:
         self.left[node] = _left_in(self._snapshot.node_states[node])
 
     def node_state(self, node: int) -> NodeState:
-        node_states = self._snapshot.node_states
+        states = self._snapshot.node_states
         if node in self._deferred:
-            node_states[node] = node_states[node].with_allocations(self._deferred.pop(node))
-        return node_states[node]
+            states[node] = states[node].with_allocations(self._deferred.pop(node))
+        return states[node]
 
     def flushed(self) -> ClusterSnapshot:
         """Return the snapshot, with every deferred allocation in its node state."""
@@ -83,6 +83,6 @@ def _is_plain(request: Request) -> bool:
     return _other_fields(request) == _PLAIN
 
 
-def _left_in(node_state: NodeState) -> Left:
-    amounts = node_state.amounts
-    return node_state.free_millicores, amounts[MEMORY], amounts[DISK], amounts[SLOTS]
+def _left_in(state: NodeState) -> Left:
+    amounts = state.amounts
+    return state.free_millicores, amounts[MEMORY], amounts[DISK], amounts[SLOTS]

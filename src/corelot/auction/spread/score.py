@@ -24,6 +24,8 @@ TIE = 1e-10
 
 
 class Shares(NamedTuple):
+    """The part of each resource that is in use."""
+
     cpu: float
     memory: float
     disk: float
@@ -32,9 +34,9 @@ class Shares(NamedTuple):
 
 def totals(allocatable: Allocatable) -> tuple[int, int, int, int]:
     """Return what each share is a share of. Reserved memory counts; reserved CPUs do not."""
-    amounts, node_config = allocatable.amounts, allocatable.node_config
-    millicores = len(allocatable.eligible) * MILLI - node_config.reserved_millicores
-    return millicores, amounts[MEMORY] + node_config.reserved_memory, amounts[DISK], amounts[SLOTS]
+    amounts, config = allocatable.amounts, allocatable.node_config
+    millicores = len(allocatable.eligible) * MILLI - config.reserved_millicores
+    return millicores, amounts[MEMORY] + config.reserved_memory, amounts[DISK], amounts[SLOTS]
 
 
 def per_unit(total: int) -> float:
@@ -42,19 +44,19 @@ def per_unit(total: int) -> float:
     return 1 / total if 0 < total < UNLIMITED // 2 else 0.0
 
 
-def shares_with(node_state: NodeState, request: Request) -> Shares:
+def shares_with(state: NodeState, request: Request) -> Shares:
     """Return how much of a node would be in use with this request on it."""
-    cpu, memory, disk, slots = totals(node_state.allocatable)
+    cpu, memory, disk, slots = totals(state.allocatable)
     if request.qos is Qos.RECLAIMED:
-        cpu, used = headroom(node_state), node_state.reclaimed + request.millicores
+        cpu, used = headroom(state), state.reclaimed + request.millicores
     else:
-        counts = request.qos is Qos.DEDICATED or node_state.shares(request)
-        used = cpu - node_state.free_millicores + request.millicores * counts
+        counts = request.qos is Qos.DEDICATED or state.shares(request)
+        used = cpu - state.free_millicores + request.millicores * counts
     return Shares(
         used * per_unit(cpu),
-        (memory - node_state.amounts[MEMORY] + request.memory) * per_unit(memory),
-        (disk - node_state.amounts[DISK] + request.disk) * per_unit(disk),
-        (slots - node_state.amounts[SLOTS] + 1) * per_unit(slots),
+        (memory - state.amounts[MEMORY] + request.memory) * per_unit(memory),
+        (disk - state.amounts[DISK] + request.disk) * per_unit(disk),
+        (slots - state.amounts[SLOTS] + 1) * per_unit(slots),
     )
 
 
@@ -62,7 +64,7 @@ def ranks(node_infos: Sequence[NodeInfo]) -> list[int]:
     """Return each node's position among those of its zone."""
     seen: Counter[str] = Counter()
     found = []
-    for node_info in node_infos:
-        found.append(seen[node_info.attributes.zone])
-        seen[node_info.attributes.zone] += 1
+    for info in node_infos:
+        found.append(seen[info.attributes.zone])
+        seen[info.attributes.zone] += 1
     return found

@@ -22,42 +22,32 @@ class Scorer:
     def __init__(
         self,
         fast_path: FastPath,
-        rules: AuctionConfig,
+        config: AuctionConfig,
         qos: Qos,
         starting: list[int],
         tasks: list[int] | None,
     ) -> None:
         snapshot = fast_path.flushed()
-        self._fast_path, self._changes, self._seen = (
-            fast_path,
-            snapshot.changes,
-            len(snapshot.changes),
-        )
+        states, self._fast_path = snapshot.node_states, fast_path
+        self._changes, self._seen = snapshot.changes, len(snapshot.changes)
         self._reclaimed, self._starting, self._tasks = qos is Qos.RECLAIMED, starting, tasks
-        self._starting_weight = rules.starting_weight
-        self._rank_terms = [rank * rules.first_fit_weight for rank in ranks(snapshot.node_infos)]
-        sizes = {
-            each: totals(each)
-            for each in {node_state.allocatable for node_state in snapshot.node_states}
-        }
+        self._starting_weight = config.starting_weight
+        self._rank_terms = [rank * config.first_fit_weight for rank in ranks(snapshot.node_infos)]
+        sizes = {each: totals(each) for each in {each.allocatable for each in states}}
         scales = {each: (*s, *(per_unit(t) / DIVISOR for t in s)) for each, s in sizes.items()}
-        self._scales: list[tuple[float, ...]] = [
-            scales[each.allocatable] for each in snapshot.node_states
-        ]
+        self._scales: list[tuple[float, ...]] = [scales[each.allocatable] for each in states]
         per_unit_of = dict(zip(_FIELDS, np.array(self._scales, dtype=float).T[4:7], strict=True))
         if qos is Qos.SYSTEM:
-            per_unit_of["millicores"] *= [
-                not each.allocatable.reserved for each in snapshot.node_states
-            ]
+            per_unit_of["millicores"] *= [not each.allocatable.reserved for each in states]
         # What adds the same to every node changes no choice. Headroom may come to differ.
         differs = {field: row for field, row in per_unit_of.items() if row.min() < row.max()}
         if self._reclaimed:
             differs = {"millicores": per_unit_of["millicores"], **differs}
         self._fields = list(enumerate(differs, start=1))
-        self._matrix = np.array([np.zeros(len(snapshot.node_states)), *differs.values()])
+        self._matrix = np.array([np.zeros(len(states)), *differs.values()])
         self._base: Floats = self._matrix[0]
-        self._asked, self._scores = np.ones(len(self._matrix)), np.empty(len(snapshot.node_states))
-        for node in range(len(snapshot.node_states)):
+        self._asked, self._scores = np.ones(len(self._matrix)), np.empty(len(states))
+        for node in range(len(states)):
             self._update(node)
 
     def scores(self, request: Request) -> Floats:
@@ -76,9 +66,9 @@ class Scorer:
         free_cpu, free_memory, free_disk, free_slots = self._fast_path.left[node]
         cpu, memory, disk, slots, per_cpu, per_memory, per_disk, per_slot = self._scales[node]
         if self._reclaimed:
-            node_state = self._fast_path.node_state(node)
-            per_cpu = self._matrix[1, node] = per_unit(headroom(node_state)) / DIVISOR
-            used: float = node_state.reclaimed
+            state = self._fast_path.node_state(node)
+            per_cpu = self._matrix[1, node] = per_unit(headroom(state)) / DIVISOR
+            used: float = state.reclaimed
         else:
             used = cpu - free_cpu
         self._base[node] = (

@@ -30,28 +30,32 @@ _CACHED_BARRIERS = 256
 _ALL_ZONES = -1
 
 
-def spread(ordered: Groups, node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> AuctionResult:
+def spread(ordered: Groups, node_infos: Sequence[NodeInfo], config: AuctionConfig) -> AuctionResult:
     return place_all(
-        ordered, _Spread(node_infos, rules), node_infos, rules, pod_filter_for(ordered, node_infos)
+        ordered,
+        _Spread(node_infos, config),
+        node_infos,
+        config,
+        pod_filter_for(ordered, node_infos),
     )
 
 
 class _Spread:
-    def __init__(self, node_infos: Sequence[NodeInfo], rules: AuctionConfig) -> None:
-        self._snapshot, self._rules = ClusterSnapshot(node_infos), rules
+    def __init__(self, node_infos: Sequence[NodeInfo], config: AuctionConfig) -> None:
+        self._snapshot, self._config = ClusterSnapshot(node_infos), config
         self._fast_path = FastPath(self._snapshot)
-        self._zones = Column(node_info.attributes.zone for node_info in node_infos)
+        self._zones = Column(each.attributes.zone for each in node_infos)
         self._zone_of: list[int] = self._zones.codes.tolist()
-        self._starting = [node_info.starting for node_info in node_infos]
-        self._tasks = [node_info.tasks for node_info in node_infos]
+        self._starting = [each.starting for each in node_infos]
+        self._tasks = [each.tasks for each in node_infos]
         self._scorers: dict[tuple[Qos, bool], Scorer] = {}
         self._barrier = lru_cache(_CACHED_BARRIERS)(self._make_barrier)
         self._buffer = np.empty(len(node_infos))
         self._replicas: dict[str, Replicas] = {}
         # Until a workload's next turn, where its instances are is only noted. Many have none.
         self._noted: dict[str, list[tuple[int, int]]] = {}
-        for node, node_info in enumerate(node_infos):
-            for workload, count in node_info.instances.items():
+        for node, info in enumerate(node_infos):
+            for workload, count in info.instances.items():
                 self._noted.setdefault(workload, []).append((node, count))
 
     @property
@@ -72,7 +76,7 @@ class _Spread:
             scores = np.where(result.allowed, scores, np.inf)
         found = None
         if request.power:  # Even an optional profile is had where it can be.
-            able = np.where(snapshot.room.honouring(request.power), scores, np.inf)
+            able = np.where(snapshot.room.with_profile(request.power), scores, np.inf)
             found = self._search(able, constraints, request, replicas)
         found = found or self._search(scores, constraints, request, replicas)
         return found or self._fast_path.flushed().refuse(constraints, request, pod_results)
@@ -133,7 +137,7 @@ class _Spread:
         kind = Qos.SHARED if qos is Qos.DEDICATED else qos, is_task
         if (scorer := self._scorers.get(kind)) is None:
             rivals = self._tasks if is_task else None
-            scorer = Scorer(self._fast_path, self._rules, kind[0], self._starting, rivals)
+            scorer = Scorer(self._fast_path, self._config, kind[0], self._starting, rivals)
             self._scorers[kind] = scorer
         return scorer
 

@@ -13,6 +13,8 @@ from corelot.model.workload import NumaPolicy, Request, Workload
 
 
 class MigrationTargets(NamedTuple):
+    """How many nodes one VM could migrate to."""
+
     compatible: int = 0
     """The other nodes that it may use, and that can give its rate."""
     targets: int = 0

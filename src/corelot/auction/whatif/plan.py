@@ -1,4 +1,4 @@
-"""A plan: seat what runs, empty the drained nodes, and auction the rest."""
+"""A plan: account for what runs, empty the drained nodes, and auction the rest."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ _NOT_FOR_ROOM = Reason.MAX_STARTING, Reason.NOT_MIGRATABLE
 
 @dataclass(frozen=True)
 class PlanInput:
+    """The nodes, what runs on them, and what is to be placed."""
+
     node_infos: Sequence[NodeInfo]
     rules: AuctionConfig
     items: Mapping[str, PendingInstance]
@@ -63,6 +65,8 @@ class NodeResult:
 
 @dataclass(frozen=True)
 class Plan:
+    """An auction's result, with each node's pools and power."""
+
     plan_input: PlanInput
     result: AuctionResult
     nodes: Sequence[NodeResult]
@@ -72,7 +76,7 @@ def build_plan_input(
     nodes: Sequence[Node],
     running: Sequence[RunningInstance],
     wanted: Iterable[PendingInstance],
-    rules: AuctionConfig,
+    config: AuctionConfig,
     drain: Collection[str] = (),
 ) -> PlanInput:
     """`drain` names nodes and zones."""
@@ -83,100 +87,97 @@ def build_plan_input(
     for item in wanted:
         if item.name not in by_name and not _belongs_to(item, gone):
             items[item.name] = item
-    staying = [node_info for node_info in node_infos if node_info.name not in gone]
+    staying = [each for each in node_infos if each.name not in gone]
     # A VM that runs has its rate, or has none, for life.
     if new := [i for i in items.values() if i.workload.lacks_rate and i.name not in by_name]:
-        items.update((item.name, item) for item in with_rates(new, staying, rules))
+        items.update((item.name, item) for item in with_rates(new, staying, config))
     return PlanInput(
         node_infos=staying,
-        rules=rules,
+        rules=config,
         items=items,
         running=by_name,
-        drained=[node_info for node_info in node_infos if node_info.name in gone],
+        drained=[each for each in node_infos if each.name in gone],
         misfits={name: why for name, why in misfits.items() if by_name[name].node not in gone},
     )
 
 
-def make_plan(plan_input: PlanInput) -> Plan:
-    result = _auction(plan_input)
-    if victims := _victims(plan_input, result):
-        plan_input = _evicting(plan_input, victims)
-        result = _auction(plan_input)
+def make_plan(given: PlanInput) -> Plan:
+    result = _auction(given)
+    if victims := _victims(given, result):
+        given = _evicting(given, victims)
+        result = _auction(given)
         for name in victims.keys() & result.refusals.keys():
             result.refusals[name] = _evicted_for(victims[name])
     outcomes = []
-    for node_info in plan_input.node_infos:
-        node_state = result.node_states[node_info.name]
-        pools = lay_out(node_state, {})
-        placements = place_all(node_state, pools)
-        outcomes.append(
-            NodeResult(node_info, node_state, pools, placements, plan_power(node_state, pools))
-        )
-    return Plan(plan_input, result, outcomes)
+    for info in given.node_infos:
+        state = result.node_states[info.name]
+        pools = lay_out(state, {})
+        placements = place_all(state, pools)
+        outcomes.append(NodeResult(info, state, pools, placements, plan_power(state, pools)))
+    return Plan(given, result, outcomes)
 
 
-def _auction(plan_input: PlanInput) -> AuctionResult:
-    stuck = _immobile(plan_input)
-    items = (item for name, item in plan_input.items.items() if name not in stuck)
-    result = hold_auction(items, plan_input.node_infos, plan_input.rules)
+def _auction(given: PlanInput) -> AuctionResult:
+    stuck = _immobile(given)
+    items = (item for name, item in given.items.items() if name not in stuck)
+    result = hold_auction(items, given.node_infos, given.rules)
     result.refusals.update(stuck)
     return result
 
 
-def _victims(plan_input: PlanInput, result: AuctionResult) -> dict[str, str]:
+def _victims(given: PlanInput, result: AuctionResult) -> dict[str, str]:
     """Return the running work that an agent would evict, with the service that it goes for."""
     evictable: dict[str, dict[str, Workload]] = {}
-    for name, each in plan_input.running.items():
+    for name, each in given.running.items():
         workload = each.item.workload
-        ours = not (each.item.pod or workload.launch.unit or name in plan_input.items)
+        ours = not (each.item.pod or workload.launch.unit or name in given.items)
         if ours and workload.request.qos is Qos.RECLAIMED:
             evictable.setdefault(each.node, {})[name] = workload
-    hosts = [node_info for node_info in plan_input.node_infos if node_info.name in evictable]
-    node_states = {}
-    for host in hosts:  # New reclaimed work only has what the refused services left.
-        node_state = result.node_states[host.name]
-        new = node_state.allocations.keys() - host.node_state.allocations.keys()
-        node_states[host.name] = node_state.without_all(
-            name for name in new if node_state.allocations[name].request.qos is Qos.RECLAIMED
+    nodes = [each for each in given.node_infos if each.name in evictable]
+    states = {}
+    for info in nodes:  # New reclaimed work only has what the refused services left.
+        state = result.node_states[info.name]
+        new = state.allocations.keys() - info.node_state.allocations.keys()
+        states[info.name] = state.without_all(
+            name for name in new if state.allocations[name].request.qos is Qos.RECLAIMED
         )
-    refused = (
-        plan_input.items[n] for n, r in result.refusals.items() if r.reason not in _NOT_FOR_ROOM
-    )
+    refused = (given.items[n] for n, r in result.refusals.items() if r.reason not in _NOT_FOR_ROOM)
     victims: dict[str, str] = {}
-    for group in ordered_groups_of(refused) if hosts else ():
+    for group in ordered_groups_of(refused) if nodes else ():
         workload = group[0].workload
         if group[0].pod or workload.request.qos is Qos.RECLAIMED:
             continue
         admitted = admitting({item.name: item.workload.request for item in group})
         suitable = [
-            h.name for h in hosts if not mismatch(h.name, h.attributes, workload.constraints)
+            h.name for h in nodes if not mismatch(h.name, h.attributes, workload.constraints)
         ]
         # Earlier victims may have left more room than their service takes.
-        node = next((node for node in suitable if admitted(node_states[node])), None)
+        node = next((node for node in suitable if admitted(states[node])), None)
         for host_name in suitable if node is None else ():
             left = {n: each for n, each in evictable[host_name].items() if n not in victims}
-            if chosen := choose_victims(node_states[host_name], left, admitted):
+            if chosen := choose_victims(states[host_name], left, admitted):
                 victims |= dict.fromkeys(chosen, group[0].name)
-                node, node_states[host_name] = host_name, node_states[host_name].without_all(chosen)
+                node, states[host_name] = host_name, states[host_name].without_all(chosen)
                 break
         if node is not None:
-            node_states[node] = admitted(node_states[node]) or node_states[node]
+            states[node] = admitted(states[node]) or states[node]
     return victims
 
 
-def _evicting(plan_input: PlanInput, victims: Collection[str]) -> PlanInput:
-    """Return the question with the victims off their nodes, and in the auction."""
+def _evicting(given: PlanInput, victims: Collection[str]) -> PlanInput:
+    """Return the input with the victims off their nodes, and in the auction."""
     node_infos = [
         structs.replace(
-            b, node_state=b.node_state.without_all(b.node_state.allocations.keys() & victims)
+            each,
+            node_state=each.node_state.without_all(each.node_state.allocations.keys() & victims),
         )
-        for b in plan_input.node_infos
+        for each in given.node_infos
     ]
     return replace(
-        plan_input,
+        given,
         node_infos=node_infos,
-        items={**plan_input.items, **{name: plan_input.running[name].item for name in victims}},
-        misfits={name: why for name, why in plan_input.misfits.items() if name not in victims},
+        items={**given.items, **{name: given.running[name].item for name in victims}},
+        misfits={name: why for name, why in given.misfits.items() if name not in victims},
     )
 
 
@@ -184,14 +185,14 @@ def _evicted_for(service: str) -> Refusal:
     return Refusal(Reason.EVICTED, lambda: f"evicted, because {reason_for_eviction(service)}")
 
 
-def _immobile(plan_input: PlanInput) -> dict[str, Refusal]:
+def _immobile(given: PlanInput) -> dict[str, Refusal]:
     """Return the VMs that a drain cannot move."""
 
     def refusal(why: str) -> Refusal:
         return Refusal(Reason.NOT_MIGRATABLE, lambda: f"cannot leave its node, because {why}")
 
-    drained = (name for node in plan_input.drained for name in node.node_state.allocations)
-    moving = {name: plan_input.items[name].workload for name in drained if name in plan_input.items}
+    drained = (name for node in given.drained for name in node.node_state.allocations)
+    moving = {name: given.items[name].workload for name in drained if name in given.items}
     return {
         name: refusal(each.not_migratable_reason)
         for name, each in moving.items()
@@ -212,7 +213,7 @@ def _nodes_called(name: str, nodes: Sequence[Node]) -> list[str]:
 
 
 def _belongs_to(item: PendingInstance, nodes: Collection[str]) -> bool:
-    """Tell whether it is a fixture of one of these nodes, and so not wanted without it."""
+    """Tell whether it is bound to one of these nodes, and so not wanted without it."""
     if not item.node_bound:
         return False
     terms = item.workload.constraints.terms or ()

@@ -20,27 +20,29 @@ class Use(NamedTuple):
 
 
 class NodeUse(NamedTuple):
+    """The use of one node's CPU and memory."""
+
     cpu: Use
     memory: Use
 
 
-def usage(node_states: Sequence[NodeState]) -> list[NodeUse]:
+def usage(states: Sequence[NodeState]) -> list[NodeUse]:
     """Stranded is what a node in use would have left, once filled with average instances.
 
     That is CPU whose memory or slots are gone, or memory whose CPU is.
     """
-    bare = [(_cpu(node_state), _memory(node_state)) for node_state in node_states]
-    instances = sum(len(node_state.allocations) for node_state in node_states)
+    bare = [(_cpu(each), _memory(each)) for each in states]
+    instances = sum(len(each.allocations) for each in states)
     sums = [sum(uses[kind].used for uses in bare) for kind in (0, 1)]
     found = []
-    for node_state, uses in zip(node_states, bare, strict=True):
+    for state, uses in zip(states, bare, strict=True):
         free = [None if use.total is None else max(use.total - use.used, 0) for use in uses]
         fits = (f * instances / s for f, s in zip(free, sums, strict=True) if f is not None and s)
-        more = min([node_state.amounts[SLOTS], *fits])
+        more = min([state.amounts[SLOTS], *fits])
         part = more / instances if more >= 1 and instances else 0
         stranded = [
             max(round(left - part * requested), 0)
-            if left and requested and node_state.allocations
+            if left and requested and state.allocations
             else 0
             for left, requested in zip(free, sums, strict=True)
         ]
@@ -56,15 +58,13 @@ def summed(uses: Sequence[Use]) -> Use:
     return Use(sum(use.used for use in uses), total, sum(use.stranded for use in uses))
 
 
-def _cpu(node_state: NodeState) -> Use:
-    total = totals(node_state.allocatable)[0] + len(node_state.held_isolated) * MILLI
-    return Use(total - node_state.free_millicores, total, 0)
+def _cpu(state: NodeState) -> Use:
+    total = totals(state.allocatable)[0] + len(state.held_isolated) * MILLI
+    return Use(total - state.free_millicores, total, 0)
 
 
-def _memory(node_state: NodeState) -> Use:
-    total = node_state.allocatable.amounts[MEMORY]
+def _memory(state: NodeState) -> Use:
+    total = state.allocatable.amounts[MEMORY]
     if total < UNLIMITED // 2:
-        return Use(total - node_state.amounts[MEMORY], total, 0)
-    return Use(
-        sum(allocation.request.memory for allocation in node_state.allocations.values()), None, 0
-    )
+        return Use(total - state.amounts[MEMORY], total, 0)
+    return Use(sum(each.request.memory for each in state.allocations.values()), None, 0)

@@ -29,12 +29,12 @@ def cluster_status(kubeconfig: Path | None) -> Json:
     from corelot.kube.client.dump import FOR_STATUS, read_cluster
 
     documents, notes = read_cluster(kubeconfig, FOR_STATUS)
-    plan_input, more = read_plan_input(Inputs(objects=documents), None, ())
+    given, more = read_plan_input(Inputs(objects=documents), None, ())
     for note in (*notes, *more):
         complain(note)
-    document = plan_document(make_plan(replace(plan_input, items={})), 0.0)
-    for node_info in plan_input.node_infos:  # Only the node's own agent knows the ids of CPUs.
-        document["nodes"][node_info.name] |= {"agent": node_info.attributes.agent, "pools": {}}
+    document = plan_document(make_plan(replace(given, items={})), 0.0)
+    for info in given.node_infos:  # Only the node's own agent knows the ids of CPUs.
+        document["nodes"][info.name] |= {"agent": info.attributes.agent, "pools": {}}
     for entry in document["placed"].values():
         entry["cpus"] = ""
         if not document["nodes"][entry["node"]]["agent"]:

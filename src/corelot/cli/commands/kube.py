@@ -57,7 +57,7 @@ def scheduler(
     metrics
         Serve /metrics, /healthz and /livez on this port of loopback, or on HOST:PORT.
     """
-    rules = AuctionConfig(
+    config = AuctionConfig(
         strategy=fields.under("--strategy", fields.choice(StrategyName), strategy)
     )
     if not 1 <= (seconds := fields.under("--lease", fields.seconds, lease)) <= 3600:
@@ -71,7 +71,7 @@ def scheduler(
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(
         serve(
-            kubeconfig, SchedulerOptions(rules, selector, tsc_labels), namespace, seconds, address
+            kubeconfig, SchedulerOptions(config, selector, tsc_labels), namespace, seconds, address
         )
     )
     return OK

@@ -73,12 +73,12 @@ def plan(
     if html and any(html.resolve() == Path(each).resolve() for each in files):
         raise InputError(f"--html {html} would overwrite an input; name another file")
     with _without_collection():
-        plan_input = read_plan(files, drain or (), _live(kubeconfig) if cluster else None)
-        instance = None if explain is None else instance_called(explain, plan_input, "--explain")
-        vm = None if libvirt is None else instance_called(libvirt, plan_input, "--libvirt")
+        given = read_plan(files, drain or (), _live(kubeconfig) if cluster else None)
+        instance = None if explain is None else instance_called(explain, given, "--explain")
+        vm = None if libvirt is None else instance_called(libvirt, given, "--libvirt")
         if vm:
-            check_vm(vm, plan_input)
-        result, seconds = _place(plan_input)
+            check_vm(vm, given)
+        result, seconds = _place(given)
         document = plan_document(result, seconds)
         if instance:
             document["explain"] = explanation(instance, result)
@@ -95,10 +95,10 @@ def read_plan(
 ) -> PlanInput:
     size = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
     with stage("reading", long=size > _LONG_TO_READ):
-        plan_input, notes = plan_input_from(read_files(files), drain, live)
+        given, notes = plan_input_from(read_files(files), drain, live)
     for note in notes:
         complain(note)
-    return plan_input
+    return given
 
 
 def _live(kubeconfig: Path | None) -> list[Document]:
@@ -118,10 +118,10 @@ def _libvirt(name: str, result: Plan) -> Json:
     return {"instance": name, "node": node and node.node_info.name, "xml": xml}
 
 
-def _place(plan_input: PlanInput) -> tuple[Plan, float]:
-    items, nodes = len(plan_input.items), len(plan_input.node_infos)
+def _place(given: PlanInput) -> tuple[Plan, float]:
+    items, nodes = len(given.items), len(given.node_infos)
     with stage(f"placing {items:,} instances on {nodes:,} nodes", long=items > _LONG_TO_PLACE):
-        return timed_plan(plan_input)
+        return timed_plan(given)
 
 
 def _print(result: Plan, document: Json, json: bool) -> None:
@@ -134,7 +134,7 @@ def _print(result: Plan, document: Json, json: bool) -> None:
     elif "explain" in document:
         terminal.show(explanation_view(document["explain"], document["stats"]["strategy"]))
     elif len(result.nodes) == 1 and "drain" not in document:
-        topology = result.nodes[0].node_state.allocatable.topology
+        topology = result.nodes[0].node_state.topology
         terminal.show(machine_view(document, topology), *profiles_view(document))
     else:
         terminal.show(cluster_view(document), *profiles_view(document))

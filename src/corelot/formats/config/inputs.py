@@ -97,10 +97,8 @@ class Inputs:
         node_configs = [
             (node.node_config, self.origins["nodes", name]) for name, node in self.nodes.items()
         ]
-        for node_config, origin in node_configs:
-            yield from _unitless(
-                origin, **{key: getattr(node_config, key) for key in _OFFERED_SIZES}
-            )
+        for config, origin in node_configs:
+            yield from _unitless(origin, **{key: getattr(config, key) for key in _OFFERED_SIZES})
         for key in _OFFERED_SIZES:
             if stated := self.origins.get(("agent", key)):
                 section = SourceLocation(stated.document, ("agent",))

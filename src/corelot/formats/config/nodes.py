@@ -58,11 +58,9 @@ def read_nodes(machine: Callable[[str], Topology], nodes: LimitCounter, value: V
     name = fields.required(found, "name", "a")
     description = fields.required(found, "machine", "sockets=2 cores=16 threads=2")
     topology = fields.under("machine", machine, description)
-    node_config, attributes = (
-        build_node_config(found),
-        build_attributes({"tsc": topology.tsc, **found}),
-    )
-    check_node_config(node_config, topology)
+    config = build_node_config(found)
+    attributes = build_attributes({"tsc": topology.tsc, **found})
+    check_node_config(config, topology)
     nodes.add(found.get("count", 1))
     if found.get("running") and found.get("count", 1) != 1:
         raise FieldError(
@@ -70,7 +68,7 @@ def read_nodes(machine: Callable[[str], Topology], nodes: LimitCounter, value: V
         )
     names = [f"{name}-{number}" for number in range(found["count"])] if "count" in found else [name]
     return [
-        Node(name=each, topology=topology, node_config=node_config, attributes=attributes)
+        Node(name=each, topology=topology, node_config=config, attributes=attributes)
         for each in names
     ]
 

@@ -36,7 +36,7 @@ def read_plan_input(
     nodes, items = list(inputs.nodes.values()), items_of(workloads)
     running, origins = _read_running(inputs)
     running, notes = _at_host_rates(running, inputs.nodes)
-    rules = inputs.rules
+    config = inputs.rules
     power, theirs = PowerInputs(inputs), []
     if inputs.objects:
         from corelot.formats.kubernetes.cluster import read_objects
@@ -51,7 +51,7 @@ def read_plan_input(
         running = [replace(each, item=off_unschedulable(each.item)) for each in running]
         nodes, items = nodes + objects.nodes, items + objects.pending
         running, notes = running + objects.running, notes + objects.notes
-        rules = replace(rules, tsc_hz=rules.tsc_hz or objects.tsc_hz)
+        config = replace(config, tsc_hz=config.tsc_hz or objects.tsc_hz)
         power = PowerInputs(inputs, objects.power)
         theirs = [item.workload for item in objects.pending]
         if skipped := objects.skipped:
@@ -62,13 +62,13 @@ def read_plan_input(
     power.check_names()
     equipped = power.equip(nodes, chain(theirs, (each.item.workload for each in running)))
     try:
-        plan_input = build_plan_input(equipped, running, items, rules, drain)
+        given = build_plan_input(equipped, running, items, config, drain)
     except PinError as error:
         if error.instance not in origins:
             raise
         raise origins[error.instance].error(error.cause, error.key) from None
-    power.check_node_infos(plan_input.node_infos)
-    return plan_input, notes + power.notes + notes_on_vms(plan_input)
+    power.check_node_infos(given.node_infos)
+    return given, notes + power.notes + notes_on_vms(given)
 
 
 def _read_running(inputs: Inputs) -> tuple[list[RunningInstance], dict[str, SourceLocation]]:

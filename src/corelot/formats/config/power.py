@@ -89,8 +89,7 @@ def read_governor(value: Value) -> str:
 
 @with_schema(
     json_schema.either(
-        json_schema.one_of(PREFERENCES),
-        {**json_schema.COUNT, "maximum": _HIGHEST_PREFERENCE},
+        json_schema.one_of(PREFERENCES), {**json_schema.COUNT, "maximum": _HIGHEST_PREFERENCE}
     )
 )
 def read_preference(value: Value) -> str:

@@ -111,8 +111,8 @@ class PowerInputs:
         return equipped
 
     def check_node_infos(self, node_infos: Iterable[NodeInfo]) -> None:
-        for node_info in node_infos:
-            self.check_node(node_info.name, node_info.node_state.allocatable)
+        for info in node_infos:
+            self.check_node(info.name, info.node_state.allocatable)
 
     def check_node(self, name: str, allocatable: Allocatable) -> None:
         """Refuse impossible settings. Those that come from a cluster are only left out."""
@@ -151,11 +151,9 @@ class PowerInputs:
 
 
 def _equipped(node: Node, directory: PowerObjectIndex, asked: set[str]) -> Node:
-    node_config = directory.config_of(node)
+    config = directory.config_of(node)
     # A node that advertises profiles has an agent that knows better.
-    if asked and not any(name.startswith(RESOURCE_PREFIX) for name, _ in node_config.resources):
+    if asked and not any(name.startswith(RESOURCE_PREFIX) for name, _ in config.resources):
         added = [pair for pair in directory.resources_of(node).items() if pair[0] in asked]
-        node_config = replace(
-            node_config, resources=tuple(sorted([*node_config.resources, *added]))
-        )
-    return replace(node, node_config=node_config)
+        config = replace(config, resources=tuple(sorted([*config.resources, *added])))
+    return replace(node, node_config=config)

@@ -24,10 +24,7 @@ _SECTIONS = {
 
 
 def file_schema() -> Schema:
-    ours = {
-        **_resolved(table("File", _SECTIONS)),
-        "patternProperties": {OTHERS_KEYS: {}},
-    }
+    ours = {**_resolved(table("File", _SECTIONS)), "patternProperties": {OTHERS_KEYS: {}}}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",  # The one that all editors know.
         "title": "corelot",

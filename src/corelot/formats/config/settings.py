@@ -47,13 +47,13 @@ def build_attributes(found: Mapping[str, Any]) -> NodeAttributes:
     )
 
 
-def check_node_config(node_config: NodeConfig, topology: Topology) -> None:
+def check_node_config(config: NodeConfig, topology: Topology) -> None:
     """Refuse reservations of what the machine does not have."""
     present = topology.cpus | topology.offline
-    if node_config.reserved_cpus and (absent := node_config.reserved_cpus - present):
+    if config.reserved_cpus and (absent := config.reserved_cpus - present):
         raise FieldError(f"the machine has no CPU {absent}; choose from {present}", "reserved_cpus")
-    memory = topology.total_memory if node_config.memory is None else node_config.memory
-    if memory is not None and node_config.reserved_memory > memory:
+    memory = topology.total_memory if config.memory is None else config.memory
+    if memory is not None and config.reserved_memory > memory:
         cause = f"the machine has only {format_bytes(memory)}; reserve less"
         raise FieldError(cause, "reserved_memory")
 

@@ -34,8 +34,8 @@ class _Written(Struct):
     numa: dict[Annotated[int, Meta(ge=0, le=MAX_ID)], dict[str, Annotated[int, Meta(ge=0)]]]
 
 
-def write_assignment(node: str, numa_assignment: NumaAssignment) -> str:
-    return msgspec.json.encode({"node": node, "numa": numa_assignment}).decode()
+def write_assignment(node: str, assigned: NumaAssignment) -> str:
+    return msgspec.json.encode({"node": node, "numa": assigned}).decode()
 
 
 def read_assignment(annotations: Mapping[str, object], node: str) -> NumaAssignment | None:

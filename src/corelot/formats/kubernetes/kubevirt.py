@@ -43,13 +43,13 @@ class Vm(NamedTuple):
     launcher: Pod | None = None
 
     def running(self, item: PendingInstance) -> RunningInstance:
-        numa_assignment = self.launcher.numa_assignment if self.launcher else None
+        assigned = self.launcher.numa_assignment if self.launcher else None
         return RunningInstance(
             item,
             self.node,
             starting=self.starting,
             movable=not self.ending,
-            numa_assignment=numa_assignment,
+            numa_assignment=assigned,
         )
 
     @property

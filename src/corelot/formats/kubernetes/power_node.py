@@ -22,7 +22,7 @@ def power_node(name: str, node_state: NodeState, plan: PowerPlan) -> Json:
     # There a profile is a pool, so one that only reclaimed work has is listed as a workload.
     own = [part for part in bound if part.pool not in (SHARE, RESERVE)]
     shared = [f"{part.profile} || {ranged[part]}" for part in bound if part.pool == SHARE]
-    unaffected = node_state.allocatable.topology.cpus - CpuSet.union(part.cpus for part in bound)
+    unaffected = node_state.topology.cpus - CpuSet.union(part.cpus for part in bound)
     spec = {
         "nodeName": name,
         "powerProfiles": list(_profiles(node_state, {part.profile for part in own})),
@@ -47,7 +47,7 @@ def _profiles(node_state: NodeState, in_use: set[str]) -> Iterator[str]:
     listed = in_use.union(*(config.built_in for config in objects.configs))
     listed.update(profile.name for profile in objects.profiles if not profile.shared)
     for name, profile in sorted(objects.all_profiles().items()):
-        if name in listed and (found := resolve(profile, node_state.allocatable.topology)).clocks:
+        if name in listed and (found := resolve(profile, node_state.topology)).clocks:
             clocks = [clock for _, clock in found.clocks]
             yield f"{name}: {_limits(clocks)} || {clocks[0].epp}"
 

@@ -49,7 +49,7 @@ def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: NodeR
     They follow from the request and not from its CPUs, since they must not change in a move.
     """
     node_state, allocation = node.node_state, node.node_state.allocations[name]
-    topology = node_state.allocatable.topology
+    topology = node_state.topology
     threads = threads or (topology.threads_per_core if allocation.request.whole_cores else 1)
     threads = 1 if vcpus % threads else threads
     cores = [range(first, first + threads) for first in range(0, vcpus, threads)]

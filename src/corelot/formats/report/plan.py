@@ -16,7 +16,7 @@ _MOST_CANDIDATES = 5
 
 
 def plan_document(plan: Plan, seconds: float) -> Json:
-    plan_input = plan.plan_input
+    given = plan.plan_input
     uses = usage([node.node_state for node in plan.nodes])
     document = {
         "placed": {
@@ -28,7 +28,7 @@ def plan_document(plan: Plan, seconds: float) -> Json:
         },
         "stats": {
             "auction_seconds": seconds,
-            "strategy": plan_input.rules.strategy.value,
+            "strategy": given.rules.strategy.value,
             "nodes_used": sum(_is_used(plan, node) for node in plan.nodes),
             **_use(
                 NodeUse(summed([use.cpu for use in uses]), summed([use.memory for use in uses]))
@@ -36,17 +36,14 @@ def plan_document(plan: Plan, seconds: float) -> Json:
         },
     }
     add_vms(document, plan)
-    if plan_input.drained:
-        document["drain"] = {
-            "nodes": [n.name for n in plan_input.drained],
-            "ended": plan_input.ended,
-        }
+    if given.drained:
+        document["drain"] = {"nodes": [n.name for n in given.drained], "ended": given.ended}
     return document
 
 
-def instance_called(name: str, plan_input: PlanInput, flag: str) -> str:
+def instance_called(name: str, given: PlanInput, flag: str) -> str:
     """Return the instance that a name means. A workload's name means its first."""
-    known = {**{n: each.item for n, each in plan_input.running.items()}, **plan_input.items}
+    known = {**{n: each.item for n, each in given.running.items()}, **given.items}
     if name in known:
         return name
     if first := next((n for n, item in known.items() if item.workload.name == name), None):
@@ -55,11 +52,9 @@ def instance_called(name: str, plan_input: PlanInput, flag: str) -> str:
 
 
 def explanation(name: str, plan: Plan) -> Json:
-    plan_input, result = plan.plan_input, plan.result
+    given, result = plan.plan_input, plan.result
     if name in result.assignments:
-        turn = explain_placement(
-            name, plan_input.items, plan_input.node_infos, plan_input.rules, result
-        )
+        turn = explain_placement(name, given.items, given.node_infos, given.rules, result)
         return {
             "instance": name,
             "outcome": "placed",
@@ -69,8 +64,8 @@ def explanation(name: str, plan: Plan) -> Json:
             "candidates": [_candidate(each) for each in turn.candidates[:_MOST_CANDIDATES]],
         }
     if (refusal := result.refusals.get(name)) is None:
-        outcome = "ended" if name in plan_input.ended else "running"
-        return {"instance": name, "outcome": outcome, "node": plan_input.running[name].node}
+        outcome = "ended" if name in given.ended else "running"
+        return {"instance": name, "outcome": outcome, "node": given.running[name].node}
     found = {"instance": name, "outcome": "unplaced", **refusal_entry(refusal)}
     if isinstance(refusal, Unschedulable):
         found |= {"refusing_nodes": dict(refusal.counts), "nearest_miss": refusal.nearest}
@@ -78,18 +73,18 @@ def explanation(name: str, plan: Plan) -> Json:
 
 
 def _placed(plan: Plan, node: NodeResult) -> dict[str, Json]:
-    plan_input, entries = plan.plan_input, {}
-    node_info, os = node.node_info, node.node_info.attributes.os
+    given, entries = plan.plan_input, {}
+    info, os = node.node_info, node.node_info.attributes.os
     for name, placement in node.placements.items():
-        item = plan_input.item(name)
-        entry = entries[name] = placed_entry(node_info.name, placement, item.workload.request, os)
+        item = given.item(name)
+        entry = entries[name] = placed_entry(info.name, placement, item.workload.request, os)
         entry["workload"] = item.workload.name
-        if name not in plan_input.items:
+        if name not in given.items:
             entry["running"] = True
-        elif origin := plan_input.moved_from(name):
+        elif origin := given.moved_from(name):
             entry["moved_from"] = origin
-        if name in plan_input.misfits:
-            entry["message"] = f"runs here, but {plan_input.misfits[name]}"
+        if name in given.misfits:
+            entry["message"] = f"runs here, but {given.misfits[name]}"
         elif placement.pool == RECLAIM and not placement.cpus:
             entry["state"] = "paused"
     return entries

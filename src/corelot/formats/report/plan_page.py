@@ -25,14 +25,12 @@ def write_page(path: Path, plan: Plan, document: Json) -> None:
 
 def render_page(plan: Plan, document: Json) -> str:
     """The data goes in as JSON and the script makes text nodes of it, so no name becomes markup."""
-    topologies = {id(t := node.node_state.allocatable.topology): t for node in plan.nodes}
+    topologies = {id(t := node.node_state.topology): t for node in plan.nodes}
     numbers = {key: number for number, key in enumerate(topologies)}
     data = {
         "plan": document,
         "machines": [_layout(topology) for topology in topologies.values()],
-        "machineOf": [
-            [n.node_info.name, numbers[id(n.node_state.allocatable.topology)]] for n in plan.nodes
-        ],
+        "machineOf": [[n.node_info.name, numbers[id(n.node_state.topology)]] for n in plan.nodes],
     }
     assets = files("corelot.formats.report") / "page"
     style, script = ((assets / name).read_text("utf-8") for name in ("plan.css", "plan.js"))

@@ -10,7 +10,7 @@ from corelot.formats.report.power import Json, wanted_pools, wanted_uncore, warn
 def node_document(name: str, node_state: NodeState, pools: Pools) -> Json:
     plan = plan_in_full(node_state, pools)
     return {
-        "cpufreq": bool(node_state.allocatable.topology.controls.scalings),
+        "cpufreq": bool(node_state.topology.controls.scalings),
         "pools": wanted_pools(plan),
         "uncore": wanted_uncore(plan),
         "warnings": warnings_of(plan),

@@ -18,41 +18,39 @@ _SLOWEST_LIKELY = 100 * MHZ
 
 def add_vms(document: Json, plan: Plan) -> None:
     """Add each VM's rate and where it could move, and each node's rates."""
-    plan_input = plan.plan_input
+    given = plan.plan_input
     vms = {
         name: (workload, position)
         for position, node in enumerate(plan.nodes)
         for name in node.placements
-        if (workload := plan_input.item(name).workload).type is WorkloadType.VM
+        if (workload := given.item(name).workload).type is WorkloadType.VM
     }
     nodes = (
         [replace(node.node_info, node_state=node.node_state) for node in plan.nodes] if vms else []
     )
     for name, found in migration_targets(vms, nodes).items():
         document["placed"][name] |= _entry(vms[name][0], found)
-    waiting = {
-        name: plan_input.items[name].workload.constraints.tsc_hz for name in document["unplaced"]
-    }
+    waiting = {name: given.items[name].workload.constraints.tsc_hz for name in document["unplaced"]}
     for name, rate in waiting.items():
         if rate:
             document["unplaced"][name]["tsc_hz"] = rate
     rates = {
-        plan_input.rules.tsc_hz,
+        given.rules.tsc_hz,
         *waiting.values(),
         *(w.constraints.tsc_hz for w, _ in vms.values()),
     }
     _add_rates(document, plan, list(filter(None, rates)))
 
 
-def check_vm(name: str, plan_input: PlanInput) -> None:
-    if plan_input.item(name).workload.type is not WorkloadType.VM:
+def check_vm(name: str, given: PlanInput) -> None:
+    if given.item(name).workload.type is not WorkloadType.VM:
         raise InputError(f"--libvirt {name}: it is not a VM; set its type to vm")
 
 
-def notes_on_vms(plan_input: PlanInput) -> list[str]:
+def notes_on_vms(given: PlanInput) -> list[str]:
     """Point out a VM that could not start, and a rate that looks like kHz taken for Hz."""
-    items = (*plan_input.items.values(), *(each.item for each in plan_input.running.values()))
-    rates = {b.name: b.attributes.tsc.hz for b in plan_input.node_infos if b.attributes.tsc}
+    items = (*given.items.values(), *(each.item for each in given.running.values()))
+    rates = {each.name: each.attributes.tsc.hz for each in given.node_infos if each.attributes.tsc}
     rates |= {item.name: rate for item in items if (rate := item.workload.constraints.tsc_hz)}
     slow = [(name, rate) for name, rate in rates.items() if rate < _SLOWEST_LIKELY]
     notes = [f"{n} has a TSC rate of only {format_rate(hz)}; rates are in Hz" for n, hz in slow[:1]]

@@ -30,11 +30,7 @@ _INTEGER = re.compile(r"([+-]?[0-9]{1,18})(?:\.0+)?")  # Some tools write every 
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s|m|h|)")
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_IDS: json_schema.Schema = {
-    "type": ["integer", "string"],
-    "minimum": 0,
-    "pattern": "^[0-9, -]*$",
-}
+_IDS: json_schema.Schema = {"type": ["integer", "string"], "minimum": 0, "pattern": "^[0-9, -]*$"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,7 +111,7 @@ def wanted_resources(
     state: State, pods: Mapping[str, Pod], by_pod: Mapping[str, list[Container]]
 ) -> dict[str, ContainerResources]:
     """Return them by container id, with those that make way before those that move in."""
-    allocatable, resource_specs = state.node_state.allocatable, state.resource_specs()
+    allocatable, resource_specs = state.allocatable, state.resource_specs()
     names = {each.pod: name for name, each in state.instances.items() if name in resource_specs}
     anywhere = state.node_state.unallocated or allocatable.reserved or allocatable.topology.cpus
     in_share = ContainerResources(state.pools[SHARE] or anywhere, allocatable.memory_nodes)
@@ -157,7 +157,7 @@ def _dedicated(
 ) -> dict[str, ContainerResources]:
     held = held_by(containers)
     if pod:
-        parts = divide(state.node_state.allocatable.masks, wanted.cpus, pod, held)
+        parts = divide(state.allocatable.masks, wanted.cpus, pod, held)
     else:  # It was deleted by force, and its containers have yet to stop.
         parts = {"": wanted.cpus, **{name: cpus & wanted.cpus for name, cpus in held.items()}}
     return {

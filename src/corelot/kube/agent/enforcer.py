@@ -13,11 +13,7 @@ from corelot.host.enforcer import EnforceResult, Meter, ResourceSpec
 from corelot.host.linux.cgroup.files import NO_QUOTA
 from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.cgroups import PodCgroups
-from corelot.kube.agent.container_resources import (
-    Container,
-    ContainerResources,
-    wanted_resources,
-)
+from corelot.kube.agent.container_resources import Container, ContainerResources, wanted_resources
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import explain
 from corelot.model.workload import Qos
@@ -75,8 +71,10 @@ class PodEnforcer:
         self._wanted = (
             {} if self.observing else wanted_resources(state, self._cache.pods, self._by_pod)
         )
-        allocations = () if self.observing else state.node_state.allocations.items()
-        self._dedicated = {self._uids[n] for n, g in allocations if g.request.qos is Qos.DEDICATED}
+        allocations = () if self.observing else state.allocations.items()
+        self._dedicated = {
+            self._uids[n] for n, each in allocations if each.request.qos is Qos.DEDICATED
+        }
         self._drifted &= self._wanted.keys()
         for gone in self._sent.keys() - self._wanted.keys():
             del self._sent[gone], self._tries[gone]

@@ -79,14 +79,12 @@ class NodeController:
         if self.node is None:
             return
         state = self._controller.state
-        topology = state.node_state.allocatable.topology
+        topology = state.topology
         labels = self.node["metadata"].get("labels", {})
         attributes = replace(
             self._configured.attributes, labels={**self._configured.attributes.labels, **labels}
         )
-        node_config = within_allocatable(
-            state, self._configured.node_config, _allocatable(self.node)
-        )
+        config = within_allocatable(state, self._configured.node_config, _allocatable(self.node))
         # Until every kind has been listed, the stored objects hold, or clocks would flap.
         objects = state.settings.power_objects
         if all(watch.synced.is_set() for watch in self.power_watches):
@@ -94,12 +92,12 @@ class NodeController:
                 everything = [*self._configured.power_objects, *self._objects.values()]
                 self._index = PowerObjectIndex(PowerObjects.of(everything))
             here = Node(
-                name=state.node, topology=topology, node_config=node_config, attributes=attributes
+                name=state.node, topology=topology, node_config=config, attributes=attributes
             )
             objects = self._index.config_of(here).power_objects
             self.resources = self._index.resources_of(here)
         settings = replace(
-            self._configured, node_config=node_config, attributes=attributes, power_objects=objects
+            self._configured, node_config=config, attributes=attributes, power_objects=objects
         )
         if settings != state.settings:
             with suppress(StoreError):  # The controller reports it.
@@ -127,23 +125,19 @@ class NodeController:
 
 
 def within_allocatable(
-    state: State, node_config: NodeConfig, allocatable: Mapping[str, int]
+    state: State, config: NodeConfig, allocatable: Mapping[str, int]
 ) -> NodeConfig:
     """Keep back what the kubelet keeps back, where that is more than our own reservation."""
-    node_config = replace(node_config, slots=_ANY_NUMBER_OF_PODS)
-    topology = state.node_state.allocatable.topology
-    reserved = (
-        state.default_reserved if node_config.reserved_cpus is None else node_config.reserved_cpus
-    )
-    whole = Allocatable.of(
-        topology, replace(node_config, reserved_cpus=reserved, reserved_memory=0)
-    )
+    config = replace(config, slots=_ANY_NUMBER_OF_PODS)
+    topology = state.topology
+    reserved = state.default_reserved if config.reserved_cpus is None else config.reserved_cpus
+    whole = Allocatable.of(topology, replace(config, reserved_cpus=reserved, reserved_memory=0))
     has = {CPU: len(whole.eligible) * MILLI, MEMORY: whole.amounts[MEMORY]}
     excess = {name: max(amount - allocatable.get(name, amount), 0) for name, amount in has.items()}
     return replace(
-        node_config,
+        config,
         reserved_millicores=excess[CPU],
-        reserved_memory=max(node_config.reserved_memory, excess[MEMORY]),
+        reserved_memory=max(config.reserved_memory, excess[MEMORY]),
     )
 
 

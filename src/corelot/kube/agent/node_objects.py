@@ -24,7 +24,7 @@ def topology_object(state: State, headroom: int, *, enforcing: bool) -> Object:
     node_state = state.node_state
     attributes = {
         contract.AGENT: contract.ENFORCING if enforcing else contract.OBSERVING,
-        contract.THREADS_PER_CORE: node_state.allocatable.topology.threads_per_core,
+        contract.THREADS_PER_CORE: node_state.topology.threads_per_core,
         contract.HEADROOM: headroom,
     }
     return {

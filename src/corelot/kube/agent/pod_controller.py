@@ -81,7 +81,7 @@ class PodController:
         self.sync()
         state = self._controller.state
         name = next((n for n, each in state.instances.items() if each.pod == pod.uid), "")
-        if name in state.node_state.allocations:
+        if name in state.allocations:
             return
         if name:
             cause = state.instances[name].message

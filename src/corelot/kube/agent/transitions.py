@@ -82,7 +82,7 @@ def _free_name(state: State, pod: Pod) -> str:
 
 
 def _followed(state: State, name: str, pod: Pod, held: Held | None) -> State:
-    workload, old = _workload_of(pod, name), state.node_state.allocations.get(name)
+    workload, old = _workload_of(pod, name), state.allocations.get(name)
     known = state.instances.get(name)
     instance = known or Instance(workload=workload, pod=pod.uid)
     allocation = _allocation(state.node_state, name, pod, workload.request, held or {})

@@ -145,27 +145,25 @@ class Cache:
     def node_info(self, name: str) -> NodeInfo:
         if name not in self._node_infos:
             node = self.nodes[name]
-            [node_info], _ = account_running(
+            [info], _ = account_running(
                 [node], [self._running(uid, node) for uid in self._bound.get(name, ())]
             )
             if name in self._zones and (spare := self._zones[name].headroom) is not None:
-                withheld = max(headroom(node_info.node_state) - spare, 0)
-                node_info = replace(
-                    node_info, node_state=replace(node_info.node_state, withheld=withheld)
-                )
-            self._node_infos[name] = node_info
+                withheld = max(headroom(info.node_state) - spare, 0)
+                info = replace(info, node_state=replace(info.node_state, withheld=withheld))
+            self._node_infos[name] = info
         return self._node_infos[name]
 
     def _running(self, uid: str, node: Node) -> RunningInstance:
-        pod, numa_assignment = self.pods[uid], self._assumed[uid].numa_assignment
-        pinned = node.attributes.agent and numa_assignment is not None
+        pod, assigned = self.pods[uid], self._assumed[uid].numa_assignment
+        pinned = node.attributes.agent and assigned is not None
         managed = pinned or (pod.ours and not needs_pinning(pod.template.workload.request))
         item = item_of(pod, self.volume_index, managed=managed)
         return RunningInstance(
             item,
             node.name,
             starting=pod.phase == "Pending",
-            numa_assignment=numa_assignment if pinned else None,
+            numa_assignment=assigned if pinned else None,
             size_known=pod.template.requests.known,
         )
 
@@ -195,9 +193,9 @@ class Cache:
         written, zones = self._written[name], self._zones.get(name)
         node = read_node(name, zones.zones if zones else (), Notes(), written)
         counter = KUBELET_CPU, read_amounts(written["status"]["allocatable"]).get(CPU, 0)
-        node_config = replace(node.node_config, resources=(*node.node_config.resources, counter))
+        config = replace(node.node_config, resources=(*node.node_config.resources, counter))
         return replace(
-            node, node_config=node_config, attributes=replace(node.attributes, agent=bool(zones))
+            node, node_config=config, attributes=replace(node.attributes, agent=bool(zones))
         )
 
 

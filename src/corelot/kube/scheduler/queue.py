@@ -186,10 +186,8 @@ class SchedulingQueue:
         if self._most_in_round and len(items) > self._most_in_round:
             # New work first, or what fits nowhere could fill every round.
             ranked = sorted(items.items(), key=lambda e: (e[0] not in fresh, *rank(e[1].workload)))
-            items, self._batch = (
-                dict(ranked[: self._most_in_round]),
-                dict(ranked[self._most_in_round :]),
-            )
+            items = dict(ranked[: self._most_in_round])
+            self._batch = dict(ranked[self._most_in_round :])
         return items, still_missed
 
     async def _deliver(self, commit: Commit) -> None:

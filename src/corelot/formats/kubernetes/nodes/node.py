@@ -34,9 +34,9 @@ def read_node(name: str, zones: tuple[NrtZone, ...], notes: Notes, value: Value)
     allocatable = optional(value, "status.allocatable", _read_amounts, ()) or capacity
     millicores = dict(allocatable).get(CPU)
     if zones:
-        topology, node_config = zoned_machine(zones, allocatable)
+        topology, config = zoned_machine(zones, allocatable)
     else:
-        topology, node_config = plain_machine(capacity, allocatable)
+        topology, config = plain_machine(capacity, allocatable)
         if millicores is None and not optional(value, "metadata", is_stored, False):
             raise FieldError(
                 "say what it has, as in `allocatable: {cpu: 8, memory: 32Gi}`", "status"
@@ -48,7 +48,7 @@ def read_node(name: str, zones: tuple[NrtZone, ...], notes: Notes, value: Value)
     attributes = _read_attributes(value)
     if RATE in attributes.labels and not attributes.tsc:
         notes.add(f"{RATE} is no rate in Hz, so their TSC is not known", name)
-    return Node(name=name, topology=topology, node_config=node_config, attributes=attributes)
+    return Node(name=name, topology=topology, node_config=config, attributes=attributes)
 
 
 @memoize()

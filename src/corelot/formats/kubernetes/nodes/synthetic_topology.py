@@ -41,7 +41,7 @@ def plain_machine(capacity: _Pairs, allocatable: _Pairs) -> tuple[Topology, Node
     cpus = whole_cpus(min(max(has.get(CPU, 0), millicores, 1), MAX_MILLICORES))
     reserved, fraction = divmod(cpus * MILLI - millicores, MILLI)
     hugepages = hugepages_in(offered)
-    node_config = replace(
+    config = replace(
         _common_config(offered),
         reserved_cpus=_run(0, reserved),
         reserved_millicores=fraction,
@@ -51,8 +51,8 @@ def plain_machine(capacity: _Pairs, allocatable: _Pairs) -> tuple[Topology, Node
         # Capacity includes the huge pages, and allocatable memory does not.
         usable = offered[MEMORY] + sum(size for _, size in hugepages)
         memory = max(has.get(MEMORY, 0), usable)
-        node_config = replace(node_config, memory=memory, reserved_memory=memory - usable)
-    return _one_numa_node(cpus), node_config
+        config = replace(config, memory=memory, reserved_memory=memory - usable)
+    return _one_numa_node(cpus), config
 
 
 @lru_cache(maxsize=REMEMBERED)
@@ -69,13 +69,13 @@ def zoned_machine(zones: tuple[NrtZone, ...], allocatable: _Pairs) -> tuple[Topo
         first += zone.cpus
     in_zones = {name: sum(own.get(name, 0) for own in amounts) for name in (CPU, MEMORY)}
     on_offer = {name: min(amount, offered.get(name, amount)) for name, amount in in_zones.items()}
-    node_config = replace(
+    config = replace(
         _common_config(offered),
         reserved_cpus=reserved,
         reserved_millicores=(first - len(reserved)) * MILLI - on_offer[CPU],
         reserved_memory=in_zones[MEMORY] - on_offer[MEMORY],
     )
-    return _topology(numa, zones[0].threads), node_config
+    return _topology(numa, zones[0].threads), config
 
 
 def _by_zone(zones: Sequence[NrtZone], offered: Amounts) -> list[dict[str, int]]:

@@ -20,24 +20,15 @@ from corelot.model.errors import InputError, suggest
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
-from corelot.model.workload import (
-    MEMORY,
-    NumaPolicy,
-    Qos,
-    Selection,
-    Workload,
-    WorkloadType,
-)
+from corelot.model.workload import MEMORY, NumaPolicy, Qos, Selection, Workload, WorkloadType
 
 Annotations: TypeAlias = tuple[tuple[str, str], ...]
 
 OURS, KATALYST = "corelot/", "katalyst.kubewharf.io/"
 
 _QOS_LEVEL = f"{KATALYST}qos_level"
-_MEMORY_ENHANCEMENT, _CPU_ENHANCEMENT = (
-    f"{KATALYST}memory_enhancement",
-    f"{KATALYST}cpu_enhancement",
-)
+_MEMORY_ENHANCEMENT = f"{KATALYST}memory_enhancement"
+_CPU_ENHANCEMENT = f"{KATALYST}cpu_enhancement"
 _RECLAIMED_NAMES = {
     f"resource.{KATALYST}reclaimed_millicpu": CPU,
     f"resource.{KATALYST}reclaimed_memory": MEMORY,

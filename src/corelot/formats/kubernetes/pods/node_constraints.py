@@ -117,10 +117,8 @@ def _read_toleration(value: Value) -> Toleration | None:
     """Return None for one that compares numbers."""
     stated: Value = {key: each for key, each in fields.mapping(value).items() if each != ""}
     operator = optional(stated, "operator", one_of("Equal", "Exists", "Lt", "Gt"), "Equal")
-    key, effect = (
-        optional(stated, "key", fields.word, ""),
-        optional(stated, "effect", read_effect, ""),
-    )
+    key = optional(stated, "key", fields.word, "")
+    effect = optional(stated, "effect", read_effect, "")
     if operator == "Exists":
         return Toleration(key, None, effect)
     if not key:

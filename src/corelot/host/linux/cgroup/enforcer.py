@@ -40,10 +40,7 @@ class CgroupEnforcer:
     """Gives each instance a leaf, in the root or in the idle group."""
 
     def __init__(
-        self,
-        root: CgroupRoot,
-        origins: Mapping[str, str],
-        remember: Callable[[CgroupRoot], None],
+        self, root: CgroupRoot, origins: Mapping[str, str], remember: Callable[[CgroupRoot], None]
     ) -> None:
         """Create the cgroups. `origins` are those to which the agent returns at the end."""
         self._root, self._origins, self._remember = root, origins, remember

@@ -32,7 +32,7 @@ class Leaf:
 
         With `cpu_group` it has no cgroup in that hierarchy, and its processes go there.
         """
-        kept = {key: g for key, g in groups.items() if not cpu_group or g != groups["cpu"]}
+        kept = {key: each for key, each in groups.items() if not cpu_group or each != groups["cpu"]}
         self.folders = {hierarchy: f"{group}/{name}" for hierarchy, group in kept.items()}
         self._unified, self._cpu_group = UNIFIED in groups, cpu_group
         self._distinct = list(dict.fromkeys(self.folders.values()))

@@ -64,8 +64,8 @@ class Budget:
         wanted |= dict.fromkeys(self._groups, sum(wanted.values()))
         actual = {group: int(pseudofs.read_or_empty(f"{group}/{RUNTIME}") or 0) for group in wanted}
         # A cgroup's path sorts before those of its children, which have to fit in at every step.
-        lowered = sorted((g for g in wanted if wanted[g] < actual[g]), reverse=True)
-        raised = sorted(g for g in wanted if wanted[g] > actual[g])
+        lowered = sorted((each for each in wanted if wanted[each] < actual[each]), reverse=True)
+        raised = sorted(each for each in wanted if wanted[each] > actual[each])
         for group in (*lowered, *raised):
             with suppress(OSError):  # Another program took it first. The next start tries again.
                 pseudofs.write(f"{group}/{RUNTIME}", wanted[group])

@@ -246,7 +246,7 @@ class _Threads:
 
 def _listed(folder: str, file: str) -> list[int]:
     # A folder with no others inside it has two links.
-    groups = [folder] if os.stat(folder).st_nlink <= 2 else [g for g, _, _ in os.walk(folder)]
+    groups = [folder] if os.stat(folder).st_nlink <= 2 else [each for each, _, _ in os.walk(folder)]
     return [int(n) for group in groups for n in pseudofs.read_or_empty(f"{group}/{file}").split()]
 
 

@@ -46,10 +46,8 @@ class Pinner:
         with win32.closing(
             win32.call("CreateToolhelp32Snapshot", _SNAPSHOT_OF_THREADS, 0)
         ) as listed:
-            step, entry = (
-                "Thread32First",
-                win32.buffer(_THREAD_ENTRY.pack(_THREAD_ENTRY.size, 0, 0)),
-            )
+            step = "Thread32First"
+            entry = win32.buffer(_THREAD_ENTRY.pack(_THREAD_ENTRY.size, 0, 0))
             while win32.invoke(step, [listed, entry])[0]:
                 step, (_, thread, pid) = "Thread32Next", _THREAD_ENTRY.unpack(entry.raw)
                 found[pid].append(thread)

@@ -91,10 +91,8 @@ def _create(command_line: str, order: ExecSpec, job: Job) -> int:
     block = "".join(f"{name}={value}\0" for name, value in variables) + "\0"
     environment = win32.buffer(block.encode("utf-16-le", "surrogatepass"))
     priority = IDLE_PRIORITY if order["idle"] else NORMAL_PRIORITY
-    flags, created = (
-        priority | _UNICODE_ENVIRONMENT | _EXTENDED_STARTUP,
-        win32.buffer(_CREATED.size),
-    )
+    flags = priority | _UNICODE_ENVIRONMENT | _EXTENDED_STARTUP
+    created = win32.buffer(_CREATED.size)
     with _attributes(job, order["node"]) as attributes:
         fields = _USE_STANDARD_HANDLES, *_standard_handles(), ctypes.addressof(attributes)
         startup = win32.buffer(_STARTUP.pack(_STARTUP.size, *fields))
