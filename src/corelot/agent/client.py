@@ -41,19 +41,19 @@ class Client:
     def __init__(self, home: Home) -> None:
         self.home = home
 
-    def status(self, *, patient: bool = True) -> Json:
-        """Unless `patient`, give up on an agent as soon as it seems to hang."""
-        return self.request("GET", "/v1/status", patient=patient)
+    def status(self, *, wait: bool = True) -> Json:
+        """Unless `wait`, give up on an agent as soon as it seems to hang."""
+        return self.request("GET", "/v1/status", wait=wait)
 
     def request(
-        self, method: str, path: str, body: Json | None = None, *, patient: bool = True
+        self, method: str, path: str, body: Json | None = None, *, wait: bool = True
     ) -> Json:
         content = json.dumps(body).encode() if body is not None else b""
         head = (
             f"{method} {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n"
             f"{ENVIRONMENT_HEADER}: {json.dumps(path_and_locale(os.environ))}\r\n\r\n"
         )
-        on_silence = self._watchdog(_LONGEST_SILENCE if patient else 0)
+        on_silence = self._watchdog(_LONGEST_SILENCE if wait else 0)
         with closing(self._connect()) as connection:
             try:
                 answer = connection.exchange(head.encode() + content, _SILENCE_SECONDS, on_silence)

@@ -26,14 +26,10 @@ def with_rates(
         workload = item.workload
         if id(workload) not in rated:
             rate = config.tsc_hz or chooser()(workload.constraints, workload.request)
-            rated[id(workload)] = at_rate(workload, rate)
+            rated[id(workload)] = workload.constrained(tsc_hz=rate)
         return replace(item, workload=rated[id(workload)])
 
     return [with_rate(item) if item.workload.lacks_rate else item for item in items]
-
-
-def at_rate(workload: Workload, rate: int | None) -> Workload:
-    return replace(workload, constraints=replace(workload.constraints, tsc_hz=rate))
 
 
 def _chooser(node_infos: Sequence[NodeInfo]) -> _Chooser:

@@ -28,7 +28,7 @@ class LogReader:
             for file, start, size in zip(files, starts, sizes, strict=True):
                 yield from self._read(file, start, size)
 
-    def news(self) -> Iterator[bytes]:
+    def appended(self) -> Iterator[bytes]:
         """Give what was written since the last call."""
         with ExitStack() as stack:
             files = self._open(stack)

@@ -17,6 +17,7 @@ Kubeconfig = Annotated[
         help="The credentials. By default the pod's own, or else the file that kubectl uses."
     ),
 ]
+Repeated = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON document.")]
 
 

@@ -14,7 +14,6 @@ from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, list_objects
 from corelot.formats.kubernetes.power_objects import read_power_objects
 from corelot.model.errors import InputError
-from corelot.model.node import Node
 from corelot.model.topology import Topology
 
 _ONLY_FOR_PLAN = f"Kubernetes objects are only for `corelot plan`, except those of {POWER_API}"
@@ -35,13 +34,7 @@ def check_power(inputs: Inputs, topology: Topology) -> None:
     settings = inputs.settings if "agent" in inputs.sections else earlier
     power.add_earlier(earlier.power_objects)
     power.check_names()
-    here = Node(
-        name=socket.gethostname(),
-        topology=topology,
-        node_config=settings.node_config,
-        attributes=settings.attributes,
-    )
-    [here] = power.equip([here], ())
+    [here] = power.with_objects([settings.as_node(socket.gethostname(), topology)], ())
     allocatable = Allocatable.of(topology, here.node_config)
     power.check_node(here.name, allocatable)
     for workload, origin in inputs.workloads:

@@ -32,7 +32,7 @@ _SCALARS = {
 
 
 class BadMessageError(CorelotError):
-    pass
+    """Some bytes are not the message that was expected."""
 
 
 class Codec:

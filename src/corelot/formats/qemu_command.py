@@ -15,6 +15,8 @@ _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9}
 
 
 class QemuArgs(NamedTuple):
+    """What a QEMU command line says of its guest."""
+
     invtsc: bool
     reenlightenment: bool
     tsc_hz: int | None

@@ -27,24 +27,17 @@ def host_tsc(configured: Tsc | None = None) -> TscDiscovery:
     """Settings come first: those given, then those of an agent that is running."""
     with suppress(CorelotError, OSError):
         if not configured:
-            [node] = Client(Home.from_environment()).status(patient=False)["nodes"].values()
+            [node] = Client(Home.from_environment()).status(wait=False)["nodes"].values()
             configured = Tsc(**node["tsc"]) if node.get("tsc_configured") else None
-    return (
-        TscDiscovery(configured, "the agent's settings") if configured else platform.discover_tsc()
-    )
+    if configured:
+        return TscDiscovery(configured, "the agent's settings")
+    return platform.discover_tsc()
 
 
 def this_node(inputs: Inputs) -> Node:
     settings, topology = inputs.settings, usable_topology(inputs)
-    host = settings.attributes.tsc or (
-        platform.discover_tsc().tsc
-        if inputs.objects
-        else tsc_needed_by(workload for workload, _ in inputs.workloads)
-    )
-    attributes = replace(settings.attributes, tsc=host, os=platform.KIND)
-    return Node(
-        name=socket.gethostname(),
-        topology=topology,
-        node_config=settings.node_config,
-        attributes=attributes,
-    )
+    tsc = settings.attributes.tsc or tsc_needed_by(workload for workload, _ in inputs.workloads)
+    if inputs.objects:  # Any of them may be a VM.
+        tsc = tsc or platform.discover_tsc().tsc
+    attributes = replace(settings.attributes, tsc=tsc, os=platform.KIND)
+    return replace(settings, attributes=attributes).as_node(socket.gethostname(), topology)

@@ -16,7 +16,7 @@ from corelot.model.refusal import some_of
 def plan_input_from(
     inputs: Inputs, drain: Collection[str], live: list[Document] | None = None
 ) -> tuple[PlanInput, list[str]]:
-    """Return the question, and what the user should know. `live` is a cluster's objects."""
+    """Return the input, and what the user should know. `live` is a cluster's objects."""
     inputs.objects[:0] = live or ()  # Of an object that is given twice, the last counts.
     here = partial(this_node, inputs) if live is None else None
     given, notes = read_plan_input(inputs, here, drain)

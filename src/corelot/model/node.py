@@ -54,7 +54,9 @@ class NodeAttributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether it is a Kubernetes node on which our agent enforces."""
 
 
-class Node(Struct, frozen=True, kw_only=True):
+class Node(Struct, frozen=True):
+    """A machine's topology, with its configuration and its attributes."""
+
     name: str
     topology: Topology
     node_config: NodeConfig = NodeConfig()
@@ -77,6 +79,8 @@ class AgentSettings(
     omit_defaults=True,
     rename={"node_config": "offer", "attributes": "traits"},
 ):
+    """The `agent` and `auction` sections, and the power objects that were applied."""
+
     node_config: NodeConfig = NodeConfig()
     attributes: NodeAttributes = NodeAttributes()
     rules: AuctionConfig = AuctionConfig()
@@ -94,3 +98,6 @@ class AgentSettings(
     @property
     def sets_power(self) -> bool:
         return bool(self.power_objects) or self.node_config.sets_power
+
+    def as_node(self, name: str, topology: Topology) -> Node:
+        return Node(name, topology, self.node_config, self.attributes)

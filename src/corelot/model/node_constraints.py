@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class OperatingSystem(StrEnum):
+    """What a node runs."""
+
     LINUX = "linux"
     WINDOWS = "windows"
 
@@ -18,9 +20,8 @@ class Taint(Struct, frozen=True, omit_defaults=True):
     effect: str = ""
 
     def __str__(self) -> str:
-        return (
-            self.key + f"={self.value}" * bool(self.value) + f":{self.effect}" * bool(self.effect)
-        )
+        value = f"={self.value}" if self.value else ""
+        return self.key + value + (f":{self.effect}" if self.effect else "")
 
 
 class Toleration(Struct, frozen=True, omit_defaults=True):
@@ -39,6 +40,8 @@ class Toleration(Struct, frozen=True, omit_defaults=True):
 
 
 class Operator(StrEnum):
+    """How a requirement compares a label, as in Kubernetes."""
+
     IN = "In"
     NOT_IN = "NotIn"
     EXISTS = "Exists"
@@ -48,6 +51,8 @@ class Operator(StrEnum):
 
 
 class Requirement(Struct, frozen=True, omit_defaults=True):
+    """One expression of a selector."""
+
     key: str | None
     """A label, or None for the node's name."""
     operator: Operator
@@ -61,11 +66,8 @@ class Requirement(Struct, frozen=True, omit_defaults=True):
                 return (found is not None) == (self.operator is Operator.EXISTS)
         try:
             [bound] = map(int, self.values)
-            return (
-                int(found or "") > bound
-                if self.operator is Operator.GT
-                else int(found or "") < bound
-            )
+            number = int(found or "")
+            return number > bound if self.operator is Operator.GT else number < bound
         except ValueError:
             return False
 
@@ -79,6 +81,8 @@ NodeTerms = tuple[tuple[Requirement, ...], ...]
 
 
 class NodeConstraints(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a workload asks of a node's attributes. Each field has a node filter."""
+
     selector: tuple[tuple[str, str], ...] = ()
     terms: NodeTerms | None = None
     """Required node affinity."""

@@ -12,6 +12,8 @@ ANY_ADDRESS = "0.0.0.0"
 
 
 class HostPort(Struct, frozen=True):
+    """A port of the node that only one pod can have."""
+
     number: int
     protocol: str = "TCP"
     address: str = ANY_ADDRESS
@@ -34,11 +36,9 @@ class PodSelector(Struct, frozen=True):
         )
 
     def __str__(self) -> str:
-        return (
-            "no pod"
-            if self.selector is None
-            else " and ".join(map(str, self.selector)) or "any labels"
-        )
+        if self.selector is None:
+            return "no pod"
+        return " and ".join(map(str, self.selector)) or "any labels"
 
 
 class PodAffinityTerm(Struct, frozen=True):
@@ -49,6 +49,8 @@ class PodAffinityTerm(Struct, frozen=True):
 
 
 class TopologySpread(Struct, frozen=True):
+    """A `topologySpreadConstraint` that must hold."""
+
     term: PodAffinityTerm
     max_skew: int = 1
     min_domains: int = 1
@@ -57,6 +59,8 @@ class TopologySpread(Struct, frozen=True):
 
 
 class PodConstraints(Struct, frozen=True, kw_only=True):
+    """A pod's hard constraints that depend on other pods."""
+
     ports: tuple[HostPort, ...] = ()
     sole_claims: tuple[str, ...] = ()
     """The claims that only one pod may use, each as NAMESPACE/NAME."""
@@ -71,6 +75,8 @@ class PodConstraints(Struct, frozen=True, kw_only=True):
 
 
 class PodIdentity(Struct, frozen=True, kw_only=True, dict=True, cache_hash=True):
+    """A pod as the constraints of other pods see it."""
+
     namespace: str
     labels: tuple[tuple[str, str], ...] = ()
     namespace_labels: tuple[tuple[str, str], ...] = ()

@@ -6,6 +6,7 @@ The agent stores these values. So a new field needs a default, and no name or de
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from msgspec import Struct
 
@@ -20,6 +21,8 @@ _PERCENT_BY_PREFERENCE = {"balance_performance": 75, "balance_power": 50}
 
 
 class Speed(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A clock speed, absolute or relative."""
+
     khz: int = 0
     percent: float | None = None
     """Of the way from the hardware's lowest speed to its highest. It replaces `khz`."""
@@ -55,6 +58,8 @@ class IdleStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class PowerProfile(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Clock speeds, a governor and idle states, under one name."""
+
     name: str
     min: Speed | None = None
     max: Speed | None = None
@@ -112,6 +117,8 @@ Selector = tuple[tuple[str, str], ...]
 
 
 class PowerConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Which nodes have power profiles."""
+
     name: str
     selector: Selector = ()
     built_in: tuple[str, ...] = ()
@@ -133,6 +140,8 @@ class PowerWorkload(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class CStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The idle states of one node."""
+
     name: str
     """That of its node."""
     shared: IdleStates = IdleStates()
@@ -141,6 +150,8 @@ class CStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Uncore(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The uncore limits of one node."""
+
     name: str
     """That of its node."""
     limits: tuple[UncoreLimits, ...] = ()
@@ -177,11 +188,7 @@ class PowerObjects(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def __iter__(self) -> Iterator[PowerObject]:
-        yield from self.profiles
-        yield from self.configs
-        yield from self.workloads
-        yield from self.cstates
-        yield from self.uncores
+        return chain(self.profiles, self.configs, self.workloads, self.cstates, self.uncores)
 
     def __bool__(self) -> bool:
         return bool(self.profiles or self.configs or self.workloads or self.cstates or self.uncores)

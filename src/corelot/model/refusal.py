@@ -7,6 +7,8 @@ from msgspec import Struct
 
 
 class Reason(StrEnum):
+    """The `reason` of a refusal in JSON."""
+
     CPU = "cpu"
     MEMORY = "memory"
     HUGEPAGES = "hugepages"

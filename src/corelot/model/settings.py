@@ -6,11 +6,15 @@ from msgspec import Struct
 
 
 class StrategyName(StrEnum):
+    """How the auction chooses among the nodes that fit."""
+
     SPREAD = "spread"
     PACK = "pack"
 
 
 class AuctionConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The `auction` section."""
+
     strategy: StrategyName = StrategyName.SPREAD
     starting_weight: float = 0.25
     first_fit_weight: float = 0.0

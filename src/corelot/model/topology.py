@@ -17,6 +17,8 @@ _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})\.([
 
 
 class DeviceKind(StrEnum):
+    """What a PCI device is for."""
+
     NETWORK = "network"
     GPU = "gpu"
     NVME = "nvme"
@@ -34,6 +36,8 @@ class DeviceKind(StrEnum):
 
 
 class Device(Struct, frozen=True):
+    """A card or drive that work can ask to be near."""
+
     kind: DeviceKind
     address: str
     """As in `0000:3b:00.0`; empty for one that is not on PCI."""
@@ -83,6 +87,8 @@ class Die(Struct, frozen=True):
 
 
 class Clocks(Struct, frozen=True, kw_only=True):
+    """What cpufreq, cpuidle and the uncore offer."""
+
     scalings: tuple[Scaling, ...] = ()
     """Empty on a machine without cpufreq."""
     shared_policies: tuple[CpuSet, ...] = ()
@@ -112,6 +118,8 @@ LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # What Linux assumes when the firmware
 
 @dataclass(frozen=True)
 class NumaNode:
+    """Some CPUs, and the memory that is local to them."""
+
     id: int
     cpus: CpuSet
     """Its online CPUs; empty for a node that holds only memory."""

@@ -39,6 +39,8 @@ class Tsc(Struct, frozen=True, omit_defaults=True):
 
 
 class LabelDiff(NamedTuple):
+    """The TSC rates to label a node with, and those to take off."""
+
     add: frozenset[int]
     """All that the node is to have, present or not."""
     remove: frozenset[int]

@@ -6,8 +6,10 @@ neither a name nor a default may change.
 
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.node_constraints import NodeConstraints
@@ -18,6 +20,8 @@ MEMORY, DISK, SLOTS, HUGEPAGES = "memory", "disk", "slots", "hugepages"
 
 
 class Qos(StrEnum):
+    """The class of a workload, which decides its CPUs and who yields to whom."""
+
     DEDICATED = "dedicated"
     SHARED = "shared"
     RECLAIMED = "reclaimed"
@@ -25,18 +29,24 @@ class Qos(StrEnum):
 
 
 class NumaPolicy(StrEnum):
+    """Whether work is bound to NUMA nodes, or has them whole."""
+
     ANY = "any"
     BIND = "bind"
     EXCLUSIVE = "exclusive"
 
 
 class MemoryPolicy(StrEnum):
+    """The kernel's policy for where a process gets its pages."""
+
     BIND = "bind"
     PREFERRED = "preferred"
     INTERLEAVE = "interleave"
 
 
 class Selection(StrEnum):
+    """How dedicated CPUs are chosen."""
+
     PACKED = "packed"
     DISTRIBUTED = "distributed"
     CACHE = "cache"
@@ -44,6 +54,8 @@ class Selection(StrEnum):
 
 
 class WorkloadType(StrEnum):
+    """Whether work is kept running, runs once, or is a QEMU."""
+
     SERVICE = "service"
     TASK = "task"
     VM = "vm"
@@ -128,6 +140,8 @@ class Request(
 
 
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Hard caps, as opposed to requests."""
+
     millicores: int | None = None
     memory: int | None = None
 
@@ -160,6 +174,8 @@ class VmSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Workload(
     Struct, frozen=True, kw_only=True, omit_defaults=True, rename={"constraints": "needs"}
 ):
+    """One entry under `workloads`."""
+
     name: str
     type: WorkloadType = WorkloadType.SERVICE
     indices: tuple[int, ...] = (0,)
@@ -176,9 +192,8 @@ class Workload(
     @property
     def lacks_rate(self) -> bool:
         """Whether it is a VM that wants a fixed TSC rate, and has yet to get one."""
-        return (
-            self.constraints.invtsc or self.guest.reenlightenment
-        ) and not self.constraints.tsc_hz
+        wants = self.constraints.invtsc or self.guest.reenlightenment
+        return wants and not self.constraints.tsc_hz
 
     @property
     def not_migratable_reason(self) -> str:
@@ -193,6 +208,14 @@ class Workload(
         vcpus, cpus = self.guest.vcpus, self.request.millicores // MILLI
         wrong = self.request.pins_vcpus and vcpus not in (0, cpus)
         return f"-smp makes {vcpus} vCPUs and cpu is {cpus}; make them agree" * wrong
+
+    def constrained(self, **changes: Any) -> "Workload":
+        """Return it with other values in these fields of its constraints."""
+        return replace(self, constraints=replace(self.constraints, **changes))
+
+    def barred(self, *unsupported: str) -> "Workload":
+        """Return it with more constraints that corelot cannot evaluate."""
+        return self.constrained(unsupported=self.constraints.unsupported + unsupported)
 
     def instance_name(self, index: int) -> str:
         return f"{self.name}.{index}"

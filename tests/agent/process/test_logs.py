@@ -58,7 +58,7 @@ def test_a_follower_misses_nothing_and_a_tail_is_exact_across_rotations(writes, 
         writer, follower = LogWriter(str(path), 64), LogReader(path)
         for data in writes:
             writer.write(data)
-            followed += b"".join(follower.news())
+            followed += b"".join(follower.appended())
         assert followed == b"".join(writes)
         assert all(file.stat().st_size <= 64 for file in Path(folder).iterdir())
         kept = b"".join(LogReader(path).past(None))

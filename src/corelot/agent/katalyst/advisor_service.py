@@ -53,6 +53,8 @@ def serve(service: "AdvisorService", ready: Callable[[], None]) -> None:
 
 
 class AdvisorService:
+    """The gRPC server of `corelot advisor`."""
+
     def __init__(
         self,
         socket: Path,

@@ -25,6 +25,8 @@ Machine = Callable[[CpuSet], Topology]
 
 
 class AdvisorSession:
+    """The built-in advisor, fed with what a plugin reports."""
+
     def __init__(self, machine: Machine, *, overlap: bool) -> None:
         self._machine, self._overlap = machine, overlap
         self._advisor, self._sampler, self._meters = Advisor(), Sampler(), PodMeters()
@@ -38,8 +40,8 @@ class AdvisorSession:
             request, self._machine(cpus_named(request)), overlap=self._overlap
         )
         self._waiting.append(answer := asyncio.get_running_loop().create_future())
-        surveyed, verdict = await answer
-        return encode_advice(surveyed, verdict, new_id=lambda: str(uuid.uuid4()))
+        surveyed, condition = await answer
+        return encode_advice(surveyed, condition, new_id=lambda: str(uuid.uuid4()))
 
     def take_sample(self) -> None:
         if self._survey is None:
@@ -49,12 +51,12 @@ class AdvisorSession:
         sample = self._sampler.sample(meters, given.node_state)
         if len(meters) < len(pods):  # Those count with their requests, and would count twice.
             sample = replace(sample, unmanaged=0.0)
-        verdict = self._advisor.advise(given, sample)
-        for part, size in verdict.sizes.items():
+        condition = self._advisor.advise(given, sample)
+        for part, size in condition.sizes.items():
             if size.cpus != self._sizes.get(part):
                 log.info("%s gets %d: %s", shown(owner_name(*part)), size.cpus, size.change.why)
-        self._sizes = {part: size.cpus for part, size in verdict.sizes.items()}
+        self._sizes = {part: size.cpus for part, size in condition.sizes.items()}
         waiting, self._waiting = self._waiting, []
         for answer in waiting:
             if not answer.cancelled():
-                answer.set_result((self._survey, verdict))
+                answer.set_result((self._survey, condition))

@@ -35,12 +35,16 @@ Containers = Mapping[str, ContainerAllocation]
 
 
 class ReportedPod(Struct, frozen=True):
+    """A pod that the plugin has told of."""
+
     containers: tuple[str, ...]
     pid: int | None
     """Its first process, if corelot's plugin has said."""
 
 
 class PluginReport(Struct, frozen=True):
+    """A plugin's state, in the advisor's terms."""
+
     sizing_input: SizingInput
     pods: Mapping[str, ReportedPod]
 

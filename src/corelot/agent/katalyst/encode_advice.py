@@ -89,10 +89,10 @@ _OWNERS = {Qos.DEDICATED: DEDICATED, Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE
 
 
 def encode_advice(
-    survey: PluginReport, verdict: Recommendation, new_id: Callable[[], str]
+    survey: PluginReport, condition: Recommendation, new_id: Callable[[], str]
 ) -> AdviceResponse:
     given, node_state = survey.sizing_input, survey.sizing_input.node_state
-    advice = complete_advice(verdict.advice, given)
+    advice = complete_advice(condition.advice, given)
     wanted = {
         uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
@@ -122,7 +122,7 @@ def encode_advice(
     for (key, part), owner in owners.items():
         info = CalculationInfo(owner, listed.get((key, part), {}))
         groups.setdefault(key, CalculationEntries()).entries[part] = info
-    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(given, verdict.headroom))})
+    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(given, condition.headroom))})
     return AdviceResponse(groups, given.overlap, [ExtraEntry(result=headroom)])
 
 

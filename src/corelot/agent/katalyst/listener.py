@@ -32,6 +32,8 @@ def plugin_socket(advisor_socket: Path) -> Path:
 
 
 class Listener:
+    """A gRPC server on a Unix socket, which it makes again if that is deleted."""
+
     def __init__(self, path: Path, routes: Sequence[grpc.GenericRpcHandler]) -> None:
         self._path, self._routes = path, routes
         self._bound: os.stat_result | None = None

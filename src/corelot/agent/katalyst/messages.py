@@ -17,6 +17,8 @@ NO_OWNER = ""
 
 
 class ContainerType(IntEnum):
+    """The role of a container in its pod."""
+
     INIT = 0
     MAIN = 1
     SIDECAR = 2
@@ -24,19 +26,23 @@ class ContainerType(IntEnum):
 
 
 class OverlapType(IntEnum):
+    """What a block shares its CPUs with."""
+
     WITH_POD = 0
     WITH_POOL = 1
 
 
 class Message(Struct, frozen=True):
-    pass
+    """The base of this protocol's messages, by which its codec finds them."""
 
 
 class Empty(Message, frozen=True):
-    pass
+    """A message with no fields."""
 
 
 class ContainerMetadata(Message, frozen=True):
+    """A container, with its class and its request."""
+
     pod_uid: Annotated[str, 1] = ""
     pod_namespace: Annotated[str, 2] = ""
     pod_name: Annotated[str, 3] = ""
@@ -52,10 +58,14 @@ class ContainerMetadata(Message, frozen=True):
 
 
 class RemovePodRequest(Message, frozen=True):
+    """Tells the advisor that a pod has gone."""
+
     pod_uid: Annotated[str, 1] = ""
 
 
 class AllocationInfo(Message, frozen=True):
+    """The CPUs of a container or a pool, by NUMA node."""
+
     ramp_up: Annotated[bool, 1] = False
     owner: Annotated[str, 2] = ""
     assignments: Annotated[dict[int, str], 3] = {}
@@ -64,34 +74,48 @@ class AllocationInfo(Message, frozen=True):
 
 
 class AllocationEntries(Message, frozen=True):
+    """Those of one pod, by container."""
+
     entries: Annotated[dict[str, AllocationInfo], 1] = {}
 
 
 class Checkpoint(Message, frozen=True):
+    """All allocations, by pod or pool."""
+
     entries: Annotated[dict[str, AllocationEntries], 1] = {}
 
 
 class ContainerAllocation(Message, frozen=True):
+    """A container with its CPUs."""
+
     metadata: Annotated[ContainerMetadata, 1] = ContainerMetadata()
     allocation: Annotated[AllocationInfo, 2] = AllocationInfo()
 
 
 class ContainerAllocations(Message, frozen=True):
+    """Those of one pod, by container."""
+
     entries: Annotated[dict[str, ContainerAllocation], 1] = {}
 
 
 class FeatureGate(Message, frozen=True):
+    """A feature that one side wants or supports."""
+
     name: Annotated[str, 1] = ""
     type: Annotated[str, 2] = ""
     mandatory: Annotated[bool, 3] = False
 
 
 class AdviceRequest(Message, frozen=True):
+    """The plugin's state, as GetAdvice sends it."""
+
     entries: Annotated[dict[str, ContainerAllocations], 1] = {}
     wanted_gates: Annotated[dict[str, FeatureGate], 2] = {}
 
 
 class OverlapTarget(Message, frozen=True):
+    """Another owner of a block."""
+
     pool: Annotated[str, 1] = ""
     pod_uid: Annotated[str, 2] = ""
     container_name: Annotated[str, 3] = ""
@@ -99,29 +123,41 @@ class OverlapTarget(Message, frozen=True):
 
 
 class WireBlock(Message, frozen=True):
+    """A number of CPUs, which owners share by its id."""
+
     size: Annotated[int, 1] = 0
     overlap_targets: Annotated[list[OverlapTarget], 2] = []
     id: Annotated[str, 3] = ""
 
 
 class NumaBlocks(Message, frozen=True):
+    """The blocks on one NUMA node."""
+
     blocks: Annotated[list[WireBlock], 2] = []  # There is no field 1.
 
 
 class CalculationInfo(Message, frozen=True):
+    """The advice for one container or pool."""
+
     owner: Annotated[str, 1] = ""
     by_node: Annotated[dict[NumaKey, NumaBlocks], 2] = {}
 
 
 class CalculationEntries(Message, frozen=True):
+    """That for one pod, by container."""
+
     entries: Annotated[dict[str, CalculationInfo], 1] = {}
 
 
 class ExtraValues(Message, frozen=True):
+    """Settings by name."""
+
     values: Annotated[dict[str, str], 1] = {}
 
 
 class ExtraEntry(Message, frozen=True):
+    """Settings for one cgroup."""
+
     cgroup_path: Annotated[str, 1] = ""
     result: Annotated[ExtraValues, 2] = ExtraValues()
 

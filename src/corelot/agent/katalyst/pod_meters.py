@@ -25,6 +25,8 @@ def cgroup_paths(uid: str) -> Iterator[str]:
 
 
 class PodMeters:
+    """Finds a meter for each reported pod."""
+
     def __init__(self) -> None:
         self._mounts = {hierarchy.mount for hierarchy in find_hierarchies().values()}
         self._kept: dict[tuple[str, int | None], Meter] = {}

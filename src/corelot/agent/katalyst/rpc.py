@@ -39,15 +39,17 @@ _PLAIN_CAUSES = {
 
 
 class CallError(CorelotError):
-    pass
+    """A call has failed."""
 
 
 class UnimplementedError(CallError):
-    pass
+    """The peer does not have the method."""
 
 
 @dataclass(frozen=True)
 class Method(Generic[Q, R]):
+    """One method of the protocol, with the types of its messages."""
+
     service: str
     name: str
     request: type[Q]

@@ -18,7 +18,7 @@ from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.auction.types import NodeInfo
 from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec, ThreadPins
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.node import AgentSettings, Node, NodeAttributes
+from corelot.model.node import AgentSettings, NodeAttributes
 from corelot.model.node_constraints import OperatingSystem
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Refusal
@@ -230,9 +230,7 @@ def allocatable_of(
 ) -> Allocatable:
     config = settings.node_config
     if settings.power_objects:
-        here = Node(
-            name=node, topology=topology, node_config=config, attributes=settings.attributes
-        )
+        here = settings.as_node(node, topology)
         config = PowerObjectIndex(settings.power_objects).config_of(here)
     if config.reserved_cpus is None:
         config = replace(config, reserved_cpus=default_reserved)

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from corelot.agent.state.agent_state import State
 from corelot.allocate.placement import split_cores
 from corelot.auction.node_filters import mismatch
-from corelot.auction.tsc_rates import at_rate
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import counted
@@ -21,7 +20,9 @@ def rate_for(state: State, name: str) -> int | None:
     if workload.lacks_rate and host:
         kept = instance.tsc_hz if instance.tsc_hz and host.starts(instance.tsc_hz) else None
         rate = kept or state.settings.rules.tsc_hz or best_rate([host])
-    if refusal := mismatch(state.node, state.attributes, at_rate(workload, rate).constraints):
+    if refusal := mismatch(
+        state.node, state.attributes, workload.constrained(tsc_hz=rate).constraints
+    ):
         raise CorelotError(f"it {refusal.message}")
     return rate
 

@@ -50,11 +50,11 @@ def cluster_status_view(document: Json) -> Group:
     return Group(*_parts(document))
 
 
-def _why_waiting(verdict: str) -> Json:
-    reason, _, message = verdict.partition(": ")
+def _why_waiting(condition: str) -> Json:
+    reason, _, message = condition.partition(": ")
     if reason in set(Reason):
         return {"reason": reason, "message": message}
-    return {"reason": "queued", "message": verdict or "no scheduler has tried it yet"}
+    return {"reason": "queued", "message": condition or "no scheduler has tried it yet"}
 
 
 def _parts(document: Json) -> Iterator[RenderableType]:

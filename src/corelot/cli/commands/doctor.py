@@ -82,8 +82,8 @@ def _agent(home: Home) -> Iterator[CheckResult]:
         yield CheckResult(
             "agent", False, f"runs version {agent['version']}, not {__version__}", remedy
         )
-    for trouble in (*agent["warnings"], *agent["problems"]):
-        yield CheckResult("agent", False, trouble)
+    for message in (*agent["warnings"], *agent["problems"]):
+        yield CheckResult("agent", False, message)
     for name, entry in status["placed"].items():
         if entry.get("fenced") is False:
             yield CheckResult("fence", False, f"{name} is not fenced: {entry['unfenced_reason']}")

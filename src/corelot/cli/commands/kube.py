@@ -4,19 +4,14 @@ import asyncio
 import gc
 import re
 import sys
-from typing import Annotated
 
-from cyclopts import Parameter
-
-from corelot.cli.output import OK, JsonFlag, Kubeconfig, complain, print_json
+from corelot.cli.output import OK, JsonFlag, Kubeconfig, Repeated, complain, print_json
 from corelot.daemon.logging import log_to_standard_error
 from corelot.formats.config.settings import read_address
 from corelot.formats.text import fields
 from corelot.model.errors import InputError
 from corelot.model.settings import AuctionConfig, StrategyName
 from corelot.model.version import __version__
-
-_Repeated = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
 
 _NAMESPACE = "kube-system"
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # The cache is large, lasts, and has no cycles.
@@ -27,7 +22,7 @@ _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 def scheduler(
     *,
     kubeconfig: Kubeconfig = None,
-    node_selector: _Repeated = None,
+    node_selector: Repeated = None,
     strategy: str = "spread",
     tsc_labels: bool = False,
     namespace: str = _NAMESPACE,
@@ -69,11 +64,8 @@ def scheduler(
 
     log_to_standard_error()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    asyncio.run(
-        serve(
-            kubeconfig, SchedulerOptions(config, selector, tsc_labels), namespace, seconds, address
-        )
-    )
+    options = SchedulerOptions(config, selector, tsc_labels)
+    asyncio.run(serve(kubeconfig, options, namespace, seconds, address))
     return OK
 
 
@@ -81,10 +73,10 @@ def manifests(
     *,
     image: str = f"corelot:{__version__}",
     namespace: str = _NAMESPACE,
-    node_selector: _Repeated = None,
+    node_selector: Repeated = None,
     observe: bool = False,
     tsc_labels: bool = False,
-    crds: _Repeated = None,
+    crds: Repeated = None,
     json: JsonFlag = False,
 ) -> int:
     """Print what `kubectl apply` needs to run the scheduler and the agents.

@@ -64,7 +64,7 @@ def logs(
         while follow:
             time.sleep(_POLL_SECONDS)
             for instance, reader in readers.items():
-                _print(instance if len(files) > 1 else None, reader.news())
+                _print(instance if len(files) > 1 else None, reader.appended())
     return OK
 
 
@@ -103,14 +103,14 @@ def _print(instance: str | None, chunks: Iterable[bytes]) -> None:
 def _print_lines(instance: str | None, data: bytes) -> None:
     lines = io.BytesIO(data).readlines()
     if sys.stdout.isatty():
-        lines = [_tamed(line) for line in lines]
+        lines = [_escaped(line) for line in lines]
     if instance:
         lines = [b"%s | %s\n" % (instance.encode(), line.removesuffix(b"\n")) for line in lines]
     sys.stdout.buffer.writelines(lines)
     sys.stdout.buffer.flush()
 
 
-def _tamed(line: bytes) -> bytes:
+def _escaped(line: bytes) -> bytes:
     """Keep colours, but let no workload drive the terminal of whoever reads its log."""
     parts = _FORMATTING.split(line.decode(errors="replace"))
     parts[::2] = map(escape_control_chars, parts[::2])

@@ -5,13 +5,19 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from corelot.auction.whatif.plan import Plan, PlanInput
 from corelot.cli.load_files import read_files
-from corelot.cli.output import FAILED, OK, File, JsonFlag, Kubeconfig, complain, print_json
+from corelot.cli.output import (
+    FAILED,
+    OK,
+    File,
+    JsonFlag,
+    Kubeconfig,
+    Repeated,
+    complain,
+    print_json,
+)
 from corelot.cli.views import terminal
 from corelot.cli.views.cluster import cluster_view, explanation_view
 from corelot.cli.views.machine import machine_view
@@ -35,7 +41,7 @@ def plan(
     cluster: bool = False,
     kubeconfig: Kubeconfig = None,
     explain: str | None = None,
-    drain: Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)] = None,
+    drain: Repeated = None,
     html: Path | None = None,
     libvirt: str | None = None,
     json: JsonFlag = False,

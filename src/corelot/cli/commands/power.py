@@ -2,9 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from corelot.agent.client import Client, Json, NoAgentError
 from corelot.agent.features.power import power_document
@@ -13,17 +10,15 @@ from corelot.agent.offline_status import stored_state
 from corelot.auction.whatif.plan import make_plan
 from corelot.cli.commands.apply import ensure_agent
 from corelot.cli.commands.plan import read_plan
-from corelot.cli.output import FAILED, OK, File, JsonFlag, complain, print_json
+from corelot.cli.output import FAILED, OK, File, JsonFlag, Repeated, complain, print_json
 from corelot.cli.views import terminal
 from corelot.cli.views.power import power_view
 from corelot.formats.report.power_document import node_document
 from corelot.model.errors import InputError
 
-Titles = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
-
 
 def power(
-    *files: File, objects: bool = False, remove: Titles = None, json: JsonFlag = False
+    *files: File, objects: bool = False, remove: Repeated = None, json: JsonFlag = False
 ) -> int:
     """Show each pool's power profile, with the settings that are wanted and those in effect.
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from corelot.agent.client import Client
 from corelot.agent.home import Home
-from corelot.cli.output import complain, print_json
+from corelot.cli.output import Repeated, complain, print_json
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.text.fields import FieldError, under
 from corelot.host.cli_platform import cli_platform
@@ -20,7 +20,6 @@ from corelot.model.errors import InputError
 from corelot.model.workload import Workload
 
 Text = str | None
-Pairs = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
 
 _NOT_FOUND = 127
 _FLAGS = {"limits": "limit", "rlimits": "rlimit", "resources": "resource"}
@@ -43,15 +42,15 @@ def run(
     whole_cores: bool = False,
     selection: Text = None,
     power: Text = None,
-    hugepages: Pairs = None,
+    hugepages: Repeated = None,
     disk: Text = None,
-    resource: Pairs = None,
-    toleration: Pairs = None,
-    limit: Pairs = None,
-    env: Pairs = None,
+    resource: Repeated = None,
+    toleration: Repeated = None,
+    limit: Repeated = None,
+    env: Repeated = None,
     cwd: Text = None,
     user: Text = None,
-    rlimit: Pairs = None,
+    rlimit: Repeated = None,
     stop_signal: Text = None,
     stop_timeout: Text = None,
     json: bool = False,

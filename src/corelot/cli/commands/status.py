@@ -99,7 +99,7 @@ def status_view(document: Json) -> Group:
 
 def _current(client: Client) -> Json:
     try:
-        return client.status(patient=False)
+        return client.status(wait=False)
     except NoAgentError:
         return stored_status(client.home)
 

@@ -78,10 +78,10 @@ def _drain(document: Json) -> Iterator[Text]:
         sum("moved_from" in entry for entry in document[part].values())
         for part in ("placed", "unplaced")
     )
-    fates = [f"{counted(moved, 'instance')} would move", f"{stuck:,} would have no place"]
+    outcomes = [f"{counted(moved, 'instance')} would move", f"{stuck:,} would have no place"]
     if drain["ended"]:
-        fates.append(f"{len(drain['ended']):,} would end with their node")
-    line = f"draining {some_of(drain['nodes'])}: {', '.join(fates)}"
+        outcomes.append(f"{len(drain['ended']):,} would end with their node")
+    line = f"draining {some_of(drain['nodes'])}: {', '.join(outcomes)}"
     yield terminal.plain(line, "red" if stuck else "green")
 
 
@@ -115,17 +115,14 @@ def _amount(nodes: Sequence[Json], kind: str) -> str:
     if any(node[kind]["total"] is None for node in nodes):
         return _spell(used, kind)
     total = sum(node[kind]["total"] for node in nodes)
-    return f"{_spell(used, kind)} of {_spell(total, kind)}" + (
-        f" ({used / total:.0%})" if total else ""
-    )
+    percent = f" ({used / total:.0%})" if total else ""
+    return f"{_spell(used, kind)} of {_spell(total, kind)}{percent}"
 
 
 def _stranded(nodes: Sequence[Json]) -> str:
     cpu, memory = (sum(node[kind]["stranded"] for node in nodes) for kind in ("cpu", "memory"))
-    parts = [counted(_spell(cpu, "cpu"), "CPU")] * (cpu >= 0.05) + [format_bytes(memory)] * bool(
-        memory
-    )
-    return ", ".join(parts)
+    parts = [counted(_spell(cpu, "cpu"), "CPU")] * (cpu >= 0.05)
+    return ", ".join(parts + [format_bytes(memory)] * bool(memory))
 
 
 def _spell(amount: float, kind: str) -> str:

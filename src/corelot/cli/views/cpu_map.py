@@ -33,6 +33,8 @@ _UNMARKED = CpuSymbol("", "")
 
 @dataclass(frozen=True)
 class CpuMap:
+    """The picture, for Rich to draw."""
+
     topology: Topology
     marks: Mapping[int, CpuSymbol]
 

@@ -60,6 +60,8 @@ class SourceLocation:
 
 @dataclass
 class Inputs:
+    """All that the files say, with where each part was written."""
+
     workloads: list[tuple[Workload, SourceLocation]] = field(default_factory=list)
     entries: dict[str, dict[int, SourceLocation]] = field(default_factory=dict)
     """By workload and index, since a workload may have several entries."""

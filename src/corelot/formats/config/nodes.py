@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from corelot.auction.tsc_rates import at_rate
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.config.settings import (
     ATTRIBUTE_KEYS,
@@ -67,10 +66,7 @@ def read_nodes(machine: Callable[[str], Topology], nodes: LimitCounter, value: V
             "an instance runs on one node; give that node an entry of its own", "running"
         )
     names = [f"{name}-{number}" for number in range(found["count"])] if "count" in found else [name]
-    return [
-        Node(name=each, topology=topology, node_config=config, attributes=attributes)
-        for each in names
-    ]
+    return [Node(each, topology, config, attributes) for each in names]
 
 
 def read_running(
@@ -100,6 +96,6 @@ def read_running(
     if "tsc_hz" in own:
         if workload.type is not WorkloadType.VM:
             raise FieldError("only a VM has this; set type to vm", "tsc_hz")
-        workload = at_rate(workload, own["tsc_hz"])
+        workload = workload.constrained(tsc_hz=own["tsc_hz"])
     item = PendingInstance(name, workload, index)
     return RunningInstance(item, node, cpus, nodes, starting=own.get("starting", False))

@@ -1,4 +1,4 @@
-"""The files of a plan, ours and Kubernetes', as one question for the auction."""
+"""The files of a plan, ours and Kubernetes', as one input for the auction."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from corelot.auction.existing import PinError
-from corelot.auction.tsc_rates import at_rate
 from corelot.auction.types import PendingInstance, RunningInstance, items_of
 from corelot.auction.whatif.plan import PlanInput, build_plan_input
 from corelot.formats.config.inputs import Inputs, SourceLocation
@@ -28,7 +27,7 @@ _OF_ALL_INDICES = ("type", "priority", "selector", "tolerations", "os", *VM_KEYS
 def read_plan_input(
     inputs: Inputs, this_machine: Callable[[], Node] | None, drain: Collection[str]
 ) -> tuple[PlanInput, list[str]]:
-    """Return the question, and what the user should know about the input.
+    """Return the input, and what the user should know about the input.
 
     `this_machine` stands in when the input has no nodes.
     """
@@ -60,9 +59,9 @@ def read_plan_input(
     if this_machine and not nodes and not inputs.describes_nodes:
         nodes = [this_machine()]
     power.check_names()
-    equipped = power.equip(nodes, chain(theirs, (each.item.workload for each in running)))
+    configured = power.with_objects(nodes, chain(theirs, (each.item.workload for each in running)))
     try:
-        given = build_plan_input(equipped, running, items, config, drain)
+        given = build_plan_input(configured, running, items, config, drain)
     except PinError as error:
         if error.instance not in origins:
             raise
@@ -96,7 +95,7 @@ def _at_host_rates(
         item, host = each.item, nodes[each.node].attributes.tsc
         if host and item.workload.lacks_rate:
             guessed.append(item.name)
-            item = replace(item, workload=at_rate(item.workload, whole_khz(host.hz)))
+            item = replace(item, workload=item.workload.constrained(tsc_hz=whole_khz(host.hz)))
         rated.append(each if item is each.item else replace(each, item=item))
     note = (
         "running VMs with no tsc_hz, such as {}, are taken to have their host's rate; "

@@ -23,48 +23,13 @@ from corelot.model.power import RESOURCE_PREFIX, PowerObject, PowerObjects, Powe
 from corelot.model.refusal import some_of
 from corelot.model.workload import Workload
 
-
-def beyond_configs(nodes: Iterable[Node], directory: PowerObjectIndex) -> Iterator[str]:
-    """Intel's Power Manager would have had no agent on these nodes."""
-    for node in nodes:
-        if not directory.manages(node) and any(_selecting(node.node_config.power_objects)):
-            yield f"no PowerConfig selects {node.name}, yet objects that select it count there"
-            return
-
-
-def selecting_nothing(objects: Iterable[PowerObject], nodes: Sequence[Node]) -> Iterator[str]:
-    used = {name for node in nodes for name in _selecting(node.node_config.power_objects)}
-    if not (unused := [name for name in _selecting(objects) if name not in used]):
-        return
-    which = "none of the nodes"
-    if len(nodes) == 1:
-        which = f"other nodes than {nodes[0].attributes.labels.get(HOSTNAME_LABEL, nodes[0].name)}"
-    yield f"power objects that select {which}: {some_of(unused)}"
-
-
-def unusable_profiles(profiles: Iterable[PowerProfile], nodes: Sequence[Node]) -> Iterator[str]:
-    """A profile alone changes no CPU, so this is no error until something names it."""
-    bound = {name for node in nodes for name in node.node_config.power.by_pool.values()}
-    for profile in (each for each in profiles if each.name not in bound):
-        obstacle = ""
-        for node in nodes:
-            if (found := resolve(profile, node.topology)).able:
-                break
-            obstacle = found.obstacle if found.impossible else obstacle
-        else:
-            if obstacle:
-                yield f"the profile {profile.name} cannot be had on any node: {obstacle}"
-
-
-def _selecting(objects: Iterable[PowerObject]) -> Iterator[str]:
-    return (title(each) for each in objects if not isinstance(each, PowerProfile))
-
-
 if TYPE_CHECKING:  # Reading Kubernetes objects takes many imports, and most files have none.
     from corelot.formats.kubernetes.power_objects import PowerObjectSource
 
 
 class PowerInputs:
+    """Gives each node its power objects, and locates what is wrong with them."""
+
     def __init__(self, inputs: Inputs, theirs: Sequence[PowerObjectSource] = ()) -> None:
         self._inputs = inputs
         self._origins = {
@@ -90,7 +55,7 @@ class PowerInputs:
             if name := workload.request.power:
                 origin.check(partial(check_requested, name, profiles))
 
-    def equip(self, nodes: Sequence[Node], workloads: Iterable[Workload]) -> Sequence[Node]:
+    def with_objects(self, nodes: Sequence[Node], workloads: Iterable[Workload]) -> Sequence[Node]:
         """Give each node its objects, and the `power.intel.com` resources that are asked for."""
         asked = {
             name
@@ -100,15 +65,15 @@ class PowerInputs:
         }
         if not self.objects and not asked:
             return nodes
-        directory = PowerObjectIndex(self.objects)
-        equipped = [_equipped(node, directory, asked) for node in nodes]
+        index = PowerObjectIndex(self.objects)
+        configured = [_with_objects(node, index, asked) for node in nodes]
         written = [each for each in self.objects if title(each) in self._origins]
         self.notes += [
-            *beyond_configs(equipped, directory),
-            *selecting_nothing(written, equipped),
-            *unusable_profiles(self._unnamed_profiles(written), equipped),
+            *_beyond_configs(configured, index),
+            *_selecting_nothing(written, configured),
+            *_unusable_profiles(self._unnamed_profiles(written), configured),
         ]
-        return equipped
+        return configured
 
     def check_node_infos(self, node_infos: Iterable[NodeInfo]) -> None:
         for info in node_infos:
@@ -116,9 +81,8 @@ class PowerInputs:
 
     def check_node(self, name: str, allocatable: Allocatable) -> None:
         """Refuse impossible settings. Those that come from a cluster are only left out."""
-        for fault in (
-            power_config_of(allocatable).faults if allocatable.node_config.sets_power else ()
-        ):
+        sets_power = allocatable.node_config.sets_power
+        for fault in power_config_of(allocatable).faults if sets_power else ():
             if fault.subject not in self._stored and (error := self._located(name, fault)):
                 raise error
 
@@ -150,10 +114,46 @@ class PowerInputs:
         return origin.error(f"on {node}, {fault}") if origin else None
 
 
-def _equipped(node: Node, directory: PowerObjectIndex, asked: set[str]) -> Node:
-    config = directory.config_of(node)
+def _with_objects(node: Node, index: PowerObjectIndex, asked: set[str]) -> Node:
+    config = index.config_of(node)
     # A node that advertises profiles has an agent that knows better.
     if asked and not any(name.startswith(RESOURCE_PREFIX) for name, _ in config.resources):
-        added = [pair for pair in directory.resources_of(node).items() if pair[0] in asked]
+        added = [pair for pair in index.resources_of(node).items() if pair[0] in asked]
         config = replace(config, resources=tuple(sorted([*config.resources, *added])))
     return replace(node, node_config=config)
+
+
+def _beyond_configs(nodes: Iterable[Node], index: PowerObjectIndex) -> Iterator[str]:
+    """Intel's Power Manager would have had no agent on these nodes."""
+    for node in nodes:
+        if not index.manages(node) and any(_selecting(node.node_config.power_objects)):
+            yield f"no PowerConfig selects {node.name}, yet objects that select it count there"
+            return
+
+
+def _selecting_nothing(objects: Iterable[PowerObject], nodes: Sequence[Node]) -> Iterator[str]:
+    used = {name for node in nodes for name in _selecting(node.node_config.power_objects)}
+    if not (unused := [name for name in _selecting(objects) if name not in used]):
+        return
+    which = "none of the nodes"
+    if len(nodes) == 1:
+        which = f"other nodes than {nodes[0].attributes.labels.get(HOSTNAME_LABEL, nodes[0].name)}"
+    yield f"power objects that select {which}: {some_of(unused)}"
+
+
+def _unusable_profiles(profiles: Iterable[PowerProfile], nodes: Sequence[Node]) -> Iterator[str]:
+    """A profile alone changes no CPU, so this is no error until something names it."""
+    bound = {name for node in nodes for name in node.node_config.power.by_pool.values()}
+    for profile in (each for each in profiles if each.name not in bound):
+        obstacle = ""
+        for node in nodes:
+            if (found := resolve(profile, node.topology)).able:
+                break
+            obstacle = found.obstacle if found.impossible else obstacle
+        else:
+            if obstacle:
+                yield f"the profile {profile.name} cannot be had on any node: {obstacle}"
+
+
+def _selecting(objects: Iterable[PowerObject]) -> Iterator[str]:
+    return (title(each) for each in objects if not isinstance(each, PowerProfile))

@@ -68,24 +68,21 @@ def with_vm_keys(workload: Workload, found: Mapping[str, Any]) -> Workload:
             if found.get(key):
                 raise FieldError("only a VM has this; set type to vm", key)
         return workload
-    said = fields.under("command", read_command, workload.launch.command)
-    if said.daemonizes:
+    qemu = fields.under("command", read_command, workload.launch.command)
+    if qemu.daemonizes:
         raise FieldError("corelot has to stay QEMU's parent; remove -daemonize", "command")
-    rate = found.get("tsc_hz") or said.tsc_hz
-    if said.tsc_hz and rate != said.tsc_hz:
-        raise FieldError(f"the command sets {said.tsc_hz}; keep one of the two", "tsc_hz")
+    rate = found.get("tsc_hz") or qemu.tsc_hz
+    if qemu.tsc_hz and rate != qemu.tsc_hz:
+        raise FieldError(f"the command sets {qemu.tsc_hz}; keep one of the two", "tsc_hz")
     stated = {key: found[key] for key in VmSpec.__struct_fields__ if key in found}
-    guest = VmSpec(**stated, vcpus=said.vcpus, threads=said.threads)
+    guest = VmSpec(**stated, vcpus=qemu.vcpus, threads=qemu.threads)
     request = workload.request
     if request.qos is Qos.DEDICATED:
-        pairs = said.threads > 1 and request.selection is not Selection.SPREAD
+        pairs = qemu.threads > 1 and request.selection is not Selection.SPREAD
         request = replace(request, pins_vcpus=True, whole_cores=found.get("whole_cores", pairs))
     return replace(
-        workload,
+        workload.constrained(invtsc=workload.constraints.invtsc or qemu.invtsc, tsc_hz=rate),
         request=request,
-        constraints=replace(
-            workload.constraints, invtsc=workload.constraints.invtsc or said.invtsc, tsc_hz=rate
-        ),
-        guest=replace(guest, reenlightenment=guest.reenlightenment or said.reenlightenment),
+        guest=replace(guest, reenlightenment=guest.reenlightenment or qemu.reenlightenment),
         stop_timeout=found.get("stop_timeout", _GUEST_STOP_SECONDS),
     )

@@ -36,6 +36,8 @@ _NOT_WORK = POWER_KINDS | KUBEVIRT_KINDS | volumes.KINDS | {Kind.NODE, Kind.TOPO
 
 @dataclass
 class ClusterObjects:
+    """The nodes and the work that some Kubernetes objects describe."""
+
     nodes: list[Node]
     """In file order."""
     running: list[RunningInstance]
@@ -68,8 +70,8 @@ def read_objects(
     nodes = _read_nodes(objects, zones, other_nodes, notes, node_counter or limits.plan_nodes())
     if stand_in and not nodes:
         nodes = [stand_in()]  # DaemonSets need to know of it.
-    tally = instance_counter or limits.plan_instances()
-    running, pending = _read_work(objects, [*nodes, *other_nodes], zones, notes, tally)
+    counter = instance_counter or limits.plan_instances()
+    running, pending = _read_work(objects, [*nodes, *other_nodes], zones, notes, counter)
     power = list(read_power_objects(objects, notes))
     return ClusterObjects(
         nodes, running, pending, skipped, notes.lines(), power, cluster_rate(objects)
@@ -100,7 +102,7 @@ def _read_nodes(
     zones: dict[str, NrtZones],
     others: Iterable[Node],
     notes: Notes,
-    tally: limits.LimitCounter,
+    counter: limits.LimitCounter,
 ) -> list[Node]:
     taken = {node.name for node in others}
     nodes = []
@@ -110,7 +112,7 @@ def _read_nodes(
         if (name := each.key.name) in taken:
             cause = f"{name!r} is also given under `nodes`; rename or remove one"
             raise each.error(cause, "metadata", "name")
-        each.check(partial(tally.add, 1))
+        each.check(partial(counter.add, 1))
         own = zones[name].zones if name in zones else ()
         node = each.read(partial(read_node, name, own, notes))
         if name in zones and zones[name].agent:
@@ -124,9 +126,9 @@ def _read_work(
     nodes: Sequence[Node],
     zones: dict[str, NrtZones],
     notes: Notes,
-    tally: limits.LimitCounter,
+    counter: limits.LimitCounter,
 ) -> tuple[list[RunningInstance], list[PendingInstance]]:
-    around = _read_volume_objects(objects)
+    volume_index = _read_volume_objects(objects)
     work = {
         each: _read_pod_or_controller(each) for each in objects if each.key.kind not in _NOT_WORK
     }
@@ -137,14 +139,17 @@ def _read_work(
     work = {source: each for source, each in work.items() if each not in launchers}
     pods = {source: each for source, each in work.items() if isinstance(each, Pod)}
     controllers = [each for each in work.values() if isinstance(each, PodOwner)]
-    instances, names = InstanceExpander(list(pods.values()), controllers, around, notes), _Names()
-    lacking = _count(work, instances, nodes, tally)
-    tenants: defaultdict[str, list[PodUsage]] = defaultdict(list)
+    instances, names = (
+        InstanceExpander(list(pods.values()), controllers, volume_index, notes),
+        _Names(),
+    )
+    lacking = _count(work, instances, nodes, counter)
+    on_nodes: defaultdict[str, list[PodUsage]] = defaultdict(list)
     for source, pod in pods.items():
         if pod.template.node and not pod.finished:
-            tenant = PodUsage(instances.running(pod), pod.template.requests)
-            names.claim(tenant.running.item, source)
-            tenants[pod.template.node].append(tenant)
+            pod_usage = PodUsage(instances.running(pod), pod.template.requests)
+            names.claim(pod_usage.running.item, source)
+            on_nodes[pod.template.node].append(pod_usage)
     pending = []
     for source, each in work.items():
         if isinstance(each, PodOwner):
@@ -154,36 +159,36 @@ def _read_work(
         elif not (each.template.node or each.finished or each.terminating):
             pending.append(names.claim(instances.item(each), source))
     for vm in vms:
-        item = replace(vm.item, pod=vm.item.pod and around.with_namespace_labels(vm.item.pod))
+        item = replace(vm.item, pod=vm.item.pod and volume_index.with_namespace_labels(vm.item.pod))
         names.claim(item, vm.source)
         if vm.node:
-            tenants[vm.node].append(PodUsage(vm.running(item), vm.requests))
+            on_nodes[vm.node].append(PodUsage(vm.running(item), vm.requests))
         elif not vm.ending:
             pending.append(item)
-    return _seat(nodes, tenants, zones, notes), pending
+    return _running_on(nodes, on_nodes, zones, notes), pending
 
 
 def _count(
     work: dict[Object, Pod | PodOwner],
     instances: InstanceExpander,
     nodes: Sequence[Node],
-    tally: limits.LimitCounter,
+    counter: limits.LimitCounter,
 ) -> dict[PodOwner, Lacking]:
     """Return what each controller has yet to make, unless that is more than a plan takes."""
     lacking = {}
     for source, each in work.items():
         if isinstance(each, PodOwner):
             lacking[each] = instances.lacking(each, nodes)
-        source.check(partial(tally.add, len(lacking[each]) if isinstance(each, PodOwner) else 1))
+        source.check(partial(counter.add, len(lacking[each]) if isinstance(each, PodOwner) else 1))
     return lacking
 
 
 def _read_volume_objects(objects: Iterable[Object]) -> volumes.VolumeIndex:
-    around = volumes.VolumeIndex()
+    volume_index = volumes.VolumeIndex()
     for source in objects:
         if source.key.kind in volumes.KINDS:
-            source.read(partial(around.learn, source.key))
-    return around
+            source.read(partial(volume_index.learn, source.key))
+    return volume_index
 
 
 def _read_pod_or_controller(source: Object) -> Pod | PodOwner:
@@ -192,22 +197,22 @@ def _read_pod_or_controller(source: Object) -> Pod | PodOwner:
     return source.read(partial(read_controller, source.key))
 
 
-def _seat(
+def _running_on(
     nodes: Sequence[Node],
-    tenants: dict[str, list[PodUsage]],
+    on_nodes: dict[str, list[PodUsage]],
     zones: dict[str, NrtZones],
     notes: Notes,
 ) -> list[RunningInstance]:
     running = []
     for node in nodes:
-        here = tenants.pop(node.name, [])
+        here = on_nodes.pop(node.name, [])
         if node.name in zones and zones[node.name].agent:
-            running += [as_seen_by_agent(*tenant) for tenant in here]
+            running += [as_seen_by_agent(*pod_usage) for pod_usage in here]
         elif node.name in zones:
             running += attribute_use(node, zones[node.name].in_use, here)
         else:
-            running += [tenant.running for tenant in here]
-    for name in tenants:
+            running += [pod_usage.running for pod_usage in here]
+    for name in on_nodes:
         notes.add("pods on nodes that are not in the files stay there, outside the plan", name)
     return running
 

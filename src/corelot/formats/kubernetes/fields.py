@@ -78,6 +78,8 @@ def memoize(shape: Any = Any) -> Callable[[Reader[T]], Reader[T]]:
 
 
 class Notes:
+    """Warnings about the input, each with the objects that it concerns."""
+
     def __init__(self) -> None:
         self._subjects: dict[str, dict[str, None]] = {}
 

@@ -22,6 +22,8 @@ POWER_API = f"{GROUP}/v1"
 
 
 class Kind(StrEnum):
+    """The kinds of Kubernetes object that corelot reads."""
+
     NODE = "Node"
     TOPOLOGY = "NodeResourceTopology"
     POD = "Pod"
@@ -77,6 +79,8 @@ class Key(NamedTuple):
 
 
 class Object(Struct, frozen=True, eq=False, gc=False):
+    """An unread Kubernetes object, and where it was written."""
+
     key: Key
     value: Value
     document: Document
@@ -127,13 +131,8 @@ def version_of(kind: Kind) -> str:
 def path_of(kind: Kind) -> str:
     """Return where the API server lists the objects of a kind, in all namespaces."""
     version, word = _API_VERSIONS[kind], kind.lower()
-    plural = (
-        word
-        if kind is Kind.C_STATES
-        else f"{word[:-1]}ies"
-        if kind is Kind.TOPOLOGY
-        else f"{word}s"
-    )
+    irregular = {Kind.C_STATES: word, Kind.TOPOLOGY: f"{word[:-1]}ies"}
+    plural = irregular.get(kind, f"{word}s")
     return f"/{'apis' if '/' in version else 'api'}/{version}/{plural}"
 
 

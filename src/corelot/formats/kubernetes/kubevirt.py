@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from corelot.auction.tsc_rates import at_rate
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.config.vm_keys import read_rate
 from corelot.formats.config.workloads import read_labels
@@ -34,6 +33,8 @@ _CLAIMS = ("persistentVolumeClaim", "dataVolume")
 
 
 class Vm(NamedTuple):
+    """A KubeVirt VM, with its launcher pod if that is in the input."""
+
     source: Object
     item: PendingInstance
     node: str
@@ -70,17 +71,12 @@ def read_vms(
     for pod in pods:
         if pod.owner and pod.owner.kind == Kind.VM_INSTANCE and not pod.finished:
             launchers.setdefault(pod.owner, []).append(pod)
-    live = {
-        each.key: each
-        for each in objects
-        if each.key.kind == Kind.VM_INSTANCE and each.read(_phase) not in _ENDED
-    }
     ended = {each.key: each.read(_phase) for each in objects if each.key.kind == Kind.VM_INSTANCE}
+    live = {key for key, phase in ended.items() if phase not in _ENDED}
     taken = {pod.key.title for pod in pods}
+    labels = [node.attributes.labels for node in nodes]
     enabled = {
-        key
-        for key in (_SCHEDULABLE, _PINS_CPUS)
-        if any(n.attributes.labels.get(key) == "true" for n in nodes)
+        key for key in (_SCHEDULABLE, _PINS_CPUS) if any(has.get(key) == "true" for has in labels)
     }
     for source in objects:
         key, found = source.key, None
@@ -91,22 +87,18 @@ def read_vms(
         if found:
             if source.read(_has_claims):
                 notes.add("the disks of VMs are taken to be within reach of every node", key.title)
-            item = (
-                _item(f"vm:{key.title}", found.item.workload) if key.title in taken else found.item
-            )
-            item = replace(item, pod=source.read(partial(_identity, key)))
+            item, identity = found.item, source.read(partial(_identity, key))
+            if key.title in taken:
+                item = _item(f"vm:{key.title}", item.workload)
             if found.launcher:  # Other pods' rules see its labels, which KubeVirt adds to.
-                item = replace(
-                    item, pod=VolumeIndex().identity(key.namespace, found.launcher.template)
-                )
+                identity = VolumeIndex().identity(key.namespace, found.launcher.template)
+            item = replace(item, pod=identity)
             yield found._replace(item=_on_hosts(item, enabled))
 
 
 def cluster_rate(objects: Sequence[Object]) -> int | None:
-    return next(
-        filter(None, (o.read(configured_rate) for o in objects if o.key.kind == Kind.KUBEVIRT)),
-        None,
-    )
+    rates = (each.read(configured_rate) for each in objects if each.key.kind == Kind.KUBEVIRT)
+    return next(filter(None, rates), None)
 
 
 def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm:
@@ -115,17 +107,15 @@ def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm
     launcher = next((pod for pod in launchers if node in ("", pod.template.node)), None)
     workload = read_domain(value, launcher.template.requests if launcher else None)
     if rate := recorded_rate(value):
-        workload = at_rate(workload, rate)
+        workload = workload.constrained(tsc_hz=rate)
     if any(optional(value, "status.conditions", fields.list_of(_bars_migration), ())):
         workload = replace(workload, guest=replace(workload.guest, migratable=False))
     if launcher:
         # Its selector has the CPU model; the rate is ours to judge.
         pod = launcher.template.workload
         added = [each for each in pod.constraints.selector if not labelled_rates(dict([each]))]
-        constraints = replace(
-            workload.constraints, selector=tuple(sorted({*workload.constraints.selector, *added}))
-        )
-        workload = replace(workload, priority=pod.priority, constraints=constraints)
+        selector = tuple(sorted({*workload.constraints.selector, *added}))
+        workload = replace(workload, priority=pod.priority).constrained(selector=selector)
     return Vm(
         source,
         _item(source.key.title, workload),
@@ -153,33 +143,20 @@ def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
     def read_template(spec: Value) -> Workload:
         read = partial(read_domain, launcher=None)
         workload = required(spec, "template", read, "{spec: {domain: ...}}")
-        if optional(spec, "instancetype", fields.mapping, None) is None:
-            return workload
-        constraints = replace(
-            workload.constraints, unsupported=(*workload.constraints.unsupported, "instancetype")
-        )
-        return replace(workload, constraints=constraints)
+        is_typed = optional(spec, "instancetype", fields.mapping, None) is not None
+        return workload.barred("instancetype") if is_typed else workload
 
-    return Vm(
-        source,
-        _item(source.key.title, required(value, "spec", read_template, "{template: ...}")),
-        "",
-    )
+    workload = required(value, "spec", read_template, "{template: ...}")
+    return Vm(source, _item(source.key.title, workload), "")
 
 
 def _identity(key: Key, value: Value) -> PodIdentity:
     def read(instance: Value) -> PodIdentity:
         labels: dict[str, str] = optional(instance, "metadata.labels", read_labels, {})
-        pod_constraints = fields.under(
-            "spec",
-            partial(read_pod_constraints, key.namespace, labels),
-            fields.mapping(instance)["spec"],
-        )
-        return PodIdentity(
-            namespace=key.namespace,
-            labels=tuple(sorted(labels.items())),
-            pod_constraints=pod_constraints,
-        )
+        read_spec = partial(read_pod_constraints, key.namespace, labels)
+        own = fields.under("spec", read_spec, fields.mapping(instance)["spec"])
+        pairs = tuple(sorted(labels.items()))
+        return PodIdentity(namespace=key.namespace, labels=pairs, pod_constraints=own)
 
     return optional(value, "spec.template", read, None) or read(value)
 
@@ -208,15 +185,9 @@ def _requiring(item: PendingInstance, labels: Sequence[str], enabled: set[str]) 
         else Requirement(key, Operator.NOT_IN, ("false",))
         for key in labels
     )
-    constraints = item.workload.constraints
-    terms = (
-        (added,)
-        if constraints.terms is None
-        else tuple((*t, *added) for t in constraints.terms if t)
-    )
-    return replace(
-        item, workload=replace(item.workload, constraints=replace(constraints, terms=terms))
-    )
+    own = item.workload.constraints.terms
+    terms = (added,) if own is None else tuple((*term, *added) for term in own if term)
+    return replace(item, workload=item.workload.constrained(terms=terms))
 
 
 def _phase(value: Value) -> str:

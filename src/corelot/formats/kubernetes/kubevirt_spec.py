@@ -28,9 +28,8 @@ def read_domain(value: Value, launcher: PodRequests | None) -> Workload:
     placing: Value = {key: spec[key] for key in _PLACING if key in spec}
     constraints = fields.under("spec", read_node_constraints, placing)
     if (architecture := optional(value, "spec.architecture", fields.word, "amd64")) != "amd64":
-        constraints = replace(
-            constraints, selector=(*constraints.selector, ("kubernetes.io/arch", architecture))
-        )
+        selector = *constraints.selector, ("kubernetes.io/arch", architecture)
+        constraints = replace(constraints, selector=selector)
     amounts = launcher.amounts if launcher else tuple(sorted(domain["amounts"].items()))
     annotations = optional(value, "metadata.annotations", read_annotations, ())
     try:
@@ -42,13 +41,10 @@ def read_domain(value: Value, launcher: PodRequests | None) -> Workload:
     request, guest = workload.request, workload.guest
     pairs = domain["threads"] > 1 and request.qos is Qos.DEDICATED
     return replace(
-        workload,
+        workload.constrained(invtsc=workload.constraints.invtsc or domain["invtsc"]),
         type=WorkloadType.VM,
         # KubeVirt keeps QEMU's other threads inside the pod's own CPUs.
         request=replace(request, pins_vcpus=False, whole_cores=request.whole_cores or pairs),
-        constraints=replace(
-            workload.constraints, invtsc=workload.constraints.invtsc or domain["invtsc"]
-        ),
         guest=VmSpec(
             migratable=guest.migratable and not domain["devices"],
             reenlightenment=guest.reenlightenment or domain["reenlightenment"],

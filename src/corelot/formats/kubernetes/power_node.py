@@ -54,9 +54,8 @@ def _profiles(node_state: NodeState, in_use: set[str]) -> Iterator[str]:
 
 def _containers(node: str, node_state: NodeState) -> Iterator[Json]:
     for name, allocation in sorted(node_state.allocations.items()):
-        if (profile := allocation.request.power) and allocation.cpus & offered(
-            node_state.allocatable, profile
-        ).able:
+        profile = allocation.request.power
+        if profile and allocation.cpus & offered(node_state.allocatable, profile).able:
             yield {
                 "name": name,
                 "pod": name,

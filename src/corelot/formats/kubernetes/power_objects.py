@@ -15,6 +15,8 @@ NAMESPACE = "intel-power"
 
 
 class PowerObjectSource(NamedTuple):
+    """A power object, and where it was written."""
+
     value: PowerObject
     source: Object
     written: Value

@@ -29,6 +29,8 @@ from corelot.model.power import (
 )
 from corelot.model.topology import POWERSAVE
 
+_Keys = dict[str, Reader[Any]]
+
 
 def read_power_object(value: Value) -> PowerObject:
     required(value, "apiVersion", one_of(POWER_API), POWER_API)
@@ -44,7 +46,7 @@ def read_power_object(value: Value) -> PowerObject:
 
 
 def _profile(_: str, spec: Value) -> PowerProfile:
-    keys: dict[str, Reader[Any]] = {
+    keys: _Keys = {
         "name": fields.name,
         "min": partial(_speed, "mhz"),
         "max": partial(_speed, "mhz"),
@@ -62,7 +64,7 @@ def _profile(_: str, spec: Value) -> PowerProfile:
 
 
 def _config(name: str, spec: Value) -> PowerConfig:
-    keys: dict[str, Reader[Any]] = {
+    keys: _Keys = {
         "powerNodeSelector": read_label_pairs,
         "powerProfiles": fields.list_of(one_of(*BUILT_IN)),
         "customDevices": _unused,
@@ -74,7 +76,7 @@ def _config(name: str, spec: Value) -> PowerConfig:
 
 
 def _workload(name: str, spec: Value) -> PowerWorkload:
-    keys: dict[str, Reader[Any]] = {
+    keys: _Keys = {
         "name": fields.word,
         "powerProfile": _or_empty(fields.name),
         "allCores": fields.boolean,
@@ -101,10 +103,7 @@ def _reserved(value: Value) -> tuple[tuple[CpuSet, str], ...]:
     def read_entry(entry: Value) -> tuple[CpuSet, str]:
         if not isinstance(entry, dict):
             return fields.cpu_list(entry), ""
-        keys: dict[str, Reader[Any]] = {
-            "cores": fields.cpu_list,
-            "powerProfile": _or_empty(fields.name),
-        }
+        keys: _Keys = {"cores": fields.cpu_list, "powerProfile": _or_empty(fields.name)}
         found = fields.fields(entry, keys)
         return fields.required(found, "cores", "[0, 1]"), found.get("powerProfile", "")
 
@@ -117,11 +116,7 @@ def _reserved(value: Value) -> tuple[tuple[CpuSet, str], ...]:
 
 
 def _own_cpus(value: Value) -> tuple[str, CpuSet]:
-    keys: dict[str, Reader[Any]] = {
-        "name": fields.text,
-        "cpuIds": fields.cpu_list,
-        "containers": _unused,
-    }
+    keys: _Keys = {"name": fields.text, "cpuIds": fields.cpu_list, "containers": _unused}
     found = fields.fields(value, keys)
     # One with containers is the operator's own record of pods, and those ask for themselves.
     cpus = EMPTY if found.get("containers") else found.get("cpuIds", EMPTY)
@@ -132,7 +127,7 @@ def _cstates(name: str, spec: Value) -> CStates:
     def read_idle(value: Value) -> IdleStates:
         return IdleStates(states=power.read_idle_states(value))
 
-    keys: dict[str, Reader[Any]] = {
+    keys: _Keys = {
         "sharedPoolCStates": read_idle,
         "exclusivePoolCStates": fields.map_of(fields.name, read_idle),
         "individualCoreCStates": fields.map_of(_cpu, read_idle),
@@ -150,13 +145,13 @@ def _uncore(name: str, spec: Value) -> Uncore:
     khz = partial(_speed, "khz")
 
     def read_die(value: Value) -> UncoreLimits:
-        keys: dict[str, Reader[Any]] = {"package": fields.count, "die": fields.count}
+        keys: _Keys = {"package": fields.count, "die": fields.count}
         found = fields.fields(value, {**keys, "min": khz, "max": khz})
         fields.required(found, "package", "0")
         power.check_order(found.get("min"), found.get("max"), "max")
         return UncoreLimits(**found)
 
-    keys: dict[str, Reader[Any]] = {
+    keys: _Keys = {
         "sysMin": khz,
         "sysMax": khz,
         "dieSelector": lambda value: power.check_distinct(fields.list_of(read_die)(value)),

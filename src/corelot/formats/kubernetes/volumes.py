@@ -38,6 +38,8 @@ class _VolumeClaim(NamedTuple):
 
 @dataclass
 class VolumeIndex:
+    """The labels of namespaces, and the nodes that can reach each claim's volume."""
+
     _namespaces: dict[Key, _Pairs] = field(default_factory=dict)
     _claims: dict[Key, _VolumeClaim] = field(default_factory=dict)
     _volumes: dict[Key, tuple[NodeTerms, ...]] = field(default_factory=dict)
@@ -60,41 +62,30 @@ class VolumeIndex:
     def identity(
         self, namespace: str, template: Template, *, terminating: bool = False
     ) -> PodIdentity:
-        pod_constraints = template.pod_constraints
+        own, labels = template.pod_constraints, tuple(sorted(template.labels.items()))
         if sole := [name for name in template.claims if self._claim(namespace, name).sole]:
-            pod_constraints = replace(
-                pod_constraints, sole_claims=tuple(f"{namespace}/{name}" for name in sole)
-            )
-        return self.with_namespace_labels(
-            PodIdentity(
-                namespace=namespace,
-                labels=tuple(sorted(template.labels.items())),
-                terminating=terminating,
-                pod_constraints=pod_constraints,
-            )
+            own = replace(own, sole_claims=tuple(f"{namespace}/{name}" for name in sole))
+        pod = PodIdentity(
+            namespace=namespace, labels=labels, terminating=terminating, pod_constraints=own
         )
+        return self.with_namespace_labels(pod)
 
     def with_namespace_labels(self, pod: PodIdentity) -> PodIdentity:
-        """Add the labels of its namespace."""
-        return _with_namespace(
-            pod, self._namespaces.get(Key(Kind.NAMESPACE, "", pod.namespace), ())
-        )
+        labels = self._namespaces.get(Key(Kind.NAMESPACE, "", pod.namespace), ())
+        return _with_namespace(pod, labels)
 
     def with_volumes(self, workload: Workload, namespace: str, claims: tuple[str, ...]) -> Workload:
-        if not claims:
-            return workload
-        constraints = workload.constraints
         for name in claims:
             claim = self._claim(namespace, name)
             reach = self._volumes.get(Key(Kind.VOLUME, "", claim.volume))
             if reach is not None and not claim.terminating:
-                constraints = replace(constraints, volumes=constraints.volumes + reach)
+                workload = workload.constrained(volumes=workload.constraints.volumes + reach)
             else:
-                why = f"volumes.persistentVolumeClaim, since {self._trouble(namespace, name)}"
-                constraints = replace(constraints, unsupported=(*constraints.unsupported, why))
-        return replace(workload, constraints=constraints)
+                why = self._why_unusable(namespace, name)
+                workload = workload.barred(f"volumes.persistentVolumeClaim, since {why}")
+        return workload
 
-    def _trouble(self, namespace: str, name: str) -> str:
+    def _why_unusable(self, namespace: str, name: str) -> str:
         if (claim := self._claims.get(Key(Kind.CLAIM, namespace, name))) is None:
             return f"there is no claim {name}"
         if claim.terminating:

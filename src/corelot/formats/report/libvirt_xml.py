@@ -59,10 +59,7 @@ def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: NodeR
         SubElement(cputune, "vcpupin", vcpu=str(vcpu), cpuset=str(cpus))
     # A VM of KubeVirt's has its other threads on its own CPUs.
     others = own - CpuSet.union(pins.values()) or own
-    others = (
-        emulator_cpus(node_state, node.pools, allocation)
-        if allocation.request.pins_vcpus
-        else others
-    )
+    if allocation.request.pins_vcpus:
+        others = emulator_cpus(node_state, node.pools, allocation)
     SubElement(cputune, "emulatorpin", cpuset=str(others))
     return threads

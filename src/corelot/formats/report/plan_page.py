@@ -45,8 +45,8 @@ def render_page(plan: Plan, document: Json) -> str:
 
 def _layout(topology: Topology) -> list[Json]:
     """Return each NUMA node's cores, as lists of CPUs."""
-    homeless = topology.cpus - CpuSet.union(node.cpus for node in topology.numa)
-    groups = [*((f"node {node.id}", node.cpus) for node in topology.numa), ("no node", homeless)]
+    in_no_node = topology.cpus - CpuSet.union(node.cpus for node in topology.numa)
+    groups = [*((f"node {node.id}", node.cpus) for node in topology.numa), ("no node", in_no_node)]
     return [
         {"name": name, "cores": [list(core) for core in topology.cores if core & cpus]}
         for name, cpus in groups

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from corelot.formats.text import sources
 from corelot.formats.text.fields import Step, Value
 from corelot.formats.text.limits import MAX_DEPTH, TOO_DEEP
 from corelot.model.errors import InputError
@@ -37,6 +38,8 @@ _DECODER = json.JSONDecoder(
 
 @dataclass(frozen=True)
 class JsonTree:
+    """One JSON document, and where in the text it starts."""
+
     value: Value
     text: str
     start: int
@@ -55,9 +58,7 @@ class JsonTree:
 def parse_json_value(content: str | bytes) -> Value:
     """Read one value that comes from no file, such as a request or an annotation."""
     try:
-        text = (
-            content if isinstance(content, str) else content.decode(json.detect_encoding(content))
-        )
+        text = content if isinstance(content, str) else sources.decode(content)
         return _shallow(_DECODER.decode(text))
     except ValueError as error:
         raise InputError(f"not JSON: {error}") from None

@@ -43,6 +43,8 @@ class _Anchor(NamedTuple):
 
 @dataclass(frozen=True)
 class YamlTree:
+    """One YAML document, whose mappings and lists know their lines."""
+
     value: Value
     line: int
 

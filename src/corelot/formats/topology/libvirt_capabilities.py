@@ -18,6 +18,8 @@ Value = TypeVar("Value")
 
 
 class Capabilities:
+    """The host in the output of `virsh capabilities`."""
+
     def __init__(self, text: str, name: str) -> None:
         self._name, self._root = name, parse_elements(text, name, _EXPORT_AGAIN)[0]
 

@@ -12,6 +12,8 @@ MAX_ELEMENTS = 300_000  # hwloc writes about 6 for each CPU.
 
 @dataclass(slots=True)
 class Element:
+    """An XML element that knows its line."""
+
     tag: str
     attributes: dict[str, str]
     line: int

@@ -91,9 +91,7 @@ class NodeController:
             if self._index is None:
                 everything = [*self._configured.power_objects, *self._objects.values()]
                 self._index = PowerObjectIndex(PowerObjects.of(everything))
-            here = Node(
-                name=state.node, topology=topology, node_config=config, attributes=attributes
-            )
+            here = Node(state.node, topology, config, attributes)
             objects = self._index.config_of(here).power_objects
             self.resources = self._index.resources_of(here)
         settings = replace(

@@ -30,6 +30,8 @@ _decoder = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
 class ApiError(CorelotError):
+    """A request has failed, or had no answer."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         """With a status of 0 there was no answer, and the request may have been carried out."""
         super().__init__(message)
@@ -42,6 +44,8 @@ class ApiError(CorelotError):
 
 
 class Api:
+    """A client of one API server."""
+
     def __init__(self, credentials: Credentials, session: aiohttp.ClientSession) -> None:
         self._credentials, self._session = credentials, session
         self.server = credentials.server

@@ -15,6 +15,8 @@ _RENEW_DEADLINE, _RETRY = 2 / 3, 2 / 15
 
 
 class Lease:
+    """One candidate's view of the Lease."""
+
     def __init__(self, api: Api, namespace: str, name: str, identity: str, seconds: float) -> None:
         self._api, self._name, self._identity, self._seconds = api, name, identity, seconds
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"

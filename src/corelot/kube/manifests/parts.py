@@ -9,6 +9,8 @@ _RBAC = "rbac.authorization.k8s.io"
 
 
 class Component(NamedTuple):
+    """The objects that the scheduler and the agent each need: an account, and its roles."""
+
     role: str
     namespace: str
 

@@ -126,19 +126,17 @@ class Cache:
         asked = self.volume_index.with_volumes(
             template.workload, pod.ref.namespace, template.claims
         )
-        constraints = replace(
-            asked.constraints, selector=asked.constraints.selector + self._selector
-        )
+        asked = asked.constrained(selector=asked.constraints.selector + self._selector)
         pinned = wants_pins = needs_pinning(asked.request)
         if pinned and is_dedicated_unasked(pod):
             hosts = map(self.nodes.__getitem__, self._agents)
-            pinned = any(not mismatch(node.name, node.attributes, constraints) for node in hosts)
+            pinned = any(
+                not mismatch(node.name, node.attributes, asked.constraints) for node in hosts
+            )
         barred = [f"the annotation {key}" for key, _ in template.annotations if key in _BARRED]
         if excess := unrequested_cpus_error(asked, template.requests):  # Its agent would refuse it.
             barred.append(f"{OURS}cpu, since {excess}")
-        constraints = replace(
-            constraints, agent=pinned, unsupported=(*constraints.unsupported, *barred)
-        )
+        constraints = asked.constrained(agent=pinned).barred(*barred).constraints
         item = item_of(pod, self.volume_index, managed=pinned or not wants_pins)
         return replace(item, workload=replace(item.workload, constraints=constraints, gang=False))
 

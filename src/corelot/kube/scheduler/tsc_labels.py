@@ -24,6 +24,8 @@ _SCHEDULABLE = "kubevirt.io/schedulable"
 
 
 class TscLabeller:
+    """Keeps each node's labels in step with the TSC rates in use."""
+
     def __init__(self, api: Api, cache: Cache, node_selector: Labels) -> None:
         self._api, self._cache, self._selector = api, cache, node_selector
         self._recorded: dict[str, int] = {}

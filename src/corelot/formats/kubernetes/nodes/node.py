@@ -48,7 +48,7 @@ def read_node(name: str, zones: tuple[NrtZone, ...], notes: Notes, value: Value)
     attributes = _read_attributes(value)
     if RATE in attributes.labels and not attributes.tsc:
         notes.add(f"{RATE} is no rate in Hz, so their TSC is not known", name)
-    return Node(name=name, topology=topology, node_config=config, attributes=attributes)
+    return Node(name, topology, config, attributes)
 
 
 @memoize()

@@ -31,6 +31,8 @@ class NrtZone(Struct, frozen=True):
 
 
 class NrtZones(NamedTuple):
+    """What one NodeResourceTopology says."""
+
     zones: tuple[NrtZone, ...]
     """Ordered by id."""
     in_use: dict[int, dict[str, int]]
@@ -124,9 +126,8 @@ def _read_resource(value: Value) -> _Resource | None:
 
 
 def _read_cost(value: Value) -> tuple[str, int]:
-    return required(value, "name", fields.text, "node-1"), required(
-        value, "value", fields.count, "21"
-    )
+    name = required(value, "name", fields.text, "node-1")
+    return name, required(value, "value", fields.count, "21")
 
 
 def _read_attribute(value: Value) -> tuple[str, str]:

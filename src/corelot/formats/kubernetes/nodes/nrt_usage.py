@@ -24,6 +24,8 @@ _MOST_SECOND_TRIES = 200
 
 
 class PodUsage(NamedTuple):
+    """A running pod, and what the kubelet counts for it."""
+
     running: RunningInstance
     requests: PodRequests
 
@@ -36,35 +38,35 @@ class _UnattributedPod(NamedTuple):
 
 
 def attribute_use(
-    node: Node, in_use: Mapping[int, Amounts], tenants: Sequence[PodUsage]
+    node: Node, in_use: Mapping[int, Amounts], pods: Sequence[PodUsage]
 ) -> list[RunningInstance]:
-    """Return the tenants, pinned where they explain some use, and then the stand-ins."""
+    """Return the pods, pinned where they explain some use, and then the stand-ins."""
     tracked = {name for amounts in in_use.values() for name in amounts}
-    claims = [claim for tenant in tenants if (claim := _claim(tenant, tracked)).amounts]
+    claims = [claim for pod in pods if (claim := _claim(pod, tracked)).amounts]
     claims.sort(key=lambda claim: [-claim.amounts.get(name, 0) for name in (CPU, MEMORY)])
-    books = _Attribution(node, in_use)
+    use = _Attribution(node, in_use)
     whole = [each for each in claims if _request(each).numa is NumaPolicy.EXCLUSIVE]
-    pinned = {each.running: books.settle(each, books.likeliest(each)) for each in whole}
+    pinned = {each.running: use.attribute(each, use.likeliest(each)) for each in whole}
     rest = [each for each in claims if each.running not in pinned]
-    homes = books.one_zone_each([each.amounts for each in rest])
+    chosen = use.one_zone_each([each.amounts for each in rest])
     for position, claim in enumerate(rest):
-        zones = [homes[position]] if homes else books.likeliest(claim)
-        pinned[claim.running] = books.settle(claim, zones)
-    return [pinned.get(each.running, each.running) for each in tenants] + books.stand_ins()
+        zones = [chosen[position]] if chosen else use.likeliest(claim)
+        pinned[claim.running] = use.attribute(claim, zones)
+    return [pinned.get(each.running, each.running) for each in pods] + use.stand_ins()
 
 
-def _claim(tenant: PodUsage, tracked: set[str]) -> _UnattributedPod:
+def _claim(pod: PodUsage, tracked: set[str]) -> _UnattributedPod:
     """Exporters count exclusive CPUs, and the memory of Guaranteed pods."""
-    request = tenant.running.item.workload.request
+    request = pod.running.item.workload.request
     bound = request.numa is not NumaPolicy.ANY
     amounts = {}
     if request.qos is Qos.DEDICATED or bound:
         millicores = 0 if request.qos is Qos.RECLAIMED else request.millicores
         amounts = {CPU: millicores, **request.numa_amounts}
-    elif request.qos is Qos.SHARED and tenant.requests.guaranteed:
-        amounts = {CPU: tenant.requests.pinned_millicores, **request.numa_amounts}
+    elif request.qos is Qos.SHARED and pod.requests.guaranteed:
+        amounts = {CPU: pod.requests.pinned_millicores, **request.numa_amounts}
     return _UnattributedPod(
-        tenant.running, {k: size for k, size in amounts.items() if size and k in tracked}
+        pod.running, {k: size for k, size in amounts.items() if size and k in tracked}
     )
 
 
@@ -84,23 +86,23 @@ class _Attribution:
     def one_zone_each(self, claims: Sequence[Amounts]) -> list[int]:
         """Return a zone for each claim so that all fit, or nothing if a short search finds none."""
         left = {zone: dict(amounts) for zone, amounts in self._left.items()}
-        homes: list[int] = []
+        chosen: list[int] = []
         untried: list[list[int]] = []
         second_tries = 0
-        while len(homes) < len(claims):
-            if len(untried) == len(homes):
-                untried.append(_covering(left, claims[len(homes)]))
+        while len(chosen) < len(claims):
+            if len(untried) == len(chosen):
+                untried.append(_covering(left, claims[len(chosen)]))
             if untried[-1]:
-                homes.append(untried[-1].pop())
-                _add(left[homes[-1]], claims[len(homes) - 1], -1)
-            elif homes and second_tries < _MOST_SECOND_TRIES:
+                chosen.append(untried[-1].pop())
+                _add(left[chosen[-1]], claims[len(chosen) - 1], -1)
+            elif chosen and second_tries < _MOST_SECOND_TRIES:
                 second_tries += 1
                 untried.pop()
-                _add(left[homes[-1]], claims[len(homes) - 1], 1)
-                homes.pop()
+                _add(left[chosen[-1]], claims[len(chosen) - 1], 1)
+                chosen.pop()
             else:
                 return []
-        return homes
+        return chosen
 
     def likeliest(self, claim: _UnattributedPod) -> list[int]:
         """Return one zone whose use covers a claim, or else those that explain any of it."""
@@ -113,7 +115,7 @@ class _Attribution:
                 wanted = {k: size - n for (k, size), n in zip(wanted.items(), part, strict=True)}
         return zones
 
-    def settle(self, claim: _UnattributedPod, zones: Sequence[int]) -> RunningInstance:
+    def attribute(self, claim: _UnattributedPod, zones: Sequence[int]) -> RunningInstance:
         """Strike a claim from the use of some zones, and return its pod pinned there."""
         running, request = claim.running, _request(claim)
         if not zones:

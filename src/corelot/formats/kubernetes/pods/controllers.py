@@ -21,8 +21,9 @@ from corelot.formats.kubernetes.pods.pod import Pod, Template, read_template
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node import Node
-from corelot.model.node_constraints import NodeConstraints, Toleration
+from corelot.model.node_constraints import Toleration
 from corelot.model.selectors import Labels, Selector
+from corelot.model.workload import Workload
 
 _JOB_ENDINGS = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")
 
@@ -38,6 +39,8 @@ _HOST_NETWORK_TOLERATIONS = _tolerate(NO_SCHEDULE, "network-unavailable")
 
 
 class PodOwner(Struct, frozen=True, eq=False, kw_only=True):
+    """A Deployment, ReplicaSet, StatefulSet, DaemonSet or Job."""
+
     key: Key
     owner: Key | None
     labels: Labels
@@ -45,7 +48,7 @@ class PodOwner(Struct, frozen=True, eq=False, kw_only=True):
     template: Template
     stopped: bool
     """It makes no more pods: it is being deleted, or it is a Job that is suspended or over."""
-    patient: bool
+    awaits_termination: bool
     """It replaces a terminating pod only once that is gone."""
     misplaced_annotations: bool
     replicas: int
@@ -54,7 +57,7 @@ class PodOwner(Struct, frozen=True, eq=False, kw_only=True):
     succeeded: int = 0
 
     def counts(self, pod: Pod) -> bool:
-        return not pod.finished and (self.patient or not pod.terminating)
+        return not pod.finished and (self.awaits_termination or not pod.terminating)
 
     def missing_indices(self, pods: Sequence[Pod]) -> Sequence[int]:
         """Return the replicas that it has yet to make. Not for a DaemonSet."""
@@ -97,15 +100,14 @@ def read_controller(key: Key, value: Value) -> PodOwner:
         return required(spec, "template", read, "{spec: {containers: [...]}}")
 
     template = required(value, "spec", read_pods, "{template: ...}")
-    constraints = _constraints_of_pods(key, value, template)
     controller = PodOwner(
         key=key,
         owner=optional(value, "metadata", partial(read_owner, namespace=key.namespace), None),
         labels=optional(value, "metadata.labels", read_labels, {}),
         selector=optional(value, "spec.selector", read_selector, ()),
-        template=replace(template, workload=replace(template.workload, constraints=constraints)),
+        template=replace(template, workload=_workload_of_pods(key, value, template)),
         stopped=optional(value, "metadata", is_terminating, False),
-        patient=key.kind in (Kind.STATEFUL_SET, Kind.DAEMON_SET),
+        awaits_termination=key.kind in (Kind.STATEFUL_SET, Kind.DAEMON_SET),
         misplaced_annotations=bool(optional(value, "metadata.annotations", read_annotations, ())),
         replicas=optional(value, "spec.replicas", read_replica_count, 1),
         first_ordinal=optional(value, "spec.ordinals.start", fields.count, 0),
@@ -115,21 +117,19 @@ def read_controller(key: Key, value: Value) -> PodOwner:
     return replace(controller, selector=controller.selector or selector_of(template.labels))
 
 
-def _constraints_of_pods(key: Key, value: Value, template: Template) -> NodeConstraints:
-    """Return the template's needs, with what the controller adds as it makes a pod."""
-    constraints = template.workload.constraints
+def _workload_of_pods(key: Key, value: Value, template: Template) -> Workload:
+    """Return the template's workload, with what the controller adds as it makes a pod."""
+    workload = template.workload
     if key.kind == Kind.DAEMON_SET:
-        added = _DAEMON_TOLERATIONS
+        tolerations = workload.constraints.tolerations + _DAEMON_TOLERATIONS
         if optional(value, "spec.template.spec.hostNetwork", fields.boolean, False):
-            added += _HOST_NETWORK_TOLERATIONS
-        constraints = replace(
-            constraints, tolerations=tuple(dict.fromkeys(constraints.tolerations + added))
-        )
+            tolerations += _HOST_NETWORK_TOLERATIONS
+        workload = workload.constrained(tolerations=tuple(dict.fromkeys(tolerations)))
     if optional(value, "spec.volumeClaimTemplates", fields.list_of(fields.mapping), ()):
-        constraints = replace(
-            constraints, unsupported=(*constraints.unsupported, "volumeClaimTemplates")
-        )
-    return assigned_to(template.node, constraints) if template.node else constraints
+        workload = workload.barred("volumeClaimTemplates")
+    if template.node:
+        return replace(workload, constraints=assigned_to(template.node, workload.constraints))
+    return workload
 
 
 def _as_job(controller: PodOwner, value: Value) -> PodOwner:
@@ -140,7 +140,7 @@ def _as_job(controller: PodOwner, value: Value) -> PodOwner:
     return replace(
         controller,
         stopped=controller.stopped or suspended or ended,
-        patient=has_failure_policy or replacement == "Failed",
+        awaits_termination=has_failure_policy or replacement == "Failed",
         replicas=optional(value, "spec.parallelism", read_replica_count, 1),
         completions=optional(value, "spec.completions", fields.count, None),
         succeeded=optional(value, "status.succeeded", fields.count, 0),

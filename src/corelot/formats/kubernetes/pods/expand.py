@@ -34,10 +34,10 @@ class InstanceExpander:
         self,
         pods: Sequence[Pod],
         controllers: Sequence[PodOwner],
-        around: VolumeIndex,
+        volume_index: VolumeIndex,
         notes: Notes,
     ) -> None:
-        self._around, self._notes = around, notes
+        self._volumes, self._notes = volume_index, notes
         self._ownership = Ownership(controllers)
         self._owners: dict[Pod, Key] = {}
         self._pods_of: defaultdict[PodOwner | None, list[Pod]] = defaultdict(list)
@@ -68,7 +68,7 @@ class InstanceExpander:
         index = self._numbered[top]
         self._numbered[top] = index + 1
         daemon = owner.kind.partition(".")[0] == Kind.DAEMON_SET  # Of whichever API group.
-        identity = self._around.identity(
+        identity = self._volumes.identity(
             pod.key.namespace, pod.template, terminating=pod.terminating
         )
         return PendingInstance(
@@ -95,21 +95,15 @@ class InstanceExpander:
             if key.kind == Kind.DAEMON_SET and not pods and not controller.stopped:
                 self._notes.add("DaemonSets that match no node in the files", key.title)
             return
-        identity = self._around.identity(key.namespace, template)
+        identity = self._volumes.identity(key.namespace, template)
         workload = self._workload(top, template)
         for number, each in enumerate(lacking, start=len(pods)):
             name = f"{key.title}.{each}"
             if isinstance(each, int):
                 yield PendingInstance(name, workload, each, pod=identity)
             else:
-                constraints = replace(workload.constraints, terms=((named(each),),))
-                yield PendingInstance(
-                    name,
-                    replace(workload, constraints=constraints),
-                    number,
-                    node_bound=True,
-                    pod=identity,
-                )
+                on_node = workload.constrained(terms=((named(each),),))
+                yield PendingInstance(name, on_node, number, node_bound=True, pod=identity)
 
     def _learn_from(self, pod: Pod) -> None:
         template = pod.template
@@ -126,7 +120,7 @@ class InstanceExpander:
         if variant not in self._workloads:
             kind = WorkloadType.TASK if top.kind == Kind.JOB else nameless.type
             workload = replace(nameless, name=top.title, type=kind, priority=priority)
-            self._workloads[variant] = self._around.with_volumes(
+            self._workloads[variant] = self._volumes.with_volumes(
                 workload, top.namespace, template.claims
             )
         return self._workloads[variant]

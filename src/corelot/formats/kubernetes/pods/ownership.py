@@ -11,6 +11,8 @@ _TEMPLATE_HASH = "pod-template-hash"
 
 
 class Ownership:
+    """Finds a pod's controller by owner reference, by name or by selector."""
+
     def __init__(self, controllers: Iterable[PodOwner]) -> None:
         self._controllers = {each.key: each for each in controllers}
         self._by_namespace: dict[str, SelectorIndex[Key]] = {}

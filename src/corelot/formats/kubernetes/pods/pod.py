@@ -168,9 +168,7 @@ def _readable_part(value: Value, namespace: str) -> Template:
 
 
 def _barred(template: Template, fault: str) -> Template:
-    constraints = replace(template.workload.constraints, unsupported=(fault,))
-    workload = replace(template.workload, constraints=constraints)
-    return replace(template, workload=workload, fault=fault)
+    return replace(template, workload=template.workload.barred(fault), fault=fault)
 
 
 def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
@@ -179,7 +177,7 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
     except FieldError:
         if not stored:
             raise
-        # The server took it, and one tenant's slip must not stop the plan for a whole cluster.
+        # The server took it, and one user's mistake must not stop the plan for a whole cluster.
         requests, milli_bytes = read_requests_leniently(value), True
     constraints = optional(value, "spec", read_node_constraints, _NO_CONSTRAINTS)
     priority = optional(value, "spec.priority", fields.integer, None)
@@ -191,8 +189,7 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
         if not stored:
             raise located from None
         fault = str(located)
-        barred = replace(constraints, unsupported=(*constraints.unsupported, fault))
-        workload = describe(requests, barred, priority or 0, ())
+        workload = describe(requests, constraints, priority or 0, ()).barred(fault)
     labels: Labels = optional(value, "metadata.labels", _read_labels, {})
     overridden = f"{OURS}priority" in dict(annotations)
     return Template(

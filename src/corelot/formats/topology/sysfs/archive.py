@@ -22,6 +22,8 @@ class _Entry:
 
 
 class ArchiveTree:
+    """The files of a tar archive, read in memory."""
+
     live = False
 
     def __init__(self, tar: bytes, name: str) -> None:

@@ -27,6 +27,8 @@ class FileTree(Protocol):
 
 
 class FolderTree:
+    """The files beneath a folder."""
+
     def __init__(self, folder: Path) -> None:
         real = Path(os.path.realpath(folder))
         # Given sys/ itself, start above it, where proc/ is.

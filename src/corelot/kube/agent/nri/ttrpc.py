@@ -35,7 +35,7 @@ _FAILED_PRECONDITION, _UNIMPLEMENTED = 9, 12
 
 
 class NriError(CorelotError):
-    pass
+    """The connection to the runtime has failed."""
 
 
 async def converse(socket: Path, index: str, handlers: Handlers) -> None:
