@@ -18,8 +18,8 @@ from tests.lab.kube_cluster import (
     bound_to_numa,
     node,
     node_of,
+    numa_assignment_of,
     pod,
-    promise_of,
     refusal_of,
     topology,
 )
@@ -128,7 +128,9 @@ def _alignment(scheduler: str) -> tuple[int, int]:
             each for name, each in cluster.pods().items() if name.startswith("p") and node_of(each)
         ]
     room = Counter(name for (name, _), left in free.items() if left >= 4)
-    promised = Counter((node_of(each), cell) for each in pods for cell in promise_of(each) or ())
+    promised = Counter(
+        (node_of(each), cell) for each in pods for cell in numa_assignment_of(each) or ()
+    )
     broken = sum(4 * count > free[place] for place, count in promised.items())
     return len(pods), max((Counter(map(node_of, pods)) - room).total(), broken)
 
