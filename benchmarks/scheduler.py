@@ -131,7 +131,7 @@ def _alignment(scheduler: str) -> tuple[int, int]:
     promised = Counter(
         (node_of(each), cell) for each in pods for cell in numa_assignment_of(each) or ()
     )
-    broken = sum(4 * count > free[place] for place, count in promised.items())
+    broken = sum(4 * count > free[place] for place, count in assigned.items())
     return len(pods), max((Counter(map(node_of, pods)) - room).total(), broken)
 
 
