@@ -128,7 +128,7 @@ def _alignment(scheduler: str) -> tuple[int, int]:
             each for name, each in cluster.pods().items() if name.startswith("p") and node_of(each)
         ]
     room = Counter(name for (name, _), left in free.items() if left >= 4)
-    promised = Counter(
+    assigned = Counter(
         (node_of(each), cell) for each in pods for cell in numa_assignment_of(each) or ()
     )
     broken = sum(4 * count > free[place] for place, count in assigned.items())
