@@ -1,6 +1,6 @@
 """corelot puts each workload on the right CPUs.
 
-The names in `__all__` are public, and docs/python.md describes them. The subpackages are private.
+The names in `__all__` are public, and docs/api.md describes them. The subpackages are private.
 """
 
 from corelot.model.errors import CorelotError, InputError

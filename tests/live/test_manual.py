@@ -9,20 +9,20 @@ from tests.support.live import corelot_as, cpus_of
 from tests.support.needs import REPOSITORY
 
 
-def test_the_first_steps_on_one_machine(two_cpus):
-    page = (REPOSITORY / "docs/one-machine.md").read_text()
-    steps = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1]
+def test_getting_started(two_cpus):
+    page = (REPOSITORY / "docs/getting-started.md").read_text()
+    steps = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
     with corelot_as() as corelot:
-        corelot.write({"name": "web"}).rename(corelot.folder / "workloads.yaml")
-        (corelot.folder / "server").write_text('#!/bin/sh\necho "serving on $(nproc) CPUs"\n')
-        (corelot.folder / "server").chmod(0o755)
+        [workloads] = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+        (corelot.folder / "workloads.yaml").write_text(workloads)
         script = f'corelot() {{ {shlex.join(corelot.argv())} "$@"; }}\n{steps}'
         printed = subprocess.check_output(
             ["sh", "-ec", script], env=corelot.env, cwd=corelot.folder, text=True
         )
-    assert "serving on 2 CPUs" in printed
+    assert re.search(r"I have CPU \d+\n", printed)
+    assert re.search(r"db has CPU \d+\n", printed)
     assert re.search(r"web\.0 +running +share", printed)
-    assert printed.endswith("stopped web.0\n")
+    assert printed.endswith("stopped batch.0\nstopped db.0\nstopped web.0\n")
 
 
 def test_the_example_of_a_web_server_beside_batch_work(affinity):

@@ -1,4 +1,4 @@
-"""One SQLite file of the agent's. docs/compatibility.md describes the schema."""
+"""One SQLite file of the agent's. docs/operations.md describes the schema."""
 
 import os
 import sqlite3

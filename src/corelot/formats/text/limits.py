@@ -1,4 +1,4 @@
-"""How much input is taken. docs/limits.md states these, and a test holds it to them."""
+"""How much input is taken. docs/files.md states these, and a test holds it to them."""
 
 from corelot.model.errors import InputError
 from corelot.model.quantity import MIB

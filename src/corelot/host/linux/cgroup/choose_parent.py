@@ -42,7 +42,7 @@ class NoCgroups:
 
 
 def choose(setting: str | None, ours: Collection[int]) -> ParentChoice | NoCgroups:
-    """Follow the order in docs/enforcement.md. `ours` are the processes that corelot may move."""
+    """Follow the order in docs/one-machine.md. `ours` are the processes that corelot may move."""
     if setting == NO_CGROUPS:
         return NoCgroups("cgroup_root is none", "remove that setting")
     hierarchies = find_hierarchies()
