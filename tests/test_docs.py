@@ -70,7 +70,8 @@ def test_the_python_in_the_manual_runs():
 def test_each_command_line_parses_and_those_that_only_read_run(cli, tmp_path, monkeypatch):
     """What runs workloads is tried in tests/live, and what needs a cluster in the lab."""
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")
-    ran = 0
+    ran, tutorial = 0, (REPOSITORY / "docs/getting-started.md").read_text()
+    (tmp_path / "workloads.yaml").write_text(re.findall(r"(?s)```yaml\n(.*?)```", tutorial)[0])
     for block in (*blocks("sh"), *blocks("bat")):
         monkeypatch.chdir(tmp_path / "".join(re.findall(r"^cd (examples.*)", block, re.MULTILINE)))
         for line in re.findall(r"(?:^ *|sudo |\| |-- )corelot ([^|&>\n]*)", block, re.MULTILINE):

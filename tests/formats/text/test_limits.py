@@ -45,7 +45,12 @@ STATED = {
 
 
 def test_the_manual_states_the_limits_that_hold():
-    page = (REPOSITORY / "docs/files.md").read_text().replace(",", "")
+    page = (
+        (REPOSITORY / "docs/files.md")
+        .read_text()
+        .partition("## Limits on input")[2]
+        .replace(",", "")
+    )
     rows = re.findall(r"^\| (.*?) \| (\d.*?) \|", page, re.MULTILINE)
     assert {what: [*map(int, re.findall(r"\d+", most))] for what, most in rows} == STATED
 
