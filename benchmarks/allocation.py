@@ -9,9 +9,9 @@ from corelot.allocate.admission import admit
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.dedicated_cpus import aligned
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.allocate.numa_search import covers, total
 from corelot.allocate.placement import place_all
 from corelot.allocate.pools.layout import lay_out
+from corelot.allocate.set_cover import covers, total
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.topology.load import read_machine
 from corelot.model.cpuset import CpuSet

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.figures import DATA, Figure
 from corelot.auction.batch import hold_auction
-from corelot.auction.existing import account_running
+from corelot.auction.running_instances import account_running
 from corelot.auction.types import NodeInfo, PendingInstance, items_of
 from corelot.formats.topology.shape import read_shape
 from corelot.model.cpuset import CpuSet

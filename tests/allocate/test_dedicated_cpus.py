@@ -5,7 +5,7 @@ from hypothesis import given, settings, strategies as st
 
 from corelot.allocate.admission import admit, resize
 from corelot.allocate.node_state import Allocation
-from corelot.allocate.numa_assignment import admit_assigned
+from corelot.allocate.scheduler_assignment import admit_assigned
 from corelot.model.cpuset import CpuSet
 from corelot.model.workload import Selection
 from tests.support.machines import (

@@ -20,7 +20,7 @@ from corelot.agent import daemon
 from corelot.agent.features import host as features
 from corelot.agent.home import Home
 from corelot.agent.store.database import StoreError
-from corelot.agent.store.repair import open_store
+from corelot.agent.store.open_or_recover import open_store
 from corelot.agent.store.state_store import read_stored
 from corelot.allocate.pools.advice import Advice, BadAdviceError, Block
 from corelot.formats.config.apply_request import read_apply_request

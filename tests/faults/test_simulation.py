@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.agent.controller import BaseController
-from corelot.agent.state import recovery
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.database import StoreError
 from corelot.agent.store.state_store import Store

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from corelot.formats.kubernetes.contract import OPT_OUT
 from corelot.formats.kubernetes.index import Kind, path_of
+from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
 from corelot.formats.kubernetes.tsc_labels import RATE
 from corelot.kube.agent.node_controller import power_path
 from corelot.model.cpuset import CpuSet

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from corelot.host.linux.usage.free import numa_memory
+from corelot.host.linux.usage.free_resources import numa_memory
 from corelot.model.quantity import MIB
 from tests.lab.kernel_view import cpus_of, pages_by_node, setting_of
 from tests.lab.machine import NODES, RESERVED, in_guests

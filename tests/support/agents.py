@@ -1,7 +1,7 @@
 """States of an agent, reached through its own decisions."""
 
 from corelot.agent.state import transitions
-from corelot.agent.state.recovery import recover
+from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Stored
 from corelot.host.enforcer import ProcessId
 from corelot.model.node import AgentSettings

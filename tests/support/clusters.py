@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from corelot.auction.existing import account_running
+from corelot.auction.running_instances import account_running
 from corelot.auction.types import PendingInstance, RunningInstance, items_of
 from corelot.model.node import Node, NodeAttributes, NodeConfig
 from corelot.model.node_constraints import (

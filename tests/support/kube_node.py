@@ -2,7 +2,7 @@
 
 from msgspec import json
 
-from corelot.agent.state.recovery import recover
+from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Stored
 from corelot.formats.kubernetes.pods.pod import read_served_pod
 from corelot.kube.agent.container_resources import (

@@ -1,6 +1,6 @@
 """Pods as a user writes them, and as our scheduler binds them."""
 
-from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
+from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, write_assignment
 
 IMAGE = "localhost/busybox:1"
 

@@ -6,8 +6,8 @@ from corelot.advise.usage import Sample, Usage
 from corelot.agent.api.status_document import status_document
 from corelot.agent.state import transitions
 from corelot.agent.state.advice_step import AdviceStep
+from corelot.agent.state.after_restart import recover
 from corelot.agent.state.instance import Exit, Phase
-from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Stored
 from corelot.host.enforcer import ProcessId
 from corelot.model.node import AgentSettings, LendingConfig, NodeConfig

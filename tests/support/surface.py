@@ -11,9 +11,9 @@ from corelot.agent.katalyst import constants
 from corelot.cli import main
 from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.schema import file_schema
-from corelot.formats.kubernetes import contract
-from corelot.formats.kubernetes.contract import OPT_OUT
+from corelot.formats.kubernetes import scheduler_contract
 from corelot.formats.kubernetes.pods import annotations
+from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
 from corelot.host.environment import OWN_VARIABLES
 from corelot.kube.agent.options import RELEASE
 from corelot.model.refusal import Reason
@@ -54,10 +54,10 @@ def routes():
 def annotation_names():
     yield from annotations.POD_KEYS
     yield from (
-        contract.NUMA_ASSIGNMENT,
-        contract.AGENT,
-        contract.THREADS_PER_CORE,
-        contract.HEADROOM,
+        scheduler_contract.NUMA_ASSIGNMENT,
+        scheduler_contract.AGENT,
+        scheduler_contract.THREADS_PER_CORE,
+        scheduler_contract.HEADROOM,
         OPT_OUT,
     )
     yield constants.PID

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from corelot.agent.neighbours import CpuClaimRegistry, Neighbours
+from corelot.agent.other_agents import CpuClaimRegistry, Neighbours
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store

@@ -28,7 +28,7 @@ from corelot.agent.process.environment import Environment, with_applier
 from corelot.agent.process.preflight import check_commands
 from corelot.agent.process.supervisor import Supervisor
 from corelot.agent.state import power as power_transitions, reclaim, transitions
-from corelot.agent.state.recovery import recover
+from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.daemon.loops import Loop, Loops
 from corelot.daemon.monitoring import Monitoring

@@ -10,7 +10,7 @@ from pathlib import Path
 from corelot.agent.client import Client
 from corelot.agent.home import Home
 from corelot.agent.store.database import StoreError
-from corelot.agent.store.repair import open_store
+from corelot.agent.store.open_or_recover import open_store
 from corelot.agent.store.state_store import Store
 from corelot.daemon.logging import log_to_standard_error
 from corelot.host.cli_platform import cli_platform

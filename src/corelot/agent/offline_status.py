@@ -5,10 +5,10 @@ import socket
 from corelot.agent.api.status_document import status_document
 from corelot.agent.home import Home
 from corelot.agent.state import transitions
+from corelot.agent.state.after_restart import recover
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Exit
-from corelot.agent.state.recovery import recover
-from corelot.agent.store.repair import StateFiles, any_alive, inspect_state_files
+from corelot.agent.store.open_or_recover import StateFiles, any_alive, inspect_state_files
 from corelot.agent.store.state_store import Stored
 from corelot.formats.report.entries import Json
 from corelot.host.launcher import ExitRecords

@@ -6,7 +6,7 @@ pools lie. So whoever has the same node state gets the same answer.
 
 from msgspec.structs import replace
 
-from corelot.allocate import explicit_placement, numa_fit
+from corelot.allocate import explicit_placement, numa_selection
 from corelot.allocate.dedicated_cpus import (
     NO_TIERS,
     Tiers,
@@ -100,9 +100,9 @@ def _place(
     state: NodeState, request: Request, cpus: CpuSet, nodes: NumaSet, tiers: Tiers, *, exact: bool
 ) -> Allocation | Refusal:
     if exact:
-        if refusal := numa_fit.check_nodes(state, request, nodes):
+        if refusal := numa_selection.check_nodes(state, request, nodes):
             return refusal
-        chosen, amounts = nodes, numa_fit.split_amounts(state, request, nodes)
+        chosen, amounts = nodes, numa_selection.split_amounts(state, request, nodes)
     elif request.numa is NumaPolicy.ANY:
         if request.qos is not Qos.DEDICATED:
             return Allocation(request=request)
@@ -110,7 +110,7 @@ def _place(
     elif isinstance(found := _choose_nodes(state, request, nodes, tiers), Refusal):
         return found
     else:
-        chosen, amounts = found, numa_fit.split_amounts(state, request, found)
+        chosen, amounts = found, numa_selection.split_amounts(state, request, found)
     if request.qos is Qos.DEDICATED:
         exclusive = _exclusive_cpus(state, request, chosen, cpus, tiers)
         if isinstance(exclusive, Refusal):
@@ -118,7 +118,7 @@ def _place(
         due = state.allocatable.millicores_by_node(exclusive)
     else:
         exclusive, shared = EMPTY, request.qos is Qos.SHARED
-        due = numa_fit.split_millicores(state, request, chosen) if shared else {}
+        due = numa_selection.split_millicores(state, request, chosen) if shared else {}
     return Allocation(
         request=request,
         cpus=exclusive,
@@ -136,10 +136,10 @@ def _choose_nodes(
     if (request.power or state.profiled.mask) and request.qos is Qos.DEDICATED and not held:
         for cpus in unmixed_cpus(state, request):
             unmixed = replace(state, unallocated=state.unallocated & cpus)
-            found = numa_fit.choose_nodes(unmixed, request, tiers=tiers)
+            found = numa_selection.choose_nodes(unmixed, request, tiers=tiers)
             if not isinstance(found, Refusal):
                 return found
-    return numa_fit.choose_nodes(state, request, held=held, tiers=tiers)
+    return numa_selection.choose_nodes(state, request, held=held, tiers=tiers)
 
 
 def _check_machine(state: NodeState, request: Request) -> Refusal | None:

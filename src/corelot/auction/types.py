@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.allocate.numa_assignment import NumaAssignment
+from corelot.allocate.scheduler_assignment import NumaAssignment
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.node import NodeAttributes
 from corelot.model.pod_constraints import PodIdentity

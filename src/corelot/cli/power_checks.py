@@ -4,7 +4,7 @@ import socket
 
 from corelot.agent.home import Home
 from corelot.agent.state.instance import FINISHED
-from corelot.agent.store.repair import inspect_state_files
+from corelot.agent.store.open_or_recover import inspect_state_files
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.power.admission import impossibility
 from corelot.cli.output import complain

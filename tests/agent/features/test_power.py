@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from corelot.agent.features.power import PowerFeature
 from corelot.agent.state import power as power_transitions, transitions
+from corelot.agent.state.after_restart import recover
 from corelot.agent.state.instance import Exit
-from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.cli.power_checks import check_power
 from corelot.daemon.metrics import exposition

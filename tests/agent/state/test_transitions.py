@@ -3,8 +3,8 @@ from msgspec.structs import replace
 
 from corelot.agent.api.status_document import status_document
 from corelot.agent.state import transitions
+from corelot.agent.state.after_restart import recover
 from corelot.agent.state.instance import Exit, Phase, StopReason
-from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Stored, header_of
 from corelot.allocate.node_state import Allocation
 from corelot.formats.text.struct_codec import decode, encode

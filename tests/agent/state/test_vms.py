@@ -4,8 +4,8 @@ from msgspec.structs import replace
 from corelot.advise.pool_load import PoolPart, loads
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state import reclaim, transitions, vms
+from corelot.agent.state.after_restart import recover
 from corelot.agent.state.instance import Phase
-from corelot.agent.state.recovery import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.formats.config.workloads import read_workload
 from corelot.host.enforcer import ProcessId

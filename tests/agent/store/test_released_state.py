@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from corelot.agent.api.status_document import status_document
-from corelot.agent.state.recovery import recover
+from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store
 from corelot.formats.text.struct_codec import encode
 from tests.support.machines import even

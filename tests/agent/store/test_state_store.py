@@ -6,7 +6,7 @@ import pytest
 from corelot.agent.home import Home
 from corelot.agent.state import transitions
 from corelot.agent.store.database import SCHEMA_VERSION, StoreError
-from corelot.agent.store.repair import open_store
+from corelot.agent.store.open_or_recover import open_store
 from corelot.agent.store.state_store import Store, header_of
 from corelot.model.quantity import GIB
 from tests.support.agents import running

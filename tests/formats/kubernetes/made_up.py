@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from corelot.auction.existing import account_running
+from corelot.auction.running_instances import account_running
 from corelot.formats.kubernetes.cluster import read_objects
 from corelot.formats.text.documents import parse_documents
 from corelot.model.errors import InputError

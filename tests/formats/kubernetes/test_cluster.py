@@ -7,7 +7,7 @@ import pytest
 import yaml
 from hypothesis import given, settings, strategies as st
 
-from corelot.auction.existing import account_running
+from corelot.auction.running_instances import account_running
 from corelot.auction.whatif.plan import build_plan_input, make_plan
 from corelot.model.errors import InputError
 from corelot.model.settings import AuctionConfig

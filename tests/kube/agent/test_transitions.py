@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state import reclaim
 from corelot.agent.state.advice_step import AdviceStep
-from corelot.agent.state.recovery import recover
+from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store
 from corelot.allocate.pools.reclaim import ReclaimSuppression
-from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, OPT_OUT, write_assignment
+from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, OPT_OUT, write_assignment
 from corelot.host.linux.cgroup.files import NO_QUOTA
 from corelot.kube.agent.container_resources import ContainerResources
 from corelot.model.cpuset import CpuSet

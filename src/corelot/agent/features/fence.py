@@ -12,7 +12,7 @@ from corelot.allocate.fence.cpuset_plan import Fence, host_cpus
 from corelot.allocate.fence.mask_plan import OriginalMasks
 from corelot.host.enforcer import ProcessId
 from corelot.host.linux import cpu_lists
-from corelot.host.linux.affinity.undo_resets import AffinityResets
+from corelot.host.linux.affinity.restore_after_reset import AffinityResets
 from corelot.host.linux.cgroup.events import CgroupEvents, inode
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.fence import host_fence

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from corelot.advise.advisor import Advisor, Recommendation
-from corelot.advise.eviction import EvictionManager
+from corelot.advise.pause_and_evict import EvictionManager
 from corelot.advise.usage import Sample
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State

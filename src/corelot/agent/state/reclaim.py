@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
-from corelot.advise.eviction import EvictionDecision, EvictionInput
-from corelot.advise.interference import Lender
+from corelot.advise.lending import Lender
+from corelot.advise.pause_and_evict import EvictionDecision, EvictionInput
 from corelot.advise.pool_load import SizingInput
 from corelot.advise.usage import Sample, Usage
 from corelot.agent.state.agent_state import State

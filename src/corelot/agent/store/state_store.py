@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Instance
-from corelot.agent.store.backup import Backup
 from corelot.agent.store.database import (
     CorruptDatabaseError,
     Database,
@@ -19,6 +18,7 @@ from corelot.agent.store.database import (
     StoreError,
     files_of,
 )
+from corelot.agent.store.spare_writer import Backup
 from corelot.allocate.node_state import Allocation
 from corelot.allocate.pools.advice import NO_ADVICE, Advice
 from corelot.formats.text.struct_codec import decode, encode

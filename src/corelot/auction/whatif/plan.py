@@ -11,9 +11,9 @@ from corelot.allocate.pools.layout import Pools, lay_out
 from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.allocate.preemption import admitting, choose_victims, reason_for_eviction
 from corelot.auction.batch import hold_auction
-from corelot.auction.existing import account_running
 from corelot.auction.node_filters import mismatch
 from corelot.auction.order import ordered_groups_of
+from corelot.auction.running_instances import account_running
 from corelot.auction.tsc_rates import with_rates
 from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance, RunningInstance
 from corelot.model.errors import InputError, suggest

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corelot.auction.existing import PinError
+from corelot.auction.running_instances import PinError
 from corelot.auction.types import PendingInstance, RunningInstance, items_of
 from corelot.auction.whatif.plan import PlanInput, build_plan_input
 from corelot.formats.config.inputs import Inputs, SourceLocation

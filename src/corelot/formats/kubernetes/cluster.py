@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.kubernetes import volumes
-from corelot.formats.kubernetes.contract import as_seen_by_agent
 from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import (
     KUBEVIRT_KINDS,
@@ -27,6 +26,7 @@ from corelot.formats.kubernetes.pods.controllers import PodOwner, read_controlle
 from corelot.formats.kubernetes.pods.expand import InstanceExpander, Lacking
 from corelot.formats.kubernetes.pods.pod import Pod, read_pod
 from corelot.formats.kubernetes.power_objects import PowerObjectSource, read_power_objects
+from corelot.formats.kubernetes.scheduler_contract import as_seen_by_agent
 from corelot.formats.text import fields, limits
 from corelot.formats.text.documents import Document
 from corelot.model.node import Node

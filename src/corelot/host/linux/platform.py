@@ -27,7 +27,7 @@ from corelot.host.linux.machine import LiveMachine
 from corelot.host.linux.process import inheritance
 from corelot.host.linux.process.handles import ProcessHandle
 from corelot.host.linux.process.launcher import Launcher
-from corelot.host.linux.usage import free, meters
+from corelot.host.linux.usage import free_resources, meters
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
@@ -42,8 +42,8 @@ _BACKLOG = 128
 read_live = sysfs.read_live
 live_machine = LiveMachine
 boot_id = procfs.boot_id
-unused_seconds = free.unused_seconds
-numa_memory = free.numa_memory
+unused_seconds = free_resources.unused_seconds
+numa_memory = free_resources.numa_memory
 discover_tsc = tsc.discover
 identify = procfs.identify
 is_alive = procfs.is_alive

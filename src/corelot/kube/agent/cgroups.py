@@ -9,7 +9,7 @@ from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.files import LEAST_QUOTA, NO_QUOTA
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, V1_CONTROLLERS
-from corelot.host.linux.usage.free import FreeMemory
+from corelot.host.linux.usage.free_resources import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
 from corelot.kube.agent.container_resources import ContainerResources
 from corelot.model.cpuset import CpuSet, NumaSet

@@ -16,7 +16,7 @@ from corelot.agent.locks import lock_home
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.state import reclaim
-from corelot.agent.state.recovery import recover
+from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.daemon.loops import Loop, Loops
 from corelot.daemon.monitoring import Monitoring

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from corelot.agent.state.agent_state import State
 from corelot.allocate.node_state import NodeState
-from corelot.formats.kubernetes import contract
+from corelot.formats.kubernetes import scheduler_contract
 from corelot.formats.kubernetes.index import Kind
 from corelot.formats.kubernetes.resource_list import CPU
 from corelot.formats.kubernetes.tsc_labels import RATE
@@ -23,9 +23,11 @@ _OUR_RATE = "agent.corelot/tsc-frequency"
 def topology_object(state: State, headroom: int, *, enforcing: bool) -> Object:
     node_state = state.node_state
     attributes = {
-        contract.AGENT: contract.ENFORCING if enforcing else contract.OBSERVING,
-        contract.THREADS_PER_CORE: node_state.topology.threads_per_core,
-        contract.HEADROOM: headroom,
+        scheduler_contract.AGENT: scheduler_contract.ENFORCING
+        if enforcing
+        else scheduler_contract.OBSERVING,
+        scheduler_contract.THREADS_PER_CORE: node_state.topology.threads_per_core,
+        scheduler_contract.HEADROOM: headroom,
     }
     return {
         "apiVersion": _TOPOLOGY_API,

@@ -13,9 +13,9 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Instance, Phase, StopReason
 from corelot.allocate.admission import readmit, resizable
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.allocate.numa_assignment import admit_assigned
-from corelot.formats.kubernetes.contract import unmanaged, unrequested_cpus_error
+from corelot.allocate.scheduler_assignment import admit_assigned
 from corelot.formats.kubernetes.pods.pod import Pod
+from corelot.formats.kubernetes.scheduler_contract import unmanaged, unrequested_cpus_error
 from corelot.kube.agent.container_resources import Held, own_cpus
 from corelot.model.cpuset import CpuSet
 from corelot.model.refusal import Reason, Refusal

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from corelot.formats.kubernetes.contract import SCHEDULER_NAME
+from corelot.formats.kubernetes.scheduler_contract import SCHEDULER_NAME
 from corelot.formats.kubernetes.tsc_labels import RATE
 from corelot.kube.manifests.parts import METRICS_PORT, Component, Manifest, probe, rule
 from corelot.model.power import GROUP as POWER

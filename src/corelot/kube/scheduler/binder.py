@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from corelot.allocate.numa_assignment import admit_assigned, assignment_of
+from corelot.allocate.scheduler_assignment import admit_assigned, assignment_of
 from corelot.auction.node_filters import mismatch
 from corelot.auction.types import NodeInfo
-from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, write_assignment
 from corelot.formats.kubernetes.pods.pod import PodRef
+from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, write_assignment
 from corelot.kube.client.api import CONFLICT, NOT_FOUND, Api, ApiError
 from corelot.kube.client.events import Event, Events
 from corelot.kube.scheduler.cache import AssumedBinding, Cache

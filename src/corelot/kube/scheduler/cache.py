@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from corelot.allocate.numa_assignment import NumaAssignment
-from corelot.auction.existing import account_running
+from corelot.allocate.scheduler_assignment import NumaAssignment
 from corelot.auction.node_filters import mismatch
 from corelot.auction.node_fit import headroom
+from corelot.auction.running_instances import account_running
 from corelot.auction.types import NodeInfo, PendingInstance, RunningInstance
-from corelot.formats.kubernetes.contract import unrequested_cpus_error
 from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import Key
 from corelot.formats.kubernetes.nodes.node import read_node
@@ -18,6 +17,7 @@ from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
 from corelot.formats.kubernetes.pods.annotations import OURS
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, read_amounts
+from corelot.formats.kubernetes.scheduler_contract import unrequested_cpus_error
 from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.kube.client.api import Object
 from corelot.kube.scheduler.pod_requests import (

@@ -6,13 +6,13 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from corelot.auction.types import PendingInstance
-from corelot.formats.kubernetes.contract import unmanaged
 from corelot.formats.kubernetes.fields import REMEMBERED
 from corelot.formats.kubernetes.index import Kind
 from corelot.formats.kubernetes.pods.annotations import KATALYST, OURS
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU
+from corelot.formats.kubernetes.scheduler_contract import unmanaged
 from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.model.workload import SHARE, NumaPolicy, Qos, Request, Workload, WorkloadType
 

@@ -11,9 +11,9 @@ from functools import partial
 from corelot.auction.types import PendingInstance
 from corelot.daemon.metrics import Metric
 from corelot.formats.kubernetes import volumes
-from corelot.formats.kubernetes.contract import SCHEDULER_NAME
 from corelot.formats.kubernetes.index import Key, Kind, path_of
 from corelot.formats.kubernetes.pods.pod import read_served_pod
+from corelot.formats.kubernetes.scheduler_contract import SCHEDULER_NAME
 from corelot.kube.client.api import Api, Object
 from corelot.kube.client.events import Events
 from corelot.kube.client.informer import Informer

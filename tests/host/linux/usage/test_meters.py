@@ -6,7 +6,7 @@ import pytest
 
 from corelot.host.linux import pseudofs
 from corelot.host.linux.usage import meters, run_queue
-from corelot.host.linux.usage.free import FreeMemory
+from corelot.host.linux.usage.free_resources import FreeMemory
 from corelot.model.quantity import MIB
 from tests.support.needs import need
 

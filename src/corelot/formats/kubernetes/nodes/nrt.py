@@ -6,9 +6,14 @@ from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.contract import AGENT, ENFORCING, HEADROOM, THREADS_PER_CORE
 from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader, is_memory, resource_name
+from corelot.formats.kubernetes.scheduler_contract import (
+    AGENT,
+    ENFORCING,
+    HEADROOM,
+    THREADS_PER_CORE,
+)
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.formats.text.limits import MAX_NUMA_NODES

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from corelot.allocate.numa_assignment import NumaAssignment
+from corelot.allocate.scheduler_assignment import NumaAssignment
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.contract import SCHEDULER_NAME, read_assignment
 from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
 from corelot.formats.kubernetes.pods.annotations import (
@@ -25,6 +24,7 @@ from corelot.formats.kubernetes.pods.requests import (
     read_requests,
     read_requests_leniently,
 )
+from corelot.formats.kubernetes.scheduler_contract import SCHEDULER_NAME, read_assignment
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.errors import InputError

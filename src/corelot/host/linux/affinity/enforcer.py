@@ -6,13 +6,13 @@ import signal
 from collections.abc import Mapping
 from contextlib import suppress
 
-from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity.process_tree import ProcessTrees
 from corelot.host.linux.affinity.thread_pins import pin_threads
-from corelot.host.linux.usage.free import FreeMemory
+from corelot.host.linux.usage.free_resources import FreeMemory
 from corelot.host.linux.usage.meters import tree_meter
+from corelot.host.shrink_first import shrink_first
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import CorelotError, explain
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
@@ -19,8 +18,9 @@ from corelot.host.linux.cgroup.hierarchies import UNIFIED
 from corelot.host.linux.cgroup.leaf import Leaf
 from corelot.host.linux.cgroup.root import HOLDER, CgroupRoot
 from corelot.host.linux.systemd import scopes, shutdown_unit
-from corelot.host.linux.usage.free import FreeMemory
+from corelot.host.linux.usage.free_resources import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
+from corelot.host.shrink_first import shrink_first
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError, explain
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 from corelot.advise.unit_quota import UnitQuota, adjust
-from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec
 from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
@@ -28,6 +27,7 @@ from corelot.host.linux.units.properties import (
 )
 from corelot.host.linux.units.slices import Competitors
 from corelot.host.linux.units.unit import Unit, effective_cpus
+from corelot.host.shrink_first import shrink_first
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 

@@ -11,7 +11,7 @@ from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup.files import is_populated
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.units.unit import effective_cpus
-from corelot.host.linux.usage import free
+from corelot.host.linux.usage import free_resources
 from corelot.host.linux.usage.run_queue import ThreadWaits
 from corelot.model.cpuset import CpuSet
 
@@ -55,7 +55,7 @@ class Competitors:
     def read(self, unit: str, idle: str, reclaimed: Collection[str]) -> QuotaReading | None:
         """All are cgroups; `idle` is the unit or a slice around it. The first reading is None."""
         since, now = self._time, time.monotonic()
-        unused, used, cpus = free.unused_seconds(), _used(unit), effective_cpus(unit)
+        unused, used, cpus = free_resources.unused_seconds(), _used(unit), effective_cpus(unit)
         groups = self._leaves(self._hierarchy, {os.path.dirname(idle), *reclaimed})
         totals = {each: _Totals(self._waited(each, since, now), _used(each)) for each in groups}
         yielding = {each: _used(each) for each in _children(self._hierarchy) if _is_idle(each)}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from corelot.host.cpu_handover import shrink_first
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.environment import tree_mark
+from corelot.host.shrink_first import shrink_first
 from corelot.host.windows import machine, processes, win32
 from corelot.host.windows.job import probe
 from corelot.host.windows.job.affinity import Pinner

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from corelot.formats.kubernetes.contract import NUMA_ASSIGNMENT, OPT_OUT
+from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, OPT_OUT
 from corelot.host.linux.cgroup.files import DEFAULT_PERIOD
 from corelot.kube.agent.cgroups import cgroup_path
 from corelot.kube.agent.container_resources import Container, ContainerResources

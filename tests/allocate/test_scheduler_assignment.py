@@ -4,7 +4,7 @@ from hypothesis import given, strategies as st
 from corelot.allocate.admission import admit
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.allocate.numa_assignment import admit_assigned, assignment_of
+from corelot.allocate.scheduler_assignment import admit_assigned, assignment_of
 from corelot.formats.config.workloads import read_workload
 from corelot.formats.topology.shape import read_shape
 from corelot.model.cpuset import EMPTY

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from corelot.allocate.admission import admit, readmit
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.allocate.numa_assignment import admit_assigned
+from corelot.allocate.scheduler_assignment import admit_assigned
 from corelot.auction.node_filters import SingleNode, explain_rate, supports_tsc
 from corelot.auction.types import NodeInfo, RunningInstance
 from corelot.model.cpuset import EMPTY, NumaSet

@@ -2,7 +2,7 @@ from itertools import groupby
 
 import pytest
 
-from corelot.advise.eviction import EvictionDecision
+from corelot.advise.pause_and_evict import EvictionDecision
 from corelot.advise.usage import Usage
 from corelot.agent.state import reclaim
 from corelot.model.quantity import GIB

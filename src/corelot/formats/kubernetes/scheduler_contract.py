@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from corelot.allocate.numa_assignment import NumaAssignment
+from corelot.allocate.scheduler_assignment import NumaAssignment
 from corelot.auction.types import RunningInstance
 from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in

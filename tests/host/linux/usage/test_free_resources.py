@@ -5,7 +5,7 @@ import os
 import pytest
 
 from corelot.host.linux.cgroup.hierarchies import UNIFIED
-from corelot.host.linux.usage import free as room
+from corelot.host.linux.usage import free_resources as room
 from corelot.host.linux.usage.meters import cgroup_meter, tree_meter
 from corelot.model.quantity import GIB, MIB
 from tests.formats.topology.made_up import write_folder

@@ -3,7 +3,7 @@ from itertools import combinations
 
 from hypothesis import given, strategies as st
 
-from corelot.allocate.numa_search import closest, covers, fewest, total
+from corelot.allocate.set_cover import closest, covers, fewest, total
 
 vectors = st.tuples(st.integers(0, 9), st.integers(0, 9), st.integers(0, 3))
 

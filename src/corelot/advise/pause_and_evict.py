@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from corelot.advise.interference import InterferenceDetector, Lender
+from corelot.advise.lending import InterferenceDetector, Lender
 from corelot.advise.memory_shortage import MemoryShortage, shortages, victims_of
 from corelot.advise.usage import Sample, Usage
 from corelot.allocate.node_state import NodeState

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 
-from corelot.allocate import numa_search
+from corelot.allocate import set_cover
 from corelot.allocate.allocatable import UNLIMITED, Allocatable
 from corelot.allocate.dedicated_cpus import NO_TIERS, Tiers, takeable
 from corelot.allocate.explicit_placement import where_is
 from corelot.allocate.node_state import NodeState
-from corelot.allocate.numa_search import Vector
 from corelot.allocate.power.admission import allowed_cpus
 from corelot.allocate.refusal_text import describe, join
+from corelot.allocate.set_cover import Vector
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI, format_bytes, format_millicores
 from corelot.model.refusal import Reason, Refusal, counted
@@ -55,9 +55,9 @@ def _single_node(
     for cpus in _open_in(state, request, tiers) if ranked else ():
         for _, room, node in ranked:
             enough = _millicores_in(state, request, cpus, node) >= need[0]
-            if enough and numa_search.covers(room, need):
+            if enough and set_cover.covers(room, need):
                 return NumaSet(1 << node)
-    return next((NumaSet(1 << n) for _, room, n in ranked if numa_search.covers(room, need)), EMPTY)
+    return next((NumaSet(1 << n) for _, room, n in ranked if set_cover.covers(room, need)), EMPTY)
 
 
 def _open_in(state: NodeState, request: Request, tiers: Tiers) -> Iterator[int]:
@@ -81,8 +81,8 @@ def _millicores_in(state: NodeState, request: Request, cpus: int, node: int) -> 
 def check_nodes(state: NodeState, request: Request, nodes: NumaSet) -> Refusal | None:
     """Say why these very nodes do not hold the request, if they do not."""
     rooms = _rooms(state, request)
-    if all(node in rooms for node in nodes) and numa_search.covers(
-        numa_search.total(rooms, nodes), _need(request)
+    if all(node in rooms for node in nodes) and set_cover.covers(
+        set_cover.total(rooms, nodes), _need(request)
     ):
         return None
     return Refusal(
@@ -155,7 +155,7 @@ def _rooms(state: NodeState, request: Request) -> dict[int, Vector]:
 
 @lru_cache(maxsize=1024)
 def _width(allocatable: Allocatable, request: Request) -> int | None:
-    return numa_search.fewest(_rooms(NodeState.empty(allocatable), request), _need(request))
+    return set_cover.fewest(_rooms(NodeState.empty(allocatable), request), _need(request))
 
 
 def _closest(
@@ -164,8 +164,8 @@ def _closest(
     if any(node not in rooms for node in held):
         return EMPTY
     if held:
-        has = numa_search.total(rooms, held)
-        if numa_search.covers(has, need):
+        has = set_cover.total(rooms, held)
+        if set_cover.covers(has, need):
             return held
         need = tuple(max(wants - part, 0) for wants, part in zip(need, has, strict=True))
     elif width == 1:
@@ -178,7 +178,7 @@ def _closest(
         return one.distance_to(b) + other.distance_to(a)
 
     others = {node: room for node, room in rooms.items() if node not in held}
-    more = numa_search.closest(others, need, width - len(held), distance, beside=list(held))
+    more = set_cover.closest(others, need, width - len(held), distance, beside=list(held))
     return held | NumaSet.of(more) if more else EMPTY
 
 

@@ -2,7 +2,7 @@ from itertools import combinations
 
 from hypothesis import given, strategies as st
 
-from corelot.host.cpu_handover import shrink_first
+from corelot.host.shrink_first import shrink_first
 from corelot.model.cpuset import EMPTY, CpuSet
 
 cpusets = st.integers(1, 63).map(CpuSet)

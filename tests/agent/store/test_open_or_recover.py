@@ -8,7 +8,7 @@ import pytest
 from corelot.agent.home import Home
 from corelot.agent.state import transitions
 from corelot.agent.store.database import StoreError
-from corelot.agent.store.repair import inspect_state_files, open_store
+from corelot.agent.store.open_or_recover import inspect_state_files, open_store
 from corelot.agent.store.state_store import header_of, read_stored
 from tests.support.agents import running
 from tests.support.clusters import workload
