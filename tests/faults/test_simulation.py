@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.agent.controller import BaseController
+from corelot.agent.state import after_restart
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.database import StoreError
 from corelot.agent.store.state_store import Store
@@ -32,7 +33,7 @@ def ignore_failed_writes(patch):
 
 
 def trust_pids_after_a_reboot(patch):
-    patch(recovery, "_after_reboot", lambda state, stored: state)
+    patch(after_restart, "_after_reboot", lambda state, stored: state)
 
 
 def run_tasks_again(patch):

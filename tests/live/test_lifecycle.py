@@ -67,6 +67,7 @@ def test_services_restart_and_tasks_do_not(affinity):
         status=1,
     )
     assert reply["placed"]["typo.0"]["message"] == "cannot run 'absent': No such file or directory"
+    assert reply["placed"]["typo.0"]["problem"] == "not_started"
     affinity.until("svc.0", state="backoff", restarts=2, exit_status=3)
     affinity.until("task.0", state="failed", exit_status=3, pid=None)
     assert affinity.json("logs", "task") == {"logs": {"task.0": "x\n"}}
