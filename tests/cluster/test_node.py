@@ -193,7 +193,7 @@ def test_a_reclaimed_pod_has_the_lowest_weight_and_pauses_without_a_cpu(cluster)
 
 def test_a_promise_that_cannot_be_kept_fails_the_container(cluster):
     cluster.create(bound(pod("forged", container("app", 1), numa="bind"), NAME, {7: 1000}))
-    cause = "was promised NUMA node 7"
+    cause = "was assigned NUMA node 7"
     cluster.until(lambda: json.dumps(cluster.get("forged")["status"]), lambda text: cause in text)
     assert cause in cluster.plane.kubectl("get", "events", "--field-selector=reason=FailedPinning")
     cluster.delete("forged")

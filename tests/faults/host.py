@@ -205,22 +205,22 @@ class Watch:
 
 class Launcher:
     def __init__(self, host, folders):
-        self._host, self.notes = host, ExitRecords(folders)
+        self._host, self.exit_records = host, ExitRecords(folders)
         self.run = self.flush = AsyncMock()
         self.on_agent_exit = self.follow_agent = self.close = lambda *_: None
 
     def check(self, order):
         return ""
 
-    async def gate(self, name, passed):
+    async def start_held(self, name, passed):
         self._host.act()
         if self._host.fails("fork"):
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
         await asyncio.sleep(self._host.chance.uniform(0.01, 0.3))
         self._host.act()
-        return Gate(self._host, self.notes)
+        return Gate(self._host, self.exit_records)
 
-    def order(self, workload, inherited, own):
+    def prepare(self, workload, inherited, own):
         return workload, own["CORELOT_INSTANCE"]
 
 
@@ -242,7 +242,7 @@ class Gate:
 
     def close(self):
         if self._process.alive and not self._process.command:
-            (self._notes.gates / str(self._process.id.pid)).touch()
+            (self._notes.held / str(self._process.id.pid)).touch()
             self._process.end(0)
 
 

@@ -83,7 +83,7 @@ class Witness:
         with_process = {name for name, each in state.instances.items() if each.process}
         assert service.controller.enforcer.trees.keys() == with_process
         assert not service.admission._due, "some work was never tried"
-        assert not list(self._home.gates.iterdir()), "a gate's note was left behind"
+        assert not list(self._home.held.iterdir()), "a gate's note was left behind"
 
     def _check_books(self, state):
         node_state, taken = state.node_state, EMPTY

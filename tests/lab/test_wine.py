@@ -24,8 +24,8 @@ while True:
 """
 PIPE_ACCESS = """
 from corelot.agent.home import Home
-from corelot.host.windows import pipes, security, win32
-name = pipes.pipe_name(Home.from_environment().socket)
+from corelot.host.windows import pipe_client, security, win32
+name = pipe_client.pipe_name(Home.from_environment().socket)
 pipe = win32.call("CreateFileW", name, 1 << 31, 0, None, 3, 0, None)
 found = security._sized("GetKernelObjectSecurity", pipe, 4).raw
 print(security.own_user(), *security._writers(found, int.from_bytes(found[16:20], "little")))
@@ -41,7 +41,7 @@ for pid in sys.argv[1:]:
 """
 ROTATION = """
 from pathlib import Path
-from corelot.agent import logs
+from corelot.agent.process import logs
 log = Path("held.log")
 log.write_text("new")
 with logs.older(log).open("w"):

@@ -89,7 +89,9 @@ class BaseController:
         for name in outcome.changed - outcome.routine:
             self._conflicts.repaired(name)
             if name in self._conflicts.yielded():
-                self.problems.set(name, conflict_message("its settings", platform.rivals()))
+                self.problems.set(
+                    name, conflict_message("its settings", platform.conflicting_daemons())
+                )
 
     def converge(self, names: Iterable[str]) -> EnforceResult:
         wanted = {name: self.wanted[name] for name in names if name in self.wanted}

@@ -35,7 +35,7 @@ class Home:
         """How the names of state files that were put aside begin."""
         self.agent_log = self.path / "agent.log"
         self.logs = self.path / "logs"
-        self.gates = self.path / "gates"
+        self.held = self.path / "gates"
         self.monitors = self.path / "qmp"
 
     @classmethod
@@ -62,7 +62,7 @@ class Home:
 
     @property
     def folders(self) -> Folders:
-        return Folders(self.gates, self.logs, self.runtime, self.agent_log)
+        return Folders(self.held, self.logs, self.runtime, self.agent_log)
 
     def log_of(self, instance: str) -> Path:
         return self.logs / f"{instance}.log"
@@ -77,7 +77,7 @@ class Home:
             cli_platform.make_private_folder(self.path)
             if not cli_platform.is_ours(self.path, alone=False):
                 raise self._not_ours(self.path)
-            for folder in (folders := (self.logs, self.gates, self.monitors)):
+            for folder in (folders := (self.logs, self.held, self.monitors)):
                 cli_platform.make_private_folder(folder)
             files = *self.path.glob("*.db*"), *self.path.glob("*.lock")
             for entry in (*folders, *files, self.agent_log):

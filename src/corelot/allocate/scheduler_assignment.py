@@ -35,13 +35,13 @@ def admit_assigned(
 ) -> Allocation | Refusal:
     """Admit a request on the NUMA nodes that were assigned, and on no others."""
     if absent := sorted(assigned.keys() - state.numa_free.keys()):
-        return _broken(f"was promised NUMA node {absent[0]}, which the machine does not have")
+        return _refusal(f"was assigned NUMA node {absent[0]}, which the machine does not have")
     nodes = EMPTY if request.numa is NumaPolicy.ANY else NumaSet.of(assigned)
     if request.numa is NumaPolicy.EXCLUSIVE:
         least = admit(NodeState.empty(state.allocatable), request)
         if isinstance(least, Allocation) and len(nodes) > len(least.numa_nodes):
-            return _broken(
-                f"was promised {len(nodes)} whole NUMA nodes, and needs {len(least.numa_nodes)}"
+            return _refusal(
+                f"was assigned {len(nodes)} whole NUMA nodes, and needs {len(least.numa_nodes)}"
             )
     picks = request.qos is Qos.DEDICATED and request.numa is not NumaPolicy.EXCLUSIVE
     cpus = _assigned_cpus(state, request, assigned) if picks else EMPTY
@@ -62,8 +62,8 @@ def _assigned_cpus(
         free = takeable(state, request, nodes=NumaSet.of([node]))
         count = min(amounts.get(CPU, 0) // MILLI, request.millicores // MILLI - len(cpus))
         if count > len(free):
-            promised = f"was promised {counted(count, 'CPU')} on NUMA node {node}"
-            return _broken(f"{promised}, which has {len(free)} free")
+            wanted = f"was assigned {counted(count, 'CPU')} on NUMA node {node}"
+            return _refusal(f"{wanted}, which has {len(free)} free")
         if count > 0:
             free, first = narrowed(state.allocatable, request, tiers_of(state), free, count, EMPTY)
             cpus |= choose_cpus(state.allocatable, request, free, count, held=first)
@@ -90,5 +90,5 @@ def _split_as_assigned(
     return replace(allocation, amounts=amounts) if adds_up and fits else allocation
 
 
-def _broken(message: str) -> Refusal:
+def _refusal(message: str) -> Refusal:
     return Refusal(Reason.NUMA, lambda: message)

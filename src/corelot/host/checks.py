@@ -8,6 +8,8 @@ from corelot.model.tsc import Tsc
 
 @dataclass(frozen=True)
 class CheckResult:
+    """One line of `corelot doctor`."""
+
     name: str
     ok: bool
     found: str
@@ -15,6 +17,8 @@ class CheckResult:
 
 
 class TscDiscovery(NamedTuple):
+    """This machine's TSC, if it is known, and where that comes from."""
+
     tsc: Tsc | None
     source: str
     """What told the rate, or else why nothing did."""

@@ -13,6 +13,8 @@ from corelot.model.workload import Workload
 
 
 class Connection(Protocol):
+    """A command's connection to the agent."""
+
     def exchange(self, request: bytes, seconds: float, on_silence: Callable[[], None]) -> bytes:
         """Send, then read until the other end closes. `on_silence` is called every `seconds`."""
 
@@ -20,6 +22,8 @@ class Connection(Protocol):
 
 
 class CliPlatform(Protocol):
+    """The part of a platform that commands need, which is quick to import."""
+
     def default_home(self) -> Path: ...
 
     def runtime_folder(self, name: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""How the agent starts a process behind a gate, and follows it to its end."""
+"""How the agent starts a process, holds it until it is confined, and follows it to its end."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,13 +12,14 @@ from corelot.model.workload import Workload
 
 MAX_LOG_BYTES = 10 * MIB
 
-ExecSpec = Any  # Only the gate of the same system reads it.
+ExecSpec = Any  # Only the launcher of the same system reads it.
 
 
 class Folders(NamedTuple):
     """The parts of a home that a launcher uses."""
 
-    gates: Path
+    held: Path
+    """For the records of processes that ended before they ran their command."""
     logs: Path
     runtime: Path
     agent_log: Path
@@ -55,25 +56,25 @@ class HeldProcess(Protocol):
     @property
     def watch(self) -> ProcessHandle: ...
 
-    async def open(self, order: ExecSpec) -> str:
+    async def open(self, spec: ExecSpec) -> str:
         """Let the command run. Return why it could not, or nothing."""
 
     def close(self) -> None:
-        """Let go of the process. If it is still at the gate, it leaves its note and exits."""
+        """Let go of the process. If it is still held, it leaves its record and exits."""
 
 
 class ExitRecords:
     """The files that tell an agent what became of processes while it was not looking.
 
-    A gate that was never opened leaves one named after its pid. A command that ended leaves one
+    A process that never ran leaves one named after its pid. A command that ended leaves one
     with its exit status.
     """
 
     def __init__(self, folders: Folders) -> None:
-        self.gates, self.exits = folders.gates, folders.exits
+        self.held, self.exits = folders.held, folders.exits
 
     def never_ran(self, process: ProcessId) -> bool:
-        return (self.gates / str(process.pid)).exists()
+        return (self.held / str(process.pid)).exists()
 
     def exit_status(self, process: ProcessId) -> int | None:
         with suppress(OSError, ValueError):
@@ -86,30 +87,30 @@ class ExitRecords:
 
     def keep_only(self, processes: Iterable[ProcessId | None]) -> None:
         known = {note for process in processes if process for note in self._of(process)}
-        for note in {*self.gates.glob("*"), *self.exits.glob("*")} - known:
+        for note in {*self.held.glob("*"), *self.exits.glob("*")} - known:
             note.unlink(missing_ok=True)
 
     def _of(self, process: ProcessId) -> tuple[Path, Path]:
-        return self.gates / str(process.pid), self.exits / tree_mark(process)
+        return self.held / str(process.pid), self.exits / tree_mark(process)
 
 
 class Launcher(Protocol):
     """Starts processes in such a way that they outlive the agent."""
 
-    notes: ExitRecords
+    exit_records: ExitRecords
 
     async def run(self) -> None:
         """Look after whatever stands in for the agent when that has gone."""
 
-    async def gate(self, name: str, passed: Iterable[int]) -> HeldProcess:
+    async def start_held(self, name: str, passed: Iterable[int]) -> HeldProcess:
         """The command writes to the instance's log, and inherits the descriptors in `passed`."""
 
-    def order(
+    def prepare(
         self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
     ) -> ExecSpec:
         """`own` has the variables that say where it runs."""
 
-    def check(self, order: ExecSpec) -> str:
+    def check(self, spec: ExecSpec) -> str:
         """Return why its command could not be started, as far as that shows without starting it."""
 
     async def flush(self, name: str) -> None:

@@ -24,11 +24,15 @@ from corelot.model.workload import Workload, WorkloadType
 
 
 class Machine(Protocol):
+    """The machine that we run on, which may change."""
+
     def topology(self, cpus: CpuSet, nodes: NumaSet) -> Topology:
         """Return that part of the machine: the very same object while nothing changes."""
 
 
 class Platform(Protocol):
+    """What the agent needs of an operating system."""
+
     @property
     def KIND(self) -> OperatingSystem: ...  # noqa: N802
 
@@ -59,7 +63,7 @@ class Platform(Protocol):
 
     def diagnose(self, topology: Topology, settings: AgentSettings) -> list[CheckResult]: ...
 
-    def rivals(self) -> list[str]:
+    def conflicting_daemons(self) -> list[str]:
         """Return the running programs that are known to write what corelot writes."""
 
     def check_settings(self, settings: AgentSettings) -> None:

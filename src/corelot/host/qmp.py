@@ -16,7 +16,7 @@ _LONGEST_ADDRESS = 107
 
 
 class QmpError(CorelotError):
-    pass
+    """QEMU has refused a command, or does not answer."""
 
 
 class HungUpError(QmpError):
@@ -24,6 +24,8 @@ class HungUpError(QmpError):
 
 
 class Vcpu(NamedTuple):
+    """One CPU of a guest, and its thread on the host."""
+
     thread: int
     """The host's thread that runs it."""
     core: tuple[tuple[str, int], ...]
@@ -32,6 +34,8 @@ class Vcpu(NamedTuple):
 
 
 class QmpClient:
+    """A connection to one QEMU's monitor."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 

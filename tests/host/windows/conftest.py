@@ -41,7 +41,7 @@ class Windows(Kernel32):
         agent, self.caller = self.caller, keeper
         security.show_to_all_our_logons()
         command = self._get(spawn.spawn(exec_spec.prepare(workload, {"PATH": "p"}, own)), object)
-        self.caller, command.keeper = agent, keeper
+        self.caller, command.shim = agent, keeper
         return command
 
 

@@ -159,7 +159,7 @@ def test_a_new_agent_finds_the_job_while_one_holder_lives(windows, killed):
     command = windows.run("a", "0-1", limits=Limits(millicores=1000))
     windows.new_process(command.job)
     if killed:
-        windows.end(command.keeper if killed == "keeper" else command)
+        windows.end(command.shim if killed == "keeper" else command)
     windows.start_agent()
     assert change(windows) == set()
     change(windows, a=on("64"))
@@ -172,7 +172,7 @@ def test_a_command_without_elevation_runs_under_an_elevated_agent_and_sees_it(wi
     agent, windows.elevated = windows.caller, False
     command = windows.run("a", "64")
     assert command.job.masks == {1: 1}
-    windows.caller = command.keeper
+    windows.caller = command.shim
     assert platform.identify(agent.pid) == agent.identity
 
 
@@ -180,11 +180,11 @@ def test_an_agent_without_elevation_adopts_what_an_elevated_one_left(windows):
     windows.elevated = True
     command = windows.run("a", "0")
     windows.elevated = False
-    assert windows.start_agent().members("a") == [command.keeper.pid, command.pid]
+    assert windows.start_agent().members("a") == [command.shim.pid, command.pid]
     change(windows, a=on("64"))
     assert command.job.masks == {1: 1}
     windows.enforcer.kill("a")
-    assert (command.keeper.alive, command.alive) == (False, False)
+    assert (command.shim.alive, command.alive) == (False, False)
 
 
 @pytest.mark.parametrize("noticed", [True, False])
@@ -192,7 +192,7 @@ def test_what_a_command_left_behind_is_given_the_name_to_hold(windows, noticed):
     command = windows.run("a", "0")
     orphan = windows.new_process(command.job)
     windows.end(command)
-    windows.end(command.keeper)
+    windows.end(command.shim)
     if noticed:
         windows.enforcer.members("a")
     assert windows.start_agent().members("a") == [orphan.pid] * noticed
@@ -200,7 +200,7 @@ def test_what_a_command_left_behind_is_given_the_name_to_hold(windows, noticed):
 
 
 def test_a_reused_pid_is_left_alone(windows):
-    keeper = windows.run("a", "0").keeper
+    keeper = windows.run("a", "0").shim
     keeper.started += 1
     assert keeper.pid not in windows.start_agent().members("a")
     windows.enforcer.kill("a")

@@ -39,7 +39,7 @@ def check_commands(
         inherited = environment.inherited(instance.inherited)
         own = own_variables(name, "", "", NOBODY)
         try:
-            problem = launcher.check(launcher.order(workload, inherited, own))
+            problem = launcher.check(launcher.prepare(workload, inherited, own))
         except InputError as error:
             problem = str(error)
         if problem:

@@ -35,7 +35,7 @@ from corelot.model.workload import Workload, WorkloadType
 
 log = logging.getLogger(__name__)
 
-_MOST_GATES = 4  # Each is a starting interpreter, on the few CPUs that the agent has.
+_MOST_STARTS = 4  # Each is a starting interpreter, on the few CPUs that the agent has.
 _RETRY_SECONDS = 1.0
 _FLUSH_SECONDS = 5.0  # For QEMU to write its disks out, once the guest has had its time.
 _MOST_KILLED = 10_000
@@ -52,7 +52,7 @@ class Supervisor:
         self.home = home
         self.launcher = launcher
         self.environment = environment
-        self.gates, self.notes = asyncio.Semaphore(_MOST_GATES), launcher.notes
+        self.start_slots, self.exit_records = asyncio.Semaphore(_MOST_STARTS), launcher.exit_records
         self.may_start = True
         self.killed: dict[str, str] = {}
         """The last instances that did not stop in time, until someone asks."""
@@ -60,7 +60,9 @@ class Supervisor:
 
     async def run(self) -> None:
         """Cancelling this lets go of the processes, and leaves them running."""
-        self.notes.keep_only(each.process for each in self.controller.state.instances.values())
+        self.exit_records.keep_only(
+            each.process for each in self.controller.state.instances.values()
+        )
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.launcher.run())
             while True:
@@ -172,26 +174,26 @@ class _InstanceRunner:
         self._meet_guest()
         try:
             rate = vms.rate_for(self._controller.state, self._name) if self._guest else None
-            async with self._supervisor.gates:
-                gate = await self._new_gate()
+            async with self._supervisor.start_slots:
+                held = await self._start_held()
         except (OSError, CorelotError) as error:
             if self._placed and not self._instance.process:
                 self._controller.commit(
                     transitions.ended(self._controller.state, self._name, _failure(error))
                 )
             return
-        with closing(gate):
-            if not self._record_start(workload, gate.watch.process, rate):
-                await self._dismiss(gate)
+        with closing(held):
+            if not self._record_start(workload, held.watch.process, rate):
+                await self._dismiss(held)
                 return
-            problem = await self._open(gate)
+            problem = await self._open(held)
             if not problem:
-                log.info("%s: started as process %d", self._name, gate.watch.process.pid)
-                problem = await self._bring_up(gate.watch)
-            await self._wait_and_reap(gate.watch, problem)
+                log.info("%s: started as process %d", self._name, held.watch.process.pid)
+                problem = await self._bring_up(held.watch)
+            await self._wait_and_reap(held.watch, problem)
 
     def _record_start(self, workload: Workload, process: ProcessId, rate: int | None) -> bool:
-        """Tell whether the process is to go on. Much may have changed while its gate started."""
+        """Tell whether the process is to go on. Much may have changed while it was created."""
         if self._is_startable and self._instance.workload == workload:
             started = self._instance.started(
                 process, ramping=self._controller.state.ramps_up(workload)
@@ -203,19 +205,19 @@ class _InstanceRunner:
                 return True
         return False
 
-    async def _new_gate(self) -> HeldProcess:
+    async def _start_held(self) -> HeldProcess:
         with ExitStack() as stack:
             passed = stack.enter_context(self._guest.inheritance()) if self._guest else ()
-            return await self._supervisor.launcher.gate(self._name, passed)
+            return await self._supervisor.launcher.start_held(self._name, passed)
 
-    async def _dismiss(self, gate: HeldProcess) -> None:
+    async def _dismiss(self, held: HeldProcess) -> None:
         """Or it would leave a note, and nobody would come for that."""
-        gate.watch.kill()
-        await gate.watch.ended()
+        held.watch.kill()
+        await held.watch.ended()
         await self._supervisor.launcher.flush(self._name)
-        self._supervisor.notes.discard(gate.watch.process)
+        self._supervisor.exit_records.discard(held.watch.process)
 
-    async def _open(self, gate: HeldProcess) -> str:
+    async def _open(self, held: HeldProcess) -> str:
         """Confine the process, then let it run its command. Return why it could not."""
         state, wanted = self._controller.state, self._controller.wanted[self._name]
         cpus = state.allocations[self._name].cpus or wanted.cpus
@@ -227,12 +229,12 @@ class _InstanceRunner:
             workload = replace(workload, launch=self._guest.launch())
         try:
             inherited = self._supervisor.environment.inherited(self._instance.inherited)
-            order = self._supervisor.launcher.order(workload, inherited, own)
+            spec = self._supervisor.launcher.prepare(workload, inherited, own)
             for warning in await self._controller.enforcer.enter(self._name, wanted):
                 log.warning("%s: %s", self._name, warning)
-            return await gate.open(order)
+            return await held.open(spec)
         except (OSError, CorelotError) as error:
-            gate.watch.kill()
+            held.watch.kill()
             return _failure(error).problem
 
     async def _adopt(self, watch: ProcessHandle) -> None:
@@ -258,7 +260,7 @@ class _InstanceRunner:
         began = time.monotonic()
         waits = [self._work_is_over(watch), self._until(lambda: bool(self._instance.ending))]
         await _first(*waits, *([self._guest.follow_migrations()] if self._guest else []))
-        seconds, name, notes = time.monotonic() - began, self._name, self._supervisor.notes
+        seconds, name, records = time.monotonic() - began, self._name, self._supervisor.exit_records
         left_behind = (
             0 if self._instance.ending else await count_left_behind(self._controller, name)
         )
@@ -270,12 +272,12 @@ class _InstanceRunner:
         await watch.ended()
         await self._supervisor.launcher.flush(name)
         if (status := watch.exit_status()) is None:
-            status = notes.exit_status(watch.process)
+            status = records.exit_status(watch.process)
         cause = (
             "" if problem else exit_cause(self._instance, status, left_behind, timed_out, oom_kills)
         )
         log_tail = self._guest.log_tail() if self._guest else ""
-        how = Exit(status, seconds, not notes.never_ran(watch.process), problem, log_tail, cause)
+        how = Exit(status, seconds, not records.never_ran(watch.process), problem, log_tail, cause)
         log.info(
             "%s: %s", name, problem or (cause and f"it {cause}") or f"ended with status {status}"
         )
@@ -283,7 +285,7 @@ class _InstanceRunner:
             last = list(self._supervisor.killed.items())[-_MOST_KILLED:]
             self._supervisor.killed = {**dict(last), name: f"it {cause}"}
         await self._record(lambda state: transitions.ended(state, self._name, how))
-        self._supervisor.notes.discard(watch.process)
+        self._supervisor.exit_records.discard(watch.process)
         if self._guest:
             self._guest.forget()
 

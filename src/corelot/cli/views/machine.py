@@ -145,5 +145,5 @@ def refusal_lines(unplaced: Json) -> Iterator[Text]:
         )
     if len(commonest) > _MOST_REFUSALS:
         reasons = Counter(entry["reason"] for entry in unplaced.values()).most_common()
-        tally = ", ".join(f"{count:,} for {reason}" for reason, count in reasons)
-        yield Text(f"{len(unplaced):,} unplaced in all: {tally}; see --json")
+        counts = ", ".join(f"{count:,} for {reason}" for reason, count in reasons)
+        yield Text(f"{len(unplaced):,} unplaced in all: {counts}; see --json")

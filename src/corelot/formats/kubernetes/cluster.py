@@ -61,7 +61,7 @@ def read_objects(
 ) -> ClusterObjects:
     """Read the documents that have an `apiVersion`.
 
-    `other_nodes` are from our own files, which the tallies have counted. `stand_in` gives the
+    `other_nodes` are from our own files, which the counters have counted. `stand_in` gives the
     node for documents that have none.
     """
     notes = Notes()

@@ -173,9 +173,9 @@ def exec_command(workload: Workload, placed: Mapping[str, str]) -> tuple[int, st
     process = procfs.identify(os.getpid())
     where = placed["instance"], placed["cpus"], placed["numa"]
     own = own_variables(*where, process, placed.get("policy", ""))
-    order = exec_spec.prepare(workload, _environment_as_given(), own)
+    spec = exec_spec.prepare(workload, _environment_as_given(), own)
     try:
-        pre_exec.exec_command(**order)
+        pre_exec.exec_command(**spec)
     except pre_exec.StartError as error:
         return error.status, str(error)
     return pre_exec.CANNOT_RUN, ""

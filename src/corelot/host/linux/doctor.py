@@ -24,7 +24,7 @@ def diagnose(topology: Topology, cgroup_root: str | None) -> list[CheckResult]:
     enforcement = (
         _without_cgroups(choice) if isinstance(choice, NoCgroups) else _with_cgroups(choice)
     )
-    return [*_machine(topology), *enforcement, *_systemd(choice), *_rivals()]
+    return [*_machine(topology), *enforcement, *_systemd(choice), *_conflicts()]
 
 
 def _machine(topology: Topology) -> Iterator[CheckResult]:
@@ -110,7 +110,7 @@ def _systemd(choice: ParentChoice | NoCgroups) -> Iterator[CheckResult]:
         yield CheckResult("logout", True, "an agent started here outlives it")
 
 
-def _rivals() -> Iterator[CheckResult]:
+def _conflicts() -> Iterator[CheckResult]:
     running = procfs.conflicting_daemons()
     if "irqbalance" in running and irqbalance.sockets():
         running.remove("irqbalance")

@@ -8,6 +8,8 @@ from corelot.host.linux.affinity.enforcer import AffinityEnforcer
 
 
 class Observer(AffinityEnforcer):
+    """An enforcer that measures, and changes nothing."""
+
     method = "observe"
 
     def __init__(self, name: str, on_shutdown: Sequence[str]) -> None:

@@ -12,14 +12,7 @@ from corelot.formats.text.fields import FieldError
 from corelot.formats.topology.sysfs import snapshot, topology as sysfs
 from corelot.host.checks import CheckResult
 from corelot.host.enforcer import ProcessId
-from corelot.host.linux import (
-    choose_enforcer,
-    cli_platform,
-    cpu_lists,
-    procfs,
-    procfs as _rivals,
-    tsc,
-)
+from corelot.host.linux import choose_enforcer, cli_platform, cpu_lists, procfs, tsc
 from corelot.host.linux.affinity import enforcer
 from corelot.host.linux.cgroup import enforcer as cgroup_enforcer
 from corelot.host.linux.cgroup.root import CgroupRoot
@@ -55,7 +48,7 @@ open_enforcer = choose_enforcer.open_enforcer
 has_cgroups = choose_enforcer.has_cgroups
 has_inherited_limits = inheritance.has_inherited_limits
 has_stricter_limits = inheritance.has_stricter_limits
-rivals = _rivals.conflicting_daemons
+conflicting_daemons = procfs.conflicting_daemons
 
 
 def permitted() -> tuple[CpuSet, NumaSet]:

@@ -18,6 +18,8 @@ _cpus_in = lru_cache(maxsize=1024)(CpuSet.of)
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that corelot uses."""
+
     pid: int
     state: str
     parent: int

@@ -105,9 +105,9 @@ def name_lock_holder(name: str) -> None:
 
 def is_missing(workload: Workload) -> bool:
     own = own_variables("", "", "", ProcessId(0, 0))
-    order = exec_spec.prepare(workload, os.environ, own)
-    has_folder = not order["cwd"] or os.path.isdir(order["cwd"])
-    return has_folder and "$(" not in workload.launch.command[0] and bool(spawn.check(order))
+    spec = exec_spec.prepare(workload, os.environ, own)
+    has_folder = not spec["cwd"] or os.path.isdir(spec["cwd"])
+    return has_folder and "$(" not in workload.launch.command[0] and bool(spawn.check(spec))
 
 
 def start_detached(command: Sequence[str], given: bytes, log: int, env: Mapping[str, str]) -> bytes:

@@ -10,6 +10,8 @@ _HIDDEN_CONSOLE, _OUT_OF_OUR_JOB = 0x08000000, 0x01000000
 
 
 class Started(NamedTuple):
+    """A detached process, and the pipes to it."""
+
     pid: int
     input: IO[bytes]
     output: IO[bytes]

@@ -27,6 +27,8 @@ def pipe_name(address: Path) -> str:
 
 
 class Connection:
+    """A command's end of the agent's named pipe."""
+
     def __init__(self, address: Path, seconds: int) -> None:
         self._pipe = _open(pipe_name(address), seconds)
         # Anyone can create a pipe of that name, but not with us as its owner.

@@ -54,7 +54,7 @@ def discover_tsc() -> TscDiscovery:
     return TscDiscovery(None, "Windows does not tell it")
 
 
-def rivals() -> list[str]:
+def conflicting_daemons() -> list[str]:
     """None is known."""
     return []
 

@@ -21,7 +21,9 @@ _LIST, _ENTRY, _ALLOWS = struct.Struct("<4xH2x"), struct.Struct("<BxHI"), 0
 _ATTRIBUTES = struct.Struct("<I4xQ8x")
 
 
-class Ownership(NamedTuple):
+class FileAccess(NamedTuple):
+    """Who owns a file, and whether all users may write it."""
+
     owner: str
     open_to_all: bool
 
@@ -63,19 +65,19 @@ def show_to_all_our_logons() -> None:
         win32.call("SetKernelObjectSecurity", win32.OWN_PROCESS, _ACCESS, _parsed(_our_logons()))
 
 
-def of_file(path: str) -> Ownership:
+def of_file(path: str) -> FileAccess:
     return ownership(_sized("GetFileSecurityW", path, _OWNER_AND_ACCESS).raw)
 
 
-def of_object(handle: int) -> Ownership:
+def of_object(handle: int) -> FileAccess:
     return ownership(_sized("GetKernelObjectSecurity", handle, _OWNER_AND_ACCESS).raw)
 
 
-def ownership(descriptor: bytes) -> Ownership:
+def ownership(descriptor: bytes) -> FileAccess:
     """Read a self-relative security descriptor. One without an access list allows everything."""
     owner, access = _DESCRIPTOR.unpack_from(descriptor)
     is_open = not access or any(user in _CROWDS for user in _writers(descriptor, access))
-    return Ownership(_sid(descriptor, owner) if owner else "", is_open)
+    return FileAccess(_sid(descriptor, owner) if owner else "", is_open)
 
 
 def _our_logons() -> str:

@@ -28,6 +28,8 @@ _GIVE_HANDLES = (
 
 
 class Win32Error(OSError):
+    """A call into Windows has failed."""
+
     def __init__(self, function: str, code: int) -> None:
         self.code = code
         super().__init__(0, f"{function}: {_meaning(code)}")

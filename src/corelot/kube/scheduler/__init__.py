@@ -1,1 +1,1 @@
-"""The scheduler: a cache of the cluster, the auction runner over it, and the writes."""
+"""The scheduler: a cache of the cluster, the scheduling queue over it, and the writes."""

@@ -23,9 +23,9 @@ def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
 
     async def start():
         looking_after = asyncio.create_task(launcher.run())
-        with closing(await launcher.gate("w.0", ())) as gate:
+        with closing(await launcher.start_held("w.0", ())) as gate:
             process = gate.watch.process
-            order = launcher.order(workload, {}, own_variables("w.0", "", "", process))
+            order = launcher.prepare(workload, {}, own_variables("w.0", "", "", process))
             assert not opened or await gate.open(order) == ""
         with closing(ProcessHandle(process)) as watch:
             await watch.ended()
@@ -35,8 +35,8 @@ def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
         return process
 
     process = asyncio.run(start())
-    assert (ran.exists(), launcher.notes.never_ran(process)) == (opened, not opened)
-    assert launcher.notes.exit_status(process) == 3 * opened
+    assert (ran.exists(), launcher.exit_records.never_ran(process)) == (opened, not opened)
+    assert launcher.exit_records.exit_status(process) == 3 * opened
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_check_finds_what_exec_would_refuse_and_runs_nothing(tmp_path, text, m
     (tmp_path / "script").chmod(mode)
     launcher = Launcher(Folders(*[tmp_path] * 4))
     workload = Workload(name="w", launch=Launch(command=("./script",), cwd=str(tmp_path)))
-    order = launcher.order(workload, {}, own_variables("w.0", "", "", ProcessId(1, 1)))
+    order = launcher.prepare(workload, {}, own_variables("w.0", "", "", ProcessId(1, 1)))
     problem = launcher.check(order)
     assert problem.startswith(f"cannot run './script': {cause}") if cause else not problem
     assert not (tmp_path / "ran").exists()

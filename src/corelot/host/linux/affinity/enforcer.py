@@ -45,6 +45,8 @@ def has_autogroups() -> bool:
 
 
 class AffinityEnforcer:
+    """Pins every thread of each instance, and pauses by signals."""
+
     method = "affinity"
     root = None
 

@@ -12,6 +12,8 @@ V1_CONTROLLERS = ("cpuset", "cpu", "cpuacct", "memory", "freezer")
 
 @dataclass(frozen=True)
 class Hierarchy:
+    """A mounted cgroup tree, and this process's cgroup in it."""
+
     mount: str
     own: str
     """The folder of the cgroup that this process is in."""

@@ -1,4 +1,4 @@
-"""Do all that a gate does, but in place of exec, say why that would fail.
+"""Do all that `pre_exec` does, but in place of exec, say why that would fail.
 
 A bare interpreter runs this: import nothing that needs a package.
 """
@@ -94,7 +94,7 @@ _OWN_MACHINE = _own_machine()  # Before the user changes.
 
 
 def main() -> None:
-    """The order comes on standard input, and what is wrong with it goes to standard output."""
+    """The spec comes on standard input, and what is wrong with it goes to standard output."""
     try:
         pre_exec.exec_command(**marshal.load(sys.stdin.buffer), execute=check_program)
     except pre_exec.StartError as error:

@@ -13,7 +13,7 @@ from corelot.model.workload import Workload
 
 
 class ExecSpec(TypedDict):
-    """The arguments of `gate.become`."""
+    """The arguments of `pre_exec.exec_command`."""
 
     command: list[str]
     env: dict[str, str]

@@ -1,4 +1,4 @@
-"""Start a process behind its gate, and wait for the end of any process, our child or not."""
+"""Start a process that is held before its exec, and wait for the end of any process."""
 
 import asyncio
 import fcntl
@@ -123,31 +123,31 @@ class HeldProcess:
 
     @classmethod
     async def create(
-        cls, spawn: Spawn, notes: ExitRecords, passed: Iterable[int] = ()
+        cls, spawn: Spawn, records: ExitRecords, passed: Iterable[int] = ()
     ) -> "HeldProcess":
         """The command inherits the descriptors in `passed`, under the same numbers."""
         ours, theirs = socket.socketpair()
         with ExitStack() as undo:
             undo.enter_context(ours).setblocking(False)
             with theirs:
-                command = [*_PRE_EXEC, str(theirs.fileno()), str(notes.gates)]
+                command = [*_PRE_EXEC, str(theirs.fileno()), str(records.held)]
                 process = await spawn(command, [theirs.fileno(), *passed])
             created = undo.enter_context(closing(cls(process, ours)))
-            notes.discard(created.watch.process)  # It would be of an earlier owner of the pid.
+            records.discard(created.watch.process)  # It would be of an earlier owner of the pid.
             if await asyncio.get_running_loop().sock_recv(ours, 1) != pre_exec.READY:
                 raise CorelotError("its process ended at once; see its log")
             undo.pop_all()
         return created
 
-    async def open(self, order: ExecSpec) -> str:
+    async def open(self, spec: ExecSpec) -> str:
         """Let the command run. Return why it could not, or nothing."""
         loop = asyncio.get_running_loop()
-        await loop.sock_sendall(self._channel, marshal.dumps(cast(dict[str, Any], order)))
+        await loop.sock_sendall(self._channel, marshal.dumps(cast(dict[str, Any], spec)))
         with self._channel:
             self._channel.shutdown(socket.SHUT_WR)
             return (await loop.sock_recv(self._channel, 4096)).decode(errors="replace")
 
     def close(self) -> None:
-        """Let go of the process. If it is still at the gate, it leaves its note and exits."""
+        """Let go of the process. If it is still held, it leaves its record and exits."""
         self._channel.close()
         self.watch.close()

@@ -21,7 +21,7 @@ class Launcher:
     """Has the shim start each process, so that its output and status outlast the agent."""
 
     def __init__(self, folders: Folders) -> None:
-        self.notes = ExitRecords(folders)
+        self.exit_records = ExitRecords(folders)
         self._shim = ShimClient(folders)
         # Each instance takes a descriptor. Workloads still get the limit that the agent was given.
         self._open_files = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -32,30 +32,30 @@ class Launcher:
     async def run(self) -> None:
         await self._shim.run()
 
-    async def gate(self, name: str, passed: Iterable[int]) -> HeldProcess:
+    async def start_held(self, name: str, passed: Iterable[int]) -> HeldProcess:
         return await HeldProcess.create(
             lambda command, descriptors: self._shim.spawn(command, name, descriptors),
-            self.notes,
+            self.exit_records,
             passed,
         )
 
-    def order(
+    def prepare(
         self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
     ) -> exec_spec.ExecSpec:
-        order = exec_spec.prepare(workload, inherited, own)
-        order["rlimits"] = {"nofile": self._open_files, **order["rlimits"]}
-        order["umask"] = self._umask
-        return order
+        spec = exec_spec.prepare(workload, inherited, own)
+        spec["rlimits"] = {"nofile": self._open_files, **spec["rlimits"]}
+        spec["umask"] = self._umask
+        return spec
 
-    def check(self, order: exec_spec.ExecSpec) -> str:
-        given = marshal.dumps(cast(dict[str, Any], order))
+    def check(self, spec: exec_spec.ExecSpec) -> str:
+        given = marshal.dumps(cast(dict[str, Any], spec))
         try:
             done = subprocess.run(
                 bare_python(_DRY_RUN), input=given, stdout=subprocess.PIPE, timeout=_CHECK_SECONDS
             )
         except subprocess.TimeoutExpired:
-            raise CorelotError(f"the file system of {order['program']!r} does not answer") from None
-        failure = f"the check of {order['program']!r} ended with status {done.returncode}"
+            raise CorelotError(f"the file system of {spec['program']!r} does not answer") from None
+        failure = f"the check of {spec['program']!r} ended with status {done.returncode}"
         return done.stdout.decode(errors="replace") or failure * bool(done.returncode)
 
     async def flush(self, name: str) -> None:

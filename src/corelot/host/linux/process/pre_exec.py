@@ -41,6 +41,8 @@ SET_MEMPOLICY: Numbers = {  # The C library has no function for it.
 
 
 class StartError(Exception):
+    """The command could not be run."""
+
     def __init__(self, doing: str, error: Exception, status: int = CANNOT_RUN) -> None:
         super().__init__(f"cannot {doing}: {getattr(error, 'strerror', None) or error}")
         self.status = status
@@ -139,18 +141,18 @@ def _wait_for_command(channel: int) -> dict[str, object] | None:
         return None
 
 
-def _main(channel: int, notes: str) -> int:
+def _main(channel: int, records: str) -> int:
     os.set_inheritable(channel, False)  # Its closing tells the agent that exec succeeded.
-    order = _wait_for_command(channel)
-    if order is None:
-        os.close(os.open(f"{notes}/{os.getpid()}", os.O_CREAT | os.O_WRONLY, 0o600))
+    spec = _wait_for_command(channel)
+    if spec is None:
+        os.close(os.open(f"{records}/{os.getpid()}", os.O_CREAT | os.O_WRONLY, 0o600))
         return 0
     # Whatever the agent inherited from its shell is not for the workload.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
-        exec_command(**order)  # type: ignore[arg-type]
+        exec_command(**spec)  # type: ignore[arg-type]
     except StartError as error:
         for descriptor, text in ((2, f"corelot: {error}\n"), (channel, str(error))):
             try:  # noqa: SIM105 - importing contextlib would slow every start.

@@ -15,6 +15,8 @@ class _Seen(NamedTuple):
 
 
 class ThreadWaits:
+    """Sums the run-queue wait of threads that come and go."""
+
     def __init__(self) -> None:
         self._seen: dict[int, _Seen] = {}
         self._listed: set[int] | None = None

@@ -18,6 +18,8 @@ from corelot.model.errors import CorelotError
 
 
 class JobEnforcer:
+    """Keeps each instance in a Job Object, with its CPUs and limits."""
+
     root = None
 
     def __init__(self) -> None:
@@ -52,9 +54,9 @@ class JobEnforcer:
             pinner = Pinner()
             tree.given = pinner.cpus_of(wanted.process)  # What it inherited was no choice.
             self._apply(tree, wanted, pinner)
-            if job and (keeper := processes.open_process(wanted.process, processes.DUPLICATE)):
-                with win32.closing(keeper):
-                    job.anchor_in(keeper)
+            if job and (shim := processes.open_process(wanted.process, processes.DUPLICATE)):
+                with win32.closing(shim):
+                    job.anchor_in(shim)
         except Win32Error as error:
             raise CorelotError(f"cannot confine process {wanted.process.pid}: {error}") from None
         return []

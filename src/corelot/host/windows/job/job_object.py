@@ -23,6 +23,8 @@ _PAGE, _FIRST_GUESS_AT_PROCESSES = 4096, 64
 
 
 class JobLimits(NamedTuple):
+    """The priority and the memory limit of a job."""
+
     idle: bool = False
     memory: int | None = None
 

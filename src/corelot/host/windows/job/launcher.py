@@ -1,4 +1,4 @@
-"""Windows' `Launcher`: the gate is a shim."""
+"""Windows' `Launcher`: the held process is a shim."""
 
 import asyncio
 import marshal
@@ -19,28 +19,30 @@ from corelot.model.workload import Workload
 
 _SHIM = (
     "import sys; sys.path.append(sys.argv[1]); "
-    f"import {shim.__name__} as keeper; sys.exit(keeper.main(*sys.argv[2:]))"
+    f"import {shim.__name__} as shim; sys.exit(shim.main(*sys.argv[2:]))"
 )
 # It runs its arguments when its input ends with nothing in it, as when the agent has gone.
 _WAITER = "import subprocess, sys; sys.stdin.read() or subprocess.call(sys.argv[1:])"
 
 
 class HeldProcess:
+    """A shim that waits for its command."""
+
     def __init__(self, pid: int, to_shim: IO[bytes], answers: IO[bytes]) -> None:
         self._to_shim, self._answers = to_shim, answers
         self.watch = processes.ProcessHandle(processes.identify(pid))
 
-    async def open(self, order: ExecSpec) -> str:
-        return await asyncio.to_thread(self._send, marshal.dumps(cast(dict[str, Any], order)))
+    async def open(self, spec: ExecSpec) -> str:
+        return await asyncio.to_thread(self._send, marshal.dumps(cast(dict[str, Any], spec)))
 
     def close(self) -> None:
         self._to_shim.close()
         self._answers.close()
         self.watch.close()
 
-    def _send(self, order: bytes) -> str:
+    def _send(self, spec: bytes) -> str:
         with self._to_shim:
-            self._to_shim.write(order)
+            self._to_shim.write(spec)
         return self._answers.readline().decode(errors="replace").strip()
 
 
@@ -48,34 +50,36 @@ class Launcher:
     """Starts each command under a shim, which writes its status down."""
 
     def __init__(self, folders: Folders) -> None:
-        self._folders, self.notes = folders, ExitRecords(folders)
+        self._folders, self.exit_records = folders, ExitRecords(folders)
         self._waiter: Started | None = None
 
     async def run(self) -> None:
         """Shims need no looking after."""
 
-    async def gate(self, name: str, passed: Iterable[int]) -> HeldProcess:
+    async def start_held(self, name: str, passed: Iterable[int]) -> HeldProcess:
         """Only a VM is passed anything, and there are none here."""
-        cli_platform.make_private_folder(self.notes.exits)
-        arguments = Path(__file__).parents[4], self.notes.gates, self.notes.exits
+        cli_platform.make_private_folder(self.exit_records.exits)
+        arguments = Path(__file__).parents[4], self.exit_records.held, self.exit_records.exits
         child = _start(_SHIM, map(str, arguments), self._folders.logs / f"{name}.log")
         with ExitStack() as undo:
             undo.enter_context(child.output)
             undo.enter_context(child.input)
             if await asyncio.to_thread(child.output.read, 1) != shim.READY:
                 raise CorelotError("its process ended at once; see its log")
-            gate = HeldProcess(child.pid, child.input, child.output)
-            self.notes.discard(gate.watch.process)  # It would be of an earlier owner of the pid.
+            held = HeldProcess(child.pid, child.input, child.output)
+            self.exit_records.discard(
+                held.watch.process
+            )  # It would be of an earlier owner of the pid.
             undo.pop_all()
-        return gate
+        return held
 
-    def order(
+    def prepare(
         self, workload: Workload, inherited: Mapping[str, str], own: Mapping[str, str]
     ) -> ExecSpec:
         return exec_spec.prepare(workload, inherited, own)
 
-    def check(self, order: ExecSpec) -> str:
-        return spawn.check(order)
+    def check(self, spec: ExecSpec) -> str:
+        return spawn.check(spec)
 
     async def flush(self, name: str) -> None:
         """Commands write straight to their logs."""

@@ -18,23 +18,23 @@ _STALE_SECONDS = 10.0
 class ProcessTree:
     """The agent is one too, with no job: what it starts could never have other CPUs than that."""
 
-    def __init__(self, keeper: ProcessId, job: Job | None) -> None:
-        self.keeper, self.job = keeper, job
+    def __init__(self, shim: ProcessId, job: Job | None) -> None:
+        self.shim, self.job = shim, job
         self.given = EMPTY
         """The CPUs that it was last pinned to."""
         self._suspended: set[int] = set()
         self._anchors: set[int] = set()
 
     def pids(self) -> list[int]:
-        keeper = [self.keeper.pid] if processes.is_alive(self.keeper) else []
-        return keeper + (self.job.pids() if self.job else [])
+        shim = [self.shim.pid] if processes.is_alive(self.shim) else []
+        return shim + (self.job.pids() if self.job else [])
 
     def pin(self, cpus: CpuSet, pinner: Pinner, *, members: bool) -> bool:
         """Pin the shim and perhaps the members, one by one. Tell whether anything changed."""
         changed = False
-        if keeper := processes.open_process(self.keeper, processes.SET):
-            with win32.closing(keeper):
-                changed = self._pin_one(pinner, self.keeper.pid, keeper, cpus)
+        if shim := processes.open_process(self.shim, processes.SET):
+            with win32.closing(shim):
+                changed = self._pin_one(pinner, self.shim.pid, shim, cpus)
         for _ in range(_MOST_PASSES if members else 0):
             moved = [self._pin_one(pinner, *each, cpus) for each in self._members(processes.SET)]
             if not any(moved):
@@ -77,7 +77,7 @@ class ProcessTree:
 
     def keep_name(self) -> None:
         """What outlives its shim has to hold the job's name itself, for the next agent."""
-        if self.job and not processes.is_alive(self.keeper):
+        if self.job and not processes.is_alive(self.shim):
             self._anchors &= set(self.job.pids())
             for pid, process in self._members(processes.DUPLICATE):
                 if pid not in self._anchors:
@@ -86,7 +86,7 @@ class ProcessTree:
                         self._anchors.add(pid)
 
     def kill(self) -> None:
-        processes.kill(self.keeper)  # First, or it might yet start the command.
+        processes.kill(self.shim)  # First, or it might yet start the command.
         if self.job:
             self.job.terminate()
 

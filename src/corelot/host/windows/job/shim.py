@@ -1,4 +1,4 @@
-"""An instance's first process. It is a gate, but with no exec it stays as the command's parent.
+"""An instance's first process. It waits to be confined, and then stays as the command's parent.
 
 It holds the job's name for the next agent, presses Ctrl-C or Ctrl-Break on the console that only
 it and the command share, and ends with the command's status. It stays outside the job, so it
@@ -27,11 +27,11 @@ def leave_keys_to_the_command() -> None:
         signal.signal(signal.Signals[name], lambda *_: None)
 
 
-def main(notes: str, exits: str) -> int:
-    """The order comes on standard input, answers go to standard output, the log is the third."""
+def main(records: str, exits: str) -> int:
+    """The spec comes on standard input, answers go to standard output, the log is the third."""
     security.show_to_all_our_logons()
-    if (order := _wait_for_order()) is None:
-        os.close(os.open(os.path.join(notes, str(os.getpid())), os.O_CREAT | os.O_WRONLY))
+    if (spec := _wait_for_spec()) is None:
+        os.close(os.open(os.path.join(records, str(os.getpid())), os.O_CREAT | os.O_WRONLY))
         return 0
     answers = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -39,24 +39,24 @@ def main(notes: str, exits: str) -> int:
     leave_keys_to_the_command()
     win32.call("SetConsoleCtrlHandler", None, False)  # Ignoring Ctrl-C is inherited.
     win32.invoke("SetErrorMode", [_NO_ERROR_DIALOGS])  # So is this.
-    names = (object_name(order["tree"], name) for name in CONSOLE_EVENTS)
+    names = (object_name(spec["tree"], name) for name in CONSOLE_EVENTS)
     who = security.for_all_our_logons()
     requests = [win32.call("CreateEventW", who, False, False, name) for name in names]
     try:
-        command = spawn.spawn(order)
+        command = spawn.spawn(spec)
     except StartError as error:
         print(f"corelot: {error}", file=sys.stderr, flush=True)
         _answer(answers, str(error))
-        return _noted(exits, order, error.status)
+        return _recorded(exits, spec, error.status)
     _answer(answers, "")
     while asked := win32.wait([command, *requests]):
         _press(list(CONSOLE_EVENTS.values())[asked - 1])
-    return _noted(exits, order, spawn.exit_status(command))
+    return _recorded(exits, spec, spawn.exit_status(command))
 
 
-def _noted(exits: str, order: ExecSpec, status: int) -> int:
+def _recorded(exits: str, spec: ExecSpec, status: int) -> int:
     """Leave the status for the next agent, in case that none holds our handle now."""
-    with suppress(OSError), open(os.path.join(exits, order["tree"]), "wb") as file:
+    with suppress(OSError), open(os.path.join(exits, spec["tree"]), "wb") as file:
         file.write(b"%d\n" % (status & 0xFFFFFFFF))
     return status
 
@@ -72,10 +72,10 @@ def _answer(channel: int, problem: str) -> None:
         stream.write(f"{problem}\n".encode(errors="replace"))
 
 
-def _wait_for_order() -> ExecSpec | None:
+def _wait_for_spec() -> ExecSpec | None:
     try:
         os.write(1, READY)
-        order: ExecSpec = marshal.loads(sys.stdin.buffer.read())
+        spec: ExecSpec = marshal.loads(sys.stdin.buffer.read())
     except (OSError, EOFError, ValueError):
         return None
-    return order
+    return spec

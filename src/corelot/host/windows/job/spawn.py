@@ -25,6 +25,8 @@ _STANDARD_HANDLES, _INHERIT = (-10, -11, -12), 0x1
 
 
 class ExecSpec(TypedDict):
+    """All that it takes to start a command."""
+
     command: list[str]
     env: dict[str, str]
     cwd: str | None
@@ -36,23 +38,25 @@ class ExecSpec(TypedDict):
 
 
 class StartError(Exception):
+    """The command could not be run."""
+
     def __init__(self, problem: str, status: int = CANNOT_RUN) -> None:
         super().__init__(f"cannot {problem}")
         self.status = status
 
 
-def spawn(order: ExecSpec) -> int:
+def spawn(spec: ExecSpec) -> int:
     """Start the command with our standard handles, and return its handle. Or raise `StartError`."""
-    program, *arguments = order["command"]
-    doing = f"enter {order['cwd']!r}"
+    program, *arguments = spec["command"]
+    doing = f"enter {spec['cwd']!r}"
     try:
-        if order["cwd"]:
-            os.chdir(order["cwd"])
+        if spec["cwd"]:
+            os.chdir(spec["cwd"])
         doing = f"run {program!r}"
-        if not (found := _find(program, order["env"])):
+        if not (found := _find(program, spec["env"])):
             raise StartError(f"{doing}: there is no such program", NOT_FOUND)
-        with closing(Job.open(order["tree"])) as job:
-            process = _create(subprocess.list2cmdline([found, *arguments]), order, job)
+        with closing(Job.open(spec["tree"])) as job:
+            process = _create(subprocess.list2cmdline([found, *arguments]), spec, job)
             with suppress(Win32Error):  # It has ended already.
                 job.anchor_in(process)  # For the next agent, should we be killed.
     except (OSError, ValueError) as error:
@@ -60,13 +64,13 @@ def spawn(order: ExecSpec) -> int:
     return process
 
 
-def check(order: ExecSpec) -> str:
+def check(spec: ExecSpec) -> str:
     """Return why `spawn` would not find the folder or the program, if so."""
-    program, folder = order["command"][0], order["cwd"] or ""
+    program, folder = spec["command"][0], spec["cwd"] or ""
     if folder and not os.path.isdir(folder):
         return f"cannot enter {folder!r}: there is no such folder"
-    in_path = not os.path.dirname(program) and _find(program, order["env"])
-    if not in_path and not _find(os.path.join(folder or os.curdir, program), order["env"]):
+    in_path = not os.path.dirname(program) and _find(program, spec["env"])
+    if not in_path and not _find(os.path.join(folder or os.curdir, program), spec["env"]):
         return f"cannot run {program!r}: there is no such program"
     return ""
 
@@ -86,24 +90,24 @@ def _find(program: str, env: Mapping[str, str]) -> str | None:
     return found and os.path.abspath(found)
 
 
-def _create(command_line: str, order: ExecSpec, job: Job) -> int:
-    variables = sorted(order["env"].items(), key=lambda pair: pair[0].upper())
+def _create(command_line: str, spec: ExecSpec, job: Job) -> int:
+    variables = sorted(spec["env"].items(), key=lambda pair: pair[0].upper())
     block = "".join(f"{name}={value}\0" for name, value in variables) + "\0"
     environment = win32.buffer(block.encode("utf-16-le", "surrogatepass"))
-    priority = IDLE_PRIORITY if order["idle"] else NORMAL_PRIORITY
+    priority = IDLE_PRIORITY if spec["idle"] else NORMAL_PRIORITY
     flags = priority | _UNICODE_ENVIRONMENT | _EXTENDED_STARTUP
     created = win32.buffer(_CREATED.size)
-    with _attributes(job, order["node"]) as attributes:
+    with _attributes(job, spec["node"]) as attributes:
         fields = _USE_STANDARD_HANDLES, *_standard_handles(), ctypes.addressof(attributes)
         startup = win32.buffer(_STARTUP.pack(_STARTUP.size, *fields))
         what = None, command_line, None, None, True, flags
         try:
             win32.call("CreateProcessW", *what, environment, None, startup, created)
         except Win32Error as error:
-            if error.code != win32.INVALID_PARAMETER or order["node"] is None:
+            if error.code != win32.INVALID_PARAMETER or spec["node"] is None:
                 raise
             # Only this call looks at which node it is.
-            return _create(command_line, {**order, "node": None}, job)
+            return _create(command_line, {**spec, "node": None}, job)
     process, thread = _CREATED.unpack(created.raw)
     win32.close(thread)
     return int(process)
