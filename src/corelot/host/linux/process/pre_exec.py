@@ -142,6 +142,7 @@ def _wait_for_command(channel: int) -> dict[str, object] | None:
 
 
 def _main(channel: int, records: str) -> int:
+    os.setsid()  # So that no signal for a terminal, or for another instance, reaches it.
     os.set_inheritable(channel, False)  # Its closing tells the agent that exec succeeded.
     spec = _wait_for_command(channel)
     if spec is None:

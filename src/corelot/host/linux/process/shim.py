@@ -126,8 +126,7 @@ class _Children:
         copies = {n: fcntl.fcntl(d, fcntl.F_DUPFD_CLOEXEC, spare) for n, d in descriptors.items()}
         try:
             actions = [(os.POSIX_SPAWN_DUP2, copy, number) for number, copy in copies.items()]
-            # In a session of its own, which no signal for a terminal reaches.
-            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
+            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions)
         finally:
             for copy in copies.values():
                 os.close(copy)
@@ -211,7 +210,7 @@ class _Shim:
         if self._is_due() and now >= self._agent_is_gone_at:
             command, self._on_agent_exit = self._on_agent_exit, []
             with suppress(OSError):
-                os.posix_spawn(command[0], command, os.environ, setsid=True)
+                os.posix_spawn(command[0], command, os.environ)
 
     def _wait(self) -> list[int]:
         now, poll = time.monotonic(), select.poll()
@@ -284,6 +283,7 @@ def _enlarge(pipe: int) -> None:
 
 def main() -> None:
     """The arguments are three folders, the size limit of a log, and the listening socket."""
+    os.setsid()  # Not through posix_spawn, which cannot in some builds, such as conda's.
     runtime, exits, logs, limit, descriptor = sys.argv[1:]
     for inherited in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):

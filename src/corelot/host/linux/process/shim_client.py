@@ -141,9 +141,7 @@ class ShimClient:
                 (os.POSIX_SPAWN_OPEN, 2, str(self._folders.agent_log), appending, 0o600),
             ]
             try:
-                pid = os.posix_spawn(
-                    command[0], command, os.environ, file_actions=actions, setsid=True
-                )
+                pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions)
             except OSError:
                 connection.close()
                 raise
