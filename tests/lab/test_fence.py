@@ -228,3 +228,18 @@ def test_a_cpuset_that_came_and_went_between_two_looks_widens_no_mask(machine, f
     os.kill(agent, signal.SIGCONT)
     assert was_reset
     until(lambda: changed_masks(masks), {})
+
+
+@in_guests("systemd")
+def test_cpus_that_the_operator_allows_a_fenced_slice_hold_and_outlast_the_fence(machine, fresh):
+    machine.callback(give_back, thread_masks())
+    machine.callback(stop, machine, "other.slice")
+    machine.callback(machine.systemctl, "revert", "other.slice")
+    login = run_unit(machine, "login.service", "Slice=other.slice")
+    fresh.start_agent()
+    fresh.launch("own", qos="dedicated", cpus=str(DEDICATED))
+    machine.systemctl("set-property", "--runtime", "other.slice", "AllowedCPUs=0-5")
+    until(lambda: read(CGROUPS / "other.slice/cpuset.cpus"), "0-1,4-5")
+    fresh.take_down()
+    machine.systemctl("daemon-reload")
+    assert (read(CGROUPS / "other.slice/cpuset.cpus"), str(cpus_of(login))) == ("0-5", "0-5")

@@ -44,6 +44,12 @@ def test_each_cgroup_keeps_only_the_dedicated_cpus_that_managed_ones_in_it_need(
     assert {path: str(each) for path, each in wanted.items()} == TOP | expected
 
 
+def test_a_partition_of_someone_else_keeps_its_cpus():
+    own, rest = {"/realtime": cpus("6-7"), "/system.slice": EMPTY}, cpus("0-5")
+    wanted = plan_cpusets(own, Fence(DEDICATED, rest - DEDICATED), everything=rest, online=ALL)
+    assert wanted == {"/system.slice": cpus("0-1")}
+
+
 def test_before_units_change_the_fence_only_gives_way():
     standing = Fence(cpus("2-3"), managed={"/a.slice/db": cpus("2")})
     taking = Fence(cpus("2-5"), managed={"/a.slice/db": cpus("2,4"), "/web": EMPTY})

@@ -10,7 +10,7 @@ ALL = cpus("0-3")
 masks = st.integers(1, ALL.mask).map(CpuSet)
 
 
-def sweep(record, actual, avoid, done=lambda key: True, offline=EMPTY, resets=()):
+def sweep(record, actual, avoid, done=lambda key: True, offline=EMPTY, **options):
     """As Linux 6.1 does, this drops offline CPUs from the masks that are written."""
     record, moves = plan_masks(
         record,
@@ -18,7 +18,7 @@ def sweep(record, actual, avoid, done=lambda key: True, offline=EMPTY, resets=()
         avoid=avoid,
         housekeeping=lambda _: ALL - avoid,
         offline=offline,
-        resets=resets,
+        **options,
     )
     actual.update({key: move.cpus - offline for key, move in moves.items() if done(key)})
     return decode(encode(record), OriginalMasks)
@@ -41,6 +41,23 @@ def test_a_child_gets_back_what_its_parent_had():
     actual["child"] = actual["shell"]
     sweep(sweep(record, actual, cpus("3")), actual, EMPTY)
     assert actual == {"init": ALL, "shell": ALL, "chose": cpus("0-1"), "child": ALL}
+
+
+def test_the_child_of_a_pinned_process_stays_pinned_though_all_had_its_mask_meanwhile():
+    parents = {"shell": "init", "pinned": "init", "child": "pinned", "grandchild": "child"}
+    actual = {"init": ALL, "shell": ALL, "pinned": cpus("0-1")}
+    record = sweep(OriginalMasks(), actual, cpus("2-3"), parents=parents)
+    actual["grandchild"] = actual["child"] = actual["pinned"]
+    sweep(record, actual, EMPTY, parents=parents)
+    assert {key for key, mask in actual.items() if mask == ALL} == {"init", "shell"}
+
+
+def test_a_new_pin_is_not_mistaken_for_the_mask_that_another_process_was_given():
+    actual = {"init": ALL, "shell": ALL, "wide": cpus("1-2")}
+    record = sweep(OriginalMasks(), actual, cpus("2-3"))
+    actual["taskset"] = actual["wide"]
+    sweep(record, actual, EMPTY, parents={"taskset": "shell"})
+    assert (actual["wide"], actual["taskset"]) == (cpus("1-2"), cpus("1"))
 
 
 def test_a_later_choice_of_its_own_is_not_undone():
@@ -81,12 +98,13 @@ def test_all_return_home_though_the_kernel_reset_them_and_the_agent_died(first, 
 @given(
     st.dictionaries(st.sampled_from("abcdef"), masks),
     st.lists(st.tuples(masks, st.sets(st.sampled_from("abcdef")))),
+    st.sampled_from([{}, dict.fromkeys("bcdef", "a"), dict(zip("bcdef", "abcde", strict=True))]),
 )
-def test_all_return_home_whatever_was_avoided_and_wherever_a_sweep_broke_off(first, steps):
+def test_all_return_home_whatever_was_avoided_and_wherever_a_sweep_broke_off(first, steps, parents):
     actual, record = dict(first), OriginalMasks()
     for avoid, missed in steps:
-        record = sweep(record, actual, avoid, lambda key: key not in missed)  # noqa: B023
+        record = sweep(record, actual, avoid, lambda key: key not in missed, parents=parents)  # noqa: B023
         moved = (mask for key, mask in actual.items() if key not in missed)
         assert avoid == ALL or all(mask.isdisjoint(avoid) for mask in moved)
-    sweep(record, actual, EMPTY)
+    sweep(record, actual, EMPTY, parents=parents)
     assert actual == first

@@ -56,6 +56,8 @@ def plan_cpusets(
         above = open_parents.get(path.rpartition("/")[0])
         if above is None or path in managed:
             continue
+        if own[path] & online and own[path].isdisjoint(everything):  # Someone's partition.
+            continue
         had = own[path] & above or above
         inside = (cpus for inner, cpus in managed.items() if inner.startswith(f"{path}/"))
         cpus = had - (fence.avoid - CpuSet.union(inside))

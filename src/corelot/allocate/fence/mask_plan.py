@@ -1,7 +1,8 @@
 """Keep what is not corelot's off some CPUs, and know where each belongs afterwards.
 
-Threads inherit a mask from their parent, and interrupts from a default. So what is remembered is
-mostly masks: whoever has one that corelot gave gets back the one that it stood for.
+Most tasks had the same mask, so that one is remembered once, with the masks that stand for it. The
+others are remembered one by one. A new thread belongs where its parent does, and a new interrupt
+where the default does, for as long as it has their mask.
 """
 
 from collections import Counter
@@ -24,7 +25,7 @@ class OriginalMasks(Struct, frozen=True, omit_defaults=True):
     """What it takes to restore all of one kind."""
 
     usual: tuple[tuple[CpuSet, CpuSet], ...] = ()
-    """Pairs of a mask that was given, and what most of those with it had before."""
+    """Pairs of a mask that was given, and the mask that most tasks had before."""
     exceptions: dict[str, OriginalMask] = {}
 
     def __bool__(self) -> bool:
@@ -47,6 +48,7 @@ def plan_masks(
     housekeeping: Callable[[str], CpuSet],
     offline: CpuSet = EMPTY,
     resets: Collection[CpuSet] = (),
+    parents: Mapping[str, str] = {},
     presumed: Callable[[str, CpuSet], CpuSet] = lambda _, mask: mask,
 ) -> tuple[OriginalMasks, dict[str, MaskChange]]:
     """Return what to store, and then what to move. A mask left empty gets `housekeeping`.
@@ -54,8 +56,7 @@ def plan_masks(
     `resets` are masks that the kernel may give to anyone during the coming change of cpusets.
     `presumed` gives the original of a mask that the record does not know.
     """
-    known = _originals(record, actual, offline)
-    originals = {key: known.get(key) or presumed(key, mask) for key, mask in actual.items()}
+    originals = _originals(record, actual, offline, parents, presumed)
     wanted = {
         key: original - avoid if original - avoid - offline else housekeeping(key) or original
         for key, original in originals.items()
@@ -68,30 +69,50 @@ def plan_masks(
     # A mask that is being left stays known for one round: a child may be born with it meanwhile.
     in_use = {mask - offline for mask in set(actual.values())}
     usual = {mask: was for mask, was in record.usual if mask - offline in in_use}
-    counted = Counter((mask, originals[key]) for key in actual for mask in given[key])
-    usual |= dict(pair for pair, _ in reversed(counted.most_common()))
     for commonest, _ in Counter(originals.values()).most_common(1):
-        usual |= dict.fromkeys(resets, commonest)
+        theirs = (mask for key in actual if originals[key] == commonest for mask in given[key])
+        usual |= dict.fromkeys((*theirs, *resets), commonest)
     pairs = sorted((pair for pair in usual.items() if pair[0] != pair[1]), key=lambda p: p[0].mask)
     original_of = _lookup(pairs, offline)
-    exceptions = {
-        key: OriginalMask(original, masks)
-        for key, original in originals.items()
-        for masks in [tuple(dict.fromkeys((actual[key], *given[key], *resets)))]
-        if any((original_of(mask) or mask) != original for mask in masks)
-    }
+    masks = {key: tuple(dict.fromkeys((actual[key], *given[key], *resets))) for key in actual}
+
+    def would_be_mistaken(key: str) -> bool:
+        original, parent = originals[key], parents.get(key, "")
+        if originals.get(parent, original) != original and {*masks[key]} & {*masks[parent]}:
+            return True
+        return any((original_of(mask) or mask) != original for mask in masks[key])
+
+    exceptions = {k: OriginalMask(originals[k], masks[k]) for k in actual if would_be_mistaken(k)}
     return OriginalMasks(tuple(pairs), exceptions), moves
 
 
 def _originals(
-    record: OriginalMasks, actual: Mapping[str, CpuSet], offline: CpuSet
+    record: OriginalMasks,
+    actual: Mapping[str, CpuSet],
+    offline: CpuSet,
+    parents: Mapping[str, str],
+    presumed: Callable[[str, CpuSet], CpuSet],
 ) -> dict[str, CpuSet]:
-    """Return the empty set for those that the record does not know."""
-    original_of = _lookup(record.usual, offline)
-    found = {key: original_of(mask) for key, mask in actual.items()}
-    for key, own in record.exceptions.items():
-        if key in actual and actual[key] - offline in {mask - offline for mask in own.masks}:
-            found[key] = own.original
+    original_of, found = _lookup(record.usual, offline), {}
+
+    def is_known_by(key: str, mask: CpuSet) -> bool:
+        own = record.exceptions.get(key)
+        return own is not None and mask - offline in {each - offline for each in own.masks}
+
+    for first in actual:
+        children, key = [], first  # A chain of children that have kept their parent's mask.
+        while key not in found:
+            mask, parent = actual[key], parents.get(key, "")
+            if is_known_by(key, mask):
+                found[key] = record.exceptions[key].original
+            elif is_known_by(parent, mask):
+                found[key] = record.exceptions[parent].original
+            elif actual.get(parent) == mask and parent not in children:
+                children.append(key)
+                key = parent
+            else:
+                found[key] = original_of(mask) or presumed(key, mask)
+        found |= dict.fromkeys(children, found[key])
     return found
 
 

@@ -22,7 +22,13 @@ class Interrupts(dict):
     writes = 0
 
     def masks(self, ours):
-        return dict(self)
+        return {key: mask for key, mask in self.items() if key not in ours}
+
+    def parents(self):
+        return {}
+
+    def exists(self, key):
+        return key in self
 
     def move(self, key, move):
         self.writes += 1
@@ -58,6 +64,15 @@ def test_a_second_sweep_moves_nothing_and_only_real_obstacles_are_reported():
     assert (fence.problems(cpus("2")), fence.problems(REST)) == (fence.problems(), [])
     sweep(EMPTY)
     assert (interrupts["disk"], fence.journal, fence.problems()) == (ALL, {}, [])
+
+
+def test_what_was_a_workloads_for_a_while_gets_its_own_mask_back():
+    fence, sweep = sweeper(interrupts := Interrupts(disk=ALL, card=ALL, pinned=cpus("2")))
+    sweep()
+    fence.sweep(fence.fence, lambda: {"pinned"})
+    sweep()
+    sweep(EMPTY)
+    assert (interrupts["pinned"], fence.journal) == (cpus("2"), {})
 
 
 def test_nothing_moves_unless_the_way_back_is_stored():

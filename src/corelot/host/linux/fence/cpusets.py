@@ -86,6 +86,10 @@ class HostCpusets:
         held = {path: cpus for path, cpus in wanted.items() if _is_held(path)}
         was_held = {p: each.masks[-1] for p, each in record.exceptions.items() if _is_held(p)}
         final = {path: OriginalMask(own[path], (cpus,)) for path, cpus in wanted.items()}
+        for path in was_held.keys() & own.keys():
+            if own[path] != record.exceptions[path].original:
+                self._units.accept_cpus(path[1:], own[path])
+                self._held = None
         # What is being released stays stored until both the kernel and systemd have been told.
         during = record.exceptions | final
         for path in writes.keys() & final.keys() & record.exceptions.keys():

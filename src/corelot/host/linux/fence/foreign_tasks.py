@@ -2,8 +2,9 @@
 
 import errno
 import os
-from collections.abc import Collection
-from typing import Protocol
+import time
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
 
 from corelot.allocate.fence.mask_plan import MaskChange
 from corelot.host.linux import cpu_lists, procfs, pseudofs
@@ -12,6 +13,7 @@ from corelot.model.cpuset import CpuSet
 _DEFAULT_FOR_INTERRUPTS = "/proc/irq/default_smp_affinity"
 _UNBOUND_WORKQUEUES = "/sys/devices/virtual/workqueue/cpumask"
 _BOUND_BY_THE_KERNEL = 0x04000000  # PF_NO_SETAFFINITY
+_CACHE_SECONDS = 30.0  # After a longer time without a fence, pids may have new owners.
 _WORD = 8  # Hexadecimal digits between the commas of a mask.
 
 
@@ -19,6 +21,11 @@ class ForeignTasks(Protocol):
     """All of one kind, by a key that lasts as long as each does."""
 
     def masks(self, ours: Collection[int]) -> dict[str, CpuSet]: ...
+
+    def parents(self) -> Mapping[str, str]:
+        """Return from whom each of the last `masks` has inherited its mask."""
+
+    def exists(self, key: str) -> bool: ...
 
     def move(self, key: str, move: MaskChange) -> bool:
         """Tell whether the kernel allows it. Raise `OSError` for any other obstacle."""
@@ -29,25 +36,42 @@ class ForeignTasks(Protocol):
     def describe(self, key: str) -> str: ...
 
 
+class _Process(NamedTuple):
+    parent: int
+    is_fixed: bool
+    """The kernel binds it to its CPUs."""
+
+
 class Threads:
     """Those of processes and of the kernel, but for the ones that the kernel binds to CPUs."""
 
     def __init__(self) -> None:
-        self._fixed: dict[int, bool] = {}
+        self._processes: dict[int, _Process] = {}
+        self._parents: dict[str, str] = {}
+        self._last_read = 0.0
         self._whole: dict[tuple[int, CpuSet], CpuSet] = {}
         """Masks with their offline CPUs, which are slow to read, by thread and online part."""
 
     def masks(self, ours: Collection[int]) -> dict[str, CpuSet]:
-        known = self._fixed
-        self._fixed = {p: known[p] if p in known else _is_fixed(p) for p in procfs.pids()}
-        pids = (pid for pid, fixed in self._fixed.items() if not fixed and pid not in ours)
-        found = (each for pid in pids for each in procfs.thread_masks(pid))
+        known = self._processes if time.monotonic() - self._last_read < _CACHE_SECONDS else {}
+        self._processes = {pid: known.get(pid) or _read_process(pid) for pid in procfs.pids()}
+        self._last_read, self._parents, found = time.monotonic(), {}, []
+        for pid, process in self._processes.items():
+            for thread, mask in () if process.is_fixed or pid in ours else procfs.thread_masks(pid):
+                self._parents[str(thread)] = str(process.parent if thread == pid else pid)
+                found.append((thread, mask))
         if not cpu_lists.offline():
             self._whole = {}
             return {str(thread): mask for thread, mask in found}
         last, read = self._whole, cpu_lists.affinity_with_offline
         self._whole = {each: last.get(each) or read(each[0]) or each[1] for each in found}
         return {str(thread): mask for (thread, _), mask in self._whole.items()}
+
+    def parents(self) -> Mapping[str, str]:
+        return self._parents
+
+    def exists(self, key: str) -> bool:
+        return os.path.exists(f"/proc/{key}")
 
     def move(self, key: str, move: MaskChange) -> bool:
         thread = int(key)
@@ -61,7 +85,7 @@ class Threads:
         except ProcessLookupError:
             pass
         except OSError:
-            if _is_fixed(thread):  # Such as a worker of io_uring.
+            if _read_process(thread).is_fixed:  # Such as a worker of io_uring.
                 return False
             raise
         return True
@@ -78,13 +102,18 @@ class Interrupts:
     """Also the kernel's unbound workqueues, whose mask is written the same way."""
 
     def masks(self, ours: Collection[int]) -> dict[str, CpuSet]:
-        numbers = filter(str.isdigit, os.listdir("/proc/irq") if os.path.isdir("/proc/irq") else ())
-        paths = [f"/proc/irq/{number}/smp_affinity" for number in numbers]
         read = {
             path: pseudofs.read_or_empty(path).replace(",", "")
-            for path in (_DEFAULT_FOR_INTERRUPTS, _UNBOUND_WORKQUEUES, *paths)
+            for path in (_DEFAULT_FOR_INTERRUPTS, _UNBOUND_WORKQUEUES, *self.parents())
         }
         return {path: CpuSet(int(text, 16)) for path, text in read.items() if text.strip("0")}
+
+    def parents(self) -> Mapping[str, str]:
+        numbers = filter(str.isdigit, os.listdir("/proc/irq") if os.path.isdir("/proc/irq") else ())
+        return {f"/proc/irq/{number}/smp_affinity": _DEFAULT_FOR_INTERRUPTS for number in numbers}
+
+    def exists(self, key: str) -> bool:
+        return os.path.exists(key)
 
     def move(self, key: str, move: MaskChange) -> bool:
         digits = f"{move.cpus.mask:x}"
@@ -108,6 +137,7 @@ class Interrupts:
         return key
 
 
-def _is_fixed(pid: int) -> bool:
-    fields = procfs.stat_fields(pid)
-    return bool(fields) and bool(int(fields[6]) & _BOUND_BY_THE_KERNEL)
+def _read_process(pid: int) -> _Process:
+    if not (fields := procfs.stat_fields(pid)):
+        return _Process(0, is_fixed=False)
+    return _Process(int(fields[1]), is_fixed=bool(int(fields[6]) & _BOUND_BY_THE_KERNEL))

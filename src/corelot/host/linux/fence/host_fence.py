@@ -113,7 +113,8 @@ class HostFence:
 
     def add_offline_cpus(self) -> None:
         """Call this once corelot's cgroups are gone: outside a cpuset, no CPU returns by itself."""
-        if _MASKS_TAKE_OFFLINE_CPUS and cpu_lists.offline() and _may_return():
+        is_fenced = self.fence.avoid or CPUSETS in self.journal
+        if not is_fenced and _MASKS_TAKE_OFFLINE_CPUS and cpu_lists.offline() and _may_return():
             self._written = {}
             self._clear(THREADS, EMPTY, set, is_last=True)
             self._keep(THREADS, OriginalMasks())
@@ -195,6 +196,7 @@ class HostFence:
                 housekeeping=lambda key: foreign_tasks.within(key, housekeeping) or housekeeping,
                 offline=offline,
                 resets=resets,
+                parents=foreign_tasks.parents(),
                 presumed=self._presumer(kind, offline if avoid or is_last else EMPTY),
             )
             waiting = {
@@ -207,7 +209,13 @@ class HostFence:
             if is_waiting and not avoid and not _MASKS_TAKE_OFFLINE_CPUS:
                 self.awaited = offline
             failed = moves.keys() & self._obstacles.keys()
-            self._keep(kind, record if avoid or due or is_waiting or failed else OriginalMasks())
+            # What has become a workload's thread needs its record again once it is let go.
+            earlier = self._record(kind).exceptions
+            for key in filter(foreign_tasks.exists, earlier.keys() - actual.keys()):
+                record.exceptions[key] = earlier[key]
+            # A cpuset that is still narrow hides whether a thread has its own mask back.
+            is_needed = avoid or due or is_waiting or failed or CPUSETS in self.journal
+            self._keep(kind, record if is_needed else OriginalMasks())
             if not due:
                 break
             for key in due:

@@ -99,6 +99,22 @@ class UnitOverrides:
         self._keep(unit, rest)
         return True
 
+    def accept_change(self, unit: Unit, name: str, value: int) -> None:
+        """If someone has set a property to this value since corelot set it, that is its own now."""
+        if name not in self.held(unit.name) or unit.read([name])[name] != value:
+            return
+        original = self.journal[unit.name]
+        rest, path = (
+            _without(original, [name]),
+            Path(original.folder, unit_properties.file_of(name)),
+        )
+        # With --runtime their file has replaced ours. Otherwise ours is still there.
+        listed = pseudofs.read_or_empty(str(path)).rpartition("=")[2]
+        if CpuSet.parse(",".join(listed.split())).mask != value:
+            _restore_files(original, [name])
+        _write_our_drop_in(unit, rest, unit.read(rest.properties))
+        self._keep(unit, rest)
+
     def has_changed_threads(self, unit: str) -> bool:
         known = self.journal.get(unit)
         return bool(known and (known.priorities or known.widened))

@@ -98,22 +98,22 @@ class UnitRegistry:
         if self._observe:
             return []
         outcome = EnforceResult()
-        for name, followed in self._followed.items():
+        for name, managed in self._followed.items():
             with outcome.recording(name):
-                followed.update_threads()
+                managed.update_threads()
         with outcome.recording(_IDLE_SLICES):
             self._make_slices_idle()
-        for name, followed in self._followed.items():
+        for name, managed in self._followed.items():
             with outcome.recording(name):
-                self._update_quota(followed)
+                self._update_quota(managed)
         return [f"{name}: {problem}" for name, problem in outcome.problems.items()]
 
     def stop_reconciling(self) -> None:
         """With no agent to undo them, an idle slice and a lowered quota would last for ever."""
         with suppress(OSError, CorelotError):  # The next agent finds them stored.
             self.hold(_IDLE_SLICES, {})
-            for followed in self._followed.values():
-                followed.lift_quota()
+            for managed in self._followed.values():
+                managed.lift_quota()
 
     def hold(self, owner: str, wanted: Mapping[str, Properties]) -> None:
         """Make these runtime properties hold, by unit, and restore the owner's earlier ones.
@@ -138,6 +138,11 @@ class UnitRegistry:
         if failures:
             raise CorelotError("; ".join(failures))
 
+    def accept_cpus(self, unit: str, cpus: CpuSet) -> None:
+        """Someone has given a unit these CPUs over those that an owner holds. Hold it anew."""
+        self._overrides.accept_change(Unit(self._manager, unit), CPUS, cpus.mask)
+        self._pending.setdefault(unit, set()).add(CPUS)
+
     def own_value(self, unit: str, name: str) -> int:
         """Return the value that a property had before corelot changed it."""
         if name in (held := self._overrides.held(unit)):
@@ -145,8 +150,8 @@ class UnitRegistry:
         return self._overrides.own(Unit(self._manager, unit), [name])[name]
 
     def release(self, name: str) -> None:
-        if followed := self._followed.pop(name, None):
-            self._let_go(followed.unit.name)
+        if managed := self._followed.pop(name, None):
+            self._let_go(managed.unit.name)
             self._make_slices_idle()
             self._reload()
 
@@ -183,14 +188,14 @@ class UnitRegistry:
         slices = map(unit_slices.unit_of, set(self._highest.values()) - cgroups)
         self.hold(_IDLE_SLICES, {each: {WEIGHT: idle_weight(self._version)} for each in slices})
 
-    def _update_quota(self, followed: ManagedUnit) -> None:
-        idle = self._highest.get(followed.folder, "")
+    def _update_quota(self, managed: ManagedUnit) -> None:
+        idle = self._highest.get(managed.folder, "")
         if unit_slices.unit_of(idle) in self._pending:  # The slice could not be made idle.
-            idle = followed.folder
+            idle = managed.folder
         if idle and os.path.dirname(idle) != CGROUPS:
-            followed.update_quota(idle, self._highest.keys())
+            managed.update_quota(idle, self._highest.keys())
         else:
-            followed.lift_quota()
+            managed.lift_quota()
 
     def _of_owners(self, unit: str) -> Properties:
         held = (self._owners[owner].get(unit, {}) for owner in sorted(self._owners))
