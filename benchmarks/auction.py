@@ -78,7 +78,7 @@ def scan_rate(file: Path) -> float:
     plan_input, _ = read_plan_input(read_inputs([str(file)]), lambda: None, ())
     began = time.perf_counter()
     placed, _ = full_scan(
-        list(plan_input.items.values())[:SCANNED], plan_input.node_infos, plan_input.rules
+        list(plan_input.items.values())[:SCANNED], plan_input.node_infos, plan_input.auction
     )
     return len(placed) / (time.perf_counter() - began)
 

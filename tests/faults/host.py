@@ -228,7 +228,7 @@ class Gate:
     def __init__(self, host, notes):
         self._host, self._notes, self._process = host, notes, host.spawn()
         self._process.name = "a gate"
-        self.watch = Watch(host, self._process.id)
+        self.handle = Watch(host, self._process.id)
         notes.discard(self._process.id)
 
     async def open(self, order):

@@ -59,8 +59,8 @@ class Locks:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not self.take():
             if (holder := self._home.read_pid_file()) and not holder.serves:
-                with closing(platform.watch(holder.process)) as watch:
-                    watch.kill()
+                with closing(platform.watch(holder.process)) as handle:
+                    handle.kill()
             elif Client(self._home).is_running() or time.monotonic() > deadline:
                 raise AlreadyRunningError(self._home)
             time.sleep(_RETRY_SECONDS)

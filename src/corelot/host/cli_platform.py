@@ -1,6 +1,6 @@
 """What a command needs of the operating system to reach an agent, and to run under it.
 
-It is apart from `system.py` because `corelot run` waits for every import.
+It is apart from `platform.py` because `corelot run` waits for every import.
 """
 
 import os

@@ -54,7 +54,7 @@ class HeldProcess(Protocol):
     """A new process that runs nothing until it is opened."""
 
     @property
-    def watch(self) -> ProcessHandle: ...
+    def handle(self) -> ProcessHandle: ...
 
     async def open(self, spec: ExecSpec) -> str:
         """Let the command run. Return why it could not, or nothing."""

@@ -26,6 +26,6 @@ def plan_input_from(
 
 
 def timed_plan(given: PlanInput) -> tuple[Plan, float]:
-    strategy_for(len(given.node_infos), given.rules)  # Loading NumPy is no part of the time.
+    strategy_for(len(given.node_infos), given.auction)  # Loading NumPy is no part of the time.
     began = time.perf_counter()
     return make_plan(given), time.perf_counter() - began

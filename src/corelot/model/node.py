@@ -77,13 +77,13 @@ class AgentSettings(
     frozen=True,
     kw_only=True,
     omit_defaults=True,
-    rename={"node_config": "offer", "attributes": "traits"},
+    rename={"node_config": "offer", "attributes": "traits", "auction": "rules"},
 ):
     """The `agent` and `auction` sections, and the power objects that were applied."""
 
     node_config: NodeConfig = NodeConfig()
     attributes: NodeAttributes = NodeAttributes()
-    rules: AuctionConfig = AuctionConfig()
+    auction: AuctionConfig = AuctionConfig()
     lending: LendingConfig = LendingConfig()
     power_objects: PowerObjects = PowerObjects()
     """All that were applied, whichever node they select."""

@@ -253,3 +253,8 @@ def test_the_quota_of_a_pod_is_worked_out_as_the_kubelet_does():
 def test_plan_takes_a_pod_that_opts_out(plan):
     nodes = {"nodes": [{"name": "n", "machine": "sockets=1 cores=2"}]}
     assert "p" in plan(nodes, pod("p", annotations={OPT_OUT: "true"}))["placed"]
+
+
+def test_a_pod_with_unreadable_metadata_still_counts_with_its_requests():
+    value = pod("p", container("app", 4), scheduler="other", pool="a\0b")
+    assert Machine().bind(value).state.node_state.demand.millicores == 4000

@@ -106,5 +106,7 @@ def test_an_exec_plugin_gives_a_certificate(load, pem, tmp_path):
         load(plugin("no key"))
 
 
-def test_a_password_becomes_basic_authentication(load):
+def test_a_password_becomes_basic_authentication_unless_there_is_a_token(load, tmp_path):
+    (tmp_path / "token").write_text("t")
+    assert header(load({"username": "a", "password": "b", "tokenFile": "token"})) == "Bearer t"
     assert header(load({"username": "a", "password": "b"})) == "Basic YTpi"

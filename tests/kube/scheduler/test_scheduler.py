@@ -122,3 +122,12 @@ def test_metrics_count_binds_and_waiting_pods(cluster):
     values = {each.name: each.value for each in cluster.scheduler.metrics()}
     assert values["scheduler_binds_total"] == {"bound": 1, "failed": 0}
     assert values["scheduler_waiting"] == 1
+
+
+def test_a_bound_pod_keeps_what_its_valid_annotations_gave_it(cluster):
+    whole = pod("whole", 2, guaranteed=True, annotations={"corelot/numa": "exclusive"})
+    cluster.put(node("a", 8), topology("a", 8), whole)
+    assert cluster.outcomes("whole") == ["a"]
+    cluster.pod("whole")["metadata"]["annotations"]["corelot/limits"] = "{cpu: 1}"
+    cluster.put(cluster.pod("whole"), pod("web", 2))
+    assert cluster.outcomes("web")[0].startswith("cpu: ")

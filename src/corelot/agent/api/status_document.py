@@ -61,7 +61,7 @@ def _rates(state: State) -> Json:
     if not (host := state.attributes.tsc):
         return {}
     in_use = [each.tsc_hz for each in state.instances.values() if each.process]
-    rates = diff_labels(host, filter(None, [*in_use, state.settings.rules.tsc_hz]), ()).add
+    rates = diff_labels(host, filter(None, [*in_use, state.settings.auction.tsc_hz]), ()).add
     return {
         "tsc": tsc_entry(host),
         "tsc_rates": sorted(rates),

@@ -15,7 +15,7 @@ class HostFeature(Generic[C_contra]):
     """Something that an agent changes or watches outside its own cgroups.
 
     It is made before the state is recovered, and gets its undo journal from the store. The agent
-    calls these in the order in which they stand, and a feature overrides those that it needs.
+    calls `start`, `run`, `restore` and `close` in that order. A feature overrides what it needs.
     """
 
     def start(self, controller: C_contra) -> None:

@@ -40,8 +40,8 @@ class AdvisorSession:
             request, self._machine(cpus_named(request)), overlap=self._overlap
         )
         self._waiting.append(answer := asyncio.get_running_loop().create_future())
-        surveyed, condition = await answer
-        return encode_advice(surveyed, condition, new_id=lambda: str(uuid.uuid4()))
+        surveyed, recommendation = await answer
+        return encode_advice(surveyed, recommendation, new_id=lambda: str(uuid.uuid4()))
 
     def take_sample(self) -> None:
         if self._survey is None:
@@ -51,12 +51,12 @@ class AdvisorSession:
         sample = self._sampler.sample(meters, given.node_state)
         if len(meters) < len(pods):  # Those count with their requests, and would count twice.
             sample = replace(sample, unmanaged=0.0)
-        condition = self._advisor.advise(given, sample)
-        for part, size in condition.sizes.items():
+        recommendation = self._advisor.advise(given, sample)
+        for part, size in recommendation.sizes.items():
             if size.cpus != self._sizes.get(part):
                 log.info("%s gets %d: %s", shown(owner_name(*part)), size.cpus, size.change.why)
-        self._sizes = {part: size.cpus for part, size in condition.sizes.items()}
+        self._sizes = {part: size.cpus for part, size in recommendation.sizes.items()}
         waiting, self._waiting = self._waiting, []
         for answer in waiting:
             if not answer.cancelled():
-                answer.set_result((self._survey, condition))
+                answer.set_result((self._survey, recommendation))

@@ -1,4 +1,4 @@
-"""Outside advice as our own value. The rules of the wire are here, the machine's in `vetting`."""
+"""Outside advice as our own value. This checks the protocol's rules, and not the machine's."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -142,7 +142,7 @@ class _Decoder:
                 id=name,
             )
             for name, each in self._by_id.items()
-            # One that `reserve` shares with another owner stays, for `vet` to refuse by name.
+            # One that `reserve` shares with another owner stays, for validation to refuse by name.
             if each.holders or each.pools != {RESERVE}
         ]
         # Ids are new in each round, and must not decide who gets which CPU.

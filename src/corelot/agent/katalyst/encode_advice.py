@@ -89,10 +89,10 @@ _OWNERS = {Qos.DEDICATED: DEDICATED, Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE
 
 
 def encode_advice(
-    survey: PluginReport, condition: Recommendation, new_id: Callable[[], str]
+    report: PluginReport, recommendation: Recommendation, new_id: Callable[[], str]
 ) -> AdviceResponse:
-    given, node_state = survey.sizing_input, survey.sizing_input.node_state
-    advice = complete_advice(condition.advice, given)
+    given, node_state = report.sizing_input, report.sizing_input.node_state
+    advice = complete_advice(recommendation.advice, given)
     wanted = {
         uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
@@ -102,7 +102,7 @@ def encode_advice(
         blocks.append(Block(size=len(reserved), pools=(RESERVE,)))
     listed: defaultdict[Entry, dict[int, NumaBlocks]] = defaultdict(dict)
     for block in blocks:
-        entries, name = list(_entries_of(block, survey, forms)), new_id()
+        entries, name = list(_entries_of(block, report, forms)), new_id()
         node = ANY_NODE if block.numa_node is None else block.numa_node
         for entry in entries:
             others = [_target(other) for other in entries if other != entry]
@@ -111,7 +111,7 @@ def encode_advice(
     if words.INTERRUPT in given.pools:  # The plugin sizes it, but wants it named.
         listed.setdefault((words.INTERRUPT, POOL_ENTRY), {})
     owners = {entry: entry[0] for entry in listed if entry[1] == POOL_ENTRY}
-    for uid, pod in survey.pods.items():
+    for uid, pod in report.pods.items():
         if uid in wanted:
             choices = wanted[uid], advice.members[uid]
             owner = next((pool for pool in choices if (pool, POOL_ENTRY) in listed), FALLBACK)
@@ -122,14 +122,14 @@ def encode_advice(
     for (key, part), owner in owners.items():
         info = CalculationInfo(owner, listed.get((key, part), {}))
         groups.setdefault(key, CalculationEntries()).entries[part] = info
-    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(given, condition.headroom))})
+    headroom = ExtraValues({words.HEADROOM: json.dumps(_headroom(given, recommendation.headroom))})
     return AdviceResponse(groups, given.overlap, [ExtraEntry(result=headroom)])
 
 
-def _entries_of(block: Block, survey: PluginReport, forms: set[str]) -> Iterator[Entry]:
+def _entries_of(block: Block, report: PluginReport, forms: set[str]) -> Iterator[Entry]:
     """`forms` are the owners that shared pods are to have."""
     for uid in block.holders:
-        yield from ((uid, container) for container in survey.pods[uid].containers)
+        yield from ((uid, container) for container in report.pods[uid].containers)
     for pool in block.pools:
         # Members that are not bound run on all of their pool, its blocks on nodes included.
         names = [

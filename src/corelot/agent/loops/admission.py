@@ -79,7 +79,10 @@ class AdmissionLoop:
 
 
 def _has_more_room(old: State, new: State) -> bool:
-    if new.settings.rules.max_starting > 0 and new.node_info().starting < old.node_info().starting:
+    if (
+        new.settings.auction.max_starting > 0
+        and new.node_info().starting < old.node_info().starting
+    ):
         return True
     if new.node_state.withheld < old.node_state.withheld:
         return True

@@ -24,7 +24,7 @@ async def count_left_behind(controller: Controller, name: str) -> int:
 
 
 async def signal_and_wait(
-    controller: Controller, name: str, watch: ProcessHandle, stop_signal: str, timeout: float
+    controller: Controller, name: str, handle: ProcessHandle, stop_signal: str, timeout: float
 ) -> bool:
     """Tell whether all ended in time. What they start to clean up with gets no signal.
 
@@ -39,12 +39,12 @@ async def signal_and_wait(
         await _poll(lambda: not living(pids))
 
     async def until_all_are_gone() -> None:
-        await watch.ended()
+        await handle.ended()
         await until_empty(controller, name)
 
-    main, members = [watch.process.pid] * watch.alive, controller.enforcer.members(name)
+    main, members = [handle.process.pid] * handle.alive, controller.enforcer.members(name)
     readers = {pid: ws for pid, ws in platform.pipe_readers(members).items() if pid not in main}
-    watch.ask_to_stop(
+    handle.ask_to_stop(
         stop_signal, [p for p in dict.fromkeys([*main, *members]) if p not in readers]
     )
     in_time = True
@@ -54,9 +54,9 @@ async def signal_and_wait(
         writers = {writer for pid in due for writer in readers.pop(pid)} - due - readers.keys()
         if in_time and not await _within(timeout, until_gone(writers)):
             in_time = False
-            watch.ask_to_stop("KILL", living(writers))
+            handle.ask_to_stop("KILL", living(writers))
         await _within(_LAST_OUTPUT_SECONDS, until_gone(due))
-        watch.ask_to_stop(stop_signal, living(due))
+        handle.ask_to_stop(stop_signal, living(due))
     return await _within(timeout, until_all_are_gone()) and in_time
 
 

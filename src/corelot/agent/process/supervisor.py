@@ -81,9 +81,9 @@ class Supervisor:
             name, ResourceSpec(process=process, cpus=EMPTY, numa_nodes=EMPTY)
         )
         usual = Workload(name=name)
-        with closing(platform.watch(process)) as watch:
+        with closing(platform.watch(process)) as handle:
             await signal_and_wait(
-                self.controller, name, watch, usual.stop_signal, usual.stop_timeout
+                self.controller, name, handle, usual.stop_signal, usual.stop_timeout
             )
         await kill_and_release(self.controller, name)
         self.controller.problems.set(name, None)
@@ -109,8 +109,8 @@ class _InstanceRunner:
                 await follow_unit(self._controller, units, self._name)
             elif process := self._instance.process:
                 self._meet_guest()
-                with closing(platform.watch(process)) as watch:
-                    await self._adopt(watch)
+                with closing(platform.watch(process)) as handle:
+                    await self._adopt(handle)
             elif await self._may_start():
                 with suppress(StoreError):
                     if not self._adopt_unknown():
@@ -183,14 +183,14 @@ class _InstanceRunner:
                 )
             return
         with closing(held):
-            if not self._record_start(workload, held.watch.process, rate):
+            if not self._record_start(workload, held.handle.process, rate):
                 await self._dismiss(held)
                 return
             problem = await self._open(held)
             if not problem:
-                log.info("%s: started as process %d", self._name, held.watch.process.pid)
-                problem = await self._bring_up(held.watch)
-            await self._wait_and_reap(held.watch, problem)
+                log.info("%s: started as process %d", self._name, held.handle.process.pid)
+                problem = await self._bring_up(held.handle)
+            await self._wait_and_reap(held.handle, problem)
 
     def _record_start(self, workload: Workload, process: ProcessId, rate: int | None) -> bool:
         """Tell whether the process is to go on. Much may have changed while it was created."""
@@ -212,10 +212,10 @@ class _InstanceRunner:
 
     async def _dismiss(self, held: HeldProcess) -> None:
         """Or it would leave a note, and nobody would come for that."""
-        held.watch.kill()
-        await held.watch.ended()
+        held.handle.kill()
+        await held.handle.ended()
         await self._supervisor.launcher.flush(self._name)
-        self._supervisor.exit_records.discard(held.watch.process)
+        self._supervisor.exit_records.discard(held.handle.process)
 
     async def _open(self, held: HeldProcess) -> str:
         """Confine the process, then let it run its command. Return why it could not."""
@@ -234,20 +234,20 @@ class _InstanceRunner:
                 log.warning("%s: %s", self._name, warning)
             return await held.open(spec)
         except (OSError, CorelotError) as error:
-            held.watch.kill()
+            held.handle.kill()
             return _failure(error).problem
 
-    async def _adopt(self, watch: ProcessHandle) -> None:
-        unfinished = watch.alive and self._instance.phase is Phase.STARTING
-        await self._wait_and_reap(watch, await self._bring_up(watch) if unfinished else "")
+    async def _adopt(self, handle: ProcessHandle) -> None:
+        unfinished = handle.alive and self._instance.phase is Phase.STARTING
+        await self._wait_and_reap(handle, await self._bring_up(handle) if unfinished else "")
 
-    async def _bring_up(self, watch: ProcessHandle) -> str:
+    async def _bring_up(self, handle: ProcessHandle) -> str:
         """Record that it runs, which a VM does once it is pinned. Return why it could not."""
         problem = ""
 
         async def boot(guest: VmProcess) -> None:
             nonlocal problem
-            problem = await guest.boot(watch)
+            problem = await guest.boot(handle)
 
         if self._guest:
             await _first(boot(self._guest), self._until(lambda: bool(self._instance.ending)))
@@ -255,29 +255,29 @@ class _InstanceRunner:
             await self._record_running()
         return problem
 
-    async def _wait_and_reap(self, watch: ProcessHandle, problem: str = "") -> None:
+    async def _wait_and_reap(self, handle: ProcessHandle, problem: str = "") -> None:
         """Wait for the process to end or to be unwanted, clear its tree away, and record that."""
         began = time.monotonic()
-        waits = [self._work_is_over(watch), self._until(lambda: bool(self._instance.ending))]
+        waits = [self._work_is_over(handle), self._until(lambda: bool(self._instance.ending))]
         await _first(*waits, *([self._guest.follow_migrations()] if self._guest else []))
         seconds, name, records = time.monotonic() - began, self._name, self._supervisor.exit_records
         left_behind = (
             0 if self._instance.ending else await count_left_behind(self._controller, name)
         )
         is_due = (self._instance.ending or left_behind) and not self._controller.wanted[name].paused
-        timed_out = bool(is_due) and not await self._ask_to_stop(watch)
+        timed_out = bool(is_due) and not await self._ask_to_stop(handle)
         oom_kills = self._controller.enforcer.oom_kills(name)
-        watch.kill()
+        handle.kill()
         await kill_and_release(self._controller, name)
-        await watch.ended()
+        await handle.ended()
         await self._supervisor.launcher.flush(name)
-        if (status := watch.exit_status()) is None:
-            status = records.exit_status(watch.process)
+        if (status := handle.exit_status()) is None:
+            status = records.exit_status(handle.process)
         cause = (
             "" if problem else exit_cause(self._instance, status, left_behind, timed_out, oom_kills)
         )
         log_tail = self._guest.log_tail() if self._guest else ""
-        how = Exit(status, seconds, not records.never_ran(watch.process), problem, log_tail, cause)
+        how = Exit(status, seconds, not records.never_ran(handle.process), problem, log_tail, cause)
         log.info(
             "%s: %s", name, problem or (cause and f"it {cause}") or f"ended with status {status}"
         )
@@ -285,23 +285,23 @@ class _InstanceRunner:
             last = list(self._supervisor.killed.items())[-_MOST_KILLED:]
             self._supervisor.killed = {**dict(last), name: f"it {cause}"}
         await self._record(lambda state: transitions.ended(state, self._name, how))
-        self._supervisor.exit_records.discard(watch.process)
+        self._supervisor.exit_records.discard(handle.process)
         if self._guest:
             self._guest.forget()
 
-    async def _work_is_over(self, watch: ProcessHandle) -> None:
-        await watch.ended()
+    async def _work_is_over(self, handle: ProcessHandle) -> None:
+        await handle.ended()
         if self._instance.attached:  # As under taskset, what the command leaves running stays.
             await until_empty(self._controller, self._name)
 
-    async def _ask_to_stop(self, watch: ProcessHandle) -> bool:
+    async def _ask_to_stop(self, handle: ProcessHandle) -> bool:
         """Tell whether it stopped in time."""
         workload, in_time = self._instance.workload, True
         timeout = _FLUSH_SECONDS if self._guest else workload.stop_timeout
         if self._guest and self._instance.ending:
             in_time = await self._guest.power_down(workload.stop_timeout)
         stopped = await signal_and_wait(
-            self._controller, self._name, watch, workload.stop_signal, timeout
+            self._controller, self._name, handle, workload.stop_signal, timeout
         )
         return in_time and stopped
 

@@ -49,7 +49,7 @@ class VmProcess:
         launch, rate = self._instance.workload.launch, self._instance.tsc_hz
         return replace(launch, command=managed_command(launch.command, self._monitor, rate))
 
-    async def boot(self, watch: ProcessHandle) -> str:
+    async def boot(self, handle: ProcessHandle) -> str:
         """Pin the paused vCPUs and let them run. Else end QEMU, and return why.
 
         After a crash of the agent at any point, it can be done again.
@@ -64,13 +64,13 @@ class VmProcess:
                 why += "; a wrapper has to pass its arguments on"
         except qmp.HungUpError:
             why = "QEMU exited before its guest ran"
-            if not await _ends(watch):
+            if not await _ends(handle):
                 why = "its command closed the QMP socket; it has to pass its descriptors on to QEMU"
         except CorelotError as error:
             why = str(error)
         else:
             return ""
-        watch.kill()
+        handle.kill()
         return f"cannot start: {why}"
 
     async def follow_migrations(self) -> None:
@@ -143,8 +143,8 @@ class VmProcess:
             log.warning("%s: %s", name, warning)
 
 
-async def _ends(watch: ProcessHandle) -> bool:
+async def _ends(handle: ProcessHandle) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout(_EXIT_SECONDS):
-            await watch.ended()
-    return not watch.alive
+            await handle.ended()
+    return not handle.alive

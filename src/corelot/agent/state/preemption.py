@@ -130,7 +130,7 @@ def _waiting(state: State) -> Iterator[tuple[list[str], object, Admission]]:
             queued.append(each.item)
     expected = [[PendingInstance(name, workload, 0)] for name, workload in state.expected.items()]
     for group in (*ordered_groups_of(queued), *expected):
-        if not 0 < state.settings.rules.max_starting < len(group):
+        if not 0 < state.settings.auction.max_starting < len(group):
             requests = {item.name: item.workload.request for item in group}
             yield list(requests), tuple(requests.values()), admitting(requests)
 

@@ -126,7 +126,7 @@ def attach(state: State, workload: Workload, process: ProcessId) -> State:
 def admit_queued(state: State, names: Collection[str] | None = None) -> State:
     """Admit these instances, or all that wait, as `plan` would. Record why the rest do not fit."""
     items = [each.item for n, each in state.admissible.items() if names is None or n in names]
-    result = hold_auction(items, [state.node_info()], state.settings.rules)
+    result = hold_auction(items, [state.node_info()], state.settings.auction)
     admitted = {n: replace(state.instances[n], phase=Phase.STARTING) for n in result.assignments}
     node_state = result.node_states[state.node]
     state = replace(state, instances={**state.instances, **admitted}, node_state=node_state)

@@ -19,7 +19,7 @@ def rate_for(state: State, name: str) -> int | None:
     workload, rate = instance.workload, instance.workload.constraints.tsc_hz
     if workload.lacks_rate and host:
         kept = instance.tsc_hz if instance.tsc_hz and host.starts(instance.tsc_hz) else None
-        rate = kept or state.settings.rules.tsc_hz or best_rate([host])
+        rate = kept or state.settings.auction.tsc_hz or best_rate([host])
     if refusal := mismatch(
         state.node, state.attributes, workload.constrained(tsc_hz=rate).constraints
     ):

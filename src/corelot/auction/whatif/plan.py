@@ -30,7 +30,7 @@ class PlanInput:
     """The nodes, what runs on them, and what is to be placed."""
 
     node_infos: Sequence[NodeInfo]
-    rules: AuctionConfig
+    auction: AuctionConfig
     items: Mapping[str, PendingInstance]
     """What is auctioned: the instances that are not running, and those that have to move."""
     running: Mapping[str, RunningInstance]
@@ -93,7 +93,7 @@ def build_plan_input(
         items.update((item.name, item) for item in with_rates(new, staying, config))
     return PlanInput(
         node_infos=staying,
-        rules=config,
+        auction=config,
         items=items,
         running=by_name,
         drained=[each for each in node_infos if each.name in gone],
@@ -120,7 +120,7 @@ def make_plan(given: PlanInput) -> Plan:
 def _auction(given: PlanInput) -> AuctionResult:
     stuck = _immobile(given)
     items = (item for name, item in given.items.items() if name not in stuck)
-    result = hold_auction(items, given.node_infos, given.rules)
+    result = hold_auction(items, given.node_infos, given.auction)
     result.refusals.update(stuck)
     return result
 

@@ -40,10 +40,10 @@ class ApplyRequest:
     def settings(self, current: AgentSettings, topology: Topology | None = None) -> AgentSettings:
         """What is left out stays as it is. A key with no value returns to its default."""
         settings: AgentSettings = self.sections.get("agent", current)
-        config = self.sections.get("auction", current.rules)
+        config = self.sections.get("auction", current.auction)
         if self.written is not None:
             settings = _merged_settings(current, settings, set(self.written.get("agent", ())))
-            config = _merged(current.rules, config, self.written.get("auction", ()))
+            config = _merged(current.auction, config, self.written.get("auction", ()))
         if topology and "agent" in self.sections:
             fields.under(
                 "agent",
@@ -62,7 +62,7 @@ class ApplyRequest:
         return replace(
             settings,
             cgroup_root=settings.cgroup_root or current.cgroup_root,
-            rules=config,
+            auction=config,
             power_objects=objects,
         )
 

@@ -111,7 +111,7 @@ class Inputs:
         return read_settings(self._section("agent"))
 
     @property
-    def rules(self) -> AuctionConfig:
+    def auction(self) -> AuctionConfig:
         return read_auction_config(self._section("auction"))
 
     def check_machine(self, topology: Topology) -> None:

@@ -35,7 +35,7 @@ def read_plan_input(
     nodes, items = list(inputs.nodes.values()), items_of(workloads)
     running, origins = _read_running(inputs)
     running, notes = _at_host_rates(running, inputs.nodes)
-    config = inputs.rules
+    config = inputs.auction
     power, theirs = PowerInputs(inputs), []
     if inputs.objects:
         from corelot.formats.kubernetes.cluster import read_objects

@@ -28,7 +28,7 @@ def plan_document(plan: Plan, seconds: float) -> Json:
         },
         "stats": {
             "auction_seconds": seconds,
-            "strategy": given.rules.strategy.value,
+            "strategy": given.auction.strategy.value,
             "nodes_used": sum(_is_used(plan, node) for node in plan.nodes),
             **_use(
                 NodeUse(summed([use.cpu for use in uses]), summed([use.memory for use in uses]))
@@ -54,7 +54,7 @@ def instance_called(name: str, given: PlanInput, flag: str) -> str:
 def explanation(name: str, plan: Plan) -> Json:
     given, result = plan.plan_input, plan.result
     if name in result.assignments:
-        turn = explain_placement(name, given.items, given.node_infos, given.rules, result)
+        turn = explain_placement(name, given.items, given.node_infos, given.auction, result)
         return {
             "instance": name,
             "outcome": "placed",

@@ -35,7 +35,7 @@ def add_vms(document: Json, plan: Plan) -> None:
         if rate:
             document["unplaced"][name]["tsc_hz"] = rate
     rates = {
-        given.rules.tsc_hz,
+        given.auction.tsc_hz,
         *waiting.values(),
         *(w.constraints.tsc_hz for w, _ in vms.values()),
     }

@@ -67,7 +67,7 @@ def has_cgroups(name: str) -> bool:
 def stop_at_shutdown(name: str, command: Sequence[str]) -> list[str]:
     """`on_shutdown` for an agent that stays in its cgroup, as an observer does.
 
-    Return the shortcomings. `cancel_shutdown` undoes it.
+    Return the warnings. `cancel_shutdown` undoes it.
     """
     return shutdown_unit.install(name, command, within=systemd.own_cgroup())
 

@@ -118,7 +118,9 @@ def _conflicts() -> Iterator[CheckResult]:
             "neighbours", True, "irqbalance is running, and can be told what is fenced"
         )
     elif not running:
-        yield CheckResult("neighbours", True, f"none of {', '.join(procfs.RIVALS)} is running")
+        yield CheckResult(
+            "neighbours", True, f"none of {', '.join(procfs.CONFLICTING_DAEMONS)} is running"
+        )
     for name in running:
-        does, remedy = procfs.RIVALS[name]
+        does, remedy = procfs.CONFLICTING_DAEMONS[name]
         yield CheckResult("neighbours", False, f"{name} is running, and {does}", remedy)

@@ -161,7 +161,7 @@ def send_signal(pid: int, number: int) -> None:
 
 
 # What each does, and what to do about it.
-RIVALS = {
+CONFLICTING_DAEMONS = {
     "irqbalance": ("moves interrupts", "it has no socket, so ban the dedicated CPUs in it"),
     "numad": ("moves processes and their memory", "stop it"),
     "tuned": ("may set clocks and affinities", "turn off its cpu and scheduler plugins"),
@@ -170,4 +170,4 @@ RIVALS = {
 
 def conflicting_daemons() -> list[str]:
     names = {pseudofs.read_or_empty(f"/proc/{pid}/comm") for pid in procfs.pids()}
-    return [name for name in RIVALS if name in names]
+    return [name for name in CONFLICTING_DAEMONS if name in names]

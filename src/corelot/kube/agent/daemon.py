@@ -146,10 +146,10 @@ class _Daemon:
                 for loop in loops:
                     group.create_task(loop())
 
-            watches = pods.watch, node.node_watch, *node.power_watches
-            start(*(each.run for each in watches), self._keep_checking, pods.events.run)
-            await pods.watch.synced.wait()
-            await node.node_watch.synced.wait()
+            informers = pods.informer, node.node_informer, *node.power_informers
+            start(*(each.run for each in informers), self._keep_checking, pods.events.run)
+            await pods.informer.synced.wait()
+            await node.node_informer.synced.wait()
             node.sync()
             pods.start()
             start(node.run, node.await_power, pods.run, pods.keep_evicting)
@@ -162,7 +162,7 @@ class _Daemon:
             await Publisher(self._api, *parts, self._options).run(found)
 
     async def _keep_checking(self) -> None:
-        pods, node = self._pods.watch, self._node.node_watch
+        pods, node = self._pods.informer, self._node.node_informer
         while True:
             absent = node.synced.is_set() and self._node.node is None
             problem = pods.problem or node.problem
@@ -171,7 +171,7 @@ class _Daemon:
             elif not problem and not pods.synced.is_set():
                 problem = "it has not listed the pods yet"
             self._controller.problems.set("the API server", problem)
-            problem = next(filter(None, (each.problem for each in self._node.power_watches)), "")
+            problem = next(filter(None, (each.problem for each in self._node.power_informers)), "")
             warning = problem and f"cannot follow power objects: {problem}"
             self._enforcer.warning_by_subject.set("power", warning)
             await asyncio.sleep(_ROUND_SECONDS)

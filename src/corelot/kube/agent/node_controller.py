@@ -52,8 +52,8 @@ class NodeController:
         self._index: PowerObjectIndex | None = None
         self._stale = asyncio.Event()
         own = f"metadata.name={controller.state.node}"
-        self.node_watch = Informer(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
-        self.power_watches = [
+        self.node_informer = Informer(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
+        self.power_informers = [
             Informer(api, power_path(Kind(k)), partial(self._take_power, k), optional=True)
             for k in READERS
         ]
@@ -71,8 +71,8 @@ class NodeController:
             self.sync()
 
     async def await_power(self) -> None:
-        for watch in self.power_watches:
-            await watch.synced.wait()
+        for informer in self.power_informers:
+            await informer.synced.wait()
         self._stale.set()
 
     def sync(self) -> None:
@@ -87,7 +87,7 @@ class NodeController:
         config = within_allocatable(state, self._configured.node_config, _allocatable(self.node))
         # Until every kind has been listed, the stored objects hold, or clocks would flap.
         objects = state.settings.power_objects
-        if all(watch.synced.is_set() for watch in self.power_watches):
+        if all(informer.synced.is_set() for informer in self.power_informers):
             if self._index is None:
                 everything = [*self._configured.power_objects, *self._objects.values()]
                 self._index = PowerObjectIndex(PowerObjects.of(everything))

@@ -39,7 +39,7 @@ class PodController:
     ) -> None:
         self._api, self._cache = api, cache
         self._controller, self._enforcer = controller, enforcer
-        self.watch = Informer(api, "/api/v1/pods", self._take, fieldSelector=options.own_pods)
+        self.informer = Informer(api, "/api/v1/pods", self._take, fieldSelector=options.own_pods)
         self.events = Events(api, "corelot/agent", options.node)
         self._started = False
         self._news = asyncio.Condition()

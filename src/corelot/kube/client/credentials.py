@@ -75,6 +75,8 @@ async def _of_files(files: list[str]) -> Credentials:
         raise InputError(f"{files[0]}: it is empty; name a kubeconfig")
     cluster, user = _current(documents)
     authorization = _token_of(user)
+    if "tokenFile" in user:  # It outranks a password, and the library would not find it.
+        user.pop("username", None)
     if _NEED_A_PROGRAM & user.keys():
         authorization, user = await _through_the_library(cluster["server"], user)
     stated = {**cluster, **user}

@@ -33,7 +33,7 @@ def agent_objects(
 
 
 def _rules(observe: bool) -> list[Manifest]:
-    config = [
+    rules = [
         ("", "pods", "get list watch"),
         ("", "nodes", "get list watch"),
         (POWER, "powerconfigs powerprofiles powerworkloads cstates uncores", "list watch"),
@@ -41,12 +41,12 @@ def _rules(observe: bool) -> list[Manifest]:
         (POWER, "powernodes", "get" if observe else "get create update delete"),
     ]
     if not observe:
-        config += [
+        rules += [
             ("", "nodes/status", "patch"),
             ("", "pods/eviction", "create"),
             ("events.k8s.io", "events", "create patch"),
         ]
-    return [rule(*each) for each in config]
+    return [rule(*each) for each in rules]
 
 
 def _own_node_policy(component: Component) -> list[Manifest]:
@@ -87,14 +87,14 @@ def _policy(
     more_policy: Manifest,
     more_binding: Manifest,
 ) -> list[Manifest]:
-    config = [
+    rules = [
         {"apiGroups": [group], "apiVersions": ["*"], "operations": ["*"], "resources": [resource]}
         for group, resource in resources.items()
     ]
     user = f"system:serviceaccount:{component.namespace}:{component.name}"
     policy = {
         "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": config},
+        "matchConstraints": {"resourceRules": rules},
         "matchConditions": [
             {"name": "agent", "expression": f"request.userInfo.username == '{user}'"}
         ],

@@ -32,13 +32,13 @@ class Component(NamedTuple):
         metadata = {"name": self.name + suffix, "labels": self.labels}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
-    def granted(self, kind: str, config: list[Manifest]) -> list[Manifest]:
+    def granted(self, kind: str, rules: list[Manifest]) -> list[Manifest]:
         """Return a Role or a ClusterRole, and its binding to this component's account."""
         make = self.namespaced if kind == "Role" else self.cluster_wide
         account = {"kind": "ServiceAccount", "name": self.name, "namespace": self.namespace}
         role = {"apiGroup": _RBAC, "kind": kind, "name": self.name}
         return [
-            make(f"{_RBAC}/v1", kind, rules=config),
+            make(f"{_RBAC}/v1", kind, rules=rules),
             make(f"{_RBAC}/v1", f"{kind}Binding", roleRef=role, subjects=[account]),
         ]
 

@@ -11,7 +11,7 @@ def scheduler_objects(
     *, namespace: str, image: str, node_selector: Mapping[str, str], tsc_labels: bool
 ) -> list[Manifest]:
     component = Component("scheduler", namespace)
-    config = [
+    rules = [
         rule("", "pods", "get list watch"),
         rule("", "nodes namespaces persistentvolumes persistentvolumeclaims", "list watch"),
         rule("topology.node.k8s.io", "noderesourcetopologies", "list watch"),
@@ -23,15 +23,15 @@ def scheduler_objects(
     arguments += [f"--node-selector={key}={value}" for key, value in node_selector.items()]
     if tsc_labels:
         arguments.append("--tsc-labels")
-        config.append(rule("", "nodes", "patch"))
-        config.append(rule("kubevirt.io", "virtualmachineinstances kubevirts", "list watch"))
+        rules.append(rule("", "nodes", "patch"))
+        rules.append(rule("kubevirt.io", "virtualmachineinstances kubevirts", "list watch"))
     lease = [
         rule("coordination.k8s.io", "leases", "create"),
         {**rule("coordination.k8s.io", "leases", "get update"), "resourceNames": [NAME]},
     ]
     return [
         component.namespaced("v1", "ServiceAccount"),
-        *component.granted("ClusterRole", config),
+        *component.granted("ClusterRole", rules),
         *component.granted("Role", lease),
         component.running("Deployment", _pod(image, arguments, component.labels), replicas=2),
     ]

@@ -73,7 +73,7 @@ async def retry_forever(
 
 @dataclass(frozen=True)
 class _Answer:
-    state: NodeInfo
+    node_info: NodeInfo
     when: float
     epoch: int
     """How often room had appeared when it was asked for."""
@@ -126,7 +126,7 @@ class NodePoller:
         current = {name for name, answer in present.items() if answer.epoch == self._epoch}
         self.returned -= current
         return NodeSnapshots(
-            [answer.state for answer in present.values()],
+            [answer.node_info for answer in present.values()],
             frozenset(names) - current,
             sum(count for name, count in self._starting.items() if name not in present),
         )
@@ -191,7 +191,7 @@ class NodePoller:
 
         began = _now()
         answer = self._answers[node] = await retry_forever(ask, self._timeouts, failed)
-        self._starting[node] = answer.state.starting
+        self._starting[node] = answer.node_info.starting
         if _now() - began < self._grace:
             self._slow.discard(node)
         self._come_back(node, self._fetches)

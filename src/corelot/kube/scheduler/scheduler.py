@@ -70,7 +70,7 @@ class Scheduler:
             TscLabeller(api, cache, options.node_selector) if options.tsc_labels else None
         )
         self._keys: dict[str, Key] = {}
-        self._watches = [
+        self._informers = [
             Informer(api, path_of(Kind.POD), self._take_pod, fieldSelector=_UNFINISHED),
             *(
                 Informer(
@@ -89,7 +89,7 @@ class Scheduler:
 
     @property
     def problems(self) -> list[str]:
-        return [watch.problem for watch in self._all_watches if watch.problem]
+        return [informer.problem for informer in self._all_informers if informer.problem]
 
     @property
     def waiting(self) -> int:
@@ -105,10 +105,10 @@ class Scheduler:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for watch in self._all_watches:
-                group.create_task(watch.run())
-            for watch in self._watches:
-                await watch.synced.wait()
+            for informer in self._all_informers:
+                group.create_task(informer.run())
+            for informer in self._informers:
+                await informer.synced.wait()
             log.info(
                 "scheduling on %d nodes, with %d pods waiting", len(self.cache.nodes), self.waiting
             )
@@ -116,8 +116,8 @@ class Scheduler:
                 group.create_task(part.run())
             group.create_task(self._keep_queue())
             if self._labels:
-                for watch in self._labels.watches:
-                    await watch.synced.wait()
+                for informer in self._labels.informers:
+                    await informer.synced.wait()
                 await self._labels.run()
 
     async def close(self) -> bool:
@@ -129,8 +129,8 @@ class Scheduler:
         return False
 
     @property
-    def _all_watches(self) -> Sequence[Informer]:
-        return [*self._watches, *(self._labels.watches if self._labels else ())]
+    def _all_informers(self) -> Sequence[Informer]:
+        return [*self._informers, *(self._labels.informers if self._labels else ())]
 
     def _take(self, kind: Kind, uid: str, value: Object | None) -> None:
         if value:
@@ -170,7 +170,7 @@ class Scheduler:
         while True:
             await self._news.wait()
             self._news.clear()
-            if any(watch.problem for watch in self._watches):  # The cache is out of date.
+            if any(informer.problem for informer in self._informers):  # The cache is out of date.
                 self._news.set()
                 await asyncio.sleep(_AFTER_FAILED_BIND.first)
                 continue

@@ -31,7 +31,7 @@ class TscLabeller:
         self._recorded: dict[str, int] = {}
         self._configured: dict[str, int] = {}
         self._complaints: dict[str, str] = {}
-        self.watches = [
+        self.informers = [
             Informer(api, path_of(kind), partial(_note, rates, read), optional=True)
             for kind, rates, read in (
                 (Kind.VM_INSTANCE, self._recorded, recorded_rate),
@@ -41,7 +41,7 @@ class TscLabeller:
 
     async def run(self) -> None:
         while True:
-            if not any(watch.problem for watch in self.watches):  # A rate may be missing.
+            if not any(informer.problem for informer in self.informers):  # A rate may be missing.
                 nodes = list(self._cache.nodes.values())
                 in_use = {*self._recorded.values(), *(self._configured.values() or _lowest(nodes))}
                 pool = [n for n in nodes if self._selector.items() <= n.attributes.labels.items()]

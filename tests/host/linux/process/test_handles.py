@@ -24,7 +24,7 @@ def test_a_gate_runs_the_command_or_leaves_a_note(tmp_path, opened):
     async def start():
         looking_after = asyncio.create_task(launcher.run())
         with closing(await launcher.start_held("w.0", ())) as gate:
-            process = gate.watch.process
+            process = gate.handle.process
             order = launcher.prepare(workload, {}, own_variables("w.0", "", "", process))
             assert not opened or await gate.open(order) == ""
         with closing(ProcessHandle(process)) as watch:

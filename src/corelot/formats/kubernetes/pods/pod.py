@@ -1,5 +1,6 @@
 """Pods, and the templates that controllers make them from."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -125,7 +126,7 @@ def read_pod(key: Key, value: Value) -> Pod:
         if not stored:
             raise
         owner, template = None, _barred(_readable_part(value, key.namespace), str(error))
-    annotations = optional(value, "metadata.annotations", fields.mapping, None) or {}
+    annotations = found if isinstance(found := metadata.get("annotations"), dict) else {}
     pod = Pod(
         key=key,
         uid=str(metadata.get("uid", "")),
@@ -158,11 +159,12 @@ def _with_scheduling(pod: Pod, value: Value, annotations: dict[str, Value]) -> P
 
 
 def _readable_part(value: Value, namespace: str) -> Template:
-    spec = optional(value, "spec", fields.mapping, None) or {}
-    for part in (spec, {key: spec.get(key) for key in _TAKING_ROOM}):
+    """Leave out ever more: of the spec all that takes no room, and then the metadata."""
+    pod, spec = fields.mapping(value), optional(value, "spec", fields.mapping, None) or {}
+    room: Value = {key: spec.get(key) for key in _TAKING_ROOM}
+    for part in (pod, {**pod, "spec": room}, {**pod, "spec": room, "metadata": None}):
         with suppress(FieldError):
-            reduced = {**fields.mapping(value), "spec": part}
-            return read_template(reduced, namespace=namespace, stored=True)
+            return read_template(part, namespace=namespace, stored=True)
     node = optional(value, "spec.nodeName", _name, "")
     return Template(Workload(name=""), PodRequests(known=False), node)
 
@@ -189,7 +191,8 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
         if not stored:
             raise located from None
         fault = str(located)
-        workload = describe(requests, constraints, priority or 0, ()).barred(fault)
+        read = partial(describe, requests, constraints, priority or 0)
+        workload = _with_valid_annotations(read, annotations).barred(fault)
     labels: Labels = optional(value, "metadata.labels", _read_labels, {})
     overridden = f"{OURS}priority" in dict(annotations)
     return Template(
@@ -208,6 +211,17 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
         runtime_class=optional(value, "spec.runtimeClassName", _name, ""),
         milli_bytes=milli_bytes,
     )
+
+
+def _with_valid_annotations(
+    read: Callable[[Annotations], Workload], given: Annotations
+) -> Workload:
+    """A pod that runs still holds what its other annotations gave it."""
+    try:
+        return read(given)
+    except FieldError as error:
+        rest = tuple(each for each in given if each[0] != error.path[0])
+        return _with_valid_annotations(read, rest) if len(rest) < len(given) else read(())
 
 
 def _claim(volume: Value) -> str:

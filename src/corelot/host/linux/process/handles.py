@@ -119,7 +119,7 @@ class HeldProcess:
     """A new process that runs nothing until it is opened."""
 
     def __init__(self, process: ProcessId, channel: socket.socket) -> None:
-        self._channel, self.watch = channel, ProcessHandle(process)
+        self._channel, self.handle = channel, ProcessHandle(process)
 
     @classmethod
     async def create(
@@ -133,7 +133,7 @@ class HeldProcess:
                 command = [*_PRE_EXEC, str(theirs.fileno()), str(records.held)]
                 process = await spawn(command, [theirs.fileno(), *passed])
             created = undo.enter_context(closing(cls(process, ours)))
-            records.discard(created.watch.process)  # It would be of an earlier owner of the pid.
+            records.discard(created.handle.process)  # It would be of an earlier owner of the pid.
             if await asyncio.get_running_loop().sock_recv(ours, 1) != pre_exec.READY:
                 raise CorelotError("its process ended at once; see its log")
             undo.pop_all()
@@ -150,4 +150,4 @@ class HeldProcess:
     def close(self) -> None:
         """Let go of the process. If it is still held, it leaves its record and exits."""
         self._channel.close()
-        self.watch.close()
+        self.handle.close()

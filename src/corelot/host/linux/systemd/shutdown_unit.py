@@ -30,7 +30,7 @@ _PASSED_ON = re.compile(r"(PYTHON|CORELOT_)\w*", re.ASCII)
 
 
 def install(name: str, command: Sequence[str], *, within: str | None) -> list[str]:
-    """Have systemd run `command` before it stops the workloads. Return the shortcomings.
+    """Have systemd run `command` before it stops the workloads. Return the warnings.
 
     `within` is the cgroup that holds them, or None if they get a scope of corelot's.
     """

@@ -1,4 +1,4 @@
-"""From a workload and its place to what `spawning` takes."""
+"""From a workload and its place to what `spawn` takes."""
 
 from collections.abc import Mapping
 

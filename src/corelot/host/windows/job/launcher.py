@@ -30,7 +30,7 @@ class HeldProcess:
 
     def __init__(self, pid: int, to_shim: IO[bytes], answers: IO[bytes]) -> None:
         self._to_shim, self._answers = to_shim, answers
-        self.watch = processes.ProcessHandle(processes.identify(pid))
+        self.handle = processes.ProcessHandle(processes.identify(pid))
 
     async def open(self, spec: ExecSpec) -> str:
         return await asyncio.to_thread(self._send, marshal.dumps(cast(dict[str, Any], spec)))
@@ -38,7 +38,7 @@ class HeldProcess:
     def close(self) -> None:
         self._to_shim.close()
         self._answers.close()
-        self.watch.close()
+        self.handle.close()
 
     def _send(self, spec: bytes) -> str:
         with self._to_shim:
@@ -68,7 +68,7 @@ class Launcher:
                 raise CorelotError("its process ended at once; see its log")
             held = HeldProcess(child.pid, child.input, child.output)
             self.exit_records.discard(
-                held.watch.process
+                held.handle.process
             )  # It would be of an earlier owner of the pid.
             undo.pop_all()
         return held
