@@ -230,7 +230,7 @@ def test_a_cpuset_that_came_and_went_between_two_looks_widens_no_mask(machine, f
     until(lambda: changed_masks(masks), {})
 
 
-@in_guests("systemd")
+@in_guests("systemd", "systemd-6.12")
 def test_cpus_that_the_operator_allows_a_fenced_slice_hold_and_outlast_the_fence(machine, fresh):
     machine.callback(give_back, thread_masks())
     machine.callback(stop, machine, "other.slice")

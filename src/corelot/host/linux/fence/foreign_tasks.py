@@ -49,23 +49,35 @@ class Threads:
         self._processes: dict[int, _Process] = {}
         self._parents: dict[str, str] = {}
         self._last_read = 0.0
+        self._masks: dict[int, CpuSet] = {}
+        """As last read or written."""
         self._whole: dict[tuple[int, CpuSet], CpuSet] = {}
         """Masks with their offline CPUs, which are slow to read, by thread and online part."""
 
     def masks(self, ours: Collection[int]) -> dict[str, CpuSet]:
-        known = self._processes if time.monotonic() - self._last_read < _CACHE_SECONDS else {}
+        if time.monotonic() - self._last_read > _CACHE_SECONDS:
+            self._processes, self._masks = {}, {}
+        known = self._processes
         self._processes = {pid: known.get(pid) or _read_process(pid) for pid in procfs.pids()}
         self._last_read, self._parents, found = time.monotonic(), {}, []
         for pid, process in self._processes.items():
             for thread, mask in () if process.is_fixed or pid in ours else procfs.thread_masks(pid):
                 self._parents[str(thread)] = str(process.parent if thread == pid else pid)
                 found.append((thread, mask))
-        if not cpu_lists.offline():
-            self._whole = {}
-            return {str(thread): mask for thread, mask in found}
-        last, read = self._whole, cpu_lists.affinity_with_offline
-        self._whole = {each: last.get(each) or read(each[0]) or each[1] for each in found}
-        return {str(thread): mask for (thread, _), mask in self._whole.items()}
+        offline, last, read = cpu_lists.offline(), self._whole, cpu_lists.affinity_with_offline
+        self._whole = {k: last.get(k) or read(k[0]) or k[1] for k in found} if offline else {}
+        if offline:
+            found = [(thread, mask) for (thread, _), mask in self._whole.items()]
+        self._masks = {thread: self._before_cpuset(thread, mask, offline) for thread, mask in found}
+        return {str(thread): mask for thread, mask in self._masks.items()}
+
+    def _before_cpuset(self, thread: int, mask: CpuSet, offline: CpuSet) -> CpuSet:
+        """A thread that has lost only what its cpuset has lost did not choose a new mask."""
+        last = self._masks.get(thread, mask)
+        if last == mask or not last - mask - offline:
+            return mask
+        allowed = cpu_lists.of_cgroup(cpu_lists.cgroup_of(thread))
+        return last if mask - offline == last & allowed else mask
 
     def parents(self) -> Mapping[str, str]:
         return self._parents
@@ -82,6 +94,7 @@ class Threads:
         is_unpinned = is_unpinned and cpu_lists.offline() <= move.cpus
         try:
             os.sched_setaffinity(thread, procfs.ANY_CPU if is_unpinned else move.cpus)
+            self._masks[thread] = move.cpus
         except ProcessLookupError:
             pass
         except OSError:
