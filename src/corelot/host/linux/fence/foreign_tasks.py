@@ -95,6 +95,8 @@ class Threads:
         try:
             os.sched_setaffinity(thread, procfs.ANY_CPU if is_unpinned else move.cpus)
             self._masks[thread] = move.cpus
+            if move.home:  # Only the kernel can tell whether that has worked.
+                del self._masks[thread]
         except ProcessLookupError:
             pass
         except OSError:
