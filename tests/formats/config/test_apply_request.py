@@ -38,7 +38,7 @@ def test_each_setting_is_applied_and_leaves_the_others_as_they_are():
         assert settings != before
     assert settings == applied(AgentSettings(), agent=EVERY_KEY) == applied(settings, agent={})
     ruled = applied(applied(settings, auction={"max_starting": "2"}), auction={"strategy": "pack"})
-    assert (ruled.auction.max_starting, ruled.rules.strategy) == (2, "pack")
+    assert (ruled.auction.max_starting, ruled.auction.strategy) == (2, "pack")
 
 
 def test_a_key_with_no_value_returns_to_its_default_as_does_one_that_a_whole_file_lacks():
