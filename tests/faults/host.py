@@ -309,6 +309,9 @@ class Enforcer:
     def meter(self, name):
         return Meter(self._host.chance) if name in self.trees else None
 
+    def cgroup_folders(self, name):
+        return {}
+
     def free_memory_and_total(self):
         return self._host.memory_left, 16 * GIB
 

@@ -134,3 +134,21 @@ def _quota(cgroup):
     unified = (cgroup / "cpu.max").exists()
     quota = read(cgroup / ("cpu.max" if unified else "cpu.cfs_quota_us")).split()[0]
     return None if quota in ("max", "-1") else int(quota)
+
+
+def test_services_keep_their_memory_and_batch_comes_last(corelot, guest):
+    web = corelot.launch("web", memory="64Mi")
+    batch = corelot.launch("batch", qos="reclaimed", memory="32Mi")
+    if guest == "cgroup1":
+        assert setting_of(batch, "blkio.throttle.write_bps_device") == ""
+        assert cgroup_of(batch, "blkio").name == "batch.0"
+        return
+    leaf, idle = cgroup_of(web, "memory"), cgroup_of(batch, "memory").parent
+    eventually(lambda: read(leaf.parent / "memory.low"), str(64 << 20).__eq__)
+    assert [setting_of(pid, "memory.low") for pid in (web, batch)] == [str(64 << 20), "0"]
+    eventually(lambda: read(idle / "memory.high"), str.isdigit)
+    assert (read(idle / "io.weight"), setting_of(batch, "io.max")) == ("default 1", "")
+    corelot.stop("web")
+    eventually(
+        lambda: read(idle / "memory.high") == "max" and read(leaf.parent / "memory.low") == "0"
+    )

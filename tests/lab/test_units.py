@@ -215,6 +215,7 @@ def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(ma
     fresh.send(workloads=[{"name": "job", "unit": ANALYTICS, "qos": "reclaimed"}])
     ours, jobs = (os.SCHED_IDLE, 1000), CGROUPS / "jobs.slice"
     assert priorities(main_pid(machine, ANALYTICS)) == ours
+    assert setting_of(main_pid(machine, ANALYTICS), "io.max") == ""
     machine.systemctl("restart", ANALYTICS)
     job, app = main_pid(machine, ANALYTICS), main_pid(machine, APP)
     child = child_of(job)

@@ -21,7 +21,13 @@ def test_json_keys_and_metrics(affinity):
     printed = {"apply": affinity.apply(*work, status=1)}
     eventually(lambda: "usage" in affinity.instance("web.0"))
     assert listed("metric") - metrics_of(affinity) == set()
-    for command, *words in (["status"], ["doctor"], ["logs", "web"], ["stop", "web"]):
+    for command, *words in (
+        ["status"],
+        ["doctor"],
+        ["logs", "web"],
+        ["why", "web"],
+        ["stop", "web"],
+    ):
         printed[command] = affinity.json(command, *words)
     printed["run"] = affinity.json("run", "true")
     printed["down"] = affinity.json("down")

@@ -12,7 +12,7 @@ from corelot.host.linux.cgroup.root import CgroupRoot
 from corelot.host.linux.power.files import Settings
 from corelot.host.linux.units.overrides import OriginalUnit
 
-JOURNALS = {"power": Settings, "units": OriginalUnit, "isolation": OriginalMasks}
+JOURNALS = {"power": Settings, "units": OriginalUnit, "isolation": OriginalMasks, "disk_caps": int}
 STORED = {
     "header": Header,
     "cgroups": CgroupRoot,

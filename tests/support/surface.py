@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import corelot
 from corelot.agent.api.server import ApiServer
+from corelot.agent.features.interference import InterferenceFeature
 from corelot.agent.features.power import PowerFeature
 from corelot.agent.katalyst import constants
 from corelot.cli import main
@@ -45,7 +46,10 @@ def commands():
 
 
 def routes():
-    service = SimpleNamespace(document_names=["status", *PowerFeature.documents(Mock())])
+    service = SimpleNamespace(
+        document_names=["status", *PowerFeature.documents(Mock())],
+        routes=InterferenceFeature.routes(Mock()),
+    )
     server = ApiServer(service, Monitoring(None, None, ""), None, None)
     yield from (f"{r.method} {r.path}" for r in server.routes())
     yield f"POST {RELEASE}"

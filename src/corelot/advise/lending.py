@@ -60,7 +60,7 @@ class InterferenceDetector:
                 if (learnt := _learn(usual.get(member), usage, alone=alone)) is not None:
                     self._usual[member] = learnt
             # A full lender has nothing to lend, for just as long as it is full.
-            full = _saturation(lender)
+            full = saturation(lender)
             why = full or ("" if alone else self._delay(lender))
             self._strikes[name] = strikes.get(name, 0) + 1 if why and batch_wants else 0
             if self._strikes[name] >= _STRIKES:
@@ -96,6 +96,7 @@ def _learn(usual: float | None, usage: Usage, *, alone: bool) -> float | None:
     return _ratio(usage) if usual is None else usual + _USUAL_GAIN * (_ratio(usage) - usual)
 
 
-def _saturation(lender: Lender) -> str:
+def saturation(lender: Lender) -> str:
+    """Say that a lender is full, if it is."""
     use, size = sum(usage.cpu for usage in lender.members.values()), len(lender.cpus)
     return f"it used {use:.2f} of its {size}" if use >= _SATURATED * size > 0 else ""

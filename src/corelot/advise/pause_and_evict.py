@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from corelot.advise.lending import InterferenceDetector, Lender
+from corelot.advise.lending import InterferenceDetector, Lender, saturation
 from corelot.advise.memory_shortage import MemoryShortage, shortages, victims_of
 from corelot.advise.usage import Sample, Usage
 from corelot.allocate.node_state import NodeState
@@ -38,6 +38,8 @@ class EvictionInput(Struct, frozen=True, kw_only=True):
     lasting: frozenset[str] = frozenset()
     """Those of `batch` that can be paused, and never evicted."""
     evict_after: float
+    runs_trials: bool = False
+    """The agent can find out which job delays a service, and throttle that one."""
 
 
 class EvictionDecision(Struct, frozen=True, kw_only=True):
@@ -76,6 +78,10 @@ class EvictionManager:
         )
         left = without_lenders(state, given.pools, given.lendable, withdrawn)
         without_cpus = batch.keys() & stranded(state, given.lendable).keys()
+        if given.runs_trials and (batch.keys() & stranded(state, left).keys()) - without_cpus:
+            # A delay may be the doing of one job or of none, and a pause would hit them all.
+            withdrawn = {n: why for n, why in withdrawn.items() if saturation(given.lenders[n])}
+            left = without_lenders(state, given.pools, given.lendable, withdrawn)
         squeezed = (batch.keys() & stranded(state, left).keys()) - without_cpus
         # These have no CPU only because a setting or an advisor keeps them off the shared ones.
         shut_out = without_cpus - stranded(state, state.reclaimable).keys()

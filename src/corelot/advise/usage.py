@@ -17,6 +17,9 @@ class Usage(Struct, frozen=True, gc=False):
     throttled: float = 0.0
     memory: int = 0
     """The bytes that the kernel cannot simply drop: anonymous and shared memory."""
+    disk_stall: float = 0.0
+    memory_stall: float = 0.0
+    """The share of the time in which some thread was stalled, from the cgroup's pressure files."""
 
     def __mul__(self, fraction: float) -> "Usage":
         times = self.cpu * fraction, self.wait * fraction, self.throttled * fraction
@@ -52,6 +55,7 @@ class Sample(Struct, frozen=True, kw_only=True):
 
 
 def total(usages: Iterable[Usage]) -> Usage:
+    """Stalls do not add up, and are left out."""
     cpu, wait, throttled, memory = 0.0, 0.0, 0.0, 0
     for each in usages:
         cpu += each.cpu

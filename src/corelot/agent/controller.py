@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from corelot.advise.usage import Sample
 from corelot.agent.other_agents import CpuClaimRegistry, Neighbours
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
@@ -39,7 +40,11 @@ class BaseController:
         self.state, self.enforcer = state, enforcer
         self.store, self._machine = store, machine
         self._process = platform.identify(os.getpid())
-        self._changed = asyncio.Event()
+        self._changed, self._sampled, self._sample = (
+            asyncio.Event(),
+            asyncio.Event(),
+            Sample(time=0),
+        )
         self.listeners: list[Listener] = []
         self.wanted: dict[str, ResourceSpec] = {}
         self.problems = Problems()
@@ -70,6 +75,15 @@ class BaseController:
 
     async def next_change(self) -> None:
         await self._changed.wait()
+
+    def publish_sample(self, sample: Sample) -> None:
+        self._sample = sample
+        self._sampled.set()
+        self._sampled.clear()
+
+    async def next_sample(self) -> Sample:
+        await self._sampled.wait()
+        return self._sample
 
     def follow_machine(self) -> None:
         topology = self._machine.topology(*self.enforcer.usable())

@@ -24,6 +24,7 @@ _COMMANDS = {
     "down": ("apply", ""),
     "status": ("status", ""),
     "top": ("status", ""),
+    "why": ("why", "NAME"),
     "power": ("power", "[FILE...]"),
     "agent": ("agent", "[FILE...]"),
     "advisor": ("advisor", "[SOCKET]"),

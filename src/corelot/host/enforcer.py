@@ -50,6 +50,8 @@ class ResourceSpec(Struct, frozen=True, kw_only=True):
     """Likewise."""
     millicores: int = 0
     """The request, from which its weight follows."""
+    protected_memory: int = 0
+    """The bytes that the kernel is to reclaim only once it finds no others."""
     exclusive: bool = False
     """Its CPUs are dedicated to it, so it needs no weight and must have no quota."""
     idle: bool = False
@@ -132,6 +134,9 @@ class Enforcer(BaseEnforcer, Protocol):
 
     def members(self, name: str) -> list[int]:
         """Return the pids of the whole tree."""
+
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        """Return those of the cgroup that holds the whole tree, by hierarchy, if one does."""
 
     def unknown(self) -> dict[str, ProcessId]:
         """Return the main process of each instance that runs, and was not adopted or entered."""

@@ -54,6 +54,17 @@ def format_bytes(size: int) -> str:
     return str(size)
 
 
+def format_seconds(seconds: float) -> str:
+    """Return a latency, to three digits."""
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("us", 1e-6)
+    return f"{float(f'{seconds / size:.3g}'):g}{unit}"
+
+
+def format_rate_of(resource: str, rate: float) -> str:
+    """`rate` is in bytes a second for the disk, and otherwise in CPUs."""
+    return f"{rate / MIB:,.1f} MiB/s" if resource == "disk" else f"{rate:.2f} CPUs"
+
+
 def whole_cpus(millicores: int) -> int:
     """Return how many CPUs it takes to cover an amount."""
     return -(-millicores // MILLI)

@@ -17,6 +17,7 @@ from corelot.model.quantity import MILLI, format_bytes
 
 SHARE, RESERVE, RECLAIM, DEDICATED = "share", "reserve", "reclaim", "dedicated"
 MEMORY, DISK, SLOTS, HUGEPAGES = "memory", "disk", "slots", "hugepages"
+PROBE_PORTS = {"http": 80, "redis": 6379, "tcp": None}
 
 
 class Qos(StrEnum):
@@ -146,6 +147,16 @@ class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: int | None = None
 
 
+class LatencyTarget(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How fast a service should answer. It has either a histogram or a probe."""
+
+    seconds: float
+    quantile: float = 0.99
+    metrics: str = ""
+    histogram: str = ""
+    probe: str = ""
+
+
 class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a process is started. A change to any of it takes a restart."""
 
@@ -188,6 +199,7 @@ class Workload(
     stop_signal: str = "TERM"
     stop_timeout: float = 10.0
     guest: VmSpec = VmSpec()
+    latency: LatencyTarget | None = None
 
     @property
     def lacks_rate(self) -> bool:

@@ -20,7 +20,7 @@ run_job() {
 
 mount_cgroup1() {
     mount -t tmpfs -o mode=755 cgroups /sys/fs/cgroup
-    for controllers in cpuset cpu,cpuacct memory freezer; do
+    for controllers in cpuset cpu,cpuacct memory freezer blkio; do
         mkdir /sys/fs/cgroup/$controllers
         mount -t cgroup -o $controllers cgroup /sys/fs/cgroup/$controllers
     done

@@ -38,6 +38,12 @@ def usage_metrics(state: State, sample: Sample) -> Iterator[Metric]:
         ("cpu", "use_cpus", "CPU that each instance used in the last second."),
         ("wait", "wait_cpus", "Its time in run queues, likewise."),
         ("throttled", "throttled_cpus", "Its time behind its CPU limit, likewise."),
+        (
+            "disk_stall",
+            "disk_stall_ratio",
+            "The share of that second in which it waited for a disk.",
+        ),
+        ("memory_stall", "memory_stall_ratio", "The same for memory."),
         ("memory", "memory_bytes", "Its anonymous and shared memory."),
     ):
         values = {each: getattr(usage, field) for each, usage in sample.instances.items()}

@@ -107,7 +107,8 @@ def reading_routes(service: StatusService) -> list[web.RouteDef]:
     async def get(name: str, _: web.Request) -> web.Response:
         return web.json_response(service.document(name))
 
-    return [web.get(f"/v1/{name}", partial(get, name)) for name in service.document_names]
+    documents = [web.get(f"/v1/{name}", partial(get, name)) for name in service.document_names]
+    return [*documents, *service.routes]
 
 
 async def listen(

@@ -33,6 +33,7 @@ class StatusService:
         self._reconciler, self._features = reconciler, features
         self._documents = {n: f for feature in features for n, f in feature.documents().items()}
         self.document_names = ["status", *self._documents]
+        self.routes = [route for feature in features for route in feature.routes()]
 
     def document(self, name: str) -> Json:
         return self.status() if name == "status" else self._documents[name](self.controller.state)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+from aiohttp import web
+
 from corelot.agent.controller import BaseController
 from corelot.agent.state.agent_state import State
 from corelot.daemon.metrics import Metric
@@ -30,6 +32,10 @@ class HostFeature(Generic[C_contra]):
     def documents(self) -> Mapping[str, Callable[[State], Json]]:
         """Return what it adds to the API, by the NAME in `GET /v1/NAME`."""
         return {}
+
+    def routes(self) -> list[web.RouteDef]:
+        """Return those that take an argument, or take time."""
+        return []
 
     def metrics(self, state: State) -> Iterable[Metric]:
         return ()

@@ -96,6 +96,7 @@ class AdviceLoop:
         if after is not before:
             self._controller.commit(after)
         self.history.took_sample(before, after, sample, recommendation if built_in else None)
+        self._controller.publish_sample(sample)
 
     def _is_built_in_advice_due(self, now: float) -> bool:
         if not self._from_outside:

@@ -64,7 +64,8 @@ class AdviceHistory:
     def add_to(self, document: Json, state: State) -> None:
         usages = self.sample.instances
         for name in usages.keys() & document["placed"].keys() & state.allocations.keys():
-            document["placed"][name]["usage"] = _usage_entry(usages[name])
+            stalls = {k: round(getattr(usages[name], k), 3) for k in ("disk_stall", "memory_stall")}
+            document["placed"][name]["usage"] = _usage_entry(usages[name]) | stalls
         members = reclaim.usage_by_pool(state, self.sample)
         by_pool = {pool: total(each.values()) for pool, each in members.items()}
         by_pool[RECLAIM] = total(usages[name] for name in state.reclaimed if name in usages)

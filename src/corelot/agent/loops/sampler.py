@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
+from msgspec.structs import replace
+
 from corelot.advise.memory_shortage import relied_on, short_nodes
 from corelot.advise.usage import Sample, Usage
 from corelot.allocate.node_state import NodeState
@@ -56,7 +58,7 @@ class Sampler:
             if (guest := meter.read(now)) and (whole := usages.get(name)):
                 cpu, wait = max(whole.cpu - guest.cpu, 0), max(whole.wait - guest.wait, 0)
                 emulators[name] = Usage(cpu, wait)
-                usages[name] = Usage(guest.cpu, guest.wait, memory=whole.memory)
+                usages[name] = replace(whole, cpu=guest.cpu, wait=guest.wait, throttled=0.0)
         numa_memory = platform.numa_memory() if has_batch and relied_on(node_state) else {}
         by_node = {
             name: meter.memory_by_node(now)

@@ -42,6 +42,10 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     advice: Advice = NO_ADVICE
     suppression: ReclaimSuppression = ReclaimSuppression()
     """Not stored: a new agent measures for itself."""
+    runs_trials: bool = False
+    """The agent can throttle single jobs, and so try which of them harms a service. Not stored."""
+    quotas: Mapping[str, int] = {}
+    """The millicores to which reclaimed instances are throttled for a service. Not stored."""
     lendable: CpuSet = EMPTY
     """What `reclaim` would have without the suppression."""
     host_tsc: Tsc | None = None
@@ -164,6 +168,8 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             if not instance.has_processes:
                 continue
             placed, limits = self._place_now(name), instance.workload.limits
+            if (quota := self.quotas.get(name)) and not instance.ending:
+                limits = replace(limits, millicores=min(quota, limits.millicores or quota))
             # A cpuset of its own nodes would keep it from spilling.
             spills = placed.policy is MemoryPolicy.PREFERRED
             nodes = self.allocatable.memory_nodes if spills else placed.numa_nodes
@@ -180,6 +186,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 # Its allocation may be its successor's already, so its pages are not moved.
                 numa_nodes=EMPTY if instance.ending else nodes,
                 millicores=request.millicores,
+                protected_memory=0 if request.qos is Qos.RECLAIMED else request.memory,
                 exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
                 paused=not (placed.cpus or instance.ending or (borrows and cpus)),

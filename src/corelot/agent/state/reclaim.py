@@ -75,8 +75,12 @@ def with_evictions(state: State, decision: EvictionDecision) -> State:
     return laid_out(replace(state, suppression=decision.suppression))
 
 
+def with_quotas(state: State, quotas: Mapping[str, int]) -> State:
+    return state if quotas == state.quotas else replace(state, quotas=quotas)
+
+
 def unsuppressed(state: State) -> State:
-    return laid_out(replace(state, suppression=ReclaimSuppression()))
+    return laid_out(replace(state, suppression=ReclaimSuppression(), quotas={}))
 
 
 def ramped_up(state: State, names: Collection[str]) -> State:
@@ -124,6 +128,7 @@ def eviction_input_of(state: State, sample: Sample) -> EvictionInput:
         leaving=leaving,
         lasting=frozenset(name for name in batch if state.instances[name].unit),
         evict_after=state.settings.lending.evict_after,
+        runs_trials=state.runs_trials,
     )
 
 

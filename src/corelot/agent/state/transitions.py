@@ -66,14 +66,17 @@ def apply(state: State, workloads: Sequence[Workload]) -> tuple[State, dict[str,
 
 def stop(state: State, names: Sequence[str]) -> tuple[State, list[str]]:
     """Remove workloads or single instances, and return the instances."""
-    stopped: dict[str, None] = {}
-    for name in names:
-        if not (found := state.named(name)):
-            known = sorted({each.workload.name for each in state.instances.values()})
-            advice = suggest(name, known) if known else "the agent has no workloads"
-            raise InputError(f"nothing is called {name[:60]!r}; {advice}")
-        stopped |= dict.fromkeys(found)
+    stopped = dict.fromkeys(each for name in names for each in instances_called(state, name))
     return update_pools(_without(state, stopped)), list(stopped)
+
+
+def instances_called(state: State, name: str) -> list[str]:
+    """Return those of a workload, or the one instance. Raise `InputError` if there is none."""
+    if not (found := state.named(name)):
+        known = sorted({each.workload.name for each in state.instances.values()})
+        advice = suggest(name, known) if known else "the agent has no workloads"
+        raise InputError(f"nothing is called {name[:60]!r}; {advice}")
+    return found
 
 
 def stop_all(state: State) -> State:

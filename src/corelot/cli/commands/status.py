@@ -13,6 +13,7 @@ from corelot.agent.offline_status import stored_status
 from corelot.cli.output import OK, JsonFlag, Kubeconfig, complain, print_json
 from corelot.cli.views import terminal
 from corelot.cli.views.advice import advice_view
+from corelot.cli.views.latency import latency_view
 from corelot.cli.views.machine import machine_view
 from corelot.cli.views.power import profiles_view, warnings_in
 from corelot.host.platform import platform
@@ -94,7 +95,14 @@ def status_view(document: Json) -> Group:
     idle = document["agent"]["pid"] is None and not document["placed"]
     machine = machine_view(document, platform.read_live(), with_map=not idle)
     power = *profiles_view(document), *(terminal.plain(w, "yellow") for w in warnings_in(document))
-    return Group(_headline(document), *problems, machine, *advice_view(document), *power)
+    return Group(
+        _headline(document),
+        *problems,
+        machine,
+        *latency_view(document),
+        *advice_view(document),
+        *power,
+    )
 
 
 def _current(client: Client) -> Json:

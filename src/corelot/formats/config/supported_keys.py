@@ -28,7 +28,7 @@ _ADMISSION = frozenset({
 _VM = {"invtsc", "reenlightenment", "tsc_hz", "migratable"}
 _ON_A_MACHINE = {"name", "replicas", "cpus", "numa_nodes", "memory_policy", "limits"}
 _PROCESS = {"command", "env", "cwd", "stop_signal", "stop_timeout"}
-_ONLY_LINUX = {"hugepages", "power", "near", "isolated", "unit", "start_timeout", *_VM}
+_ONLY_LINUX = {"hugepages", "power", "near", "isolated", "unit", "latency", "start_timeout", *_VM}
 
 UNITS = SupportedKeys(
     _ADMISSION | _ON_A_MACHINE | _ONLY_LINUX,
@@ -43,6 +43,7 @@ WINDOWS = SupportedKeys(
     {
         "unit": "systemd units need Linux; give a `command` instead",
         "near": "corelot knows no devices on Windows; give `numa_nodes` instead",
+        "latency": "corelot watches latency only on Linux; remove this",
         "isolated": "only Linux isolates CPUs; remove this",
         "user": "on Windows, work runs as the agent's user; remove this",
         "rlimits": "only Linux has rlimits; remove this, or use `limits`",
@@ -62,5 +63,6 @@ PODS = SupportedKeys(
             ("isolated", "the scheduler knows no node's isolated CPUs"),
             ("memory_policy", "the container runtime starts the process"),
         )
-    },
+    }
+    | {"latency": "the node agent watches no latency; remove this"},
 )

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
+from corelot.formats.config.latency_key import read_latency
 from corelot.formats.config.placement_keys import (
     PLACEMENT_KEYS,
     check_unit,
@@ -125,6 +126,8 @@ def _check_request(request: Request, found: Mapping[str, Any]) -> None:
         ):
             if matters:
                 raise FieldError("this needs exclusive CPUs; set qos to dedicated", key)
+    if "latency" in found and request.qos is Qos.RECLAIMED:
+        raise FieldError("reclaimed work yields to all else; set qos to shared", "latency")
     if request.pool != SHARE and request.qos is not Qos.SHARED:
         raise FieldError(f"{request.qos} work has no named pool; set qos to shared", "pool")
     if request.qos is Qos.SYSTEM and request.numa is not NumaPolicy.ANY:
@@ -305,6 +308,7 @@ KEYS = {
     ),
     "power": ConfigKey(fields.name, "The power profile of its dedicated CPUs."),
     "limits": ConfigKey(_limits, "Hard caps. None by default."),
+    "latency": ConfigKey(read_latency, "A target for its requests, and where to measure them."),
     "command": ConfigKey(_command, "The program and its arguments. It passes through no shell."),
     "unit": ConfigKey(read_unit, "A systemd unit to manage, in place of command."),
     "env": ConfigKey(_environment, "Variables to add."),

@@ -18,7 +18,7 @@ from corelot.host.linux.cgroup import (
 )
 from corelot.host.linux.cgroup.choose_parent import NoCgroups, ParentChoice, ParentKind
 from corelot.host.linux.cgroup.enforcer import CgroupEnforcer
-from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies, optional_hierarchies
 from corelot.host.linux.cgroup.root import CgroupRoot
 from corelot.host.linux.process import orphans
 from corelot.host.linux.systemd import logins, manager as systemd, scopes, shutdown_unit
@@ -107,7 +107,8 @@ class _Opening:
     ) -> None:
         self._name, self._setting, self._rebooted = name, setting, rebooted
         self._remember, self._on_shutdown = remember, on_shutdown
-        self._origins = {key: hierarchy.own for key, hierarchy in find_hierarchies().items()}
+        hierarchies = find_hierarchies() | optional_hierarchies()
+        self._origins = {key: hierarchy.own for key, hierarchy in hierarchies.items()}
         self._root: CgroupRoot | None = None
         self._warnings: list[str] = []
 
@@ -157,6 +158,7 @@ class _Opening:
         self._warnings = shutdown_unit.install(self._name, self._on_shutdown, within=within)
 
     def _open(self, root: CgroupRoot) -> Enforcer:
+        root = cgroup_root.completed(root)
         root = replace(root, idle=root.idle or scopes.idle_beside(root))
         self._store(root)
         enforcer = CgroupEnforcer(root, self._origins, self._store)

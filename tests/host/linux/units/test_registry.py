@@ -15,7 +15,15 @@ from corelot.host.linux.systemd.manager import INFINITY
 from corelot.host.linux.units import oom_check, properties as unit_properties, registry
 from corelot.host.linux.units.managed_unit import ManagedUnit
 from corelot.host.linux.units.overrides import UnitOverrides
-from corelot.host.linux.units.properties import CPUS, MEMORY, NODES, QUOTA, SWAP, WEIGHT
+from corelot.host.linux.units.properties import (
+    CPUS,
+    IO_ACCOUNTING,
+    MEMORY,
+    NODES,
+    QUOTA,
+    SWAP,
+    WEIGHT,
+)
 from corelot.host.undo_journal import UndoJournal
 from corelot.model.backoff import Backoff
 from corelot.model.cpuset import EMPTY
@@ -24,7 +32,15 @@ from corelot.model.quantity import GIB
 from corelot.model.workload import Limits
 from tests.support.machines import cpus
 
-OWN = {CPUS: 0, NODES: 0, WEIGHT: 77, QUOTA: INFINITY, MEMORY: 8 * GIB, SWAP: INFINITY}
+OWN = {
+    CPUS: 0,
+    NODES: 0,
+    WEIGHT: 77,
+    QUOTA: INFINITY,
+    MEMORY: 8 * GIB,
+    SWAP: INFINITY,
+    IO_ACCOUNTING: 0,
+}
 
 
 class Database:

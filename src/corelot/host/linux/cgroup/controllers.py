@@ -10,6 +10,7 @@ _SETTINGS = {
     "cpuset": ("cpus", "mems"),
     "cpu": ("weight", "max", "idle"),
     "memory": ("min", "low", "high", "max", "swap.max"),
+    "io": ("weight", "max"),
 }
 WANTED = tuple(_SETTINGS)
 

@@ -10,6 +10,7 @@ from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.cgroup import (
     controllers as cgroup_controllers,
     files as cgroup_files,
+    protection,
     real_time,
     root as cgroup_root,
     upgrade as cgroup_upgrade,
@@ -46,6 +47,7 @@ class CgroupEnforcer:
         self._root, self._origins, self._remember = root, origins, remember
         self._leaves: dict[str, Leaf] = {}
         self._reclaimed: set[str] = set()
+        self._protected: dict[str, int] = {}
         self._budget: real_time.Budget | None = None
         self.method = "cgroup2" if root.unified else "cgroup1"
         self.root = root.cpuset
@@ -65,6 +67,9 @@ class CgroupEnforcer:
         """Also bring the inner groups up to date, since every leaf has to fit inside them."""
         root = self._root
         self._update_groups()
+        if root.unified:
+            _, total = (self._memory.read() if self._reclaimed else None) or (0, None)
+            protection.protect(root, sum(self._protected.values()), total)
         cpus, mems = (cgroup_files.effective(k, unified=root.unified) for k in ("cpus", "mems"))
         return pseudofs.read_set(f"{self.root}/{cpus}"), pseudofs.read_set(f"{self.root}/{mems}")
 
@@ -128,6 +133,9 @@ class CgroupEnforcer:
     def members(self, name: str) -> list[int]:
         return self._leaves[name].members() if name in self._leaves else []
 
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        return self._leaves[name].folders if name in self._leaves else {}
+
     def oom_kills(self, name: str) -> int:
         return self._leaves[name].oom_kills() if name in self._leaves else 0
 
@@ -146,6 +154,7 @@ class CgroupEnforcer:
             self._leaves[name].remove()
             del self._leaves[name]
             self._reclaimed.discard(name)
+            self._protected.pop(name, None)
             if self._budget:
                 self._budget.divide()
 
@@ -243,6 +252,7 @@ class CgroupEnforcer:
 
     def _grow(self, name: str, wanted: ResourceSpec) -> bool:
         leaf = self._leaves[name]
+        self._protected[name] = wanted.protected_memory
         changed = leaf.grow(wanted)
         if name == AGENT:
             self._confine_holder()

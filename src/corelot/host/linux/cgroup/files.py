@@ -82,6 +82,10 @@ def memory_limits(limit: int | None, *, unified: bool) -> tuple[Setting, Setting
     )
 
 
+def memory_protection(requested: int) -> Setting:
+    return Setting("memory", "memory.low", str(requested // _PAGE * _PAGE))
+
+
 def frozen(paused: bool, *, unified: bool) -> Setting:
     if unified:
         return Setting("freezer", "cgroup.freeze", str(int(paused)))

@@ -8,6 +8,7 @@ from corelot.host.linux import pseudofs
 
 UNIFIED = ""  # How /proc/PID/cgroup names the hierarchy of version 2.
 V1_CONTROLLERS = ("cpuset", "cpu", "cpuacct", "memory", "freezer")
+BLKIO, PRESSURE = "blkio", "pressure"  # The second is version 2, where that lies beside version 1.
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,23 @@ class Hierarchy:
 
 def find_hierarchies() -> dict[str, Hierarchy]:
     """Return the hierarchies that go with cpusets: `UNIFIED`, those of version 1, or none."""
-    found = parse_hierarchies(
-        pseudofs.read_or_empty("/proc/self/mountinfo"), pseudofs.read_or_empty("/proc/self/cgroup")
-    )
+    found = _mounted()
     if "cpuset" in found:
         return {name: found[name] for name in V1_CONTROLLERS if name in found}
     return {UNIFIED: found[UNIFIED]} if UNIFIED in found else {}
+
+
+def optional_hierarchies() -> dict[str, Hierarchy]:
+    """Return those beside version 1's cpusets that throttle disks and count stalls."""
+    found = _mounted()
+    names = {BLKIO: BLKIO, PRESSURE: UNIFIED} if "cpuset" in found else {}
+    return {ours: found[name] for ours, name in names.items() if name in found}
+
+
+def _mounted() -> dict[str, Hierarchy]:
+    return parse_hierarchies(
+        pseudofs.read_or_empty("/proc/self/mountinfo"), pseudofs.read_or_empty("/proc/self/cgroup")
+    )
 
 
 def parse_hierarchies(mountinfo: str, membership: str) -> dict[str, Hierarchy]:

@@ -92,6 +92,8 @@ class Leaf:
             self._thaw_the_killed()
         for setting in cgroup_files.share_and_quota(wanted, unified=self._unified):
             changed |= self._set(setting)
+        if self._unified:
+            changed |= self._set(cgroup_files.memory_protection(wanted.protected_memory))
         # Last, since a memory limit below what is in use is the write most likely to be refused.
         return self._limit_memory(wanted.limits.memory) or changed
 

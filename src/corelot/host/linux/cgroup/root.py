@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from corelot.host.enforcer import AGENT
 from corelot.host.linux import procfs, pseudofs
@@ -27,7 +28,7 @@ from corelot.host.linux.cgroup import (
     real_time,
 )
 from corelot.host.linux.cgroup.choose_parent import occupants
-from corelot.host.linux.cgroup.hierarchies import UNIFIED
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies, optional_hierarchies
 from corelot.host.linux.systemd import manager as systemd
 from corelot.model.errors import CorelotError
 
@@ -101,16 +102,29 @@ def name_of(folder: str) -> str:
 
 
 def describe(parents: Mapping[str, str], name: str, setting: str | None) -> CgroupRoot:
-    to_enable: set[str] = set()
-    if UNIFIED in parents:
-        found = cgroup_controllers.handed_down(parents[UNIFIED])
-        to_enable = set(cgroup_controllers.WANTED).difference(found)
     return CgroupRoot(
         folders={hierarchy: f"{parent}/{name}" for hierarchy, parent in parents.items()},
         setting=setting,
         made_parents=tuple({parent for parent in parents.values() if not os.path.isdir(parent)}),
-        enabled_in_parent=tuple(sorted(to_enable)),
     )
+
+
+def completed(root: CgroupRoot) -> CgroupRoot:
+    """Add the controllers and the optional hierarchies that a new or a stored root still lacks.
+
+    In those hierarchies it lies in the agent's own cgroup, where the workloads would otherwise be.
+    """
+    if root.unified:
+        found = cgroup_controllers.handed_down(os.path.dirname(root.cpuset))
+        to_enable = {*root.enabled_in_parent, *set(cgroup_controllers.WANTED).difference(found)}
+        return replace(root, enabled_in_parent=tuple(sorted(to_enable)))
+    mounted = {each.mount: root.folders.get(key) for key, each in find_hierarchies().items()}
+    added = {
+        key: mounted.get(each.mount) or f"{each.own}/{root.name}"
+        for key, each in optional_hierarchies().items()
+        if key not in root.folders and os.access(each.own, os.W_OK)
+    }
+    return replace(root, folders=root.folders | added)
 
 
 def create(root: CgroupRoot) -> None:
@@ -253,6 +267,8 @@ def _hand_down_controllers(root: CgroupRoot) -> None:
 
 def _take_back_controllers(root: CgroupRoot) -> None:
     remove_group(f"{root.cpuset}/{BATCH}")
+    with suppress(FileNotFoundError):  # Its siblings are compared with it.
+        cgroup_files.apply(root.cpuset, cgroup_files.memory_protection(0))
     unused = [
         controller
         for controller in root.enabled_in_parent

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from corelot.host.linux.cgroup import files as cgroup_files
-from corelot.host.linux.cgroup.hierarchies import find_hierarchies
+from corelot.host.linux.cgroup.hierarchies import find_hierarchies, optional_hierarchies
 from corelot.host.linux.cgroup.root import BATCH
 
 
 def find(name: str) -> tuple[dict[str, list[str]], list[str]]:
     """Return the roots by hierarchy, and the idle groups. Those with processes come first."""
     pattern = re.compile(rf"{re.escape(name)}(-[0-9]+)?(\.{BATCH})?")
-    mounts = {key: hierarchy.mount for key, hierarchy in find_hierarchies().items()}
+    mounts = {
+        key: each.mount for key, each in (find_hierarchies() | optional_hierarchies()).items()
+    }
     found = {
         mount: sorted(
             filter(_is_ours, _named(mount, pattern)),

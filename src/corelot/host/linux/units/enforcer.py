@@ -45,6 +45,9 @@ class UnitEnforcer:
     def members(self, name: str) -> list[int]:
         return self._in_charge_of(name).members(name)
 
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        return self._in_charge_of(name).cgroup_folders(name)
+
     def oom_kills(self, name: str) -> int:
         return 0 if name in self._units else self._processes.oom_kills(name)
 

@@ -10,6 +10,7 @@ from corelot.model.cpuset import CpuSet
 CPUS, NODES = "AllowedCPUs", "AllowedMemoryNodes"
 WEIGHT, QUOTA = "CPUWeight", "CPUQuotaPerSecUSec"
 MEMORY, SWAP = "MemoryMax", "MemorySwapMax"
+IO_ACCOUNTING = "IOAccounting"
 SETS = (CPUS, NODES)
 LIMITED_BY_OWN = (NODES, WEIGHT, QUOTA, MEMORY)
 
@@ -32,6 +33,7 @@ _IN_FILES = {
     QUOTA: _Spelling("CPUQuota", INFINITY),
     MEMORY: _Spelling(MEMORY, INFINITY),
     SWAP: _Spelling(SWAP, INFINITY),
+    IO_ACCOUNTING: _Spelling(IO_ACCOUNTING, 0),
 }
 
 
@@ -50,6 +52,7 @@ def properties_for(
     weight = int(cgroup_files.share_of(wanted, unified=True).value)
     if wanted.idle:
         found[WEIGHT] = idle_weight(version)
+        found[IO_ACCOUNTING] = 1  # Without it, the unit has no io.max by which to throttle it.
     elif weight > (own[WEIGHT] if is_set(WEIGHT, own[WEIGHT]) else default_weight):
         found[WEIGHT] = weight
     if wanted.paused:  # A frozen unit could not be stopped.
@@ -82,14 +85,16 @@ def is_set(name: str, value: int) -> bool:
 
 
 def to_bus(properties: Properties) -> list[tuple[str, tuple[str, bytes | int]]]:
-    return [
-        (name, ("ay", n.to_bytes(-(-n.bit_length() // 8), "little")) if name in SETS else ("t", n))
-        for name, n in properties.items()
-    ]
+    def typed(name: str, value: int) -> tuple[str, bytes | int]:
+        if name in SETS:
+            return "ay", value.to_bytes(-(-value.bit_length() // 8), "little")
+        return ("b", bool(value)) if name == IO_ACCOUNTING else ("t", value)
+
+    return [(name, typed(name, value)) for name, value in properties.items()]
 
 
 def from_bus(value: bytes | int) -> int:
-    return value if isinstance(value, int) else int.from_bytes(value, "little")
+    return int(value) if isinstance(value, int) else int.from_bytes(value, "little")
 
 
 def file_of(name: str) -> str:
@@ -101,8 +106,9 @@ def drop_in(section: str, properties: Properties) -> str:
     lines = [f"[{section}]"]
     for name, value in properties.items():
         key = _IN_FILES[name].key
-        lines.append(f"{key}=")  # Or sets would add up.
-        if is_set(name, value):
+        if name != IO_ACCOUNTING:
+            lines.append(f"{key}=")  # Or sets would add up.
+        if is_set(name, value) or name == IO_ACCOUNTING:
             lines.append(f"{key}={_spelled(name, value)}")
     return "\n".join(lines) + "\n"
 

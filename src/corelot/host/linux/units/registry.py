@@ -89,6 +89,9 @@ class UnitRegistry:
     def members(self, name: str) -> list[int]:
         return self._followed[name].members()
 
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        return {UNIFIED: folder} if (folder := self._followed[name].folder) else {}
+
     def meter(self, name: str) -> Meter:
         folder = self._followed[name].folder
         return cgroup_meter({UNIFIED: folder}) if folder else resting_meter()

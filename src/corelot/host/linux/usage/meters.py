@@ -9,7 +9,12 @@ from typing import Protocol
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import Meter
 from corelot.host.linux import procfs, pseudofs
-from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies, parse_hierarchies
+from corelot.host.linux.cgroup.hierarchies import (
+    PRESSURE,
+    UNIFIED,
+    find_hierarchies,
+    parse_hierarchies,
+)
 from corelot.host.linux.usage.numa_locality import counted_by_node, mapped_by_node
 from corelot.host.linux.usage.run_queue import THREADS_PER_READING, ThreadWaits
 
@@ -19,7 +24,9 @@ _PAGE, _TICKS = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_CLK_TCK")
 
 def cgroup_meter(folders: Mapping[str, str]) -> Meter:
     """`folders` are those of one cgroup, by hierarchy."""
-    return _Meter(_Version2(folders[UNIFIED]) if UNIFIED in folders else _Version1(folders))
+    if UNIFIED in folders:
+        return _Meter(_Version2(folders[UNIFIED]), folders[UNIFIED])
+    return _Meter(_Version1(folders), folders.get(PRESSURE))
 
 
 def tree_meter(pids: Callable[[], Sequence[int]]) -> Meter:
@@ -72,7 +79,10 @@ class _Source(Protocol):
 
 
 class _Meter:
-    def __init__(self, source: _Source) -> None:
+    def __init__(self, source: _Source, pressure: str | None = None) -> None:
+        """`pressure` is the version 2 cgroup that has its pressure files."""
+        self._stall_files = [f"{pressure}/{kind}.pressure" for kind in ("io", "memory") if pressure]
+        self._stalls = [0.0] * len(self._stall_files)
         self._source, self._waits = source, ThreadWaits()
         self._time: float | None = None
         self._cpu, self._throttled = -1.0, 0.0
@@ -114,7 +124,9 @@ class _Meter:
         self._asleep = Usage(memory=source.memory())
         # What waits behind its own quota would gain nothing from more CPUs.
         wait = 0.0 if held else wait or 0.0
-        return Usage(use, wait, held, self._asleep.memory)
+        before, self._stalls = self._stalls, [_some_stalled(f) or 0.0 for f in self._stall_files]
+        stalls = (min((b - a) / seconds, 1.0) for a, b in zip(before, self._stalls, strict=True))
+        return Usage(use, wait, held, self._asleep.memory, *stalls)
 
 
 class _Version2:
@@ -128,8 +140,7 @@ class _Version2:
         return pseudofs.read_counters(f"{self._folder}/cpu.stat").get("throttled_usec", 0) / 1e6
 
     def stalled(self) -> float | None:
-        some = pseudofs.read_or_empty(f"{self._folder}/cpu.pressure").partition("\n")[0]
-        return int(some.rpartition("=")[2]) / 1e6 if some else None
+        return _some_stalled(f"{self._folder}/cpu.pressure")
 
     def threads(self) -> list[int]:
         return _listed(self._folder, "cgroup.threads")
@@ -242,6 +253,11 @@ class _Threads:
 
     def memory_by_node(self) -> Mapping[int, int]:
         return {}
+
+
+def _some_stalled(file: str) -> float | None:
+    some = pseudofs.read_or_empty(file).partition("\n")[0]
+    return int(some.rpartition("=")[2]) / 1e6 if some else None
 
 
 def _listed(folder: str, file: str) -> list[int]:

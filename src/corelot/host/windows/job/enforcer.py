@@ -96,6 +96,9 @@ class JobEnforcer:
         self._trees[name].keep_name()
         return self._trees[name].pids()
 
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        return {}
+
     def unknown(self) -> dict[str, ProcessId]:
         """Windows cannot list jobs."""
         return {}

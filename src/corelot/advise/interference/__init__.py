@@ -1,0 +1,1 @@
+"""Find the batch job that harms a service, and throttle it."""

@@ -1,0 +1,106 @@
+"""Follow one service: whether it suffers, who is to be tried for that, and who is throttled."""
+
+from collections import deque
+from collections.abc import Collection, Mapping
+
+from corelot.advise.interference.harm import Reading, Signal, exceeds, summed
+from corelot.advise.interference.throttle import Throttles
+from corelot.advise.interference.trial import Suspect, Verdict
+
+RECENT_READINGS = 10
+_LEAST_REQUESTS = 20  # In those readings. Fewer tell nothing of a tail.
+_STRIKES = 3
+# A share of the time, the stall for each second of use, and how many times its usual value.
+_NOTICEABLE_STALL, _TOLERATED_STALL, _RISE = 0.02, 0.1, 1.5
+_USUAL_GAIN = 0.2
+_SHORTEST_WINDOW, _LONGEST_WINDOW, _SLOW_PER_WINDOW = 0.2, 1.0, 3
+# A suspect stays cleared for so many times as long as its trial took, of which it lost under half.
+_CLEARED_TIMES_TRIAL, _LEAST_CLEARED_SECONDS = 30, 120.0
+_REST_SECONDS = 10.0
+
+
+class ServiceMonitor:
+    """It remembers, but reads no clock and no file."""
+
+    def __init__(self, quantile: float | None) -> None:
+        """`quantile` is that of its latency target, if it has one."""
+        self._allowed = 1 - quantile if quantile else 0.0
+        self._readings: deque[Reading] = deque(maxlen=RECENT_READINGS)
+        self._usual: float | None = None
+        """Its stalls for each second of use, while no batch work runs."""
+        self._harm_at_verdict, self._next_trial = 0.0, 0.0
+        self.signal = Signal.STALLS
+        self.throttles = Throttles(self._allowed)
+        self.cleared: dict[Suspect, float] = {}
+        """Until when each of those that a trial found harmless is not tried again."""
+
+    @property
+    def is_too_quiet(self) -> bool:
+        is_known = len(self._readings) == RECENT_READINGS
+        return is_known and summed(self._readings).requests < _LEAST_REQUESTS
+
+    @property
+    def suffers(self) -> bool:
+        if self.signal is Signal.LATENCY:
+            bad = sum(self.signal.harm(each) > self._allowed for each in self._readings)
+            return bad >= _STRIKES and exceeds(summed(self._readings), self._allowed)
+        last = list(self._readings)[-_STRIKES:]
+        return len(last) == _STRIKES and all(map(self.is_stalled, last))
+
+    def is_stalled(self, reading: Reading) -> bool:
+        is_unusual = Signal.STALLS.harm(reading) > max(_TOLERATED_STALL, _RISE * (self._usual or 0))
+        return is_unusual and sum(reading.stalls.values()) > _NOTICEABLE_STALL
+
+    @property
+    def window_seconds(self) -> float:
+        """Long enough for a few slow requests."""
+        if self.signal is Signal.STALLS:
+            return _SHORTEST_WINDOW
+        last = summed(list(self._readings)[-_STRIKES:])
+        seconds = _SLOW_PER_WINDOW * last.seconds / (last.slow or 1)
+        return min(max(seconds, _SHORTEST_WINDOW), _LONGEST_WINDOW)
+
+    def observe(
+        self,
+        reading: Reading,
+        used: Mapping[Suspect, float],
+        *,
+        jobs: Collection[str],
+        has_source: bool,
+    ) -> None:
+        """`used` has the rates of the batch work that is busy, and `jobs` names all there is."""
+        self._readings.append(reading)
+        has_requests = summed(self._readings).requests >= _LEAST_REQUESTS
+        self.signal = Signal.LATENCY if has_source and has_requests else Signal.STALLS
+        if reading.cpu and not used:
+            stall, usual = Signal.STALLS.harm(reading), self._usual
+            self._usual = stall if usual is None else usual + _USUAL_GAIN * (stall - usual)
+        self.throttles.observe(reading, self.signal, used)
+        self.throttles.keep_only(jobs)
+
+    def suspects(self, now: float, used: Mapping[Suspect, float]) -> dict[Suspect, float]:
+        """Return those that are due for a trial, with their rates."""
+        if now < self._next_trial or not self.suffers:
+            return {}
+        is_worse = self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict
+        self.cleared = {s: end for s, end in self.cleared.items() if now < end and not is_worse}
+        throttled = {each.cause.suspect.job for each in self.throttles}
+        return {
+            s: rate for s, rate in used.items() if s not in self.cleared and s.job not in throttled
+        }
+
+    def conclude(
+        self, verdict: Verdict, rates: Mapping[Suspect, float], began: float, now: float
+    ) -> None:
+        seconds = max((now - began) * _CLEARED_TIMES_TRIAL, _LEAST_CLEARED_SECONDS)
+        self.cleared |= dict.fromkeys(verdict.cleared, now + seconds)
+        self._harm_at_verdict = max(map(self.signal.harm, self._readings), default=0.0)
+        self._usual = Signal.STALLS.harm(verdict.unexplained)
+        if verdict.causes:
+            self.throttles.add(verdict.causes, rates)
+            self._readings.clear()
+        self.rest(now)
+
+    def rest(self, now: float) -> None:
+        """Start no trial for a while."""
+        self._next_trial = now + _REST_SECONDS

@@ -1,0 +1,156 @@
+"""Find by experiment which batch jobs harm a service.
+
+Correlation is fooled by a common cause, and misses a steady hog. So a trial runs pairs of short
+windows, and a coin decides in which of the two each suspect is held back.
+"""
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from corelot.advise.interference.harm import Reading, Resource, Signal, summed
+
+# In standard deviations of the sign-flip test. Nine pairs that all agree reach it.
+_SIGNIFICANT = 2.8
+_HELPS_BELOW = 0.7  # The harm with a suspect held back, as a share of the harm without that.
+# After so many pairs, a test ends unless the harm has fallen below this share.
+_GIVE_UP_AT = {4: 0.85, 10: _HELPS_BELOW}
+_MOST_PAIRS = 30
+_LEFT_OVER = 0.15  # Of the first harm. Less than this is left for a later trial.
+_NOTICEABLE_STALL = 0.02
+
+
+class Suspect(NamedTuple):
+    """A job, and the resource in which it can be throttled: the CPU or the disk."""
+
+    job: str
+    throttled_in: Resource
+
+
+class Cause(Struct, frozen=True):
+    """A suspect that a trial has found to do harm, and the evidence."""
+
+    suspect: Suspect
+    signal: Signal
+    free: Reading
+    held: Reading
+    """The service's windows, added up, while the suspect ran freely and while it was held back."""
+    pairs: int
+
+    @property
+    def resource(self) -> Resource:
+        """A CPU quota slows all that a job does, so the stall that it ended tells the resource."""
+        if self.suspect.throttled_in is Resource.DISK:
+            return Resource.DISK
+        relief = {each: stall - self.held.stalls[each] for each, stall in self.free.stalls.items()}
+        most = max(relief, key=relief.__getitem__)
+        return most if relief[most] >= _NOTICEABLE_STALL else Resource.CACHE
+
+
+class Verdict(NamedTuple):
+    """The outcome of a trial."""
+
+    causes: list[Cause]
+    cleared: list[Suspect]
+    unexplained: Reading
+    """How the service fared when the most was held back."""
+
+
+Steps = Generator[frozenset[Suspect], Reading, Verdict]
+"""It yields whom to hold back in the next window, and is sent the service's reading of that."""
+
+
+class _Pairs:
+    """The windows in which something was free, and those in which it was held back."""
+
+    def __init__(self, signal: Signal) -> None:
+        self._signal = signal
+        self.free: list[Reading] = []
+        self.held: list[Reading] = []
+
+    def add(self, first: Reading, second: Reading, *, held_first: bool) -> None:
+        self.held.append(first if held_first else second)
+        self.free.append(second if held_first else first)
+
+    @property
+    def left(self) -> float:
+        """The share of the harm that holding back leaves."""
+        free, held = (sum(map(self._signal.harm, each)) for each in (self.free, self.held))
+        return held / free if free else 1.0
+
+    @property
+    def helps(self) -> bool:
+        harm = self._signal.harm
+        gains = [harm(free) - harm(held) for free, held in zip(self.free, self.held, strict=True)]
+        # Slow requests come in clusters, and square roots keep one of those from deciding.
+        total = sum(math.copysign(math.sqrt(abs(gain)), gain) for gain in gains)
+        return self.left < _HELPS_BELOW and total >= _SIGNIFICANT * math.sqrt(sum(map(abs, gains)))
+
+    def cause(self, suspect: Suspect) -> Cause:
+        return Cause(suspect, self._signal, summed(self.free), summed(self.held), len(self.free))
+
+
+def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[], bool]) -> Steps:
+    """`rates` has what each suspect uses of its resource.
+
+    The disk goes first, so that a job which only computes loses nothing to a writer's trial.
+    """
+    causes: list[Cause] = []
+    cleared: list[Suspect] = []
+    unexplained = Reading()
+    for resource in (Resource.DISK, Resource.CPU):
+        while group := _untried(rates, resource, causes):
+            # So that a cause which is known already hides no other.
+            known = frozenset(each.suspect for each in causes)
+            together = yield from _hold_together(signal, group, known, coin)
+            unexplained = summed(together.held)
+            if not together.helps:
+                cleared += group
+                break
+            found = (yield from _hold_halves(signal, group, known, coin)) if group[1:] else []
+            # If none stands out, they do the harm together.
+            most = max(rates[each] for each in group)
+            causes += found or [together.cause(e) for e in group if rates[e] >= most / 10]
+            if not found and signal.harm(unexplained) <= _LEFT_OVER * signal.harm(causes[0].free):
+                return Verdict(causes, cleared, unexplained)
+    return Verdict(causes, cleared, unexplained)
+
+
+def _untried(
+    rates: Mapping[Suspect, float], resource: Resource, causes: Sequence[Cause]
+) -> list[Suspect]:
+    guilty = {each.suspect.job for each in causes}
+    return [each for each in rates if each.throttled_in is resource and each.job not in guilty]
+
+
+def _hold_together(
+    signal: Signal, group: Sequence[Suspect], known: frozenset[Suspect], coin: Callable[[], bool]
+) -> Generator[frozenset[Suspect], Reading, _Pairs]:
+    pairs, everyone = _Pairs(signal), known.union(group)
+    for count in range(1, _MOST_PAIRS + 1):
+        held_first = coin()
+        first = yield everyone if held_first else known
+        second = yield known if held_first else everyone
+        pairs.add(first, second, held_first=held_first)
+        if pairs.helps or any(count >= n and pairs.left >= most for n, most in _GIVE_UP_AT.items()):
+            break
+    return pairs
+
+
+def _hold_halves(
+    signal: Signal, group: Sequence[Suspect], known: frozenset[Suspect], coin: Callable[[], bool]
+) -> Generator[frozenset[Suspect], Reading, list[Cause]]:
+    """Each suspect has a coin of its own. Return the one whose absence clearly helps most."""
+    tests = {suspect: _Pairs(signal) for suspect in group}
+    for _ in range(_MOST_PAIRS):
+        half = {suspect for suspect in group if coin()}
+        first = yield known | half
+        second = yield known | (tests.keys() - half)
+        for suspect, pairs in tests.items():
+            pairs.add(first, second, held_first=suspect in half)
+        # Two whose coins have always agreed cannot be told apart yet.
+        if len(guilty := [each for each, pairs in tests.items() if pairs.helps]) == 1:
+            return [tests[guilty[0]].cause(guilty[0])]
+    return [tests[each].cause(each) for each in guilty]

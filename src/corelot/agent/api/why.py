@@ -1,0 +1,147 @@
+"""The document of `corelot why`: how a service fares, where its time goes, and who is to blame."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping
+
+from corelot.advise.interference.harm import Reading, Resource, Signal
+from corelot.advise.interference.likely_causes import Consumer, likely_causes
+from corelot.advise.interference.service_monitor import ServiceMonitor
+from corelot.advise.usage import Usage
+from corelot.agent.client import Json
+from corelot.agent.controller import Controller
+from corelot.agent.latency.watched_service import WatchedService
+from corelot.agent.state import transitions
+from corelot.host.linux.usage.consumers import Survey, survey
+from corelot.model.errors import CorelotError, InputError
+from corelot.model.quantity import MIB, format_rate_of
+from corelot.model.workload import Qos
+
+_SURVEY_SECONDS = 1.0
+_INTERRUPTS = "interrupts"
+_HEAVY_INTERRUPTS = 0.15  # CPUs. The kernel does not count their time as a thread's wait.
+
+
+async def explain_workload(
+    name: str, controller: Controller, services: Mapping[str, WatchedService], on_trial: str
+) -> Json:
+    """Of several instances, this explains the one that fares worst."""
+    state = controller.state
+    names = transitions.instances_called(state, name)
+    if state.instances[names[0]].workload.request.qos is Qos.RECLAIMED:
+        raise InputError(f"{name} is reclaimed work, which yields to all else; name a service")
+    if not (running := [each for each in names if each in controller.wanted]):
+        raise CorelotError(f"{name} is not running; see `corelot status`")
+
+    def trouble(instance: str) -> tuple[bool, bool]:
+        monitor = services[instance].monitor if instance in services else ServiceMonitor(None)
+        return monitor.suffers, bool(monitor.throttles)
+
+    name = max(running, key=trouble)
+    usage, seen = await _look_at(name, controller)
+    service = services.get(name)
+    monitor = service.monitor if service else ServiceMonitor(None)
+    disk = max(usage.disk_stall, seen.uninterruptible - usage.memory_stall)
+    reading = Reading(1.0, usage.cpu, usage.wait, disk, usage.memory_stall)
+    suffers = monitor.suffers if monitor.signal is Signal.LATENCY else monitor.is_stalled(reading)
+    causes = sorted(_proven(monitor), key=lambda cause: -cause["relief"])
+    if suffers:
+        tried = {each.job for each in monitor.cleared} | {each["culprit"] for each in causes}
+        causes += (c for c in _likely(name, controller, reading, seen) if c["culprit"] not in tried)
+    times = {"running": usage.cpu, "throttled": usage.throttled}
+    times |= {f"{resource}_stall": share for resource, share in reading.stalls.items()}
+    return {
+        "instance": name,
+        "signal": monitor.signal,
+        "suffers": suffers,
+        "latency": service and service.latency_entry(),
+        "time": {key: round(value, 3) for key, value in times.items()},
+        "causes": causes,
+        "cleared": sorted({s.job for s in monitor.cleared} - {each["culprit"] for each in causes}),
+        "on_trial": name == on_trial,
+    }
+
+
+async def _look_at(name: str, controller: Controller) -> tuple[Usage, Survey]:
+    enforcer, wanted = controller.enforcer, controller.wanted[name]
+    pids, meter = enforcer.members(name), enforcer.meter(name)
+    cpus = controller.state.topology.cpus if controller.state.settings.observe else wanted.cpus
+    if meter:
+        meter.read(time.monotonic())
+    seen = await asyncio.to_thread(survey, pids, cpus, _SURVEY_SECONDS)
+    return (meter and meter.read(time.monotonic())) or Usage(), seen
+
+
+def _proven(monitor: ServiceMonitor) -> Iterator[Json]:
+    throttles = monitor.throttles
+    for throttle, (suspect, rate) in zip(throttles, throttles.rates().items(), strict=True):
+        cause = throttle.cause
+        if cause.signal is Signal.LATENCY:
+            before, after = map(Signal.LATENCY.harm, (cause.free, cause.held))
+            effect = f"{before:.1%} of requests were slow while it ran, and {after:.1%}"
+        else:
+            before, after = (sum(each.stalls.values()) for each in (cause.free, cause.held))
+            effect = f"the service stalled {before:.0%} of the time while it ran, and {after:.0%}"
+        yield {
+            "culprit": suspect.job,
+            "resource": cause.resource,
+            "proven": True,
+            "relief": round(before - after, 4),
+            "evidence": f"in {cause.pairs} pairs of windows, {effect} while it was held back",
+            "action": f"throttled to {format_rate_of(suspect.throttled_in, rate)}, "
+            f"{rate / throttle.own_rate:.1%} of what it used",
+        }
+
+
+def _likely(name: str, controller: Controller, reading: Reading, seen: Survey) -> Iterator[Json]:
+    consumers = _consumers(controller, seen)
+    own = consumers.pop(name, Consumer(name, {}))
+    stalls = reading.stalls
+    if seen.interrupts >= _HEAVY_INTERRUPTS:
+        stalls[Resource.CPU] += seen.interrupts
+    for consumer, resource in likely_causes(stalls, own, consumers.values()):
+        use = consumer.uses[resource]
+        amount = (
+            f"{use / MIB:,.0f}Mi" if resource is Resource.MEMORY else format_rate_of(resource, use)
+        )
+        busiest = f"; the busiest device is {seen.busiest_interrupt}"
+        yield {
+            "culprit": consumer.name,
+            "resource": resource,
+            "proven": False,
+            **({"pid": consumer.pid} if consumer.pid else {}),
+            "evidence": f"it uses {amount}, and the service stalls on that for "
+            f"{min(stalls[resource], 1):.0%} of the time"
+            + busiest
+            * bool(consumer.name == _INTERRUPTS and seen.busiest_interrupt),
+            "action": f"none, because {_why_untouched(consumer, controller)}",
+        }
+
+
+def _consumers(controller: Controller, seen: Survey) -> dict[str, Consumer]:
+    """Add up the processes of each instance. Any other process stands for itself."""
+    instances = controller.wanted.keys() & controller.state.instances.keys()
+    owners = {pid: name for name in instances for pid in controller.enforcer.members(name)}
+    found = {_INTERRUPTS: Consumer(_INTERRUPTS, {Resource.CPU: seen.interrupts})}
+    for pid, use in seen.processes.items():
+        name = owners.get(pid) or f"{use.name} (process {pid})"
+        uses = {Resource.CPU: use.cpu, Resource.DISK: use.disk, Resource.MEMORY: use.memory}
+        if name in found:
+            uses = {resource: n + found[name].uses[resource] for resource, n in uses.items()}
+        found[name] = Consumer(name, uses, None if pid in owners else pid)
+    return found
+
+
+def _why_untouched(consumer: Consumer, controller: Controller) -> str:
+    state = controller.state
+    if consumer.name == _INTERRUPTS:
+        return "corelot moves interrupts only off dedicated CPUs"
+    if consumer.name not in state.instances:
+        return "corelot does not manage it"
+    if state.settings.observe:
+        return "the agent only observes"
+    if consumer.name not in state.reclaimed:
+        return "only reclaimed work is throttled"
+    if not controller.enforcer.cgroup_folders(consumer.name):
+        return "throttling needs cgroups"
+    return "no trial has confirmed it yet"

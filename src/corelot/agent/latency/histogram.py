@@ -1,0 +1,107 @@
+"""The latency of real requests, from a histogram on the service's Prometheus page."""
+
+import asyncio
+import math
+import re
+from collections import Counter
+from itertools import pairwise
+
+import aiohttp
+
+from corelot.advise.interference.harm import is_slow
+from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource
+from corelot.model.errors import CorelotError
+from corelot.model.quantity import MIB, format_bytes, format_seconds
+from corelot.model.workload import LatencyTarget
+
+MAX_PAGE_BYTES = 4 * MIB
+_SCRAPE_SECONDS = 1.0
+_HEADERS = {"Accept": "text/plain", "Accept-Encoding": "identity"}
+_UNITS = {"_milliseconds": 1e-3, "_ms": 1e-3, "_microseconds": 1e-6, "_nanoseconds": 1e-9}
+# Quotes are escaped inside the value of a label, so no value can hold this.
+_EDGE = re.compile(rb'(?:^|,) *le="([^"]*)"')
+
+
+def read_buckets(page: bytes, name: str) -> dict[float, float]:
+    """Return the cumulative counts by edge in seconds, added up over all other labels.
+
+    A page can have many thousands of lines, so this searches it and does not parse it.
+    """
+    unit = next((size for suffix, size in _UNITS.items() if name.endswith(suffix)), 1.0)
+    series = re.compile(
+        rb'\n%s_bucket\{((?:[^"}\n]|"(?:[^"\\\n]|\\.)*+")*+)\} +(\S+)' % name.encode()
+    )
+    counts: dict[float, float] = {}
+    for labels, value in series.findall(b"\n" + page):
+        written = _EDGE.search(labels)
+        try:
+            edge, count = float(written[1] if written else b"") * unit, float(value)
+        except ValueError:
+            edge = count = math.nan
+        if math.isnan(edge) or not 0 <= count < 2**63:
+            raise CorelotError(f"a bucket of {name} has no number for its edge or its count")
+        counts[edge] = counts.get(edge, 0) + count
+    if math.inf not in counts:
+        raise CorelotError(f"the page has no histogram {name}")
+    return counts
+
+
+class HistogramSource(LatencySource):
+    """Scrapes the page once a second, and at each end of a trial's window."""
+
+    KIND = "histogram"
+
+    def __init__(self, target: LatencyTarget) -> None:
+        super().__init__(target)
+        self._last: dict[float, float] | None = None
+        self._session: aiohttp.ClientSession | None = None
+        self._scraping = asyncio.Lock()
+
+    async def run(self) -> None:
+        async with aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
+            headers=_HEADERS,
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        ) as self._session:
+            while True:
+                await self.refresh()
+                await asyncio.sleep(_SCRAPE_SECONDS)
+
+    async def refresh(self) -> None:
+        async with self._scraping:
+            if not self._session or self._session.closed:
+                return
+            last, self._last = self._last, None
+            try:
+                self._last = read_buckets(await self._fetch(self._session), self.target.histogram)
+                self._count(self._last if last is None else last, self._last)
+                self.problem = ""
+            except TimeoutError:
+                self.problem = f"{self.target.metrics} does not answer in {TIMEOUT_SECONDS:g} s"
+            except aiohttp.ClientError as error:
+                self.problem = f"cannot read {self.target.metrics}: {str(error)[:200]}"
+            except CorelotError as error:
+                self.problem = f"{self.target.metrics}: {error}"
+
+    async def _fetch(self, session: aiohttp.ClientSession) -> bytes:
+        async with session.get(self.target.metrics, allow_redirects=False) as reply:
+            if reply.status != 200:
+                redirect = ", and corelot follows no redirect" * (300 <= reply.status < 400)
+                raise CorelotError(f"it answers with status {reply.status}{redirect}")
+            page = bytearray()
+            async for chunk in reply.content.iter_any():
+                page += chunk
+                if len(page) > MAX_PAGE_BYTES:
+                    raise CorelotError(f"the page is larger than {format_bytes(MAX_PAGE_BYTES)}")
+            return bytes(page)
+
+    def _count(self, before: dict[float, float], now: dict[float, float]) -> None:
+        edges, seconds = sorted(now), self.target.seconds
+        if is_slow(edges[0], seconds):
+            raise CorelotError(f"no bucket ends at or below the target, {format_seconds(seconds)}")
+        if before.keys() != now.keys() or any(now[edge] < before[edge] for edge in edges):
+            raise CorelotError("the histogram was reset")
+        within = [0.0, *(now[edge] - before[edge] for edge in edges)]
+        counts = (round(upper - lower) for lower, upper in pairwise(within))
+        self.total += Counter(dict(zip(edges, counts, strict=True)))

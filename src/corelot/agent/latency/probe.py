@@ -1,0 +1,119 @@
+"""The latency of small requests that the agent sends itself, over HTTP, TCP or Redis's protocol.
+
+The agent's own loop may be busy when an answer comes. So the time of the answer is the kernel's
+timestamp of its arrival, which takes a bare socket.
+"""
+
+import asyncio
+import math
+import random
+import re
+import socket
+import struct
+import time
+from urllib.parse import urlsplit
+
+from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource
+from corelot.model.errors import CorelotError
+from corelot.model.quantity import KIB
+from corelot.model.workload import PROBE_PORTS, LatencyTarget
+
+_PER_SECOND, _PER_SECOND_IF_URGENT = 4, 50
+_FAILURES_UNTIL_DOWN = 3
+_SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
+_MOST_BYTES = 4 * KIB  # Only the beginning of an answer is read.
+_BUCKETS_PER_DOUBLING = 16
+_HTTP_STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})")
+
+
+class ProbeSource(LatencySource):
+    """Times each request from when it is sent until the first byte of its answer arrives."""
+
+    KIND = "probe"
+
+    def __init__(self, target: LatencyTarget) -> None:
+        super().__init__(target)
+        self._url = url = urlsplit(target.probe)
+        path = (url.path or "/") + f"?{url.query}" * bool(url.query)
+        get = f"GET {path} HTTP/1.1\r\nHost: {url.netloc}\r\nUser-Agent: corelot\r\n"
+        requests = {"http": f"{get}Connection: close\r\n\r\n", "redis": "PING\r\n", "tcp": ""}
+        self._request = requests[url.scheme].encode()
+        self._address: tuple[socket.AddressFamily, tuple[object, ...]] | None = None
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            try:
+                async with asyncio.timeout(TIMEOUT_SECONDS):
+                    self.total[self._edge_of(await self._probe())] += 1
+                failures, self.problem = 0, ""
+            except (OSError, CorelotError) as error:
+                failures, self._address = failures + 1, None
+                cause = getattr(error, "strerror", None) or str(error)
+                if isinstance(error, TimeoutError):
+                    self.total[math.inf] += 1
+                    cause = f"it does not answer in {TIMEOUT_SECONDS:g} s"
+                if failures >= _FAILURES_UNTIL_DOWN:
+                    self.problem = f"{self.target.probe}: {cause}"
+            # At random times, so that they do not fall in step with a throttle's period.
+            rate = _PER_SECOND_IF_URGENT if self.is_urgent and not failures else _PER_SECOND
+            await asyncio.sleep(random.uniform(0.5, 1.5) / rate)
+
+    async def _probe(self) -> float:
+        with await self._connect() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            sent = time.time()
+            if self._request:
+                connection.send(self._request)
+            else:  # The kernel completes a handshake by itself, but cannot greet or close.
+                connection.shutdown(socket.SHUT_WR)
+            await _readable(connection)
+            answer, controls, _, _ = connection.recvmsg(
+                _MOST_BYTES, socket.CMSG_SPACE(_TIMESPEC.size)
+            )
+        self._check(answer)
+        stamps = [_TIMESPEC.unpack(data) for _, kind, data in controls if kind == _SO_TIMESTAMPNS]
+        return (stamps[0][0] + stamps[0][1] / 1e9 if stamps else time.time()) - sent
+
+    async def _connect(self) -> socket.socket:
+        loop, url = asyncio.get_running_loop(), self._url
+        if self._address:
+            candidates = [self._address]
+        else:
+            port = url.port or PROBE_PORTS[url.scheme]
+            found = await loop.getaddrinfo(url.hostname, port, type=socket.SOCK_STREAM)
+            candidates = [(family, address) for family, _, _, _, address in found]
+        for self._address in candidates:
+            connection = socket.socket(self._address[0], socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            try:
+                await loop.sock_connect(connection, self._address[1])
+                return connection
+            except BaseException as error:
+                connection.close()
+                if self._address == candidates[-1] or not isinstance(error, OSError):
+                    raise
+        raise CorelotError("its name has no address")
+
+    def _check(self, answer: bytes) -> None:
+        if self._url.scheme == "http":
+            if not (status := _HTTP_STATUS.match(answer)):
+                raise CorelotError("its answer is not HTTP")
+            if int(status[1]) >= 400:
+                raise CorelotError(f"it answers with status {int(status[1])}")
+        elif self._url.scheme == "redis" and not answer.startswith((b"+PONG", b"-NOAUTH")):
+            raise CorelotError(f"it answers PING with {answer[:40].decode(errors='replace')!r}")
+
+    def _edge_of(self, seconds: float) -> float:
+        """The buckets are about 4% wide, and one ends at the target."""
+        doublings = math.log2(max(seconds, 1e-6) / self.target.seconds)
+        steps = math.ceil(doublings * _BUCKETS_PER_DOUBLING)
+        return self.target.seconds * math.exp2(steps / _BUCKETS_PER_DOUBLING)
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection.fileno())

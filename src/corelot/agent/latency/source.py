@@ -1,0 +1,30 @@
+"""What histograms and probes have in common."""
+
+from collections import Counter
+from typing import ClassVar
+
+from corelot.model.workload import LatencyTarget
+
+TIMEOUT_SECONDS = 1.0
+
+
+class LatencySource:
+    """Counts the requests of one service. A failure only sets `problem`."""
+
+    KIND: ClassVar[str]
+
+    def __init__(self, target: LatencyTarget) -> None:
+        self.target = target
+        self.problem = ""
+        """Why it has no figures now."""
+        self.is_urgent = False
+        """A trial or a throttle needs all the requests that it can get."""
+        self.total: Counter[float] = Counter()
+        """All requests so far, by the upper edge of their bucket. No count ever falls."""
+
+    async def run(self) -> None:
+        """Keep counting, until this is cancelled."""
+        raise NotImplementedError
+
+    async def refresh(self) -> None:
+        """Bring `total` up to this moment."""

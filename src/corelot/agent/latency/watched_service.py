@@ -1,0 +1,88 @@
+"""One service, with the source of its latency and what the agent has seen of it."""
+
+import asyncio
+import math
+from collections import Counter, deque
+
+from corelot.advise.interference.harm import Latencies, Reading, quantile_of
+from corelot.advise.interference.service_monitor import RECENT_READINGS, ServiceMonitor
+from corelot.advise.usage import Usage
+from corelot.agent.client import Json
+from corelot.agent.latency.source import LatencySource
+from corelot.model.workload import LatencyTarget
+
+_SHOWN_READINGS = 30
+
+
+class WatchedService:
+    """Its source runs as a task of its own, so a slow one holds up nothing else."""
+
+    def __init__(self, target: LatencyTarget | None, tasks: asyncio.TaskGroup) -> None:
+        self.target, self.monitor = target, ServiceMonitor(target.quantile if target else None)
+        self.source = _source_for(target) if target else None
+        self._task = self.source and tasks.create_task(self.source.run())
+        self.is_awake = False
+        """It ran during the last sample. The many that sleep cost nothing."""
+        self._counted: Counter[float] = Counter()
+        self._history: deque[Latencies] = deque(maxlen=_SHOWN_READINGS)
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.source and not self.source.problem)
+
+    @property
+    def problem(self) -> str:
+        """Why its target is not what the agent goes by."""
+        if not self.source:
+            return ""
+        return self.source.problem or "it has too few requests" * self.monitor.is_too_quiet
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def read(self, seconds: float, usage: Usage) -> Reading:
+        """Return what it went through since the last call."""
+        latencies = self.since(self._counted)
+        self._counted += latencies
+        self._history.append(latencies)
+        return self.reading_of(seconds, usage, latencies)
+
+    def since(self, earlier: Counter[float]) -> Counter[float]:
+        return self.source.total - earlier if self.source else Counter()
+
+    def reading_of(self, seconds: float, usage: Usage, latencies: Latencies) -> Reading:
+        return Reading.of(seconds, usage, latencies, self.target.seconds if self.target else 0)
+
+    def latency_entry(self) -> Json | None:
+        """Times are in seconds. Each is the upper edge of a bucket, or else the last edge."""
+        if not self.target or not self.source:
+            return None
+        quantile, recent = self.target.quantile, Counter[float]()
+        for latencies in list(self._history)[-RECENT_READINGS:]:
+            recent.update(latencies)
+        total = self.reading_of(0, Usage(), recent)
+        last_edge = max(filter(math.isfinite, (*self.source.total, self.target.seconds)))
+
+        def shown(latencies: Latencies) -> float | None:
+            edge = quantile_of(latencies, quantile)
+            return edge and round(edge if math.isfinite(edge) else last_edge, 6)
+
+        return {
+            "target": self.target.seconds,
+            "quantile": quantile,
+            "source": self.source.KIND,
+            "current": shown(recent),
+            "requests": total.requests,
+            "slow": total.slow,
+            "met": total.slow <= (1 - quantile) * total.requests + 1e-9 if total.requests else None,
+            "history": [*map(shown, self._history)],
+            "problem": self.problem,
+        }
+
+
+def _source_for(target: LatencyTarget) -> LatencySource:
+    from corelot.agent.latency.histogram import HistogramSource  # Few agents need these.
+    from corelot.agent.latency.probe import ProbeSource
+
+    return ProbeSource(target) if target.probe else HistogramSource(target)

@@ -1,0 +1,152 @@
+"""The whole controller, against a made-up machine on which we know who is to blame."""
+
+import random
+
+import pytest
+
+from corelot.advise.interference.harm import Reading, Resource, Signal, quantile_of, summed
+from corelot.advise.interference.likely_causes import Consumer, likely_causes
+from corelot.advise.interference.service_monitor import ServiceMonitor
+from corelot.advise.interference.throttle import FLOOR, rate_at
+from corelot.advise.interference.trial import Suspect, run_trial
+
+CPU, DISK = Resource.CPU, Resource.DISK
+WRITER, OTHER_WRITER, HOG = Suspect("writer", DISK), Suspect("other", DISK), Suspect("hog", CPU)
+OWN_RATES = {WRITER: 1e9, OTHER_WRITER: 8e8, HOG: 1.8, Suspect("writer", CPU): 0.1}
+REQUESTS = 300
+
+
+class Machine:
+    """Each guilty job makes its share of the requests slow, in proportion to its rate."""
+
+    def __init__(self, seed, guilty, by_itself=0.001, *, has_source=True):
+        self.random, self.guilty, self.by_itself = random.Random(seed), guilty, by_itself
+        self.monitor, self.has_source = ServiceMonitor(0.99 if has_source else None), has_source
+        self.now, self.readings, self.trials = 0.0, [], 0
+        self.got = dict.fromkeys(OWN_RATES, 0.0)
+
+    @property
+    def throttled(self):
+        return self.monitor.throttles.rates()
+
+    def window(self, seconds, rates):
+        rates = OWN_RATES | self.throttled | rates
+        share = self.by_itself + sum(n * rates[s] / OWN_RATES[s] for s, n in self.guilty.items())
+        share *= self.random.uniform(0.7, 1.3)
+        requests = round(REQUESTS * seconds)
+        slow = sum(self.random.random() < share for _ in range(requests))
+        self.now += seconds
+        self.got = {each: self.got[each] + rates[each] * seconds for each in rates}
+        stall = (0.03 * self.random.uniform(0.9, 1.1) + share) * seconds
+        self.readings.append(Reading(seconds, 0.1 * seconds, 0, stall, 0, requests, slow))
+        return self.readings[-1]
+
+    def run(self, seconds):
+        """Return the service's reading of that time, and the share of its rate that each got."""
+        monitor, began = self.monitor, self.now
+        self.readings, self.got = [], dict.fromkeys(OWN_RATES, 0.0)
+        while self.now < began + seconds:
+            used, jobs = OWN_RATES | self.throttled, {each.job for each in OWN_RATES}
+            monitor.observe(self.window(1, {}), used, jobs=jobs, has_source=self.has_source)
+            if rates := monitor.suspects(self.now, used):
+                self.try_(rates)
+        shares = {s: got / OWN_RATES[s] / (self.now - began) for s, got in self.got.items()}
+        return summed(self.readings), shares
+
+    def try_(self, rates):
+        monitor, began, self.trials = self.monitor, self.now, self.trials + 1
+        steps = run_trial(monitor.signal, rates, lambda: self.random.random() < 0.5)
+        reading = None
+        try:
+            while True:
+                held = {each: rate_at(FLOOR, each, rates[each]) for each in steps.send(reading)}
+                held |= monitor.throttles.rates(at_floor=True)
+                reading = self.window(monitor.window_seconds, held)
+        except StopIteration as end:
+            monitor.conclude(end.value, rates, began, self.now)
+
+
+@pytest.mark.parametrize("has_source", [True, False], ids=["latency", "stalls"])
+@pytest.mark.parametrize(
+    "guilty",
+    [{WRITER: 0.5}, {OTHER_WRITER: 0.2}, {HOG: 0.2}, {WRITER: 0.3, OTHER_WRITER: 0.3}],
+    ids=["the larger writer", "the smaller writer", "the hog", "both writers"],
+)
+def test_only_the_guilty_are_throttled(guilty, has_source):
+    right = 0
+    for seed in range(20):
+        machine = Machine(seed, guilty, has_source=has_source)
+        machine.run(40)
+        right += machine.throttled.keys() == guilty.keys()
+    assert right >= 19
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_target_is_met_and_the_writer_keeps_half_of_what_the_best_cap_would_give(seed):
+    machine = Machine(seed, {WRITER: 0.1})
+    machine.run(45)
+    reading, shares = machine.run(120)
+    assert Signal.LATENCY.harm(reading) <= 0.01
+    assert shares[WRITER] >= (0.01 - machine.by_itself) / 0.1 / 2
+    assert min(shares[HOG], shares[OTHER_WRITER]) > 0.98
+
+
+@pytest.mark.parametrize("has_source", [True, False], ids=["latency", "stalls"])
+def test_a_service_that_is_slow_by_itself_blames_nobody_and_costs_batch_little(has_source):
+    machines = [Machine(seed, {}, by_itself=0.3, has_source=has_source) for seed in range(10)]
+    assert min(min(each.run(600)[1].values()) for each in machines) > 0.98
+    assert [each.throttled for each in machines] == [{}] * 10
+    assert {each.job for each in machines[0].monitor.cleared} == {"writer", "other", "hog"}
+
+
+def test_nobody_is_tried_while_the_service_meets_its_target():
+    machine = Machine(0, {WRITER: 0.002})
+    machine.run(300)
+    assert machine.trials == 0
+
+
+def test_a_throttle_ends_once_the_job_does_no_harm():
+    machine = Machine(0, {WRITER: 0.5})
+    machine.run(60)
+    assert machine.throttled
+    machine.guilty = {}
+    machine.run(120)
+    assert machine.throttled == {}
+
+
+def test_a_missed_target_is_excused_only_while_the_service_is_slow_by_itself():
+    machine = Machine(0, {WRITER: 0.5}, by_itself=0.04)
+    machine.run(60)
+    assert machine.run(60)[1][WRITER] > 0.02
+    machine.by_itself = 0.001
+    machine.run(300)
+    assert Signal.LATENCY.harm(machine.run(60)[0]) <= 0.01
+
+
+def test_a_job_that_was_cleared_is_tried_again_when_the_harm_grows():
+    machine = Machine(0, {}, by_itself=0.05)
+    machine.run(30)
+    machine.guilty = {WRITER: 0.6}
+    machine.run(40)
+    assert list(machine.throttled) == [WRITER]
+
+
+def test_a_quantile_is_the_upper_edge_of_its_bucket():
+    latencies = {0.001: 98, 0.002: 1, 0.004: 0, 0.008: 1}
+    assert [quantile_of(latencies, q) for q in (0.5, 0.99, 0.999)] == [0.001, 0.002, 0.008]
+    assert quantile_of({}, 0.99) is None
+
+
+def test_counters_name_only_the_large_users_of_what_the_service_stalls_on():
+    others = [
+        Consumer("backup", {DISK: 9e8, CPU: 0.05}),
+        Consumer("logger", {DISK: 1e7}),
+        Consumer("hog", {CPU: 2.0}),
+    ]
+
+    def named(stalls, own):
+        return [(each.name, r) for each, r in likely_causes(stalls, Consumer("db", own), others)]
+
+    assert named({DISK: 0.6, CPU: 0.01}, {DISK: 1e6}) == [("backup", DISK)]
+    assert named({DISK: 0.1, CPU: 0.4}, {}) == [("hog", CPU), ("backup", DISK)]
+    assert named({DISK: 0.6}, {DISK: 2e9}) == []

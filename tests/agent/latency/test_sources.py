@@ -1,0 +1,145 @@
+"""Histograms and probes, against servers on loopback."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+
+import pytest
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+
+from corelot.agent.latency import histogram, probe
+from corelot.agent.latency.histogram import HistogramSource, read_buckets
+from corelot.agent.latency.probe import ProbeSource
+from corelot.model.errors import CorelotError
+from corelot.model.workload import LatencyTarget
+
+
+def page(fast, slow):
+    return b'HTTP/1.0 200 OK\r\n\r\nt_bucket{le="0.002"} %d\nt_bucket{le="+Inf"} %d\n' % (
+        fast,
+        fast + slow,
+    )
+
+
+def run(source_at, answers, until):
+    """Each connection gets the next answer, and the last is repeated. None is silence."""
+    answers, asked = list(answers), []
+
+    async def serve(reader, writer):
+        with suppress(ConnectionError, asyncio.CancelledError):
+            asked.append(await reader.read(4096))
+            answer = answers.pop(0) if answers[1:] else answers[0]
+            if answer is None:
+                await reader.read()
+            else:
+                writer.write(answer() if callable(answer) else answer)
+                await writer.drain()
+        writer.close()
+
+    async def main():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+            source = source_at(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+            source.is_urgent = True
+            task = asyncio.create_task(source.run())
+            async with asyncio.timeout(20):
+                while not until(source) and not task.done():
+                    await asyncio.sleep(0.002)
+            assert task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            return source, asked
+
+    return asyncio.run(main())
+
+
+def scraping(seconds=0.002):
+    return lambda at: HistogramSource(
+        LatencyTarget(seconds=seconds, metrics=f"http://{at}/metrics", histogram="t")
+    )
+
+
+def probing(url):
+    return lambda at: ProbeSource(LatencyTarget(seconds=0.1, probe=url.format(at)))
+
+
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    monkeypatch.setattr(histogram, "_SCRAPE_SECONDS", 0.02)
+    monkeypatch.setattr(probe, "_PER_SECOND", 100)
+
+
+def test_buckets_are_added_up_over_labels_whatever_those_hold():
+    registry = CollectorRegistry()
+    ours = Histogram("t_ms", "", ["path"], buckets=[1, 5], registry=registry)
+    Histogram("other_t_ms", "", buckets=[1], registry=registry).observe(0)
+    for path, value in (("/", 0.5), ('x",le="9"} 7\n\\', 3), ("/", 9)):
+        ours.labels(path).observe(value)
+    assert read_buckets(generate_latest(registry), "t_ms") == {0.001: 1, 0.005: 2, math.inf: 3}
+
+
+@pytest.mark.parametrize("line", [b't_bucket{le="x"} 1', b't_bucket{le="+Inf"} NaN', b"<html>"])
+def test_a_page_without_sound_buckets_is_refused(line):
+    with pytest.raises(CorelotError, match=r" t\b"):
+        read_buckets(line, "t")
+
+
+def test_only_new_requests_count_and_a_reset_is_reported_and_left_out():
+    problems = set()
+    answers = [page(1000, 50), page(1010, 51), page(3, 0), page(7, 2)]
+    source, _ = run(scraping(), answers, lambda s: problems.add(s.problem) or s.total.total() > 11)
+    assert (source.total, source.problem) == ({0.002: 14, math.inf: 3}, "")
+    assert any("was reset" in problem for problem in problems)
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        (b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\n", "follows no redirect"),
+        (lambda: b"HTTP/1.0 200 OK\r\n\r\n" + b"#" * (5 << 20), "larger than 4Mi"),
+        (b"HTTP/1.0 200 OK\r\n\r\nup 1\n", "has no histogram t"),
+        (b"-ERR what\r\n", "cannot read"),
+        (None, "does not answer in 1 s"),
+    ],
+    ids=["redirect", "huge", "another page", "no HTTP", "silence"],
+)
+def test_a_page_that_cannot_be_used_is_reported(answer, problem):
+    source, asked = run(scraping(), [answer], lambda s: s.problem)
+    assert problem in source.problem
+    assert {request.split()[1] for request in asked} == {b"/metrics"}
+
+
+def test_a_target_below_every_bucket_is_reported():
+    source, _ = run(scraping(0.001), [page(1, 1)], lambda s: s.problem)
+    assert "no bucket ends at or below the target, 1ms" in source.problem
+
+
+@pytest.mark.parametrize(
+    ("url", "answer", "request_begins"),
+    [
+        ("http://{}/health?x=1", b"HTTP/1.1 302 Found\r\n\r\n", b"GET /health?x=1 HTTP/1.1\r\n"),
+        ("redis://{}", b"+PONG\r\n", b"PING\r\n"),
+        ("redis://{}", b"-NOAUTH Authentication required.\r\n", b"PING\r\n"),
+        ("tcp://{}", b"", b""),
+    ],
+)
+def test_a_probe_times_the_answer(url, answer, request_begins):
+    def late():
+        time.sleep(0.15)
+        return answer
+
+    source, asked = run(probing(url), [late], lambda s: s.total)
+    assert 0.15 <= min(source.total) < math.inf
+    assert asked[0].startswith(request_begins)
+
+
+@pytest.mark.parametrize(
+    ("url", "answer", "problem"),
+    [
+        ("http://{}", b"HTTP/1.1 503 Busy\r\n\r\n", "status 503"),
+        ("http://{}", b"SSH-2.0\r\n", "not HTTP"),
+        ("redis://{}", b"-LOADING\r\n", "answers PING with '-LOADING"),
+    ],
+)
+def test_a_probe_with_a_wrong_answer_is_reported_and_not_counted(url, answer, problem):
+    source, _ = run(probing(url), [answer], lambda s: s.problem)
+    assert (problem in source.problem, source.total) == (True, {})
