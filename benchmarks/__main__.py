@@ -1,4 +1,4 @@
-"""Run the benchmarks that are named, or all but the churn. Exit with 1 if a target is missed."""
+"""Run the benchmarks that are named, or all short ones. Exit with 1 if a target is missed."""
 
 import argparse
 import importlib
@@ -17,7 +17,7 @@ NAMES = (
     "isolation",
     "scheduler",
 )
-CHURN = "churn"
+CHURN, DISK_WRITER = "churn", "disk_writer"
 
 
 def number(value: float) -> str:
@@ -38,7 +38,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--minutes", type=float, default=60, help="how long the churn lasts")
-    options, known = parser.parse_args(), (*NAMES, CHURN)
+    options, known = parser.parse_args(), (*NAMES, CHURN, DISK_WRITER)
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(known)}")
     missed = False

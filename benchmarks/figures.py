@@ -20,7 +20,7 @@ class Figure:
     at_most: float | None = None
     at_least: float | None = None
     spread: tuple[float, float] | None = None
-    """The lowest and highest of the runs whose median it is."""
+    """The range of the runs whose median it is, or a confidence interval of that median."""
 
     @property
     def missed(self) -> bool:
