@@ -199,7 +199,7 @@ def test_pods_through_restarts_drift_and_release(cluster, new_agent):
     assert [*map(quota_in, (db, db.parent, web))] == ["max", "max", "200000"]
 
     big = pod("big", container("app", 6), numa="bind")
-    with pytest.raises(CreationError, match="promised 6 CPUs on NUMA node 1, which has 4 free"):
+    with pytest.raises(CreationError, match="assigned 6 CPUs on NUMA node 1, which has 4 free"):
         run(cluster, agent, big, {1: 6000})
     assert "which has 4 free" in eventually(lambda: notes(cluster, "FailedPinning"))["big"]
 
