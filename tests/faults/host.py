@@ -309,6 +309,9 @@ class Enforcer:
     def meter(self, name):
         return Meter(self._host.chance) if name in self.trees else None
 
+    def protect(self, memory, *, limit_batch):
+        pass
+
     def cgroup_folders(self, name):
         return {}
 

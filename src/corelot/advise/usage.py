@@ -31,6 +31,10 @@ class Usage(Struct, frozen=True, gc=False):
         return self.cpu + self.wait
 
     @property
+    def is_stalled(self) -> bool:
+        return bool(self.disk_stall or self.memory_stall)
+
+    @property
     def delayed(self) -> bool:
         return self.wait > max(_NOTICEABLE_WAIT, _TOLERATED_WAIT_PER_USE * self.cpu)
 

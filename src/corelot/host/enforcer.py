@@ -135,6 +135,9 @@ class Enforcer(BaseEnforcer, Protocol):
     def members(self, name: str) -> list[int]:
         """Return the pids of the whole tree."""
 
+    def protect(self, memory: int, *, limit_batch: bool) -> None:
+        """Keep so much memory for services. A limit on batch must be renewed each second."""
+
     def cgroup_folders(self, name: str) -> Mapping[str, str]:
         """Return those of the cgroup that holds the whole tree, by hierarchy, if one does."""
 

@@ -131,6 +131,31 @@ def test_a_job_that_was_cleared_is_tried_again_when_the_harm_grows():
     assert list(machine.throttled) == [WRITER]
 
 
+def test_an_outside_cause_that_has_ended_does_not_hide_a_later_one():
+    machine = Machine(0, {}, by_itself=0.8, has_source=False)
+    machine.run(30)
+    machine.by_itself = 0.001
+    machine.run(200)
+    machine.guilty = {WRITER: 0.5}
+    machine.run(40)
+    assert list(machine.throttled) == [WRITER]
+
+
+def test_jobs_that_each_do_all_the_harm_are_told_from_those_that_do_none():
+    rates = {Suspect(f"job.{n}", CPU): 1.0 for n in range(8)}
+    guilty, right = set(list(rates)[2:5]), 0
+    for draw in map(random.Random, range(20)):
+        steps, reading = run_trial(Signal.LATENCY, rates, lambda r=draw: r.random() < 0.5), None
+        try:
+            while True:
+                share = 0.002 if guilty <= steps.send(reading) else 0.5
+                slow = sum(draw.random() < share for _ in range(60))
+                reading = Reading(0.2, requests=60, slow=slow)
+        except StopIteration as end:
+            right += {each.suspect for each in end.value.causes} == guilty
+    assert right >= 19
+
+
 def test_a_quantile_is_the_upper_edge_of_its_bucket():
     latencies = {0.001: 98, 0.002: 1, 0.004: 0, 0.008: 1}
     assert [quantile_of(latencies, q) for q in (0.5, 0.99, 0.999)] == [0.001, 0.002, 0.008]

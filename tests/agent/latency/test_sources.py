@@ -77,9 +77,17 @@ def test_buckets_are_added_up_over_labels_whatever_those_hold():
     assert read_buckets(generate_latest(registry), "t_ms") == {0.001: 1, 0.005: 2, math.inf: 3}
 
 
-@pytest.mark.parametrize("line", [b't_bucket{le="x"} 1', b't_bucket{le="+Inf"} NaN', b"<html>"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        b't_bucket{le="x"} 1',
+        b't_bucket{le="+Inf"} NaN',
+        b"<html>",
+        pytest.param(b't_bucket{le="+Inf"} 1\n' * 10_001, id="too many"),
+    ],
+)
 def test_a_page_without_sound_buckets_is_refused(line):
-    with pytest.raises(CorelotError, match=r" t\b"):
+    with pytest.raises(CorelotError, match=r"\bt\b"):
         read_buckets(line, "t")
 
 

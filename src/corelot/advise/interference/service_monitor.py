@@ -12,7 +12,7 @@ _LEAST_REQUESTS = 20  # In those readings. Fewer tell nothing of a tail.
 _STRIKES = 3
 # A share of the time, the stall for each second of use, and how many times its usual value.
 _NOTICEABLE_STALL, _TOLERATED_STALL, _RISE = 0.02, 0.1, 1.5
-_USUAL_GAIN = 0.2
+_USUAL_GAIN = 0.05
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _SLOW_PER_WINDOW = 0.2, 1.0, 3
 # A suspect stays cleared for so many times as long as its trial took, of which it lost under half.
 _CLEARED_TIMES_TRIAL, _LEAST_CLEARED_SECONDS = 30, 120.0
@@ -27,7 +27,7 @@ class ServiceMonitor:
         self._allowed = 1 - quantile if quantile else 0.0
         self._readings: deque[Reading] = deque(maxlen=RECENT_READINGS)
         self._usual: float | None = None
-        """Its stalls for each second of use, while no batch work runs."""
+        """Its stalls for each second of use, while no batch work runs. It can fall at any time."""
         self._harm_at_verdict, self._next_trial = 0.0, 0.0
         self.signal = Signal.STALLS
         self.throttles = Throttles(self._allowed)
@@ -72,8 +72,8 @@ class ServiceMonitor:
         self._readings.append(reading)
         has_requests = summed(self._readings).requests >= _LEAST_REQUESTS
         self.signal = Signal.LATENCY if has_source and has_requests else Signal.STALLS
-        if reading.cpu and not used:
-            stall, usual = Signal.STALLS.harm(reading), self._usual
+        stall, usual = Signal.STALLS.harm(reading), self._usual
+        if reading.cpu and (not used or stall < (usual or 0)):
             self._usual = stall if usual is None else usual + _USUAL_GAIN * (stall - usual)
         self.throttles.observe(reading, self.signal, used)
         self.throttles.keep_only(jobs)

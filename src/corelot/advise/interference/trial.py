@@ -12,12 +12,13 @@ from msgspec import Struct
 
 from corelot.advise.interference.harm import Reading, Resource, Signal, summed
 
-# In standard deviations of the sign-flip test. Nine pairs that all agree reach it.
-_SIGNIFICANT = 2.8
+# In standard deviations of the sign-flip test. It is high because the test is repeated after each
+# pair, and ten pairs that all agree reach it.
+_SIGNIFICANT = 3.1
 _HELPS_BELOW = 0.7  # The harm with a suspect held back, as a share of the harm without that.
 # After so many pairs, a test ends unless the harm has fallen below this share.
 _GIVE_UP_AT = {4: 0.85, 10: _HELPS_BELOW}
-_MOST_PAIRS = 30
+_MOST_PAIRS, _MOST_TRIED_ALONE = 30, 8
 _LEFT_OVER = 0.15  # Of the first harm. Less than this is left for a later trial.
 _NOTICEABLE_STALL = 0.02
 
@@ -109,11 +110,15 @@ def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[],
             if not together.helps:
                 cleared += group
                 break
-            found = (yield from _hold_halves(signal, group, known, coin)) if group[1:] else []
-            # If none stands out, they do the harm together.
-            most = max(rates[each] for each in group)
-            causes += found or [together.cause(e) for e in group if rates[e] >= most / 10]
-            if not found and signal.harm(unexplained) <= _LEFT_OVER * signal.harm(causes[0].free):
+            if len(group) > 1:
+                found = yield from _hold_halves(signal, group, known, coin)
+                found = found or (yield from _release_each(signal, group, known, coin))
+                if found:
+                    causes += found
+                    continue
+            # If none stands out, the large ones do the harm together.
+            causes += (together.cause(e) for e in group if rates[e] >= rates[group[0]] / 10)
+            if signal.harm(unexplained) <= _LEFT_OVER * signal.harm(causes[0].free):
                 return Verdict(causes, cleared, unexplained)
     return Verdict(causes, cleared, unexplained)
 
@@ -121,8 +126,10 @@ def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[],
 def _untried(
     rates: Mapping[Suspect, float], resource: Resource, causes: Sequence[Cause]
 ) -> list[Suspect]:
+    """Return them with the largest first."""
     guilty = {each.suspect.job for each in causes}
-    return [each for each in rates if each.throttled_in is resource and each.job not in guilty]
+    found = (each for each in rates if each.throttled_in is resource and each.job not in guilty)
+    return sorted(found, key=rates.__getitem__, reverse=True)
 
 
 def _hold_together(
@@ -153,4 +160,16 @@ def _hold_halves(
         # Two whose coins have always agreed cannot be told apart yet.
         if len(guilty := [each for each, pairs in tests.items() if pairs.helps]) == 1:
             return [tests[guilty[0]].cause(guilty[0])]
-    return [tests[each].cause(each) for each in guilty]
+    return []
+
+
+def _release_each(
+    signal: Signal, group: Sequence[Suspect], known: frozenset[Suspect], coin: Callable[[], bool]
+) -> Generator[frozenset[Suspect], Reading, list[Cause]]:
+    """Where several can each do all the harm, one shows only while the others are held back."""
+    found = []
+    for suspect in group[:_MOST_TRIED_ALONE]:
+        others = known.union(group) - {suspect}
+        if (pairs := (yield from _hold_together(signal, [suspect], others, coin))).helps:
+            found.append(pairs.cause(suspect))
+    return found

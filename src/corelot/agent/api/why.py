@@ -43,11 +43,13 @@ async def explain_workload(
     monitor = service.monitor if service else ServiceMonitor(None)
     disk = max(usage.disk_stall, seen.uninterruptible - usage.memory_stall)
     reading = Reading(1.0, usage.cpu, usage.wait, disk, usage.memory_stall)
-    suffers = monitor.suffers if monitor.signal is Signal.LATENCY else monitor.is_stalled(reading)
     causes = sorted(_proven(monitor), key=lambda cause: -cause["relief"])
-    if suffers:
-        tried = {each.job for each in monitor.cleared} | {each["culprit"] for each in causes}
-        causes += (c for c in _likely(name, controller, reading, seen) if c["culprit"] not in tried)
+    tried = {each.job for each in monitor.cleared} | {each["culprit"] for each in causes}
+    likely = [e for e in _likely(name, controller, reading, seen) if e["culprit"] not in tried]
+    suffers = monitor.suffers
+    if monitor.signal is Signal.STALLS:  # A stall that has become usual counts if it has a cause.
+        suffers = monitor.is_stalled(reading) or bool(likely)
+    causes += likely if suffers else ()
     times = {"running": usage.cpu, "throttled": usage.throttled}
     times |= {f"{resource}_stall": share for resource, share in reading.stalls.items()}
     return {

@@ -18,7 +18,8 @@ from corelot.advise.usage import Sample
 from corelot.agent.client import Json
 from corelot.agent.controller import Controller
 from corelot.agent.features.base import HostFeature
-from corelot.agent.latency.watched_service import WatchedService
+from corelot.agent.latency.source import LatencySource
+from corelot.agent.latency.watched_service import WatchedService, source_for
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store
@@ -28,7 +29,7 @@ from corelot.host.linux.cgroup.disk_throttle import DiskThrottle, can_throttle
 from corelot.host.linux.usage.consumers import disk_bytes
 from corelot.model.errors import CorelotError, explain
 from corelot.model.quantity import MIB, MILLI
-from corelot.model.workload import Qos
+from corelot.model.workload import LatencyTarget, Qos
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class InterferenceFeature(HostFeature[Controller]):
     def __init__(self, store: Store, boot: str) -> None:
         self._disk_throttle = DiskThrottle(store.undo_journal("disk_caps", boot, int))
         self._services: dict[str, WatchedService] = {}
+        self._sources: dict[LatencyTarget, tuple[LatencySource, asyncio.Task[None]]] = {}
+        """Replicas share theirs. Each is a task, so a slow one holds up nothing else."""
         self._disk_bytes: dict[str, int] = {}
         self._on_trial = ""
         self._held: dict[Suspect, float] = {}
@@ -55,6 +58,7 @@ class InterferenceFeature(HostFeature[Controller]):
         self._controller = controller
         controller.state = replace(controller.state, runs_trials=bool(controller.enforcer.root))
         self._apply()  # The last agent may have died with caps in force.
+        self._protect(limit_batch=False)
 
     async def run(self) -> None:
         try:
@@ -64,9 +68,11 @@ class InterferenceFeature(HostFeature[Controller]):
                     sample = await self._controller.next_sample()
                     with self._controller.problems.recording("watching services"):
                         self._observe(sample, sample.time - last.time, tasks)
+                    self._protect(limit_batch=bool(self._controller.state.reclaimed))
                     last = sample
         finally:
             self._services = {}
+            self._protect(limit_batch=False)
             self.restore()
 
     def restore(self) -> list[str]:
@@ -126,21 +132,30 @@ class InterferenceFeature(HostFeature[Controller]):
         trials = {outcome: self._trials[outcome] for outcome in ("found", "cleared", "abandoned")}
         yield Metric("trials_total", "Trials of batch work.", trials, ("outcome",))
 
+    def _protect(self, *, limit_batch: bool) -> None:
+        controller = self._controller
+        memory = sum(each.protected_memory for each in controller.wanted.values())
+        with controller.problems.recording("memory protection"):
+            controller.enforcer.protect(memory, limit_batch=limit_batch)
+
     def _observe(self, sample: Sample, seconds: float, tasks: asyncio.TaskGroup) -> None:
         state = self._controller.state
-        jobs = [name for name in state.reclaimed if not state.instances[name].ending]
         self._follow_services(state, tasks)
-        used = self._rates_of(jobs, sample, seconds)
+        used = self._rates_of(jobs := _jobs(state), sample, seconds)
         for name in self._services.keys() & sample.instances.keys():
             service, usage = self._services[name], sample.instances[name]
-            if not (usage.cpu or service.source or service.monitor.throttles or service.is_awake):
-                continue
-            service.is_awake = bool(usage.cpu)
-            reading = service.read(seconds, usage)
-            if name != self._on_trial:
-                service.monitor.observe(reading, used, jobs=jobs, has_source=service.has_source)
-            if service.source:
-                service.source.is_urgent = name == self._on_trial or bool(service.monitor.throttles)
+            was_awake, service.is_awake = service.is_awake, bool(usage.cpu or usage.is_stalled)
+            if was_awake or service.is_awake or service.source or service.monitor.throttles:
+                reading = service.read(seconds, usage)
+                if name != self._on_trial:
+                    service.monitor.observe(reading, used, jobs=jobs, has_source=service.has_source)
+        urgent = {
+            e.target
+            for n, e in self._services.items()
+            if e.monitor.throttles or n == self._on_trial
+        }
+        for target, (source, _) in self._sources.items():
+            source.is_urgent = target in urgent
         self._apply()
         if not self._on_trial and self._may_try(state):
             self._start_trial(sample.time, used, tasks)
@@ -152,11 +167,16 @@ class InterferenceFeature(HostFeature[Controller]):
             if allocation.request.qos is not Qos.RECLAIMED
             and (instance := state.instances[name]).has_processes
         }
-        for name, service in list(self._services.items()):
-            if name not in wanted or wanted[name] != service.target:
-                self._services.pop(name).close()
-        for name in wanted.keys() - self._services.keys():
-            self._services[name] = WatchedService(wanted[name], tasks)
+        targets = set(filter(None, wanted.values()))
+        for target in self._sources.keys() - targets:
+            self._sources.pop(target)[1].cancel()
+        for target in targets - self._sources.keys():
+            self._sources[target] = (source := source_for(target)), tasks.create_task(source.run())
+        kept = {n: e for n, e in self._services.items() if n in wanted and wanted[n] == e.target}
+        self._services = {
+            name: kept.get(name) or WatchedService(self._sources[each][0] if each else None)
+            for name, each in wanted.items()
+        }
 
     def _rates_of(self, jobs: list[str], sample: Sample, seconds: float) -> dict[Suspect, float]:
         """Return what the busy jobs use. Their disk use is read only while it matters."""
@@ -167,7 +187,7 @@ class InterferenceFeature(HostFeature[Controller]):
             self._disk_throttle.find_busy_disks()
             for job in [suspect.job for suspect, cpu in used.items() if cpu]:
                 self._disk_bytes[job] = total = disk_bytes(enforcer.members(job))
-                used[Suspect(job, Resource.DISK)] = (total - before.get(job, total)) / seconds
+                used[Suspect(job, Resource.DISK)] = max(total - before.get(job, total), 0) / seconds
         throttled = {suspect for _, suspect, _ in self._throttled()}
         return {s: n for s, n in used.items() if n >= _LEAST_RATE[s.throttled_in] or s in throttled}
 
@@ -179,12 +199,19 @@ class InterferenceFeature(HostFeature[Controller]):
         self, now: float, used: Mapping[Suspect, float], tasks: asyncio.TaskGroup
     ) -> None:
         def can_hold(suspect: Suspect) -> bool:
+            if used[suspect] < _LEAST_RATE[suspect.throttled_in]:
+                return False
             folders = self._controller.enforcer.cgroup_folders(suspect.job)
             return can_throttle(folders) if suspect.throttled_in is Resource.DISK else bool(folders)
 
         for name, service in self._services.items() if used else ():
             suspects = service.monitor.suspects(now, used) if service.is_awake else {}
             if rates := {each: rate for each, rate in suspects.items() if can_hold(each)}:
+                # One that is throttled for another service does not show its own rate.
+                throttles = (t for each in self._services.values() for t in each.monitor.throttles)
+                rates |= {
+                    t.cause.suspect: t.own_rate for t in throttles if t.cause.suspect in rates
+                }
                 self._on_trial = name
                 tasks.create_task(self._try(name, service, rates))
                 return
@@ -224,6 +251,7 @@ class InterferenceFeature(HostFeature[Controller]):
                 if (
                     reading is None
                     or self._services.get(name) is not service
+                    or not {each.job for each in held}.issubset(_jobs(self._controller.state))
                     or (signal is Signal.LATENCY and not service.has_source)
                     or not self._may_try(self._controller.state)
                 ):
@@ -243,6 +271,8 @@ class InterferenceFeature(HostFeature[Controller]):
         controller, rates = self._controller, dict(self._held)
         for _, suspect, rate in self._throttled():
             rates[suspect] = min(rate, rates.get(suspect, rate))
+        jobs = _jobs(controller.state) if rates else ()
+        rates = {suspect: rate for suspect, rate in rates.items() if suspect.job in jobs}
         quotas = {
             s.job: round(n * MILLI) for s, n in rates.items() if s.throttled_in is Resource.CPU
         }
@@ -258,6 +288,11 @@ class InterferenceFeature(HostFeature[Controller]):
                 self._disk_throttle.apply(caps)
             elif self._disk_throttle.journal:
                 self._disk_throttle.restore()
+
+
+def _jobs(state: State) -> list[str]:
+    """One that is being stopped needs its full rate, to finish in time."""
+    return [name for name in state.reclaimed if not state.instances[name].ending]
 
 
 async def _measure(service: WatchedService, meter: Meter, seconds: float) -> Reading | None:

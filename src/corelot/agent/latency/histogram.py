@@ -14,7 +14,7 @@ from corelot.model.errors import CorelotError
 from corelot.model.quantity import MIB, format_bytes, format_seconds
 from corelot.model.workload import LatencyTarget
 
-MAX_PAGE_BYTES = 4 * MIB
+MAX_PAGE_BYTES, MAX_BUCKETS = 4 * MIB, 10_000
 _SCRAPE_SECONDS = 1.0
 _HEADERS = {"Accept": "text/plain", "Accept-Encoding": "identity"}
 _UNITS = {"_milliseconds": 1e-3, "_ms": 1e-3, "_microseconds": 1e-6, "_nanoseconds": 1e-9}
@@ -32,7 +32,10 @@ def read_buckets(page: bytes, name: str) -> dict[float, float]:
         rb'\n%s_bucket\{((?:[^"}\n]|"(?:[^"\\\n]|\\.)*+")*+)\} +(\S+)' % name.encode()
     )
     counts: dict[float, float] = {}
-    for labels, value in series.findall(b"\n" + page):
+    for number, line in enumerate(series.finditer(b"\n" + page)):
+        if number >= MAX_BUCKETS:  # The agent does nothing else meanwhile.
+            raise CorelotError(f"{name} has more than {MAX_BUCKETS:,} buckets over all its labels")
+        labels, value = line.groups()
         written = _EDGE.search(labels)
         try:
             edge, count = float(written[1] if written else b"") * unit, float(value)

@@ -1,6 +1,5 @@
 """One service, with the source of its latency and what the agent has seen of it."""
 
-import asyncio
 import math
 from collections import Counter, deque
 
@@ -15,15 +14,14 @@ _SHOWN_READINGS = 30
 
 
 class WatchedService:
-    """Its source runs as a task of its own, so a slow one holds up nothing else."""
+    """Keeps the recent latencies, and the monitor that judges them."""
 
-    def __init__(self, target: LatencyTarget | None, tasks: asyncio.TaskGroup) -> None:
-        self.target, self.monitor = target, ServiceMonitor(target.quantile if target else None)
-        self.source = _source_for(target) if target else None
-        self._task = self.source and tasks.create_task(self.source.run())
+    def __init__(self, source: LatencySource | None) -> None:
+        self.source, self.target = source, source.target if source else None
+        self.monitor = ServiceMonitor(source.target.quantile if source else None)
         self.is_awake = False
         """It ran during the last sample. The many that sleep cost nothing."""
-        self._counted: Counter[float] = Counter()
+        self._counted = self.since(Counter())
         self._history: deque[Latencies] = deque(maxlen=_SHOWN_READINGS)
 
     @property
@@ -36,10 +34,6 @@ class WatchedService:
         if not self.source:
             return ""
         return self.source.problem or "it has too few requests" * self.monitor.is_too_quiet
-
-    def close(self) -> None:
-        if self._task:
-            self._task.cancel()
 
     def read(self, seconds: float, usage: Usage) -> Reading:
         """Return what it went through since the last call."""
@@ -81,7 +75,7 @@ class WatchedService:
         }
 
 
-def _source_for(target: LatencyTarget) -> LatencySource:
+def source_for(target: LatencyTarget) -> LatencySource:
     from corelot.agent.latency.histogram import HistogramSource  # Few agents need these.
     from corelot.agent.latency.probe import ProbeSource
 

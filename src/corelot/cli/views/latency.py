@@ -22,11 +22,11 @@ def latency_view(document: Json) -> list[RenderableType]:
 def latency_line(entry: Json) -> Text:
     line, target = Text(), entry["target"]
     for seconds in entry["history"]:
-        level = _AT_TARGET + math.ceil(math.log2(seconds / target) - 1e-3) if seconds else None
-        if level is None:
+        if seconds is None:
             line.append("·", "dim")
         else:
-            line.append(_BARS[min(max(level, 0), 7)], "red" if level > _AT_TARGET else "green")
+            level = _AT_TARGET + math.ceil(math.log2(min(max(seconds / target, 1 / 8), 16)) - 0.01)
+            line.append(_BARS[level], "red" if level > _AT_TARGET else "green")
     percentile = f"p{entry['quantile'] * 100:g}"
     if entry["current"] is None:
         line.append(f" {percentile} unknown")

@@ -110,6 +110,9 @@ class AffinityEnforcer:
     def members(self, name: str) -> list[int]:
         return [member.pid for member in self._trees.find(name)]
 
+    def protect(self, memory: int, *, limit_batch: bool) -> None:
+        """Only cgroups can."""
+
     def cgroup_folders(self, name: str) -> Mapping[str, str]:
         return {}
 

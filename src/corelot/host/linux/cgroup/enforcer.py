@@ -47,7 +47,6 @@ class CgroupEnforcer:
         self._root, self._origins, self._remember = root, origins, remember
         self._leaves: dict[str, Leaf] = {}
         self._reclaimed: set[str] = set()
-        self._protected: dict[str, int] = {}
         self._budget: real_time.Budget | None = None
         self.method = "cgroup2" if root.unified else "cgroup1"
         self.root = root.cpuset
@@ -67,9 +66,6 @@ class CgroupEnforcer:
         """Also bring the inner groups up to date, since every leaf has to fit inside them."""
         root = self._root
         self._update_groups()
-        if root.unified:
-            _, total = (self._memory.read() if self._reclaimed else None) or (0, None)
-            protection.protect(root, sum(self._protected.values()), total)
         cpus, mems = (cgroup_files.effective(k, unified=root.unified) for k in ("cpus", "mems"))
         return pseudofs.read_set(f"{self.root}/{cpus}"), pseudofs.read_set(f"{self.root}/{mems}")
 
@@ -133,6 +129,11 @@ class CgroupEnforcer:
     def members(self, name: str) -> list[int]:
         return self._leaves[name].members() if name in self._leaves else []
 
+    def protect(self, memory: int, *, limit_batch: bool) -> None:
+        if self._root.unified:
+            _, total = (self._memory.read() if limit_batch else None) or (0, None)
+            protection.protect(self._root, memory, total)
+
     def cgroup_folders(self, name: str) -> Mapping[str, str]:
         return self._leaves[name].folders if name in self._leaves else {}
 
@@ -154,7 +155,6 @@ class CgroupEnforcer:
             self._leaves[name].remove()
             del self._leaves[name]
             self._reclaimed.discard(name)
-            self._protected.pop(name, None)
             if self._budget:
                 self._budget.divide()
 
@@ -252,7 +252,6 @@ class CgroupEnforcer:
 
     def _grow(self, name: str, wanted: ResourceSpec) -> bool:
         leaf = self._leaves[name]
-        self._protected[name] = wanted.protected_memory
         changed = leaf.grow(wanted)
         if name == AGENT:
             self._confine_holder()

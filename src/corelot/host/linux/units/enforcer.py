@@ -45,6 +45,9 @@ class UnitEnforcer:
     def members(self, name: str) -> list[int]:
         return self._in_charge_of(name).members(name)
 
+    def protect(self, memory: int, *, limit_batch: bool) -> None:
+        self._processes.protect(memory, limit_batch=limit_batch)
+
     def cgroup_folders(self, name: str) -> Mapping[str, str]:
         return self._in_charge_of(name).cgroup_folders(name)
 

@@ -87,14 +87,16 @@ class _Meter:
         self._time: float | None = None
         self._cpu, self._throttled = -1.0, 0.0
         self._stalled: float | None = None
-        self._asleep = Usage()
+        self._asleep, self._was_stalled = Usage(), False
         self._mapped: tuple[float, Mapping[int, int]] | None = None
 
     def read(self, now: float) -> Usage | None:
         since, self._time = self._time, now
         try:
             cpu = self._source.cpu()
-            usage = self._asleep if cpu == self._cpu else self._awake(cpu, since or now - 1, now)
+            is_asleep = cpu == self._cpu and not self._was_stalled  # Or it may be stalled still.
+            usage = self._asleep if is_asleep else self._awake(cpu, since or now - 1, now)
+            self._was_stalled = usage.is_stalled
         except (OSError, ValueError, KeyError):  # It is going, or has gone.
             self._time = None
             return None

@@ -96,6 +96,9 @@ class JobEnforcer:
         self._trees[name].keep_name()
         return self._trees[name].pids()
 
+    def protect(self, memory: int, *, limit_batch: bool) -> None:
+        """Only cgroups can."""
+
     def cgroup_folders(self, name: str) -> Mapping[str, str]:
         return {}
 
