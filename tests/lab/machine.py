@@ -13,7 +13,7 @@ from tests.support.live import eventually
 
 BUSYBOX = "/run/lab/busybox"
 CGROUPS = Path("/sys/fs/cgroup")
-CONTROLLERS = "+cpuset +cpu +memory"
+CONTROLLERS = "+cpuset +cpu +io +memory"
 NODES = CpuSet.parse("0-5"), CpuSet.parse("6-11")
 RESERVED = CpuSet.parse("0-1")
 ISOLATED = CpuSet.parse("12-15")  # Only in the systemd guest, where node 1 has them too.

@@ -144,5 +144,5 @@ def test_where_real_time_is_budgeted_the_cpu_controller_stays_off(machine, fresh
     [warning] = fresh.start_agent()["warnings"]
     assert "it would take SCHED_FIFO from other processes" in warning
     batch = fresh.launch("batch", qos="reclaimed")
-    assert read(CGROUPS / "cgroup.subtree_control") == "cpuset memory"
+    assert read(CGROUPS / "cgroup.subtree_control") == "cpuset io memory"
     assert read(Path(f"/proc/{batch}/autogroup")).endswith("nice 19")

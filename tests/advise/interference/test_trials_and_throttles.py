@@ -156,6 +156,15 @@ def test_jobs_that_each_do_all_the_harm_are_told_from_those_that_do_none():
     assert right >= 19
 
 
+def test_a_second_cause_is_found_beside_one_that_is_throttled():
+    machine = Machine(0, {WRITER: 0.5})
+    machine.run(60)
+    assert machine.trials == 1
+    machine.guilty = {WRITER: 0.5, OTHER_WRITER: 0.5}
+    machine.run(45)
+    assert machine.throttled.keys() == {WRITER, OTHER_WRITER}
+
+
 def test_a_quantile_is_the_upper_edge_of_its_bucket():
     latencies = {0.001: 98, 0.002: 1, 0.004: 0, 0.008: 1}
     assert [quantile_of(latencies, q) for q in (0.5, 0.99, 0.999)] == [0.001, 0.002, 0.008]

@@ -47,6 +47,13 @@ class ServiceMonitor:
         last = list(self._readings)[-_STRIKES:]
         return len(last) == _STRIKES and all(map(self.is_stalled, last))
 
+    @property
+    def _throttles_suffice(self) -> bool:
+        """It did well with the known causes at the floor, so those only need to be cut further."""
+        baseline, is_latency = self.throttles.baseline, self.signal is Signal.LATENCY
+        was_harmed = exceeds(baseline, self._allowed) if is_latency else self.is_stalled(baseline)
+        return bool(self.throttles) and not was_harmed
+
     def is_stalled(self, reading: Reading) -> bool:
         is_unusual = Signal.STALLS.harm(reading) > max(_TOLERATED_STALL, _RISE * (self._usual or 0))
         return is_unusual and sum(reading.stalls.values()) > _NOTICEABLE_STALL
@@ -80,7 +87,7 @@ class ServiceMonitor:
 
     def suspects(self, now: float, used: Mapping[Suspect, float]) -> dict[Suspect, float]:
         """Return those that are due for a trial, with their rates."""
-        if now < self._next_trial or not self.suffers:
+        if now < self._next_trial or not self.suffers or self._throttles_suffice:
             return {}
         is_worse = self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict
         self.cleared = {s: end for s, end in self.cleared.items() if now < end and not is_worse}
@@ -94,7 +101,8 @@ class ServiceMonitor:
     ) -> None:
         seconds = max((now - began) * _CLEARED_TIMES_TRIAL, _LEAST_CLEARED_SECONDS)
         self.cleared |= dict.fromkeys(verdict.cleared, now + seconds)
-        self._harm_at_verdict = max(map(self.signal.harm, self._readings), default=0.0)
+        beside_cleared = [verdict.unexplained] if verdict.causes else self._readings
+        self._harm_at_verdict = max(self._allowed, *map(self.signal.harm, beside_cleared), 0.0)
         self._usual = Signal.STALLS.harm(verdict.unexplained)
         if verdict.causes:
             self.throttles.add(verdict.causes, rates)

@@ -4,6 +4,7 @@ The throttle starts at its floor. That relieves the service at once, and shows h
 Then the jobs get more in steps, and less again whenever the harm returns.
 """
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -52,7 +53,8 @@ class Throttles:
         self._turns: deque[Throttle] = deque()
         """The first is the one that is being adjusted."""
         self._since_change: deque[Reading] = deque(maxlen=_MOST_READINGS)
-        self._baseline = Reading()
+        self.baseline = Reading()
+        """How the service fared when all were last at the floor."""
         self._is_at_floor = self._is_settling = False
         self._baseline_age, self._baseline_life = 0, _FIRST_BASELINE_LIFE
 
@@ -77,6 +79,7 @@ class Throttles:
     def add(self, causes: Iterable[Cause], own_rates: Mapping[Suspect, float]) -> None:
         self._turns += (Throttle(each, own_rates[each.suspect]) for each in causes)
         self._is_at_floor, self._baseline_life = True, _FIRST_BASELINE_LIFE
+        self.baseline = Reading()
         self._changed()
 
     def keep_only(self, jobs: Collection[str]) -> None:
@@ -105,9 +108,9 @@ class Throttles:
     def _learn_baseline(self, signal: Signal) -> None:
         if len(self._since_change) < _BASELINE_READINGS:
             return
-        self._baseline, self._baseline_age = summed(self._since_change), 0
+        self.baseline, self._baseline_age = summed(self._since_change), 0
         before = max(signal.harm(each.cause.free) for each in self)
-        if before > 0 and signal.harm(self._baseline) >= _USELESS * before:
+        if before > 0 and signal.harm(self.baseline) >= _USELESS * before:
             self._turns.clear()
         self._is_at_floor = False
         self._changed()
@@ -120,7 +123,7 @@ class Throttles:
         self._baseline_age += not is_latency or signal.harm(total) > self._allowed
         # One bad second can be anything's doing.
         if is_over and sum(signal.harm(each) > aim for each in self._since_change) >= 2:
-            self._cut(throttle, 0.5 if signal.harm(total) > 2 * aim else 0.8)
+            self._cut(throttle, min(max(math.sqrt(aim / signal.harm(total)), 0.25), 0.8))
         elif self._baseline_age > self._baseline_life:
             self._is_at_floor, self._baseline_life = (
                 True,
@@ -148,9 +151,9 @@ class Throttles:
     def _bounds(self, signal: Signal) -> tuple[float, float]:
         """No throttle gets a service below the harm that it has at the floor."""
         if signal is Signal.STALLS:
-            least = signal.harm(self._baseline)
+            least = signal.harm(self.baseline)
             return least * _STALL_AIM + _STALL_SLACK, least * _STALL_SAFE + _STALL_SLACK
-        slow, requests = self._baseline.slow, self._baseline.requests
+        slow, requests = self.baseline.slow, self.baseline.requests
         surely = max(slow - 1.5 * slow**0.5, 0) / (requests or 1)
         return max(self._allowed * _AIM, surely * 2), max(self._allowed * _SAFE, surely * 1.5)
 
