@@ -1,46 +1,43 @@
-"""What `make run` shows: a service alone, beside unmanaged batch work, and under corelot.
+"""What `make run` shows: a batch job hurts a service, and corelot names it and throttles it.
 
-It keeps to two cores, uses a home of its own, and leaves nothing behind.
+It keeps to a home and a folder of its own, and leaves nothing behind.
 """
 
 import json
 import os
 import signal
+import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
-SERVICE, BATCH = ([sys.executable, str(HERE / name)] for name in ("service.py", "batch.py"))
-SECONDS = float(os.environ.get("DEMO_SECONDS", "4"))
-WARM_UP = 1.0
-BATCH_PER_CPU = 3
+SERVICE = [sys.executable, str(HERE / "service.py"), "commits"]
+REPORTS = [sys.executable, str(HERE / "batch.py")]
+BACKUP = [*REPORTS, "backup"]
+SECONDS = float(os.environ.get("DEMO_SECONDS", "4"))  # Of each measurement.
+WARM_UP, MOST_STEPS = 0.5, 10
 
 
 class Measured(NamedTuple):
-    latencies: list[float]
-    batch_cpus: float
+    p99: float
+    written: float
+    """In MiB/s."""
+    computed: float
+    """In CPUs."""
 
-    def percentile(self, percent: float) -> float:
-        """In milliseconds."""
-        return sorted(self.latencies)[int((len(self.latencies) - 1) * percent / 100)] / 1000
 
-
-def corelot(*arguments: str, document: object = None, show: bool = False) -> str:
+def corelot(*arguments: str, document: object = None) -> str:
     """Run the command as a user would, with `document` on standard input."""
-    done = subprocess.run(
-        [sys.executable, "-m", "corelot", *arguments],
-        input=json.dumps(document),
-        stdout=None if show else subprocess.PIPE,
-        text=True,
-    )
+    command = [sys.executable, "-m", "corelot", *arguments]
+    done = subprocess.run(command, input=json.dumps(document), capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"corelot {arguments[0]} failed\n{done.stdout or ''}")
+        sys.exit(f"corelot {arguments[0]} failed\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
@@ -48,112 +45,80 @@ def ask(*arguments: str, document: object = None) -> Any:
     return json.loads(corelot(*arguments, "--json", document=document))
 
 
-def members(cpulist: str) -> set[int]:
-    ranges = (part.split("-") for part in cpulist.split(",") if part)
-    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
-
-
-def design(cores: list[set[int]], usable: set[int]) -> tuple[set[int], dict[str, Any]]:
-    """Return the CPUs of the demo, and the file that it applies."""
-    chosen = [core & usable for core in cores if core & usable][:2]
-    cpus = set().union(*chosen)
-    # Batch work stays off a dedicated core unless it is lent, and here there may be no other.
-    service = {"name": "service", "qos": "dedicated", "cpu": 1, "lend": len(chosen) == 1}
-    batch = {"name": "batch", "type": "task", "qos": "reclaimed"}
-    workloads = [
-        {**service, "command": SERVICE},
-        {**batch, "replicas": BATCH_PER_CPU * len(cpus), "command": BATCH},
-    ]
-    settings = {"reserved_cpus": sorted(usable - cpus), "isolate_host": False}
-    return cpus, {"agent": settings, "workloads": workloads}
-
-
-def watch() -> tuple[float, float]:
-    time.sleep(WARM_UP)
+def measure(title: str, *logs: Path) -> Measured:
+    """The logs are those of the service, the backup and the reports."""
     began = time.monotonic()
     time.sleep(SECONDS)
-    return began, time.monotonic()
-
-
-def measure(window: tuple[float, float], service: str, batch: Iterable[str]) -> Measured:
-    def within(log: str) -> list[float]:
-        reports = (json.loads(line) for line in log.split("\n")[:-1])
-        return [
-            each for when, values in reports if window[0] < when <= window[1] for each in values
-        ]
-
-    return Measured(
-        within(service), sum(sum(within(log)) for log in batch) / (window[1] - window[0])
-    )
-
-
-def unmanaged(cpus: set[int], batch_jobs: int) -> Measured:
-    with ExitStack() as stack:
-        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(1 + batch_jobs)]
-        with ExitStack() as running:
-            for command, log in zip([SERVICE, *[BATCH] * batch_jobs], logs, strict=True):
-                process = running.enter_context(subprocess.Popen(command, stdout=log))
-                running.callback(process.kill)
-                os.sched_setaffinity(process.pid, cpus)
-            window = watch()
-        for log in logs:
-            log.seek(0)
-        return measure(window, logs[0].read(), [log.read() for log in logs[1:]])
-
-
-def managed(document: dict[str, Any]) -> Measured:
-    try:
-        placed = ask("apply", "-", document=document)["placed"]
-        window = watch()
-        print(flush=True)
-        corelot("status", show=True)
-        print("\nThe kernel's own word, from /proc:")
-        for name in ("service.0", "batch.0"):
-            pid = placed[name]["pid"]
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-            allowed = next(
-                line.split()[1] for line in lines if line.startswith("Cpus_allowed_list")
+    latencies, written, computed = (
+        [
+            each
+            for when, values in map(
+                json.loads, log.read_text().split("\n")[:-1] if log.exists() else ()
             )
-            idle = ", at idle priority" * (os.sched_getscheduler(pid) == os.SCHED_IDLE)
-            print(f"  {name:<10} process {pid} may run on CPUs {allowed}{idle}")
+            if began < when <= began + SECONDS
+            for each in values
+        ]
+        for log in logs
+    )
+    # A service that answers nothing takes at least as long as it was watched.
+    p99 = statistics.quantiles(latencies, n=100)[-1] if latencies[1:] else SECONDS
+    found = Measured(p99, sum(written) / SECONDS, sum(computed) / SECONDS)
+    batch = f"{found.written:8.0f} MiB/s{found.computed:7.2f} CPUs" * bool(written or computed)
+    print(f"  {title:<34}{p99 * 1000:7.2f} ms{batch}", flush=True)
+    return found
+
+
+def unmanaged(title: str, folder: Path, *batch: list[str]) -> Measured:
+    logs = [folder / name for name in ("db.log", "backup.log", "reports.log")]
+    with ExitStack() as stack:
+        for command, log in zip([SERVICE, *batch], logs, strict=False):
+            output = stack.enter_context(log.open("w"))
+            process = stack.enter_context(subprocess.Popen(command, stdout=output, cwd=folder))
+            stack.callback(process.kill)
+        time.sleep(WARM_UP)
+        return measure(title, *logs)
+
+
+def managed(folder: Path, target: float) -> None:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    page = {"metrics": f"http://127.0.0.1:{port}/metrics", "histogram": "commit_seconds"}
+    db = {"name": "db", "command": [*SERVICE, str(port), str(target / 4)]}
+    workloads = [
+        {**db, "latency": {"target": f"{target:f}s", **page}},
+        {"name": "backup", "qos": "reclaimed", "command": BACKUP},
+        {"name": "reports", "qos": "reclaimed", "command": REPORTS},
+    ]
+    logs = [folder / f"home/logs/{each['name']}.0.log" for each in workloads]
+    try:
+        document = {"workloads": [{**each, "cwd": str(folder)} for each in workloads]}
+        can_throttle = ask("apply", "-", document=document)["agent"]["enforcement"] != "affinity"
+        began = time.monotonic()
+        for _ in range(MOST_STEPS if can_throttle else 2):
+            measure(f"under corelot, from {time.monotonic() - began:.0f} s", *logs)
+            placed = ask("status")["placed"]
+            if "throttles" in placed["backup.0"] and placed["db.0"]["latency"]["met"]:
+                break
+        print(f"\n$ corelot why db\n{corelot('why', 'db')}")
+        if not can_throttle:
+            print("Without cgroups corelot can name the job, but not throttle it. Try it as root.")
     finally:
         corelot("down")
-    service, batch = (ask("logs", name)["logs"].values() for name in ("service", "batch"))
-    return measure(window, *service, batch)
-
-
-def report(results: dict[str, Measured]) -> None:
-    print(f"\n{'service latency':<32}{'p50':>9}{'p99':>10}{'p99.9':>10}   batch got")
-    for name, result in results.items():
-        if not result.latencies:
-            sys.exit(f"the service answered nothing {name}; is this machine overloaded?")
-        figures = "".join(f"{result.percentile(percent):7.2f} ms" for percent in (50, 99, 99.9))
-        batch = f"   {result.batch_cpus:.2f} CPUs" if result.batch_cpus else ""
-        print(f"  {name:<29}{figures}{batch}")
-    print("\nOther programs on this machine are not moved, so what they do shows in all three.")
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the clean-up runs.
-    with tempfile.TemporaryDirectory(prefix="corelot-demo-") as home:
-        os.environ["CORELOT_HOME"] = home
-        [machine] = ask("plan", "-", document={"agent": {"reserved_cpus": ""}})["nodes"].values()
-        cores = [members(core) for core in ask("topology")["cores"]]
-        cpus, document = design(cores, members(machine["pools"]["share"]))
-        service, batch = document["workloads"]
-        jobs = f"{batch['replicas']} batch jobs"
-        print(f"A service that needs a third of a CPU, and {jobs}, on CPUs {sorted(cpus)}.")
-        if service["lend"]:
-            print("They are one core, so the service sets `lend: true` to let batch work run.")
-        results = {}
-        for name, run in (
-            ("alone", lambda: unmanaged(cpus, 0)),
-            ("beside batch, unmanaged", lambda: unmanaged(cpus, batch["replicas"])),
-            ("beside batch, under corelot", lambda: managed(document)),
-        ):
-            print(f"Measuring for {SECONDS:g} s: {name}", flush=True)
-            results[name] = run()
-        report(results)
+    # Not in /tmp, which may be in memory.
+    with tempfile.TemporaryDirectory(prefix="corelot-demo-", dir="/var/tmp") as name:
+        folder, os.environ["CORELOT_HOME"] = Path(name), f"{name}/home"
+        print("A service commits 200 times a second. One batch job writes to the same disk, and")
+        print("another computes. Under corelot, the service's target is twice its p99 alone.\n")
+        print(f"  {'':<34}{'db, p99':>10}{'backup':>14}{'reports':>12}")
+        alone = unmanaged("alone", folder)
+        lowest = [["nice", "-n", "19", "ionice", "-c", "3", *each] for each in (BACKUP, REPORTS)]
+        unmanaged("batch at the lowest weights", folder, *lowest)
+        managed(folder, round(max(2 * alone.p99, 1e-4), 5))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def test_the_main_job_runs(request, tmp_path, source, version, extras):
     requirement = f"corelot{extras} @ {request.getfixturevalue(source)}"
     subprocess.run([interpreter(version), "-m", "venv", tmp_path / "venv"], check=True)
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")
-    env = {**os.environ, "CORELOT_HOME": str(tmp_path / "home"), "DEMO_SECONDS": "0.5"}
+    env = {**os.environ, "CORELOT_HOME": str(tmp_path / "home"), "DEMO_SECONDS": "0.2"}
     env.pop("PYTHONPATH", None)
 
     def run(program, *arguments, status=0):
@@ -69,7 +69,7 @@ def test_the_main_job_runs(request, tmp_path, source, version, extras):
     run("pip", "install", "--quiet", "--only-binary=:all:", "--no-binary=corelot", requirement)
     where = "import corelot, importlib.resources as r; print(r.files(corelot) / 'py.typed')"
     assert Path(run("python", "-c", where).strip()) in set(tmp_path.glob("venv/**/py.typed"))
-    assert "at idle priority" in run("python", "examples/demo/demo.py")
+    assert "corelot why db" in run("python", "examples/demo/demo.py")
 
     cluster = "examples/cluster/nodes.yaml", "examples/cluster/workloads.yaml"
     assert "db.1" in json.loads(run("corelot", "plan", *cluster, "--json", "--html=p"))["placed"]

@@ -1,24 +1,20 @@
 import os
-import runpy
+import re
 import subprocess
 import sys
 
 from tests.support.needs import REPOSITORY
 
-DEMO = REPOSITORY / "examples/demo/demo.py"
 
-
-def test_the_demo_shows_the_pins_and_three_latencies(two_cpus):
-    env = {**os.environ, "DEMO_SECONDS": "0.5"}
+def test_the_demo_measures_each_phase_and_asks_why(two_cpus):
+    """Its phases are too short here for a trial, which tests/lab has."""
     printed = subprocess.run(
-        [sys.executable, DEMO], env=env, capture_output=True, text=True, check=True
+        [sys.executable, REPOSITORY / "examples/demo/demo.py"],
+        env={**os.environ, "DEMO_SECONDS": "0.2"},
+        capture_output=True,
+        text=True,
+        check=True,
     ).stdout
-    assert f"may run on CPUs {two_cpus[0][0]}\n" in printed
-    assert "at idle priority" in printed
-    assert printed.count(" ms") == 9
-
-
-def test_on_two_siblings_the_demo_lends_so_that_batch_work_runs(plan):
-    _, document = runpy.run_path(str(DEMO))["design"]([{0, 1}], {0, 1})
-    node = {"name": "a", "machine": "cores=1 threads=2"}
-    assert plan({**document, "nodes": [node]})["placed"]["batch.0"]["cpus"] == "0-1"
+    assert re.search(r"alone +[0-9.]+ ms\n +batch at the lowest weights +[0-9.]+ ms", printed)
+    assert re.search(r"under corelot, from .* ms +[1-9][0-9]* MiB/s", printed)
+    assert re.search(r"\$ corelot why db\ndb\.0 .*\nLatency: .*, target ", printed)
