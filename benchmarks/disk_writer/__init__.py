@@ -24,11 +24,19 @@ from benchmarks.agent import corelot
 from benchmarks.disk_writer import postgres
 from benchmarks.figures import Figure
 from corelot.host.linux import procfs
+from corelot.host.linux.cgroup.disk_throttle import DiskThrottle
+from corelot.host.linux.cgroup.hierarchies import (
+    BLKIO,
+    UNIFIED,
+    find_hierarchies,
+    optional_hierarchies,
+)
 from corelot.host.linux.usage.consumers import disk_bytes
+from corelot.host.undo_journal import UndoJournal
 
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "20"))
-ALONE_SECONDS, SETTLING_SECONDS, SECONDS = 8, 45, 15
-CAPS = 25, 50, 100  # In MiB/s.
+ALONE_SECONDS, SETTLING_SECONDS, SECONDS = 6, 45, 12
+CAPS = 20, 40, 80  # In MiB/s.
 WITH_TARGET, BY_DEFAULT = "corelot, latency of twice alone", "corelot, no settings"
 
 
@@ -54,21 +62,27 @@ class Run:
         self._latencies = stack.enter_context(database.under_load())
         self._alone = self._p99(ALONE_SECONDS)
 
-    def unmanaged(self, cap: int | None = None) -> None:
-        """At idle priority for the CPU and the disk. fio keeps to the cap by itself."""
-        command = [
-            "ionice",
-            "-c3",
-            "chrt",
-            "--idle",
-            "0",
-            *self._fio,
-            *[f"--rate={cap}M"] * bool(cap),
-        ]
-        writer = self._stack.enter_context(subprocess.Popen(command))
+    def unmanaged(self, *options: str) -> None:
+        """At idle priority for the CPU and the disk."""
+        writer = subprocess.Popen(["ionice", "-c3", "chrt", "--idle", "0", *self._fio, *options])
+        self._stack.callback(writer.wait)
         self._stack.callback(writer.kill)
         self._writer = writer.pid
         time.sleep(2)
+
+    def capped(self, rate: int) -> None:
+        """In a cgroup of its own, with the kernel's cap."""
+        hierarchies = find_hierarchies() | optional_hierarchies()
+        key = UNIFIED if UNIFIED in hierarchies else BLKIO
+        cgroup = Path(hierarchies[key].mount, f"corelot-bench-{os.getpid()}")
+        cgroup.mkdir()
+        self._stack.callback(cgroup.rmdir)
+        (throttle := DiskThrottle(UndoJournal())).find_busy_disks()
+        self.unmanaged()
+        throttle.find_busy_disks()
+        throttle.apply([({key: str(cgroup)}, rate << 20)])
+        (cgroup / "cgroup.procs").write_text(str(self._writer))
+        time.sleep(1)
 
     def managed(self, *, with_target: bool) -> None:
         if with_target:
@@ -96,7 +110,8 @@ class Run:
 ARMS: dict[str, Callable[[Run], None]] = {
     "alone again": lambda _: None,
     "idle priority": Run.unmanaged,
-    **{f"fixed cap of {cap} MiB/s": partial(Run.unmanaged, cap=cap) for cap in CAPS},
+    **{f"fixed cap of {cap} MiB/s": partial(Run.capped, rate=cap) for cap in CAPS},
+    "paced by fio to 100 MiB/s": lambda run: run.unmanaged("--rate=100M"),
     WITH_TARGET: partial(Run.managed, with_target=True),
     BY_DEFAULT: partial(Run.managed, with_target=False),
 }

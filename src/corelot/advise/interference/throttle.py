@@ -21,7 +21,7 @@ _BASELINE_READINGS, _MOST_READINGS, _PATIENT_READINGS = 3, 30, 10
 # Of the slow requests that the quantile allows: the most to aim for, and few enough to give more.
 _AIM, _SAFE = 0.85, 0.7
 # The same for stalls, in times those at the floor.
-_STALL_AIM, _STALL_SAFE, _STALL_SLACK = 1.4, 1.25, 0.05
+_STALL_AIM, _STALL_SAFE, _STALL_SLACK = 1.6, 1.4, 0.05
 _USELESS = 0.85  # Of the harm that the trial saw.
 _PRESSING = 0.5  # A job that uses less of its rate shows nothing about that rate.
 _UNUSED_READINGS = 600
