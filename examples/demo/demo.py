@@ -25,6 +25,7 @@ WARM_UP, MOST_STEPS = 0.5, 10
 
 
 class Measured(NamedTuple):
+    median: float
     p99: float
     written: float
     """In MiB/s."""
@@ -62,7 +63,12 @@ def measure(title: str, *logs: Path) -> Measured:
     )
     # A service that answers nothing takes at least as long as it was watched.
     p99 = statistics.quantiles(latencies, n=100)[-1] if latencies[1:] else SECONDS
-    found = Measured(p99, sum(written) / SECONDS, sum(computed) / SECONDS)
+    found = Measured(
+        statistics.median(latencies or [SECONDS]),
+        p99,
+        sum(written) / SECONDS,
+        sum(computed) / SECONDS,
+    )
     batch = f"{found.written:8.0f} MiB/s{found.computed:7.2f} CPUs" * bool(written or computed)
     print(f"  {title:<34}{p99 * 1000:7.2f} ms{batch}", flush=True)
     return found
@@ -113,12 +119,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="corelot-demo-", dir="/var/tmp") as name:
         folder, os.environ["CORELOT_HOME"] = Path(name), f"{name}/home"
         print("A service commits 200 times a second. One batch job writes to the same disk, and")
-        print("another computes. Under corelot, the service's target is twice its p99 alone.\n")
+        print(
+            "another computes. Under corelot, the service's target is 4 times its median alone.\n"
+        )
         print(f"  {'':<34}{'db, p99':>10}{'backup':>14}{'reports':>12}")
         alone = unmanaged("alone", folder)
         lowest = [["nice", "-n", "19", "ionice", "-c", "3", *each] for each in (BACKUP, REPORTS)]
         unmanaged("batch at the lowest weights", folder, *lowest)
-        managed(folder, round(max(2 * alone.p99, 1e-4), 5))
+        managed(folder, round(max(4 * alone.median, 1e-4), 5))  # One hiccup would set a p99.
 
 
 if __name__ == "__main__":

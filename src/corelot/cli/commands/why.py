@@ -47,7 +47,9 @@ def why(name: str, /, *, json: JsonFlag = False) -> int:
 
 def _view(document: Json) -> Iterator[RenderableType]:
     name, causes = document["instance"], document["causes"]
-    if not document["suffers"]:
+    if not document["suffers"] and (document["latency"] or {}).get("met") is False:
+        yield terminal.plain(f"{name} has missed its target, but not for long", "bold yellow")
+    elif not document["suffers"]:
         yield terminal.plain(f"{name} is doing well" + " now" * bool(causes), "bold green")
     else:
         what = "misses its latency target" if document["signal"] == "latency" else "is stalled"
