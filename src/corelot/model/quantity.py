@@ -60,7 +60,7 @@ def format_seconds(seconds: float) -> str:
     return f"{float(f'{seconds / size:.3g}'):g}{unit}"
 
 
-def format_rate_of(resource: str, rate: float) -> str:
+def format_resource_rate(resource: str, rate: float) -> str:
     """`rate` is in bytes a second for the disk, and otherwise in CPUs."""
     return f"{rate / MIB:,.1f} MiB/s" if resource == "disk" else f"{rate:.2f} CPUs"
 

@@ -125,10 +125,8 @@ class Throttles:
         if is_over and sum(signal.harm(each) > aim for each in self._since_change) >= 2:
             self._cut(throttle, min(max(math.sqrt(aim / signal.harm(total)), 0.25), 0.8))
         elif self._baseline_age > self._baseline_life:
-            self._is_at_floor, self._baseline_life = (
-                True,
-                min(self._baseline_life * 3, _LONGEST_LIFE),
-            )
+            self._is_at_floor = True
+            self._baseline_life = min(self._baseline_life * 3, _LONGEST_LIFE)
             self._changed()
         elif signal.harm(total) <= safe and self._has_seen_enough(throttle, total, signal):
             # It speeds up while all goes well, so a throttle that is no longer needed soon ends.

@@ -14,7 +14,7 @@ from corelot.agent.latency.watched_service import WatchedService
 from corelot.agent.state import transitions
 from corelot.host.linux.usage.consumers import Survey, survey
 from corelot.model.errors import CorelotError, InputError
-from corelot.model.quantity import MIB, format_rate_of
+from corelot.model.quantity import MIB, format_resource_rate
 from corelot.model.workload import Qos
 
 _SURVEY_SECONDS = 1.0
@@ -90,7 +90,7 @@ def _proven(monitor: ServiceMonitor) -> Iterator[Json]:
             "proven": True,
             "relief": round(before - after, 4),
             "evidence": f"in {cause.pairs} pairs of windows, {effect} while it was held back",
-            "action": f"throttled to {format_rate_of(suspect.throttled_in, rate)}, "
+            "action": f"throttled to {format_resource_rate(suspect.throttled_in, rate)}, "
             f"{rate / throttle.own_rate:.1%} of what it used",
         }
 
@@ -104,7 +104,9 @@ def _likely(name: str, controller: Controller, reading: Reading, seen: Survey) -
     for consumer, resource in likely_causes(stalls, own, consumers.values()):
         use = consumer.uses[resource]
         amount = (
-            f"{use / MIB:,.0f}Mi" if resource is Resource.MEMORY else format_rate_of(resource, use)
+            f"{use / MIB:,.0f}Mi"
+            if resource is Resource.MEMORY
+            else format_resource_rate(resource, use)
         )
         busiest = f"; the busiest device is {seen.busiest_interrupt}"
         yield {

@@ -59,6 +59,9 @@ class ProbeSource(LatencySource):
             rate = _PER_SECOND_IF_URGENT if self.is_urgent and not failures else _PER_SECOND
             await asyncio.sleep(random.uniform(0.5, 1.5) / rate)
 
+    async def refresh(self) -> None:
+        """Each answer is counted as it comes."""
+
     async def _probe(self) -> float:
         with await self._connect() as connection:
             connection.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)

@@ -1,5 +1,6 @@
 """What histograms and probes have in common."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from typing import ClassVar
 
@@ -8,7 +9,7 @@ from corelot.model.workload import LatencyTarget
 TIMEOUT_SECONDS = 1.0
 
 
-class LatencySource:
+class LatencySource(ABC):
     """Counts the requests of one service. A failure only sets `problem`."""
 
     KIND: ClassVar[str]
@@ -22,9 +23,10 @@ class LatencySource:
         self.total: Counter[float] = Counter()
         """All requests so far, by the upper edge of their bucket. No count ever falls."""
 
+    @abstractmethod
     async def run(self) -> None:
         """Keep counting, until this is cancelled."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def refresh(self) -> None:
         """Bring `total` up to this moment."""

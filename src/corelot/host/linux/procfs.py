@@ -76,10 +76,14 @@ def threads(pid: int) -> list[int]:
         return []
 
 
+def mask_of(thread: int) -> CpuSet:
+    return _cpus_in(frozenset(os.sched_getaffinity(thread)))
+
+
 def thread_masks(pid: int) -> Iterator[tuple[int, CpuSet]]:
     for thread in threads(pid):
         with suppress(ProcessLookupError):
-            yield thread, _cpus_in(frozenset(os.sched_getaffinity(thread)))
+            yield thread, mask_of(thread)
 
 
 def descendants(pid: int) -> list[int]:

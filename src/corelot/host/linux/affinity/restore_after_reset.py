@@ -9,10 +9,9 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
-from corelot.host.linux import cpu_lists, pseudofs
+from corelot.host.linux import cpu_lists, procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.affinity.thread_pins import KERNEL_KEEPS_PINS
 from corelot.host.linux.cpu_lists import CGROUPS
@@ -22,8 +21,6 @@ from corelot.model.errors import CorelotError
 
 _MOST_PASSES = 4  # A thread that is born during a pass inherits its parent's wide mask.
 _NOTICE_SECONDS = 1.5
-
-_cpus_in = lru_cache(maxsize=1024)(CpuSet.of)
 
 
 class Seen(NamedTuple):
@@ -41,13 +38,13 @@ class AffinityResets:
         self._manager, self._own_cpus = manager, own_cpus
         self._seen: dict[int, Seen] = {}
         self._wider_since: dict[int, float] = {}
-        self._inherited = _mask_of(1) if self._passes_mask_on() else cpu_lists.possible()
+        self._inherited = procfs.mask_of(1) if self._passes_mask_on() else cpu_lists.possible()
 
     def read_masks(self, folders: Iterable[str]) -> dict[int, Seen]:
         """Return what `remember` takes, once the resets that came meanwhile have been undone."""
         offline, isolated = cpu_lists.offline(), cpu_lists.isolated()
-        if KERNEL_KEEPS_PINS and cpu_lists.of_cpuset(1) <= _mask_of(1):
-            return {1: Seen("", _mask_of(1) | offline)}  # Nobody can gain a CPU.
+        if KERNEL_KEEPS_PINS and cpu_lists.of_cpuset(1) <= procfs.mask_of(1):
+            return {1: Seen("", procfs.mask_of(1) | offline)}  # Nobody can gain a CPU.
         found: dict[int, Seen] = {}
         for folder in folders:
             masks = {} if folder == CGROUPS else dict(_masks_in(folder))
@@ -125,7 +122,7 @@ class AffinityResets:
             cpus = self._manager.get(path, "Service", "CPUAffinity")
             for thread in threads if any(cpus) else ():
                 with suppress(OSError):
-                    if _mask_of(thread) <= self._inherited:
+                    if procfs.mask_of(thread) <= self._inherited:
                         os.sched_setaffinity(thread, CpuSet(int.from_bytes(cpus, "little")))
 
 
@@ -138,12 +135,8 @@ def _with_offline(
     return mask | offline - isolated if cpuset - isolated <= mask else mask
 
 
-def _mask_of(thread: int) -> CpuSet:
-    return _cpus_in(frozenset(os.sched_getaffinity(thread)))
-
-
 def _masks_in(folder: str) -> Iterator[tuple[int, CpuSet]]:
     for thread in map(int, pseudofs.read_or_empty(f"{folder}/cgroup.threads").split()):
         if thread:  # 0 stands for one in a pid namespace that we cannot see.
             with suppress(ProcessLookupError):
-                yield thread, _mask_of(thread)
+                yield thread, procfs.mask_of(thread)

@@ -10,7 +10,6 @@ from corelot.host.linux import cpu_lists, procfs, pseudofs
 from corelot.host.linux.affinity.thread_pins import KERNEL_KEEPS_PINS
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.systemd import daemon_reload
-from corelot.host.linux.units.unit import effective_cpus
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
 
@@ -108,7 +107,7 @@ def _mask_of_process_1() -> CpuSet:
     """It is empty unless it is narrower than its cpuset, or the fence has narrowed both."""
     with suppress(OSError):
         mask = CpuSet.of(os.sched_getaffinity(1))
-        if mask != effective_cpus(f"{CGROUPS}/init.scope") or cpu_lists.fenced():
+        if mask != cpu_lists.of_cgroup(f"{CGROUPS}/init.scope") or cpu_lists.fenced():
             return mask
     return EMPTY
 
@@ -121,7 +120,7 @@ def _processes(unit: str) -> Iterator[tuple[CpuSet, set[int]]]:
     """Yield the CPUs and the processes of each cgroup in a unit."""
     for cgroup, _, _ in os.walk(unit):
         if pids := set(map(int, pseudofs.read_or_empty(f"{cgroup}/cgroup.procs").split())) - {0}:
-            yield effective_cpus(cgroup), pids
+            yield cpu_lists.of_cgroup(cgroup), pids
 
 
 def _set_affinity(threads: Iterable[int], cpus: Iterable[int]) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from corelot.advise.unit_quota import UnitQuota, adjust
 from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec
-from corelot.host.linux import procfs, pseudofs
+from corelot.host.linux import cpu_lists, procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.affinity.thread_pins import pins_kept
 from corelot.host.linux.cgroup import files as cgroup_files
@@ -26,7 +26,7 @@ from corelot.host.linux.units.properties import (
     properties_for,
 )
 from corelot.host.linux.units.slices import Competitors
-from corelot.host.linux.units.unit import Unit, effective_cpus
+from corelot.host.linux.units.unit import Unit
 from corelot.host.shrink_first import shrink_first
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
@@ -154,7 +154,7 @@ class ManagedUnit:
 
     @contextmanager
     def _moving(self, cpus: CpuSet) -> Iterator[None]:
-        before = effective_cpus(self.folder) if self.folder else EMPTY
+        before = cpu_lists.of_cgroup(self.folder) if self.folder else EMPTY
         widened = self._inherited.widened(self.folder if cpus else "")
         with widened, pins_kept(self.members, before, cpus):
             yield

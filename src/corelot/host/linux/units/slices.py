@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from corelot.advise.unit_quota import CgroupLoad, QuotaReading
-from corelot.host.linux import pseudofs
+from corelot.host.linux import cpu_lists, pseudofs
 from corelot.host.linux.cgroup.files import is_populated
 from corelot.host.linux.cpu_lists import CGROUPS
-from corelot.host.linux.units.unit import effective_cpus
 from corelot.host.linux.usage import free_resources
 from corelot.host.linux.usage.run_queue import ThreadWaits
 from corelot.model.cpuset import CpuSet
@@ -55,7 +54,7 @@ class Competitors:
     def read(self, unit: str, idle: str, reclaimed: Collection[str]) -> QuotaReading | None:
         """All are cgroups; `idle` is the unit or a slice around it. The first reading is None."""
         since, now = self._time, time.monotonic()
-        unused, used, cpus = free_resources.unused_seconds(), _used(unit), effective_cpus(unit)
+        unused, used, cpus = free_resources.unused_seconds(), _used(unit), cpu_lists.of_cgroup(unit)
         groups = self._leaves(self._hierarchy, {os.path.dirname(idle), *reclaimed})
         totals = {each: _Totals(self._waited(each, since, now), _used(each)) for each in groups}
         yielding = {each: _used(each) for each in _children(self._hierarchy) if _is_idle(each)}
@@ -81,7 +80,7 @@ class Competitors:
         for cgroup, now in totals.items():
             before = self._totals.get(cgroup, now)
             waited, used = now.waited - before.waited, now.used - before.used
-            if waited > 0 and not cpus.isdisjoint(effective_cpus(cgroup)):
+            if waited > 0 and not cpus.isdisjoint(cpu_lists.of_cgroup(cgroup)):
                 yield cgroup, CgroupLoad(min(waited / seconds, 1), max(used, 0) / seconds)
 
     def _leaves(self, cgroup: str, left_out: Collection[str]) -> Iterator[str]:

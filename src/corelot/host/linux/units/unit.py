@@ -21,15 +21,6 @@ _OWN_PINS = {"CPUAffinity": "cpus", "NUMAMask": "numa_nodes"}
 _DEFAULT_WEIGHT, _DEFAULT_SHARES = 100, 1024
 
 
-def effective_cpus(cgroup: str) -> CpuSet:
-    """One without the cpuset controller has those of the nearest cgroup above that has it."""
-    while cgroup.startswith(CGROUPS):
-        if listed := pseudofs.read_or_empty(f"{cgroup}/cpuset.cpus.effective"):
-            return CpuSet.parse(listed)
-        cgroup = os.path.dirname(cgroup)
-    return pseudofs.read_set("/sys/devices/system/cpu/online")
-
-
 class Unit:
     """Each attribute is asked of systemd when it is read."""
 
