@@ -183,7 +183,7 @@ class InterferenceFeature(HostFeature[Controller]):
         enforcer, usages = self._controller.enforcer, sample.instances
         used = {Suspect(job, Resource.CPU): usages[job].cpu for job in jobs if job in usages}
         before, self._disk_bytes = self._disk_bytes, {}
-        if used and any(service.is_awake for service in self._services.values()):
+        if used and any(e.is_awake or e.monitor.throttles for e in self._services.values()):
             self._disk_throttle.find_busy_disks()
             for job in [suspect.job for suspect, cpu in used.items() if cpu]:
                 self._disk_bytes[job] = total = disk_bytes(enforcer.members(job))
