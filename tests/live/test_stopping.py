@@ -77,11 +77,11 @@ def test_paused_work_runs_again_with_no_agent_once_a_cpu_is_free(request, method
     either.send({"name": "batch", "qos": "reclaimed", "command": TICKING})
     either.send({"name": "job", "type": kind, "qos": "dedicated", "cpu": "2", "command": UNTIL_GO})
     either.until("batch.0", state="paused")
+    either.until("job.0", state="running")
     either.kill_agent()
     eventually(lambda: "ends pauses" in (either.home / "agent.log").read_text())
-    os.kill(
-        Home(either.home).read_pid_file().process.pid, signal.SIGKILL
-    )  # As a failing agent does.
+    stand_in = Home(either.home).read_pid_file().process.pid
+    os.kill(stand_in, signal.SIGKILL)  # As a failing agent does.
     assert either.instance("batch.0")["state"] == "paused"
     ticks = len(either.log("batch.0"))
     (either.folder / "go").touch()

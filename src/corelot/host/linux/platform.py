@@ -83,8 +83,7 @@ def is_paused(name: str, process: ProcessId, unit: str, root: CgroupRoot | None)
         return False
     if root:
         return cgroup_enforcer.is_paused(root, name)
-    found = procfs.stat_of(process)
-    return found is not None and found.state == "T"
+    return procfs.is_stopped(process)
 
 
 def detach() -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -119,6 +120,20 @@ def has_terminal(pid: int) -> bool:
 def status_field(pid: int, key: str) -> str:
     lines = pseudofs.read_or_empty(f"/proc/{pid}/status").splitlines()
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
+
+
+def is_pending(pid: int, number: int) -> bool:
+    """Tell whether a process has been sent this signal, and has yet to act on it."""
+    lines = pseudofs.read_or_empty(f"/proc/{pid}/status").splitlines()
+    masks = (line.split()[1] for line in lines if line.startswith(("SigPnd:", "ShdPnd:")))
+    return any(int(mask, 16) >> number - 1 & 1 for mask in masks)
+
+
+def is_stopped(process: ProcessId) -> bool:
+    """One that waits for a stopped child after vfork, as shells do, has only the signal pending."""
+    has_signal = is_pending(process.pid, signal.SIGSTOP)  # First, since it may stop in between.
+    found = stat_of(process)
+    return found is not None and (has_signal or found.state == "T")
 
 
 def kernel_release() -> tuple[int, ...]:

@@ -15,8 +15,6 @@ from corelot.host.linux.cgroup.hierarchies import UNIFIED
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError
 
-_KILL_BIT = 1 << signal.SIGKILL - 1
-
 
 class Leaf:
     """Each method that changes something compares first, and tells whether it had to."""
@@ -174,6 +172,4 @@ class Leaf:
 
 def _is_killed(pid: int) -> bool:
     """The kernel turns any other signal that is fatal to a process into a pending SIGKILL."""
-    lines = pseudofs.read_or_empty(f"/proc/{pid}/status").splitlines()
-    masks = (line.split()[1] for line in lines if line.startswith(("SigPnd:", "ShdPnd:")))
-    return any(int(mask, 16) & _KILL_BIT for mask in masks)
+    return procfs.is_pending(pid, signal.SIGKILL)
