@@ -3,8 +3,10 @@
 import argparse
 import importlib
 import sys
+from pathlib import Path
 
 from benchmarks.figures import Figure
+from benchmarks.isolation.cases import CASES
 
 NAMES = (
     "allocation",
@@ -14,10 +16,9 @@ NAMES = (
     "inputs",
     "packing",
     "sizing",
-    "isolation",
     "scheduler",
 )
-CHURN, DISK_WRITER = "churn", "disk_writer"
+CHURN, ISOLATION = "churn", "isolation"
 
 
 def number(value: float) -> str:
@@ -30,7 +31,7 @@ def line(figure: Figure) -> str:
     spread = "({} to {}) ".format(*map(number, figure.spread)) if figure.spread else ""
     verdict = f"{'MISSED' if figure.missed else 'met'}: {target}" if target else ""
     return (
-        f"  {figure.name:<68}{number(figure.value):>9} {figure.unit:<8} {spread}{verdict}".rstrip()
+        f"  {figure.name:<76}{number(figure.value):>9} {figure.unit:<8} {spread}{verdict}".rstrip()
     )
 
 
@@ -38,7 +39,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--minutes", type=float, default=60, help="how long the churn lasts")
-    options, known = parser.parse_args(), (*NAMES, CHURN, DISK_WRITER)
+    isolation = parser.add_argument_group(ISOLATION)
+    isolation.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    isolation.add_argument("--rounds", type=int, default=20)
+    isolation.add_argument(
+        "--results", type=Path, help="a file that keeps the runs, to go on later"
+    )
+    options, known = parser.parse_args(), (*NAMES, CHURN, ISOLATION)
+    arguments = {
+        CHURN: [options.minutes],
+        ISOLATION: [options.cases, options.rounds, options.results],
+    }
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark is called {unknown.pop()}; choose from {', '.join(known)}")
     missed = False
@@ -46,7 +57,7 @@ def main() -> int:
         print(name, flush=True)
         measure = importlib.import_module(f"benchmarks.{name}").measure
         try:
-            figures = measure(options.minutes) if name == CHURN else measure()
+            figures = measure(*arguments.get(name, ()))
         except FileNotFoundError as error:
             print(f"  skipped: needs {error.filename}; see docs/benchmarks.md")
             continue

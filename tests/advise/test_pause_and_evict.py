@@ -1,10 +1,12 @@
 from itertools import groupby
 
 import pytest
+from msgspec.structs import replace
 
 from corelot.advise.pause_and_evict import EvictionDecision
 from corelot.advise.usage import Usage
 from corelot.agent.state import reclaim
+from corelot.agent.state.agent_state import JobLimits
 from corelot.model.quantity import GIB
 from tests.support.clusters import workload
 from tests.support.machines import cpus, dedicated, even, request
@@ -34,13 +36,13 @@ def test_each_relapse_keeps_batch_away_twice_as_long():
     simulation, lent = Simulation(even(1, 2), WEB, BATCH).run(web=0.5), []
     for _ in range(80):
         lent.append(simulation.pool("share") <= simulation.pool("reclaim"))
-        simulation.run(web=WAITING if lent[-1] else 0.5, batch=2)
+        simulation.run(web=WAITING if lent[-1] else 0.5, batch=3)
     assert [seconds for overlaps, seconds in runs_of(lent) if not overlaps][:3] == [10, 20, 40]
 
 
 def test_a_wait_that_batch_does_not_cause_is_learnt():
     simulation = Simulation(even(1, 2), WEB, BATCH)
-    sizes = simulation.history(lambda each: len(each.cpus("batch.0")), 100, web=WAITING, batch=2)
+    sizes = simulation.history(lambda each: len(each.cpus("batch.0")), 100, web=WAITING, batch=3)
     assert runs_of(sizes) == [(4, 1), (2, 10), (4, 89)]
 
 
@@ -141,3 +143,26 @@ def test_the_eviction_manager_acts_although_the_advice_is_refused():
     shown = simulation.run(batch=1, web=1, memory=(0, GIB)).shown("batch.0")
     assert "no pool that advice can size" in simulation.advice_step.refusal
     assert shown["state"] == "paused"
+
+
+def test_where_trials_run_a_delay_alone_takes_no_cpu_from_batch():
+    simulation = Simulation(even(1, 2), WEB, BATCH)
+    simulation.state = replace(simulation.state, runs_trials=True)
+    assert simulation.run(5, web=WAITING, batch=3).cpus("batch.0") == cpus("0-3")
+
+
+def test_only_the_job_that_harms_at_any_throttle_is_paused_in_turns_and_then_evicted():
+    other = workload("other", request("reclaimed"))
+    simulation = Simulation(even(1, 2), WEB, BATCH, other, evict_after=20)
+    limits = {"batch.0": JobLimits(harmful="it harms web.0 at any throttle")}
+    simulation.state = reclaim.with_job_limits(simulation.state, limits)
+    states = simulation.history(
+        lambda s: (s.shown("batch.0").get("state"), s.shown("other.0")["state"]),
+        22,
+        web=0.5,
+        batch=0.02,
+        other=3,
+    )
+    assert runs_of(states)[:2] == [(("paused", "running"), 3), (("running", "running"), 1)]
+    assert states[-1] == (None, "running")
+    assert "it harms web.0 at any throttle" in simulation.shown("batch.0")["message"]

@@ -100,7 +100,12 @@ class OneMachine(RuleBasedStateMachine):
         self.node_state, self.pools = node_state, pools
 
     def check_pool_moves(self, node_state, pools):
-        """A pool gives a CPU up only if it lost it, shrank, or must make way on that node."""
+        """A pool gives a CPU up only if it lost it, shrank, must make way on that node, or a
+        sibling of it became dedicated."""
+        dedicated = node_state.allocatable.eligible - node_state.unallocated
+        ordinary = node_state.unallocated - node_state.topology.with_siblings(
+            dedicated | node_state.held_isolated
+        )
         bound = {
             n
             for g in node_state.allocations.values()
@@ -110,7 +115,7 @@ class OneMachine(RuleBasedStateMachine):
         shared = [cpus for name, cpus in self.pools.items() if name not in ("reserve", "reclaim")]
         overlapped = CpuSet.union(a & b for a, b in combinations(shared, 2))
         for name in {"a", "b"} & set(pools) & set(self.pools):
-            could_keep = (self.pools[name] & node_state.unallocated) - overlapped
+            could_keep = (self.pools[name] & ordinary) - overlapped
             kept = could_keep & pools[name]
             if not bound:
                 assert len(kept) >= min(len(could_keep), len(pools[name]) - len(overlapped))

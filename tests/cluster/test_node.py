@@ -32,6 +32,20 @@ PODS = "/api/v1/namespaces/default/pods"
 TOPOLOGY = f"/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies/{NAME}"
 REPORT = "grep _allowed_list /proc/self/status"
 CLOCK = "/sys/devices/system/cpu/cpu{}/cpufreq/scaling_min_freq"
+PAGE = """
+import socket, sys, time
+server = socket.create_server(("", 9777))
+while True:
+    try:
+        with server.accept()[0] as client:
+            client.recv(4096)
+            slow = int(open(sys.argv[1]).read().split()[1]) // 2000
+            fast = int(time.monotonic() * 1000)
+            page = 't_bucket{le="0.002"} %d\\nt_bucket{le="+Inf"} %d\\n' % (fast, fast + slow)
+            client.sendall(("HTTP/1.0 200 OK\\r\\n\\r\\n" + page).encode())
+    except ConnectionError:
+        pass
+"""
 
 
 class Cluster:
@@ -189,6 +203,30 @@ def test_a_reclaimed_pod_has_the_lowest_weight_and_pauses_without_a_cpu(cluster)
     cluster.delete("hog")
     cluster.until(lambda: cluster.knob("batch", "cpu.max") == "max 100000")
     cluster.delete("batch")
+
+
+def test_a_batch_pod_that_slows_a_service_is_named_and_throttled(cluster):
+    """The service's histogram is made up: its requests are slow while the job gets CPU time."""
+    cluster.start(pod("job", container("app"), qos="reclaimed"), script="while :; do :; done")
+    uid = cluster.get("job")["metadata"]["uid"].replace("-", "?")
+    cluster.node.run(f"cat > /run/page.py <<'END'\n{PAGE}\nEND")
+    stat = cluster.node.run(f"find /sys/fs/cgroup -name '*pod{uid}*'") + "/cpu.stat"
+    cluster.node.run(
+        f"setsid {sys.executable} -IS /run/page.py {stat} >/dev/null 2>&1 & echo $! > /run/page.pid"
+    )
+    latency = "{target: 2ms, metrics: 'http://localhost:9777', histogram: t}"
+    cluster.start(
+        pod("api", container("app", "100m", limit=False), latency=latency),
+        script="while sleep 0.3; do :; done",
+    )
+    cluster.until(lambda: cluster.status()["placed"]["default/job"].get("throttles"))
+    assert not cluster.knob("job", "cpu.max", None).startswith("max")
+    [cause] = json.loads(cluster.node.corelot("why", "default/api", "--json"))["causes"][:1]
+    assert (cause["culprit"], cause["proven"]) == ("default/job", True)
+    cluster.delete("api")
+    cluster.until(lambda: cluster.knob("job", "cpu.max", None).startswith("max"))
+    cluster.node.run("kill $(cat /run/page.pid)")
+    cluster.delete("job")
 
 
 def test_a_promise_that_cannot_be_kept_fails_the_container(cluster):

@@ -331,3 +331,6 @@ class Meter:
             cpu, wait = self._chance.choice([0, 0.2, 1, 4]), self._chance.choice([0, 0, 0, 2])
             self._usage = Usage(cpu, wait, memory=GIB // 4)
         return self._usage
+
+    def cpu_seconds(self):
+        return 0.0

@@ -13,11 +13,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 from corelot.host.linux.cgroup.hierarchies import BLKIO, UNIFIED, parse_hierarchies
+from corelot.host.linux.cgroup.writeback import unwritten_bytes
 from corelot.host.linux.usage.consumers import disk_bytes
 from tests.lab.machine import in_guests
 from tests.lab.server import main_pid
 from tests.live.conftest import affinity, cgroups, two_cpus  # noqa: F401
 from tests.support.live import eventually, proc
+from tests.support.needs import need
 
 WRITE = """
 import mmap, os, sys, time
@@ -25,6 +27,13 @@ file, block = os.open(sys.argv[1], os.O_CREAT | os.O_WRONLY | os.O_DIRECT), mmap
 while True:
     os.pwrite(file, block, 0)
     time.sleep(0.004)
+"""
+BUFFER = """
+import itertools, os, time
+file = os.open("buffered", os.O_CREAT | os.O_WRONLY)
+for block in itertools.cycle(range(8192)):
+    os.pwrite(file, os.urandom(1 << 17), block << 17)
+    time.sleep(0.002)
 """
 SERVE = "import time\nwhile True:\n    sum(range(100_000))\n    time.sleep(0.01)"
 DB = {"name": "db", "command": [sys.executable, "-c", SERVE]}
@@ -77,6 +86,22 @@ def test_the_guilty_writer_is_named_and_throttled_until_the_agent_dies(cgroups):
         assert (bool(write_cap(guilty)), write_cap(innocent)) == (True, "")
         cgroups.kill_agent()
         eventually(lambda: not write_cap(guilty))
+
+
+def test_a_buffered_writer_is_slowed_and_its_pages_are_written_as_they_come(cgroups):  # noqa: F811
+    pid = cgroups.apply(DB, {**writer("log"), "command": [sys.executable, "-c", BUFFER]})["placed"][
+        "log.0"
+    ]["pid"]
+    found = parse_hierarchies(proc("self", "mountinfo"), proc(pid, "cgroup"))
+    need("memory" in found, "needs cgroup v1, where no cap holds back buffered writes")
+    folders = {"memory": found["memory"].own}
+    eventually(lambda: unwritten_bytes(folders) > 40 << 20)
+    with slow_while_it_writes(pid) as latency:
+        cgroups.apply({**DB, "latency": latency})
+        [throttle] = eventually(lambda: cgroups.instance("log.0").get("throttles"), patience=60)
+        assert throttle["resource"] == "disk"
+        assert Path(found["cpu"].own, "cpu.cfs_quota_us").read_text() != "-1\n"
+        eventually(lambda: unwritten_bytes(folders) < 16 << 20)
 
 
 @in_guests("systemd")

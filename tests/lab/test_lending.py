@@ -7,8 +7,11 @@ import sys
 
 import pytest
 
+from corelot.host.linux import procfs, pseudofs
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, parse_hierarchies
 from tests.live.conftest import affinity, cgroups, either, two_cpus  # noqa: F401 - fixtures
 from tests.support.live import cpus_of, eventually, is_alive, proc, status_field
+from tests.support.needs import need
 
 SPIN = ["sh", "-c", "while :; do :; done"]
 BATCH = {"name": "batch", "qos": "reclaimed", "command": SPIN}
@@ -47,8 +50,8 @@ def test_use_and_wait_are_measured_and_a_pool_grows_at_once(corelot):
     assert 3 < web["usage"]["cpu"] + web["usage"]["wait"] < 5
     assert web["usage"]["memory"] > 0
     assert cpus_of(web["pid"]) == corelot.both
-    assert "from 1 to 2: it used" in advice(corelot)["pools"]["share"]["why"]
-    assert "from 1 to 2: it used" in corelot("top").stdout
+    assert (why := advice(corelot)["pools"]["share"]["why"]).startswith("from 1 to 2: ")
+    assert why[:20] in corelot("top").stdout
 
 
 def test_ramp_up_ends_and_the_advice_outlasts_the_agent(corelot):
@@ -62,11 +65,37 @@ def test_ramp_up_ends_and_the_advice_outlasts_the_agent(corelot):
     assert corelot.apply()["placed"]["web.0"]["cpus"] == after["cpus"]
 
 
-def test_a_runaway_is_isolated(affinity):  # noqa: F811
+def test_a_runaway_has_idle_priority_until_the_agent_dies(corelot):
+    need(os.geteuid() == 0, "needs root to raise a thread's priority again")
     web = {"name": "web", "cpu": "500m", "command": [sys.executable, "-c", LIGHT]}
-    affinity.apply(web, {"name": "hog", "command": spinners(24)})
-    hog = affinity.until("hog.0", pool="isolation-hog.0")
-    assert {cpus_of(hog["pid"]), cpus_of(affinity.instance("web.0")["pid"])} == set(affinity.pair)
+    corelot.apply(web, {"name": "hog", "command": spinners(24)})
+    hog = eventually(lambda: corelot.instance("hog.0"), lambda entry: "demoted" in entry)
+
+    def priorities():
+        cgroup = parse_hierarchies(proc("self", "mountinfo"), proc(hog["pid"], "cgroup"))
+        idle = pseudofs.read_or_empty(f"{(cgroup.get('cpu') or cgroup[UNIFIED]).own}/cpu.idle")
+        is_low = idle == "1" or proc(hog["pid"], "autogroup").endswith("nice 19\n")
+        return {os.sched_getscheduler(pid) for pid in procfs.descendants(hog["pid"])}, is_low
+
+    assert (hog["pool"], hog["cpus"]) == ("share", corelot.both)
+    eventually(lambda: priorities() == ({os.SCHED_IDLE}, True))
+    assert "at idle priority beyond its request" in " ".join(corelot("status").stdout.split())
+    corelot.kill_agent()
+    eventually(lambda: priorities() == ({os.SCHED_OTHER}, False))
+
+
+def test_a_burst_widens_its_pool_between_two_samples(corelot):
+    burst = ["sh", "-c", f"kill -STOP $$; {SPIN[2]}"]
+    web = {"name": "web", "cpu": "500m", "command": burst}
+    pid = corelot.apply(web, BATCH, agent={**corelot.settings, "ramp_up": 0})["placed"]["web.0"][
+        "pid"
+    ]
+    eventually(
+        lambda: corelot.instance("web.0"), lambda e: "usage" in e and e["cpus"] in corelot.pair
+    )
+    os.kill(pid, signal.SIGCONT)
+    eventually(lambda: cpus_of(pid) == corelot.both)
+    assert advice(corelot)["pools"]["share"]["why"] == "from 1 to 2: a burst filled it"
 
 
 def test_batch_is_paused_then_evicted_and_returns_when_there_is_room(corelot):

@@ -252,6 +252,19 @@ def test_a_reclaimed_unit_yields_to_other_slices_and_gets_its_priorities_back(ma
     assert not list(Path("/run/systemd/system.control").glob("jobs*"))
 
 
+@in_guests("systemd")
+def test_the_memory_that_a_unit_requests_is_protected_up_to_the_top(machine, fresh):
+    machine.start_unit(DB, service("sleep infinity", "Slice=data-sql.slice"))
+    fresh.start_agent()
+    manage(fresh, memory="64Mi")
+    around = CGROUPS / "data.slice/data-sql.slice"
+    files = [each / "memory.low" for each in (around.parent, around, around / DB)]
+    eventually(lambda: all(each.exists() and read(each) == str(64 << 20) for each in files))
+    fresh.take_down()
+    assert {read(each) for each in files if each.exists()} <= {"0"}
+    assert machine.systemctl("show", "--value", "-pDropInPaths", DB, "data.slice") == ""
+
+
 @in_guests("systemd-6.12")
 def test_a_unit_is_not_narrowed_by_systemds_affinity_and_no_edit_goes_live(machine, fresh):
     machine.callback(os.sched_setaffinity, 1, cpus_of(1))

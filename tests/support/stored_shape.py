@@ -3,6 +3,7 @@
 import msgspec
 import msgspec.inspect as types
 
+from corelot.agent.features.demotion import Demoted
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.state_store import Header
 from corelot.allocate.fence.mask_plan import OriginalMasks
@@ -13,6 +14,7 @@ from corelot.host.linux.power.files import Settings
 from corelot.host.linux.units.overrides import OriginalUnit
 
 JOURNALS = {"power": Settings, "units": OriginalUnit, "isolation": OriginalMasks, "disk_caps": int}
+JOURNALS |= {"demoted": Demoted, "pod_limits": str}
 STORED = {
     "header": Header,
     "cgroups": CgroupRoot,

@@ -1,16 +1,17 @@
 """The built-in advisor. It remembers what it has seen, but reads no clock and no file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.advise.fair_share import fair_shares
 from corelot.advise.forecast import Forecast
-from corelot.advise.noisy_neighbour import NoisyNeighbourDetector, pool_of
 from corelot.advise.pool_load import PoolPart, SizingInput, loads
 from corelot.advise.pool_sizing import PoolLoad, PoolSizer, SizeChange
+from corelot.advise.runaways import Runaway, RunawayDetector, pool_of
 from corelot.advise.usage import Sample
+from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import Advice, Block
 from corelot.model.quantity import MILLI
 from corelot.model.workload import SHARE, Qos
@@ -31,15 +32,18 @@ class Recommendation(Struct, frozen=True, kw_only=True):
     sizes: Mapping[PoolPart, PoolSize] = {}
     headroom: int = 0
     """The millicores that reclaimed work can expect to get."""
+    demoted: Mapping[str, str] = {}
+    """The runaways that are to have idle priority for now, and why."""
 
 
 class Advisor:
-    """Sizes the shared pools from their use, and isolates noisy neighbours."""
+    """Sizes the shared pools from their use, and finds runaways."""
 
     def __init__(self) -> None:
         self._sizers: dict[PoolPart, PoolSizer] = {}
-        self._detector = NoisyNeighbourDetector()
+        self._detector = RunawayDetector()
         self._moved: dict[str, str] = {}
+        self._parts: Mapping[PoolPart, PoolLoad] = {}
         self._lenders: dict[str, Forecast] = {}
         self._unmanaged = Forecast.first(0.0)
 
@@ -48,14 +52,34 @@ class Advisor:
     ) -> Recommendation:
         """Take in a sample. `withdrawn` names the pools and instances that do not lend for now."""
         state, now = given.node_state, sample.time
-        parts = self._isolate(given, sample)
+        self._detector.observe(state, sample)
+        runaways = {n: e for n, e in self._detector.runaways.items() if n not in given.unmanaged}
+        self._parts = parts = self._isolate(given, sample, {} if given.can_demote else runaways)
         self._sizers = {
             part: self._sizers.get(part) or PoolSizer.starting(now, load)
             for part, load in parts.items()
         }
         core = state.topology.threads_per_core
         proposals = {p: self._sizers[p].propose(now, load, core) for p, load in parts.items()}
-        sizes = fair_shares(state, {part: size for part, (size, _) in proposals.items()}, parts)
+        return replace(
+            self._resize(state, now, proposals),
+            headroom=self._headroom(given, sample, parts, withdrawn),
+            demoted={n: e.why for n, e in runaways.items() if given.can_demote and e.surplus > 0},
+        )
+
+    def grow(self, state: NodeState, now: float, full: Collection[PoolPart]) -> Recommendation:
+        """Double the parts that have filled up since the last sample, whose work is unchanged."""
+        core = state.topology.threads_per_core
+        proposals = {
+            part: sizer.propose_for_burst(now, core) if part in full else (sizer.size, "")
+            for part, sizer in self._sizers.items()
+        }
+        return self._resize(state, now, proposals)
+
+    def _resize(
+        self, state: NodeState, now: float, proposals: Mapping[PoolPart, tuple[int, str]]
+    ) -> Recommendation:
+        sizes = fair_shares(state, {p: size for p, (size, _) in proposals.items()}, self._parts)
         for part, size in sizes.items():
             sizer, (wanted, why) = self._sizers[part], proposals[part]
             sizer.resize(
@@ -72,15 +96,15 @@ class Advisor:
             sizes={
                 p: PoolSize(each.size, each.need, each.change) for p, each in self._sizers.items()
             },
-            headroom=self._headroom(given, sample, parts, withdrawn),
         )
 
-    def _isolate(self, given: SizingInput, sample: Sample) -> dict[PoolPart, PoolLoad]:
-        """Move the noisy neighbours that there is room for, and return the loads after that."""
-        state, noisy_neighbours = given.node_state, self._detector.noisy_neighbours
-        self._detector.observe(state, sample)
+    def _isolate(
+        self, given: SizingInput, sample: Sample, runaways: Mapping[str, Runaway]
+    ) -> dict[PoolPart, PoolLoad]:
+        """Give a pool to each of these that there is room for, and return the loads after that."""
+        state = given.node_state
         moved: dict[str, str] = {}
-        for name in (each for each in noisy_neighbours if each not in given.immovable):
+        for name in runaways:
             parts = loads(given, sample, trial := {**moved, name: pool_of(name)})
             sized = fair_shares(state, dict.fromkeys(parts, max(len(state.unallocated), 1)), parts)
             pools = pool_of(name), state.allocations[name].request.pool
@@ -88,8 +112,8 @@ class Advisor:
                 moved = trial
         parts = loads(given, sample, moved)
         for name in sorted((moved.keys() ^ self._moved.keys()) & state.allocations.keys()):
-            why = noisy_neighbours[name].why if name in moved else f"{name} is back from isolation"
-            # What was learnt with the noisy neighbour in the pool does not hold without it.
+            why = runaways[name].why if name in moved else f"{name} is back from isolation"
+            # What was learnt with the runaway in the pool does not hold without it.
             for part in parts:
                 if part.pool in (pool_of(name), state.allocations[name].request.pool):
                     sizer = PoolSizer.starting(sample.time, parts[part])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from corelot.advise.batch_cpus import BatchCpus
 from corelot.advise.lending import InterferenceDetector, Lender, saturation
 from corelot.advise.memory_shortage import MemoryShortage, shortages, victims_of
 from corelot.advise.usage import Sample, Usage
@@ -40,6 +41,10 @@ class EvictionInput(Struct, frozen=True, kw_only=True):
     evict_after: float
     runs_trials: bool = False
     """The agent can find out which job delays a service, and throttle that one."""
+    harmful: Mapping[str, str] = {}
+    """Those of `batch` that harm a service at any throttle, and why that is known."""
+    services: Mapping[str, CpuSet] = {}
+    """The CPUs of all other work."""
 
 
 class EvictionDecision(Struct, frozen=True, kw_only=True):
@@ -57,7 +62,7 @@ class EvictionManager:
     """Decides from each sample whether reclaimed work is paused or evicted."""
 
     def __init__(self) -> None:
-        self._detector = InterferenceDetector()
+        self._detector, self._batch_cpus = InterferenceDetector(), BatchCpus()
         self._active: dict[str, float] = {}
         self._starved: dict[str, float] = {}
         """For how many seconds each has been without a CPU."""
@@ -76,12 +81,10 @@ class EvictionManager:
             batch_on=given.pools[RECLAIM] if ran else EMPTY,
             batch_wants=any(name in self._active for name in batch),
         )
+        if given.runs_trials:  # A delay may be the doing of one job, or of none.
+            withdrawn = {n: why for n, why in withdrawn.items() if saturation(given.lenders[n])}
         left = without_lenders(state, given.pools, given.lendable, withdrawn)
         without_cpus = batch.keys() & stranded(state, given.lendable).keys()
-        if given.runs_trials and (batch.keys() & stranded(state, left).keys()) - without_cpus:
-            # A delay may be the doing of one job or of none, and a pause would hit them all.
-            withdrawn = {n: why for n, why in withdrawn.items() if saturation(given.lenders[n])}
-            left = without_lenders(state, given.pools, given.lendable, withdrawn)
         squeezed = (batch.keys() & stranded(state, left).keys()) - without_cpus
         # These have no CPU only because a setting or an advisor keeps them off the shared ones.
         shut_out = without_cpus - stranded(state, state.reclaimable).keys()
@@ -89,26 +92,30 @@ class EvictionManager:
         holders = {n: s for s in reversed(short) for n in batch if s.concerns(n, sample)}
         shortage = next((each.message for each in short if each in holders.values()), "")
         everywhere = any(not each.numa_nodes for each in short)
-        pause_ended = self._turn(now, bool(batch and (shortage or squeezed or shut_out)))
-        overdue = self._overdue(
-            given, now, (without_cpus | (squeezed & self._active.keys())) - given.lasting
-        )
+        harmful = {name: why for name, why in given.harmful.items() if name in batch}
+        pause_ended = self._turn(now, bool(batch and (shortage or squeezed or shut_out or harmful)))
+        starved = without_cpus | (squeezed & self._active.keys()) | harmful.keys()
+        overdue = self._overdue(given, now, starved - given.lasting)
         waited = f"it had no CPU for {given.evict_after:g} s"
         cause = next((f"{lender} needs its CPUs: {why}" for lender, why in withdrawn.items()), "")
         evictions = {n: f"{waited}, since none could be lent" for n in overdue if n in without_cpus}
+        evictions |= {name: harmful[name] for name in overdue if name in harmful}
         still_short = [each for each in short if each.numa_nodes in self._short_at_pause]
         if pause_ended and shortage and still_short:
             evictions |= _for_memory(given, sample, still_short)
         elif pause_ended and (candidates := [name for name in overdue if name in squeezed]):
             evictions[min(candidates, key=lambda n: (batch[n], n))] = f"{waited}; {cause}"
         self._short_at_pause = {each.numa_nodes for each in short if self._pausing}
-        pause = (shortage or cause or _SHUT_OUT) if self._pausing else ""
+        pause = next(filter(None, (shortage, cause, *harmful.values(), _SHUT_OUT))) * self._pausing
+        unneeded = self._batch_cpus.unneeded(state, sample, given.lendable, given.services)
         suppression = ReclaimSuppression(
             withdrawn=withdrawn,
             pause=pause,
             pause_all=bool(pause and everywhere),
-            paused=frozenset(holders if pause and not everywhere else ()),
+            paused=frozenset((*holders, *harmful) if pause and not everywhere else ()),
             between_pauses=bool(shut_out) and not pause,
+            unneeded=unneeded,
+            measured=frozenset(stranded(state, EMPTY) if unneeded else ()),
         )
         return EvictionDecision(
             suppression=suppression,

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from corelot.advise.pool_sizing import PoolLoad
 from corelot.advise.usage import Sample, Usage, total
-from corelot.allocate.node_state import NodeState
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.pools.layout import Pools
 from corelot.model.quantity import MILLI
 from corelot.model.workload import SHARE
@@ -22,8 +22,10 @@ class SizingInput(Struct, frozen=True, kw_only=True):
     ramping: frozenset[str] = frozenset()
     overlap: bool = True
     """Whether reclaimed work may run on the shared pools."""
-    immovable: frozenset[str] = frozenset()
-    """Instances that are never isolated."""
+    unmanaged: frozenset[str] = frozenset()
+    """Instances that are never demoted or isolated."""
+    can_demote: bool = False
+    """Where priorities cannot be lowered and raised again, a runaway gets an isolation pool."""
 
 
 class PoolPart(NamedTuple):
@@ -42,20 +44,28 @@ def loads(given: SizingInput, sample: Sample, moved: Mapping[str, str]) -> dict[
             members[PoolPart(SHARE)].append((0.0, sample.emulators.get(name), False))
         if not state.shares(allocation.request):
             continue
-        pool, usage = moved.get(name, allocation.request.pool), sample.instances.get(name)
-        ramping, due = name in given.ramping, allocation.millicores
-        nodes = [node for node in due if node in state.numa_free]
-        if not nodes:
-            members[PoolPart(pool)].append((allocation.request.millicores / MILLI, usage, ramping))
-        for node in nodes:
-            fraction = due[node] / sum(due.values()) if any(due.values()) else 1 / len(due)
-            members[PoolPart(pool, node)].append(
-                (due[node] / MILLI, usage and usage * fraction, ramping)
-            )
+        usage, pool = sample.instances.get(name), moved.get(name, allocation.request.pool)
+        for part, millicores, fraction in parts_of(state, allocation, pool):
+            used = usage if fraction == 1 else usage and usage * fraction
+            members[part].append((millicores / MILLI, used, name in given.ramping))
     # Other processes run wherever there is room, so `share` keeps that room for them.
     if any(usage for _, usage, _ in members.get(PoolPart(SHARE), ())):
         members[PoolPart(SHARE)].append((0.0, Usage(sample.unmanaged), False))
     return {part: _load(each) for part, each in members.items()}
+
+
+def parts_of(
+    state: NodeState, allocation: Allocation, pool: str
+) -> list[tuple[PoolPart, int, float]]:
+    """Return where a member of this pool counts: with how many millicores, and how much use."""
+    due = allocation.millicores
+    whole = sum(due.values())
+    bound = [
+        (PoolPart(pool, node), due[node], due[node] / whole if whole else 1 / len(due))
+        for node in due
+        if node in state.numa_free
+    ]
+    return bound or [(PoolPart(pool), allocation.request.millicores, 1.0)]
 
 
 def _load(members: list[tuple[float, Usage | None, bool]]) -> PoolLoad:

@@ -65,6 +65,10 @@ class PoolSizer:
         size = min(max(_cpus(self.size - step, core), enough), self.size)
         return size, f"it needed at most {needed:.2f}"
 
+    def propose_for_burst(self, now: float, core: int) -> tuple[int, str]:
+        self._watched_since = now
+        return _cpus(2 * self.size, core), "a burst filled it"
+
     def resize(self, now: float, size: int, why: str) -> None:
         if size != self.size:
             self.size, self.change = size, SizeChange(now, self.size, why)

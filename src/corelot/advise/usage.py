@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 # Every wake-up waits a little. Past both of these, work is being kept from its CPUs.
-_NOTICEABLE_WAIT, _TOLERATED_WAIT_PER_USE = 0.02, 0.1
+NOTICEABLE_WAIT, TOLERATED_WAIT_PER_USE = 0.02, 0.1
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -36,7 +36,7 @@ class Usage(Struct, frozen=True, gc=False):
 
     @property
     def delayed(self) -> bool:
-        return self.wait > max(_NOTICEABLE_WAIT, _TOLERATED_WAIT_PER_USE * self.cpu)
+        return self.wait > max(NOTICEABLE_WAIT, TOLERATED_WAIT_PER_USE * self.cpu)
 
 
 class Sample(Struct, frozen=True, kw_only=True):

@@ -201,7 +201,9 @@ class _Daemon:
 
     def _inform_launcher(self, controller: Controller) -> None:
         """Ahead of any pause, since the agent can be killed at any moment."""
-        may_pause = any(each.idle or each.paused for each in controller.wanted.values())
+        may_pause = any(
+            each.idle or each.paused or each.demoted for each in controller.wanted.values()
+        )
         is_needed = may_pause and not controller.state.settings.observe
         self._launcher.on_agent_exit(self._command("resume") if is_needed else ())
         self._launcher.follow_agent()

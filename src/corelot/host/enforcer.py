@@ -55,6 +55,8 @@ class ResourceSpec(Struct, frozen=True, kw_only=True):
     exclusive: bool = False
     """Its CPUs are dedicated to it, so it needs no weight and must have no quota."""
     idle: bool = False
+    demoted: bool = False
+    """It is a runaway, and has idle priority for now among the work of its own class."""
     paused: bool = False
     """With CPUs, the pause is a short one."""
     limits: Limits = Limits()
@@ -92,6 +94,9 @@ class Meter(Protocol):
     def read(self, now: float) -> Usage | None:
         """Return the use since the last reading; None for the first, or if it cannot be read."""
 
+    def cpu_seconds(self) -> float:
+        """Return all that it has used, or 0 if that is unknown. This is quick, unlike `read`."""
+
 
 class BaseEnforcer(Protocol):
     """Compares with what the system holds now, so a second run writes nothing."""
@@ -113,6 +118,12 @@ class BaseEnforcer(Protocol):
     def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         """Bring these up to date. A CPU leaves its old owner before it joins the new one."""
 
+    def members(self, name: str) -> list[int]:
+        """Return the pids of the whole tree."""
+
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        """Return those of the cgroup that holds the whole tree, by hierarchy, if one does."""
+
     def meter(self, name: str) -> Meter | None:
         """Return a new meter of the whole tree; None before it has entered."""
 
@@ -132,14 +143,8 @@ class Enforcer(BaseEnforcer, Protocol):
         Return what does not hold for this process, beyond the `warnings`.
         """
 
-    def members(self, name: str) -> list[int]:
-        """Return the pids of the whole tree."""
-
     def protect(self, memory: int, *, limit_batch: bool) -> None:
         """Keep so much memory for services. A limit on batch must be renewed each second."""
-
-    def cgroup_folders(self, name: str) -> Mapping[str, str]:
-        """Return those of the cgroup that holds the whole tree, by hierarchy, if one does."""
 
     def unknown(self) -> dict[str, ProcessId]:
         """Return the main process of each instance that runs, and was not adopted or entered."""

@@ -8,11 +8,15 @@ from corelot.advise.interference.harm import Reading, Resource, Signal, quantile
 from corelot.advise.interference.likely_causes import Consumer, likely_causes
 from corelot.advise.interference.service_monitor import ServiceMonitor
 from corelot.advise.interference.throttle import FLOOR, rate_at
-from corelot.advise.interference.trial import Suspect, run_trial
+from corelot.advise.interference.trial import Limit, Suspect, run_trial
 
 CPU, DISK = Resource.CPU, Resource.DISK
-WRITER, OTHER_WRITER, HOG = Suspect("writer", DISK), Suspect("other", DISK), Suspect("hog", CPU)
-OWN_RATES = {WRITER: 1e9, OTHER_WRITER: 8e8, HOG: 1.8, Suspect("writer", CPU): 0.1}
+WRITER, OTHER_WRITER, HOG = (
+    Suspect("writer", Limit.DISK),
+    Suspect("other", Limit.DISK),
+    Suspect("hog", Limit.CPU),
+)
+OWN_RATES = {WRITER: 1e9, OTHER_WRITER: 8e8, HOG: 1.8, Suspect("writer", Limit.CPU): 0.1}
 REQUESTS = 300
 
 
@@ -24,21 +28,34 @@ class Machine:
         self.monitor, self.has_source = ServiceMonitor(0.99 if has_source else None), has_source
         self.now, self.readings, self.trials = 0.0, [], 0
         self.got = dict.fromkeys(OWN_RATES, 0.0)
+        self.separable, self.at_any_rate = (), {}
 
     @property
     def throttled(self):
-        return self.monitor.throttles.rates()
+        return self.rates()
+
+    def rates(self, **how):
+        found = self.monitor.throttles.restrictions(**how)
+        return {
+            e.cause.suspect: OWN_RATES[e.cause.suspect] if e.rate is None else e.rate for e in found
+        }
 
     def window(self, seconds, rates):
         rates = OWN_RATES | self.throttled | rates
         share = self.by_itself + sum(n * rates[s] / OWN_RATES[s] for s, n in self.guilty.items())
+        apart = {e.cause.suspect for e in self.monitor.throttles.restrictions() if e.is_separated}
+        share -= sum(self.guilty.get(s, 0) * rates[s] / OWN_RATES[s] for s in apart)
+        share += sum(
+            n for job, n in self.at_any_rate.items() if Suspect(job, Limit.PAUSE) not in rates
+        )
         share *= self.random.uniform(0.7, 1.3)
         requests = round(REQUESTS * seconds)
         slow = sum(self.random.random() < share for _ in range(requests))
         self.now += seconds
-        self.got = {each: self.got[each] + rates[each] * seconds for each in rates}
+        self.got = {each: self.got[each] + rates[each] * seconds for each in OWN_RATES}
         stall = (0.03 * self.random.uniform(0.9, 1.1) + share) * seconds
-        self.readings.append(Reading(seconds, 0.1 * seconds, 0, stall, 0, requests, slow))
+        stalls = (stall, 0, 0) if self.separable else (0, stall, 0)
+        self.readings.append(Reading(seconds, 0.1 * seconds, *stalls, requests, slow))
         return self.readings[-1]
 
     def run(self, seconds):
@@ -60,10 +77,10 @@ class Machine:
         try:
             while True:
                 held = {each: rate_at(FLOOR, each, rates[each]) for each in steps.send(reading)}
-                held |= monitor.throttles.rates(at_floor=True)
+                held |= self.rates(at_floor=True)
                 reading = self.window(monitor.window_seconds, held)
         except StopIteration as end:
-            monitor.conclude(end.value, rates, began, self.now)
+            monitor.conclude(end.value, rates, began, self.now, self.separable)
 
 
 @pytest.mark.parametrize("has_source", [True, False], ids=["latency", "stalls"])
@@ -142,7 +159,7 @@ def test_an_outside_cause_that_has_ended_does_not_hide_a_later_one():
 
 
 def test_jobs_that_each_do_all_the_harm_are_told_from_those_that_do_none():
-    rates = {Suspect(f"job.{n}", CPU): 1.0 for n in range(8)}
+    rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 for n in range(8)}
     guilty, right = set(list(rates)[2:5]), 0
     for draw in map(random.Random, range(20)):
         steps, reading = run_trial(Signal.LATENCY, rates, lambda r=draw: r.random() < 0.5), None
@@ -163,6 +180,40 @@ def test_a_second_cause_is_found_beside_one_that_is_throttled():
     machine.guilty = {WRITER: 0.5, OTHER_WRITER: 0.5}
     machine.run(45)
     assert machine.throttled.keys() == {WRITER, OTHER_WRITER}
+
+
+def test_a_job_that_is_harmless_on_other_cpus_keeps_its_rate_and_returns_when_it_may():
+    machine = Machine(0, {HOG: 0.2})
+    machine.separable = ["hog"]
+    machine.run(30)
+    reading, shares = machine.run(900)
+    assert (Signal.LATENCY.harm(reading) < 0.005, shares[HOG] > 0.99) == (True, True)
+    assert machine.trials == 1
+    machine.guilty = {}
+    machine.run(950)
+    assert machine.throttled == {}
+
+
+@pytest.mark.parametrize(("by_itself", "paused"), [(0.001, True), (0.1, False)])
+def test_a_pause_comes_last_and_only_if_it_helps_where_the_floor_does_not(by_itself, paused):
+    machine = Machine(0, {HOG: 0.5}, by_itself)
+    machine.at_any_rate = {"hog": 0.1} if paused else {}
+    machine.run(90)
+    assert machine.throttled.keys() == {HOG, *[Suspect("hog", Limit.PAUSE)] * paused}
+
+
+def test_a_trial_of_many_jobs_ends_in_time_with_those_that_it_has_found():
+    rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 for n in range(40)}
+    draw, seconds, reading = random.Random(0), 0, None
+    steps = run_trial(Signal.LATENCY, rates, lambda: draw.random() < 0.5)
+    try:
+        while True:
+            free = rates.keys() - steps.send(reading)
+            slow = sum(1000 >> int(each.job[4:]) for each in free)
+            reading, seconds = Reading(1, requests=10_000, slow=slow), seconds + 1
+    except StopIteration as end:
+        found = {each.suspect.job for each in end.value.causes}
+    assert (seconds, "job.0" in found, "job.20" in found) == (100, True, False)
 
 
 def test_a_quantile_is_the_upper_edge_of_its_bucket():

@@ -11,7 +11,7 @@ from tests.support.live import eventually
 # The child blocks before its exec, and so keeps the parent waiting in vfork.
 IN_VFORK = """
 import os, sys
-os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, sys.argv[1], 0, 0)])
+os.posix_spawn("/bin/sh", ["sh"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, sys.argv[1], 0, 0)])
 """
 
 

@@ -258,3 +258,30 @@ def test_plan_takes_a_pod_that_opts_out(plan):
 def test_a_pod_with_unreadable_metadata_still_counts_with_its_requests():
     value = pod("p", container("app", 4), scheduler="other", pool="a\0b")
     assert Machine().bind(value).state.node_state.demand.millicores == 4000
+
+
+def with_source(url, *addresses):
+    value = pod("p", container("app", "500m"), latency=f'{{target: 2ms, probe: "{url}"}}')
+    machine = Machine().bind({**value, "status": {"podIPs": [{"ip": each} for each in addresses]}})
+    return machine.state.instances["default/p"]
+
+
+@pytest.mark.parametrize(
+    ("written", "addresses", "asked"),
+    [
+        ("http://localhost:8080/a?b", ["10.1.2.3"], "http://10.1.2.3:8080/a?b"),
+        ("redis://127.0.0.1", ["fd00::5"], "redis://[fd00::5]"),
+        ("tcp://10.1.2.3:5432", ["fd00::5", "10.1.2.3"], "tcp://10.1.2.3:5432"),
+        ("http://localhost", [], None),
+    ],
+)
+def test_a_pods_latency_is_asked_for_at_its_own_address(written, addresses, asked):
+    instance = with_source(written, *addresses)
+    latency = instance.workload.latency
+    assert (instance.message, latency and latency.probe) == ("", asked)
+
+
+@pytest.mark.parametrize("url", ["http://192.0.2.1/", "http://db.example", "tcp://127.0.0.2:22"])
+def test_any_other_source_is_refused(url):
+    instance = with_source(url, "10.1.2.3")
+    assert ("only be the pod itself" in instance.message, instance.workload.latency) == (True, None)

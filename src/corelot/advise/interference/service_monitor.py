@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 
 from corelot.advise.interference.harm import Reading, Signal, exceeds, summed
 from corelot.advise.interference.throttle import Throttles
-from corelot.advise.interference.trial import Suspect, Verdict
+from corelot.advise.interference.trial import Limit, Suspect, Verdict
+from corelot.advise.usage import NOTICEABLE_WAIT, TOLERATED_WAIT_PER_USE
 
 RECENT_READINGS = 10
 _LEAST_REQUESTS = 20  # In those readings. Fewer tell nothing of a tail.
 _STRIKES = 3
-# A share of the time, the stall for each second of use, and how many times its usual value.
-_NOTICEABLE_STALL, _TOLERATED_STALL, _RISE = 0.02, 0.1, 1.5
-_USUAL_GAIN = 0.05
+_RISE = 1.5  # In times its usual stalls.
+_USUAL_GAIN_UP, _USUAL_GAIN_DOWN = 0.05, 0.2
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _SLOW_PER_WINDOW = 0.2, 1.0, 3
 # A suspect stays cleared for so many times as long as its trial took, of which it lost under half.
 _CLEARED_TIMES_TRIAL, _LEAST_CLEARED_SECONDS = 30, 120.0
@@ -55,8 +55,10 @@ class ServiceMonitor:
         return bool(self.throttles) and not was_harmed
 
     def is_stalled(self, reading: Reading) -> bool:
-        is_unusual = Signal.STALLS.harm(reading) > max(_TOLERATED_STALL, _RISE * (self._usual or 0))
-        return is_unusual and sum(reading.stalls.values()) > _NOTICEABLE_STALL
+        is_unusual = Signal.STALLS.harm(reading) > max(
+            TOLERATED_WAIT_PER_USE, _RISE * (self._usual or 0)
+        )
+        return is_unusual and sum(reading.stalls.values()) > NOTICEABLE_WAIT
 
     @property
     def window_seconds(self) -> float:
@@ -81,7 +83,8 @@ class ServiceMonitor:
         self.signal = Signal.LATENCY if has_source and has_requests else Signal.STALLS
         stall, usual = Signal.STALLS.harm(reading), self._usual
         if reading.cpu and (not used or stall < (usual or 0)):
-            self._usual = stall if usual is None else usual + _USUAL_GAIN * (stall - usual)
+            gain = _USUAL_GAIN_DOWN if stall < (usual or 0) else _USUAL_GAIN_UP
+            self._usual = stall if usual is None else usual + gain * (stall - usual)
         self.throttles.observe(reading, self.signal, used)
         self.throttles.keep_only(jobs)
 
@@ -91,13 +94,20 @@ class ServiceMonitor:
             return {}
         is_worse = self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict
         self.cleared = {s: end for s, end in self.cleared.items() if now < end and not is_worse}
-        throttled = {each.cause.suspect.job for each in self.throttles}
-        return {
-            s: rate for s, rate in used.items() if s not in self.cleared and s.job not in throttled
-        }
+        throttled = {suspect.job for suspect in self.throttles.own_rates}
+        due = {suspect: rate for suspect, rate in used.items() if suspect.job not in throttled}
+        # Those are at their floor during a trial, so only a pause can hold them back further.
+        due |= {Suspect(job, Limit.PAUSE): 1.0 for job in sorted(throttled)}
+        paused = {each.cause.suspect for each in self.throttles.restrictions()}
+        return {s: rate for s, rate in due.items() if s not in self.cleared and s not in paused}
 
     def conclude(
-        self, verdict: Verdict, rates: Mapping[Suspect, float], began: float, now: float
+        self,
+        verdict: Verdict,
+        rates: Mapping[Suspect, float],
+        began: float,
+        now: float,
+        separable: Collection[str] = (),
     ) -> None:
         seconds = max((now - began) * _CLEARED_TIMES_TRIAL, _LEAST_CLEARED_SECONDS)
         self.cleared |= dict.fromkeys(verdict.cleared, now + seconds)
@@ -105,7 +115,7 @@ class ServiceMonitor:
         self._harm_at_verdict = max(self._allowed, *map(self.signal.harm, beside_cleared), 0.0)
         self._usual = Signal.STALLS.harm(verdict.unexplained)
         if verdict.causes:
-            self.throttles.add(verdict.causes, rates)
+            self.throttles.add(verdict.causes, rates, separable)
             self._readings.clear()
         self.rest(now)
 

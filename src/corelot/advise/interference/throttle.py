@@ -1,47 +1,66 @@
 """How far to throttle the jobs that harm one service: the least that helps.
 
-The throttle starts at its floor. That relieves the service at once, and shows how well it can do.
-Then the jobs get more in steps, and less again whenever the harm returns.
+A throttle starts at its floor. That relieves the service at once, and shows how well it can do.
+Then the job gets what should just be harmless, more in steps, and less whenever the harm returns.
 """
 
-import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from corelot.advise.interference.harm import Reading, Resource, Signal, exceeds, summed
-from corelot.advise.interference.trial import Cause, Suspect
+from corelot.advise.interference.trial import Cause, Limit, Suspect
 from corelot.model.quantity import KIB
 
-FLOOR = 1 / 256  # Of a job's own rate. It never stops, since it may hold a lock.
-_LEAST_RATE = {Resource.CPU: 0.02, Resource.DISK: 256.0 * KIB}
-_FIRST_SHARE = 1 / 32
-_FIRST_BASELINE_LIFE, _LONGEST_LIFE = 30, 900  # In readings.
-_BASELINE_READINGS, _MOST_READINGS, _PATIENT_READINGS = 3, 30, 10
+FLOOR = 1 / 512  # Of a job's own rate. It never stops, since it may hold a lock.
+_LEAST_RATE = {Limit.CPU: 0.02, Limit.DISK: 256.0 * KIB, Limit.PAUSE: 0.0}
+_BASELINE_READINGS, _MOST_READINGS, _PATIENT_READINGS = 2, 30, 10
+_FIRST_LIFE, _FIRST_SEPARATION, _LONGEST_LIFE = 30, 120, 900  # In readings.
+_PAUSED_READINGS, _UNUSED_READINGS = 300, 600
 # Of the slow requests that the quantile allows: the most to aim for, and few enough to give more.
-_AIM, _SAFE = 0.85, 0.7
+_AIM, _SAFE = 0.8, 0.55
 # The same for stalls, in times those at the floor.
 _STALL_AIM, _STALL_SAFE, _STALL_SLACK = 1.6, 1.4, 0.05
 _USELESS = 0.85  # Of the harm that the trial saw.
-_PRESSING = 0.5  # A job that uses less of its rate shows nothing about that rate.
-_UNUSED_READINGS = 600
+_PRESSING = 0.4  # A job that uses less of its rate shows nothing about that rate.
 
 
 def rate_at(share: float, suspect: Suspect, own_rate: float) -> float:
-    return max(share * own_rate, _LEAST_RATE[suspect.throttled_in])
+    return max(share * own_rate, _LEAST_RATE[suspect.limit])
+
+
+class Restriction(NamedTuple):
+    """What holds one job back now."""
+
+    cause: Cause
+    share: float
+    """Of its own rate."""
+    rate: float | None
+    """The same in CPUs or in bytes a second, or None for all of it."""
+    is_separated: bool
+    """It is kept off the service's cores, or its caches."""
 
 
 @dataclass
-class Throttle:
-    """That of one job, for the sake of one service."""
-
+class _Throttle:
     cause: Cause
     own_rate: float
-    share: float = _FIRST_SHARE
+    can_separate: bool
+    share: float = 0.0
+    """It is 0 until the first baseline."""
+    is_lifted: bool = False
+    """It has no limit, to see whether it still needs one."""
+    life: int = _FIRST_SEPARATION
+    """The good readings after which a separation is lifted."""
     raises: int | None = None
     """Those since its last cut. None stands for no cut yet."""
     unused: int = 0
     """For how many readings the job has used little of its rate."""
+
+    def at(self, share: float) -> Restriction:
+        rate = rate_at(share, self.cause.suspect, self.own_rate) if share < 1 else None
+        return Restriction(self.cause, share, rate, self.can_separate and not self.is_lifted)
 
 
 class Throttles:
@@ -50,52 +69,72 @@ class Throttles:
     def __init__(self, allowed: float) -> None:
         """`allowed` is the share of requests that may be slow."""
         self._allowed = allowed
-        self._turns: deque[Throttle] = deque()
+        self._turns: deque[_Throttle] = deque()
         """The first is the one that is being adjusted."""
+        self._paused: dict[Cause, int] = {}
+        """For how many readings each has been."""
         self._since_change: deque[Reading] = deque(maxlen=_MOST_READINGS)
         self.baseline = Reading()
         """How the service fared when all were last at the floor."""
         self._is_at_floor = self._is_settling = False
-        self._baseline_age, self._baseline_life = 0, _FIRST_BASELINE_LIFE
+        self._age, self._baseline_age, self._baseline_life = 0, 0, _FIRST_LIFE
 
-    def __iter__(self) -> Iterator[Throttle]:
-        return iter(self._turns)
+    def __bool__(self) -> bool:
+        return bool(self._turns or self._paused)
 
-    def __len__(self) -> int:
-        return len(self._turns)
+    @property
+    def own_rates(self) -> dict[Suspect, float]:
+        return {each.cause.suspect: each.own_rate for each in self._turns}
 
-    def share_of(self, throttle: Throttle) -> float:
-        return FLOOR if self._is_at_floor else throttle.share
+    def restrictions(self, *, at_floor: bool = False) -> Iterator[Restriction]:
+        paused = {cause.suspect.job for cause in self._paused}
+        for each in self._turns:
+            is_least = at_floor or self._is_at_floor or each.cause.suspect.job in paused
+            yield each.at(FLOOR if is_least else each.share)
+        yield from (Restriction(cause, 0.0, 0.0, is_separated=False) for cause in self._paused)
 
-    def rates(self, *, at_floor: bool = False) -> dict[Suspect, float]:
-        """In CPUs, or in bytes a second."""
-        return {
-            each.cause.suspect: rate_at(
-                FLOOR if at_floor else self.share_of(each), each.cause.suspect, each.own_rate
+    def add(
+        self,
+        causes: Iterable[Cause],
+        own_rates: Mapping[Suspect, float],
+        separable: Collection[str] = (),
+    ) -> None:
+        """The `separable` jobs have CPUs that are farther from the service than others."""
+        for cause in causes:
+            job, limit = cause.suspect
+            if limit is Limit.PAUSE:
+                self._paused[cause] = 0
+                continue
+            helps = limit is Limit.CPU and cause.resource in (Resource.CPU, Resource.CACHE)
+            self._turns.append(
+                _Throttle(cause, own_rates[cause.suspect], helps and job in separable)
             )
-            for each in self
-        }
-
-    def add(self, causes: Iterable[Cause], own_rates: Mapping[Suspect, float]) -> None:
-        self._turns += (Throttle(each, own_rates[each.suspect]) for each in causes)
-        self._is_at_floor, self._baseline_life = True, _FIRST_BASELINE_LIFE
+        self._is_at_floor, self._baseline_life = True, _FIRST_LIFE
         self.baseline = Reading()
         self._changed()
 
     def keep_only(self, jobs: Collection[str]) -> None:
         self._turns = deque(
             each
-            for each in self
-            if each.cause.suspect.job in jobs and each.share < 1 and each.unused < _UNUSED_READINGS
+            for each in self._turns
+            if each.cause.suspect.job in jobs and each.unused < _UNUSED_READINGS
         )
+        self._paused = {
+            cause: age
+            for cause, age in self._paused.items()
+            if cause.suspect.job in jobs and age < _PAUSED_READINGS
+        }
 
     def observe(self, reading: Reading, signal: Signal, used: Mapping[Suspect, float]) -> None:
         """`used` has the jobs' rates."""
-        if self._is_settling or not self:  # This reading began before the last change.
+        self._paused = {cause: age + 1 for cause, age in self._paused.items()}
+        # A settling reading began before the last change, and pauses come and go.
+        if self._is_settling or self._paused or not self._turns:
             self._is_settling = False
             return
-        for each, (suspect, rate) in zip(self, self.rates().items(), strict=True):
-            each.unused = 0 if used.get(suspect, 0) >= _PRESSING * rate else each.unused + 1
+        for each, now in zip(self._turns, self.restrictions(), strict=True):
+            is_pressing = used.get(each.cause.suspect, 0) > _PRESSING * (now.rate or 0)
+            each.unused = 0 if is_pressing else each.unused + 1
         if self._is_at_floor:
             self._since_change.append(reading)
             self._learn_baseline(signal)
@@ -109,41 +148,61 @@ class Throttles:
         if len(self._since_change) < _BASELINE_READINGS:
             return
         self.baseline, self._baseline_age = summed(self._since_change), 0
-        before = max(signal.harm(each.cause.free) for each in self)
-        if before > 0 and signal.harm(self.baseline) >= _USELESS * before:
+        least, (aim, _) = signal.harm(self.baseline), self._bounds(signal)
+        before = max(signal.harm(each.cause.free) for each in self._turns)
+        if before > 0 and least >= _USELESS * before:
             self._turns.clear()
+        for each in (each for each in self._turns if not each.share):
+            # Its harm is at most in proportion to its rate. Short bursts do about half as much.
+            harmless = 2 * max(aim - least, aim / 2) / max(before - least, aim) / len(self._turns)
+            each.share = 1.0 if each.can_separate else min(max(harmless, 2 * FLOOR), 0.5)
         self._is_at_floor = False
         self._changed()
 
-    def _adjust(self, throttle: Throttle, signal: Signal) -> None:
+    def _adjust(self, throttle: _Throttle, signal: Signal) -> None:
         total, (aim, safe) = summed(self._since_change), self._bounds(signal)
         is_latency = signal is Signal.LATENCY
         is_over = exceeds(total, aim) if is_latency else signal.harm(total) > aim
+        self._age += 1
         # A baseline that excuses a missed target must be shown to hold still.
         self._baseline_age += not is_latency or signal.harm(total) > self._allowed
-        # One bad second can be anything's doing.
-        if is_over and sum(signal.harm(each) > aim for each in self._since_change) >= 2:
-            self._cut(throttle, min(max(math.sqrt(aim / signal.harm(total)), 0.25), 0.8))
+        # One bad second can be anything's doing. A quota costs a separated job much, so it waits.
+        strikes = 4 if throttle.share == 1 and not throttle.is_lifted else 2
+        if is_over and sum(signal.harm(each) > aim for each in self._since_change) >= strikes:
+            self._cut(throttle, min(max(aim / signal.harm(total), 0.4), 0.8))
         elif self._baseline_age > self._baseline_life:
             self._is_at_floor = True
             self._baseline_life = min(self._baseline_life * 3, _LONGEST_LIFE)
             self._changed()
+        elif throttle.share == 1:
+            self._lift_in_time(throttle)
         elif signal.harm(total) <= safe and self._has_seen_enough(throttle, total, signal):
             # It speeds up while all goes well, so a throttle that is no longer needed soon ends.
             if throttle.raises is None:
-                throttle.share *= 1.5
+                step = 0.4
             else:
-                throttle.share *= 1 + min(0.05 * 1.5**throttle.raises, 0.5)
-                throttle.raises += 1
+                step, throttle.raises = min(0.1 * 1.5**throttle.raises, 0.5), throttle.raises + 1
+            throttle.share = min(throttle.share * (1 + step), 1.0)
+            throttle.is_lifted = throttle.share == 1 and not throttle.can_separate
             self._changed()
 
-    def _cut(self, throttle: Throttle, factor: float) -> None:
-        throttle.share, throttle.raises = max(throttle.share * factor, FLOOR), 0
+    def _lift_in_time(self, throttle: _Throttle) -> None:
+        if throttle.is_lifted and self._age >= _PATIENT_READINGS:
+            self._turns.popleft()
+            self._changed()
+        elif not throttle.is_lifted and self._age >= throttle.life:
+            throttle.is_lifted, throttle.life = True, min(throttle.life * 3, _LONGEST_LIFE)
+            self._changed()
+
+    def _cut(self, throttle: _Throttle, factor: float) -> None:
+        if not (throttle.is_lifted and throttle.can_separate):
+            throttle.share, throttle.raises = max(throttle.share * factor, FLOOR), 0
+        throttle.is_lifted = False
         self._turns.rotate(-1)
-        if all(each.share == FLOOR for each in self):  # The service has changed since its baseline.
+        if all(each.share == FLOOR for each in self._turns):  # The service has changed since.
             self._is_at_floor = True
-            for each in self:
-                each.share = _FIRST_SHARE / 4
+            for each in self._turns:
+                each.share = 0.0
         self._changed()
 
     def _bounds(self, signal: Signal) -> tuple[float, float]:
@@ -155,11 +214,11 @@ class Throttles:
         surely = max(slow - 1.5 * slow**0.5, 0) / (requests or 1)
         return max(self._allowed * _AIM, surely * 2), max(self._allowed * _SAFE, surely * 1.5)
 
-    def _has_seen_enough(self, throttle: Throttle, total: Reading, signal: Signal) -> bool:
+    def _has_seen_enough(self, throttle: _Throttle, total: Reading, signal: Signal) -> bool:
         if signal is Signal.LATENCY and len(self._since_change) < _PATIENT_READINGS:
-            return total.requests * self._allowed >= (2 if throttle.raises is None else 4)
+            return total.requests * self._allowed >= (5 if throttle.raises is None else 8)
         return len(self._since_change) >= 2
 
     def _changed(self) -> None:
-        self._is_settling = True
+        self._is_settling, self._age = True, 0
         self._since_change.clear()

@@ -6,11 +6,13 @@ windows, and a coin decides in which of the two each suspect is held back.
 
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from corelot.advise.interference.harm import Reading, Resource, Signal, summed
+from corelot.advise.usage import NOTICEABLE_WAIT
 
 # In standard deviations of the sign-flip test. It is high because the test is repeated after each
 # pair, and ten pairs that all agree reach it.
@@ -18,16 +20,23 @@ _SIGNIFICANT = 3.1
 _HELPS_BELOW = 0.7  # The harm with a suspect held back, as a share of the harm without that.
 # After so many pairs, a test ends unless the harm has fallen below this share.
 _GIVE_UP_AT = {4: 0.85, 10: _HELPS_BELOW}
-_MOST_PAIRS, _MOST_TRIED_ALONE = 30, 8
+_MOST_PAIRS, _MOST_TRIED_ALONE, _MOST_SECONDS = 30, 8, 100
 _LEFT_OVER = 0.15  # Of the first harm. Less than this is left for a later trial.
-_NOTICEABLE_STALL = 0.02
+
+
+class Limit(StrEnum):
+    """How a job can be held back. Trials try them in this order."""
+
+    DISK = "disk"
+    CPU = "cpu"
+    PAUSE = "pause"
 
 
 class Suspect(NamedTuple):
-    """A job, and the resource in which it can be throttled: the CPU or the disk."""
+    """A job, and a way to hold it back."""
 
     job: str
-    throttled_in: Resource
+    limit: Limit
 
 
 class Cause(Struct, frozen=True):
@@ -43,11 +52,11 @@ class Cause(Struct, frozen=True):
     @property
     def resource(self) -> Resource:
         """A CPU quota slows all that a job does, so the stall that it ended tells the resource."""
-        if self.suspect.throttled_in is Resource.DISK:
+        if self.suspect.limit is Limit.DISK:
             return Resource.DISK
         relief = {each: stall - self.held.stalls[each] for each, stall in self.free.stalls.items()}
         most = max(relief, key=relief.__getitem__)
-        return most if relief[most] >= _NOTICEABLE_STALL else Resource.CACHE
+        return most if relief[most] >= NOTICEABLE_WAIT else Resource.CACHE
 
 
 class Verdict(NamedTuple):
@@ -99,10 +108,27 @@ def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[],
     The disk goes first, so that a job which only computes loses nothing to a writer's trial.
     """
     causes: list[Cause] = []
+    steps, seconds = _try_limits(signal, rates, coin, causes), 0.0
+    try:
+        held = next(steps)
+        while seconds < _MOST_SECONDS:
+            reading = yield held
+            held, seconds = steps.send(reading), seconds + reading.seconds
+    except StopIteration as end:
+        verdict: Verdict = end.value
+        return verdict
+    guilty = {each.suspect.job for each in causes}
+    return Verdict(causes, [each for each in rates if each.job not in guilty], reading)
+
+
+def _try_limits(
+    signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[], bool], causes: list[Cause]
+) -> Steps:
+    """It adds to `causes` as it finds them, since it may run out of time."""
     cleared: list[Suspect] = []
     unexplained = Reading()
-    for resource in (Resource.DISK, Resource.CPU):
-        while group := _untried(rates, resource, causes):
+    for limit in Limit:
+        while group := _untried(rates, limit, causes):
             # So that a cause which is known already hides no other.
             known = frozenset(each.suspect for each in causes)
             together = yield from _hold_together(signal, group, known, coin)
@@ -124,11 +150,11 @@ def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[],
 
 
 def _untried(
-    rates: Mapping[Suspect, float], resource: Resource, causes: Sequence[Cause]
+    rates: Mapping[Suspect, float], limit: Limit, causes: Sequence[Cause]
 ) -> list[Suspect]:
     """Return them with the largest first."""
     guilty = {each.suspect.job for each in causes}
-    found = (each for each in rates if each.throttled_in is resource and each.job not in guilty)
+    found = (each for each in rates if each.limit is limit and each.job not in guilty)
     return sorted(found, key=rates.__getitem__, reverse=True)
 
 

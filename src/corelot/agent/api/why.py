@@ -9,7 +9,8 @@ from corelot.advise.interference.likely_causes import Consumer, likely_causes
 from corelot.advise.interference.service_monitor import ServiceMonitor
 from corelot.advise.usage import Usage
 from corelot.agent.client import Json
-from corelot.agent.controller import Controller
+from corelot.agent.controller import BaseController
+from corelot.agent.latency.job_throttler import JobThrottler
 from corelot.agent.latency.watched_service import WatchedService
 from corelot.agent.state import transitions
 from corelot.host.linux.usage.consumers import Survey, survey
@@ -23,7 +24,10 @@ _HEAVY_INTERRUPTS = 0.15  # CPUs. The kernel does not count their time as a thre
 
 
 async def explain_workload(
-    name: str, controller: Controller, services: Mapping[str, WatchedService], on_trial: str
+    name: str,
+    controller: BaseController,
+    services: Mapping[str, WatchedService],
+    throttler: JobThrottler,
 ) -> Json:
     """Of several instances, this explains the one that fares worst."""
     state = controller.state
@@ -43,7 +47,7 @@ async def explain_workload(
     monitor = service.monitor if service else ServiceMonitor(None)
     disk = max(usage.disk_stall, seen.uninterruptible - usage.memory_stall)
     reading = Reading(1.0, usage.cpu, usage.wait, disk, usage.memory_stall)
-    causes = sorted(_proven(monitor), key=lambda cause: -cause["relief"])
+    causes = sorted(_proven(monitor, throttler), key=lambda cause: -cause["relief"])
     tried = {each.job for each in monitor.cleared} | {each["culprit"] for each in causes}
     likely = [e for e in _likely(name, controller, reading, seen) if e["culprit"] not in tried]
     suffers = monitor.suffers
@@ -60,11 +64,10 @@ async def explain_workload(
         "time": {key: round(value, 3) for key, value in times.items()},
         "causes": causes,
         "cleared": sorted({s.job for s in monitor.cleared} - {each["culprit"] for each in causes}),
-        "on_trial": name == on_trial,
     }
 
 
-async def _look_at(name: str, controller: Controller) -> tuple[Usage, Survey]:
+async def _look_at(name: str, controller: BaseController) -> tuple[Usage, Survey]:
     enforcer, wanted = controller.enforcer, controller.wanted[name]
     pids, meter = enforcer.members(name), enforcer.meter(name)
     cpus = controller.state.topology.cpus if controller.state.settings.observe else wanted.cpus
@@ -74,10 +77,10 @@ async def _look_at(name: str, controller: Controller) -> tuple[Usage, Survey]:
     return (meter and meter.read(time.monotonic())) or Usage(), seen
 
 
-def _proven(monitor: ServiceMonitor) -> Iterator[Json]:
-    throttles = monitor.throttles
-    for throttle, (suspect, rate) in zip(throttles, throttles.rates().items(), strict=True):
-        cause = throttle.cause
+def _proven(monitor: ServiceMonitor, throttler: JobThrottler) -> Iterator[Json]:
+    # Of a job's restrictions, the last is the strictest.
+    for each in {r.cause.suspect.job: r for r in monitor.throttles.restrictions()}.values():
+        cause, suspect = each.cause, each.cause.suspect
         if cause.signal is Signal.LATENCY:
             before, after = map(Signal.LATENCY.harm, (cause.free, cause.held))
             effect = f"{before:.1%} of requests were slow while it ran, and {after:.1%}"
@@ -90,12 +93,14 @@ def _proven(monitor: ServiceMonitor) -> Iterator[Json]:
             "proven": True,
             "relief": round(before - after, 4),
             "evidence": f"in {cause.pairs} pairs of windows, {effect} while it was held back",
-            "action": f"throttled to {format_resource_rate(suspect.throttled_in, rate)}, "
-            f"{rate / throttle.own_rate:.1%} of what it used",
+            "action": throttler.describe(each)
+            + f", {each.share:.1%} of what it used" * bool(each.rate),
         }
 
 
-def _likely(name: str, controller: Controller, reading: Reading, seen: Survey) -> Iterator[Json]:
+def _likely(
+    name: str, controller: BaseController, reading: Reading, seen: Survey
+) -> Iterator[Json]:
     consumers = _consumers(controller, seen)
     own = consumers.pop(name, Consumer(name, {}))
     stalls = reading.stalls
@@ -122,7 +127,7 @@ def _likely(name: str, controller: Controller, reading: Reading, seen: Survey) -
         }
 
 
-def _consumers(controller: Controller, seen: Survey) -> dict[str, Consumer]:
+def _consumers(controller: BaseController, seen: Survey) -> dict[str, Consumer]:
     """Add up the processes of each instance. Any other process stands for itself."""
     instances = controller.wanted.keys() & controller.state.instances.keys()
     owners = {pid: name for name in instances for pid in controller.enforcer.members(name)}
@@ -136,13 +141,13 @@ def _consumers(controller: Controller, seen: Survey) -> dict[str, Consumer]:
     return found
 
 
-def _why_untouched(consumer: Consumer, controller: Controller) -> str:
+def _why_untouched(consumer: Consumer, controller: BaseController) -> str:
     state = controller.state
     if consumer.name == _INTERRUPTS:
         return "corelot moves interrupts only off dedicated CPUs"
     if consumer.name not in state.instances:
         return "corelot does not manage it"
-    if state.settings.observe:
+    if controller.enforcer.method in ("observe", "none"):
         return "the agent only observes"
     if consumer.name not in state.reclaimed:
         return "only reclaimed work is throttled"

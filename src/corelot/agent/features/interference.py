@@ -2,63 +2,77 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from corelot.advise.interference.harm import Reading, Resource, Signal
-from corelot.advise.interference.throttle import FLOOR, rate_at
+from corelot.advise.interference.harm import Signal
+from corelot.advise.interference.throttle import FLOOR, Restriction, rate_at
 from corelot.advise.interference.trial import Suspect, Verdict, run_trial
 from corelot.advise.usage import Sample
 from corelot.agent.client import Json
-from corelot.agent.controller import Controller
+from corelot.agent.controller import BaseController
 from corelot.agent.features.base import HostFeature
+from corelot.agent.features.demotion import DemotionFeature
+from corelot.agent.features.resctrl import ResctrlFeature
+from corelot.agent.home import Home
+from corelot.agent.latency.job_throttler import JobThrottler, jobs_of
 from corelot.agent.latency.source import LatencySource
 from corelot.agent.latency.watched_service import WatchedService, source_for
-from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store
 from corelot.daemon.metrics import Metric
-from corelot.host.enforcer import Meter
-from corelot.host.linux.cgroup.disk_throttle import DiskThrottle, can_throttle
-from corelot.host.linux.usage.consumers import disk_bytes
+from corelot.host.linux.cgroup.disk_throttle import DiskThrottle
+from corelot.host.linux.resctrl import Resctrl
 from corelot.model.errors import CorelotError, explain
-from corelot.model.quantity import MIB, MILLI
 from corelot.model.workload import LatencyTarget, Qos
 
 log = logging.getLogger(__name__)
 
-_SUBJECT = "throttles"
-_LEAST_RATE = {Resource.CPU: 0.02, Resource.DISK: 1.0 * MIB}  # A job that uses less is no suspect.
 _SETTLING_SECONDS = 0.05  # What was under way when a window began belongs to the last one.
+_LONGEST_SETTLING_SECONDS = 4.0
 
 
-class InterferenceFeature(HostFeature[Controller]):
-    """CPU quotas go through the agent's state, and disk caps through this feature's journal."""
+def latency_features(
+    home: Home, store: Store, boot: str, *, observe: bool, root: Path = Path("/")
+) -> list[HostFeature[BaseController]]:
+    """Return those that protect latency on any Linux machine. `root` is where its /sys is."""
+    resctrl = ResctrlFeature(home.name, Resctrl(str(root / "sys")))
+    interference = InterferenceFeature(store, boot, resctrl, observe=observe)
+    return [interference] if observe else [DemotionFeature(store, boot), resctrl, interference]
 
-    _controller: Controller
 
-    def __init__(self, store: Store, boot: str) -> None:
+class InterferenceFeature(HostFeature[BaseController]):
+    """It runs one trial at a time."""
+
+    _controller: BaseController
+
+    def __init__(self, store: Store, boot: str, resctrl: ResctrlFeature, *, observe: bool) -> None:
         self._disk_throttle = DiskThrottle(store.undo_journal("disk_caps", boot, int))
+        self._resctrl, self._only_observes = resctrl, observe
         self._services: dict[str, WatchedService] = {}
         self._sources: dict[LatencyTarget, tuple[LatencySource, asyncio.Task[None]]] = {}
         """Replicas share theirs. Each is a task, so a slow one holds up nothing else."""
-        self._disk_bytes: dict[str, int] = {}
         self._on_trial = ""
-        self._held: dict[Suspect, float] = {}
+        """The service."""
+        self._suspects: Mapping[Suspect, float] = {}
+        self._held: Mapping[Suspect, float] = {}
         """The rates of those that the trial holds back in this window."""
         self._trials: Counter[str] = Counter()
 
-    def start(self, controller: Controller) -> None:
+    def start(self, controller: BaseController) -> None:
         self._controller = controller
-        controller.state = replace(controller.state, runs_trials=bool(controller.enforcer.root))
+        self._throttler = JobThrottler(controller, self._disk_throttle, self._resctrl)
+        runs_trials = bool(controller.enforcer.root) and not self._only_observes
+        controller.state = replace(controller.state, runs_trials=runs_trials)
         self._apply()  # The last agent may have died with caps in force.
-        self._protect(limit_batch=False)
 
     async def run(self) -> None:
         try:
@@ -68,11 +82,10 @@ class InterferenceFeature(HostFeature[Controller]):
                     sample = await self._controller.next_sample()
                     with self._controller.problems.recording("watching services"):
                         self._observe(sample, sample.time - last.time, tasks)
-                    self._protect(limit_batch=bool(self._controller.state.reclaimed))
                     last = sample
         finally:
             self._services = {}
-            self._protect(limit_batch=False)
+            self._throttler.release()
             self.restore()
 
     def restore(self) -> list[str]:
@@ -87,12 +100,13 @@ class InterferenceFeature(HostFeature[Controller]):
         for name in self._services.keys() & placed.keys():
             if entry := self._services[name].latency_entry():
                 placed[name]["latency"] = entry
-        for service, suspect, rate in self._throttled():
-            if suspect.job in placed:
+        for service, each in self._restrictions():
+            if (suspect := each.cause.suspect).job in placed:
                 entry = {
                     "service": service,
-                    "resource": suspect.throttled_in,
-                    "rate": round(rate, 3),
+                    "resource": each.cause.resource,
+                    "rate": each.rate and round(each.rate, 3),
+                    "action": self._throttler.describe(each),
                 }
                 placed[suspect.job].setdefault("throttles", []).append(entry)
 
@@ -100,9 +114,10 @@ class InterferenceFeature(HostFeature[Controller]):
         async def why(request: web.Request) -> web.Response:
             from corelot.agent.api.why import explain_workload  # Only `corelot why` needs it.
 
-            name = request.match_info["name"]
+            name, services = request.match_info["name"], self._services
+            document = await explain_workload(name, self._controller, services, self._throttler)
             return web.json_response(
-                await explain_workload(name, self._controller, self._services, self._on_trial)
+                document | {"on_trial": document["instance"] == self._on_trial}
             )
 
         return [web.get("/v1/why/{name}", why)]
@@ -122,26 +137,22 @@ class InterferenceFeature(HostFeature[Controller]):
         suffering = {name: int(each.monitor.suffers) for name, each in self._services.items()}
         yield Metric("instance_suffering", "1 while a service suffers.", suffering, ("name",))
         shares = {
-            (name, each.cause.suspect.job, each.cause.resource.value): throttles.share_of(each)
-            for name, service in self._services.items()
-            for throttles in [service.monitor.throttles]
-            for each in throttles
+            (name, each.cause.suspect.job, each.cause.resource.value): each.share
+            for name, each in self._restrictions()
         }
         text = "The share of its own rate that a job keeps, for the sake of a service."
         yield Metric("throttle_ratio", text, shares, ("name", "culprit", "resource"))
         trials = {outcome: self._trials[outcome] for outcome in ("found", "cleared", "abandoned")}
         yield Metric("trials_total", "Trials of batch work.", trials, ("outcome",))
 
-    def _protect(self, *, limit_batch: bool) -> None:
-        controller = self._controller
-        memory = sum(each.protected_memory for each in controller.wanted.values())
-        with controller.problems.recording("memory protection"):
-            controller.enforcer.protect(memory, limit_batch=limit_batch)
-
     def _observe(self, sample: Sample, seconds: float, tasks: asyncio.TaskGroup) -> None:
         state = self._controller.state
         self._follow_services(state, tasks)
-        used = self._rates_of(jobs := _jobs(state), sample, seconds)
+        held = {each.cause.suspect.job for _, each in self._restrictions()}
+        held |= {each.job for each in self._suspects}
+        matters = bool(held) or any(each.is_awake for each in self._services.values())
+        used = self._throttler.measure(sample.instances, seconds, disks=matters, held=held)
+        jobs = jobs_of(state)
         for name in self._services.keys() & sample.instances.keys():
             service, usage = self._services[name], sample.instances[name]
             was_awake, service.is_awake = service.is_awake, bool(usage.cpu or usage.is_stalled)
@@ -178,41 +189,24 @@ class InterferenceFeature(HostFeature[Controller]):
             for name, each in wanted.items()
         }
 
-    def _rates_of(self, jobs: list[str], sample: Sample, seconds: float) -> dict[Suspect, float]:
-        """Return what the busy jobs use. Their disk use is read only while it matters."""
-        enforcer, usages = self._controller.enforcer, sample.instances
-        used = {Suspect(job, Resource.CPU): usages[job].cpu for job in jobs if job in usages}
-        before, self._disk_bytes = self._disk_bytes, {}
-        if used and any(e.is_awake or e.monitor.throttles for e in self._services.values()):
-            self._disk_throttle.find_busy_disks()
-            for job in [suspect.job for suspect, cpu in used.items() if cpu]:
-                self._disk_bytes[job] = total = disk_bytes(enforcer.members(job))
-                used[Suspect(job, Resource.DISK)] = max(total - before.get(job, total), 0) / seconds
-        throttled = {suspect for _, suspect, _ in self._throttled()}
-        return {s: n for s, n in used.items() if n >= _LEAST_RATE[s.throttled_in] or s in throttled}
-
     def _may_try(self, state: State) -> bool:
         """A pause in the middle of a trial would look like its effect."""
-        return not state.settings.observe and not state.suppression.pause
+        return state.runs_trials and not state.suppression.pause
 
     def _start_trial(
         self, now: float, used: Mapping[Suspect, float], tasks: asyncio.TaskGroup
     ) -> None:
-        def can_hold(suspect: Suspect) -> bool:
-            if used[suspect] < _LEAST_RATE[suspect.throttled_in]:
-                return False
-            folders = self._controller.enforcer.cgroup_folders(suspect.job)
-            return can_throttle(folders) if suspect.throttled_in is Resource.DISK else bool(folders)
-
         for name, service in self._services.items() if used else ():
-            suspects = service.monitor.suspects(now, used) if service.is_awake else {}
-            if rates := {each: rate for each, rate in suspects.items() if can_hold(each)}:
+            # A runaway waits for what it has not asked for, which is no job's fault.
+            is_due = service.is_awake and name not in self._controller.state.demoted
+            suspects = service.monitor.suspects(now, used) if is_due else {}
+            if rates := {s: n for s, n in suspects.items() if self._throttler.can_hold(s, n)}:
                 # One that is throttled for another service does not show its own rate.
-                throttles = (t for each in self._services.values() for t in each.monitor.throttles)
-                rates |= {
-                    t.cause.suspect: t.own_rate for t in throttles if t.cause.suspect in rates
-                }
-                self._on_trial = name
+                for each in self._services.values():
+                    rates |= {
+                        s: n for s, n in each.monitor.throttles.own_rates.items() if s in rates
+                    }
+                self._on_trial, self._suspects = name, rates
                 tasks.create_task(self._try(name, service, rates))
                 return
 
@@ -222,11 +216,12 @@ class InterferenceFeature(HostFeature[Controller]):
             with suppress(OSError):
                 verdict = await self._run_windows(name, service, rates)
         finally:
-            self._on_trial, self._held = "", {}
+            self._on_trial, self._suspects, self._held = "", {}, {}
         if verdict is None:
             service.monitor.rest(time.monotonic())
         else:
-            service.monitor.conclude(verdict, rates, began, time.monotonic())
+            separable = self._throttler.separable(name)
+            service.monitor.conclude(verdict, rates, began, time.monotonic(), separable)
             found = ", ".join(f"{e.suspect.job} ({e.resource})" for e in verdict.causes)
             log.info("%s: a trial found %s to harm it", name, found or "no batch work")
         self._trials[("found" if verdict.causes else "cleared") if verdict else "abandoned"] += 1
@@ -247,11 +242,12 @@ class InterferenceFeature(HostFeature[Controller]):
             while True:
                 self._held = {each: rate_at(FLOOR, each, rates[each]) for each in held}
                 self._apply()
-                reading = await _measure(service, meter, seconds)
+                await self._settle(held)
+                reading = await service.measure(meter, seconds)
                 if (
                     reading is None
                     or self._services.get(name) is not service
-                    or not {each.job for each in held}.issubset(_jobs(self._controller.state))
+                    or not {each.job for each in held}.issubset(jobs_of(self._controller.state))
                     or (signal is Signal.LATENCY and not service.has_source)
                     or not self._may_try(self._controller.state)
                 ):
@@ -261,48 +257,22 @@ class InterferenceFeature(HostFeature[Controller]):
             verdict: Verdict = end.value
             return verdict
 
-    def _throttled(self) -> Iterator[tuple[str, Suspect, float]]:
+    async def _settle(self, held: Collection[Suspect]) -> None:
+        """Wait for the pages that they have dirtied too, while those get fewer."""
+        deadline, before = time.monotonic() + _LONGEST_SETTLING_SECONDS, math.inf
+        await asyncio.sleep(_SETTLING_SECONDS)
+        while 0 < (left := self._throttler.still_writing(held)) < before:
+            if time.monotonic() > deadline:
+                return
+            await asyncio.sleep(3 * _SETTLING_SECONDS)
+            before = left
+
+    def _restrictions(self) -> Iterator[tuple[str, Restriction]]:
         for name, service in self._services.items():
             # At the floor during a trial, so that a cause which is known already hides no other.
-            rates = service.monitor.throttles.rates(at_floor=name == self._on_trial)
-            yield from ((name, *each) for each in rates.items())
+            for each in service.monitor.throttles.restrictions(at_floor=name == self._on_trial):
+                yield name, each
 
     def _apply(self) -> None:
-        controller, rates = self._controller, dict(self._held)
-        for _, suspect, rate in self._throttled():
-            rates[suspect] = min(rate, rates.get(suspect, rate))
-        jobs = _jobs(controller.state) if rates else ()
-        rates = {suspect: rate for suspect, rate in rates.items() if suspect.job in jobs}
-        quotas = {
-            s.job: round(n * MILLI) for s, n in rates.items() if s.throttled_in is Resource.CPU
-        }
-        with controller.problems.recording(_SUBJECT):
-            if (new := reclaim.with_quotas(controller.state, quotas)) is not controller.state:
-                controller.commit(new)
-            caps = [
-                (controller.enforcer.cgroup_folders(suspect.job), round(rate))
-                for suspect, rate in rates.items()
-                if suspect.throttled_in is Resource.DISK
-            ]
-            if caps or self._on_trial:
-                self._disk_throttle.apply(caps)
-            elif self._disk_throttle.journal:
-                self._disk_throttle.restore()
-
-
-def _jobs(state: State) -> list[str]:
-    """One that is being stopped needs its full rate, to finish in time."""
-    return [name for name in state.reclaimed if not state.instances[name].ending]
-
-
-async def _measure(service: WatchedService, meter: Meter, seconds: float) -> Reading | None:
-    await asyncio.sleep(_SETTLING_SECONDS)
-    if service.source:
-        await service.source.refresh()
-    began, counted = time.monotonic(), service.since(Counter())
-    meter.read(began)
-    await asyncio.sleep(seconds)
-    usage = meter.read(ended := time.monotonic())
-    if service.source:
-        await service.source.refresh()
-    return service.reading_of(ended - began, usage, service.since(counted)) if usage else None
+        with self._controller.problems.recording("throttles"):
+            self._throttler.apply(self._restrictions(), self._held, self._suspects)

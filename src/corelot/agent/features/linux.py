@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from corelot.agent.features.fence import FenceFeature
 from corelot.agent.features.host import Host
-from corelot.agent.features.interference import InterferenceFeature
+from corelot.agent.features.interference import latency_features
+from corelot.agent.features.memory_protection import MemoryProtectionFeature
 from corelot.agent.features.observed_placement import ObservedPlacement
 from corelot.agent.features.power import PowerFeature
 from corelot.agent.features.units import UnitsFeature
@@ -29,7 +30,10 @@ class LinuxHost(Host):
         power = PowerFeature(store, boot, observe=observe)
         # Units before the fence: out of their cpusets, their threads may show an inherited mask.
         self.features = [units, self._fence, power, ObservedPlacement()]
-        self.features.append(InterferenceFeature(store, boot))
+        self.features += [
+            MemoryProtectionFeature(),
+            *latency_features(home, store, boot, observe=observe),
+        ]
         self._notify = systemd.announcer()
 
     def extend(self, enforcer: Enforcer) -> Enforcer:

@@ -1,6 +1,8 @@
 """One service, with the source of its latency and what the agent has seen of it."""
 
+import asyncio
 import math
+import time
 from collections import Counter, deque
 
 from corelot.advise.interference.harm import Latencies, Reading, quantile_of
@@ -8,6 +10,7 @@ from corelot.advise.interference.service_monitor import RECENT_READINGS, Service
 from corelot.advise.usage import Usage
 from corelot.agent.client import Json
 from corelot.agent.latency.source import LatencySource
+from corelot.host.enforcer import Meter
 from corelot.model.workload import LatencyTarget
 
 _SHOWN_READINGS = 30
@@ -41,6 +44,18 @@ class WatchedService:
         self._counted += latencies
         self._history.append(latencies)
         return self.reading_of(seconds, usage, latencies)
+
+    async def measure(self, meter: Meter, seconds: float) -> Reading | None:
+        """Return what it goes through in one window of a trial."""
+        if self.source:
+            await self.source.refresh()
+        began, counted = time.monotonic(), self.since(Counter())
+        meter.read(began)
+        await asyncio.sleep(seconds)
+        usage = meter.read(ended := time.monotonic())
+        if self.source:
+            await self.source.refresh()
+        return self.reading_of(ended - began, usage, self.since(counted)) if usage else None
 
     def since(self, earlier: Counter[float]) -> Counter[float]:
         return self.source.total - earlier if self.source else Counter()

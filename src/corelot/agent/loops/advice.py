@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from corelot.advise.bursts import NarrowPart, narrow_parts
+from corelot.advise.pool_load import PoolPart
 from corelot.advise.usage import Sample
 from corelot.agent.controller import BaseController
 from corelot.agent.loops.advice_history import AdviceHistory
@@ -13,13 +15,15 @@ from corelot.agent.state import reclaim
 from corelot.agent.state.advice_step import AdviceStep
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.database import StoreError
-from corelot.allocate.pools.advice import Advice
+from corelot.allocate.pools.advice import Advice, BadAdviceError
 from corelot.host.enforcer import Meter, ProcessId
 from corelot.host.platform import platform
 from corelot.model.errors import InputError, explain
 from corelot.model.workload import Qos
 
 SAMPLE_SECONDS, STALE_SECONDS = 1.0, 30.0
+_BURST_SECONDS = 0.03
+_MOST_CPU_FOR_BURSTS = 0.01  # With many services to read, it looks less often.
 
 
 class AdviceLoop:
@@ -54,7 +58,7 @@ class AdviceLoop:
         with suppress(OSError):  # Meters need a first reading to count from.
             self._sample()
         while True:
-            await asyncio.sleep(SAMPLE_SECONDS)
+            await self._watch_for_bursts(time.monotonic() + SAMPLE_SECONDS)
             problem = None
             try:
                 self._step(self._sample())
@@ -64,6 +68,41 @@ class AdviceLoop:
             except StoreError:
                 pass  # The controller reports it, and the next sample brings newer advice.
             self._controller.problems.set("the built-in advisor", problem)
+
+    async def _watch_for_bursts(self, until: float) -> None:
+        """Until the next sample, read the CPU time of the pools that could have more CPUs."""
+        sampled = self._controller.state
+        meters = {name: meter for (name, _), meter in self._meters.items()}
+        parts, since, before = self._narrow_parts(sampled), 0.0, dict[str, float]()
+        while parts and (now := time.monotonic()) < until - _BURST_SECONDS / 2:
+            began = time.thread_time()
+            names = {name for part in parts.values() for name in part.members if name in meters}
+            totals = {name: meters[name].cpu_seconds() for name in names}
+            used = {n: (totals[n] - before[n]) / (now - since) for n in names if before.get(n)}
+            pause = max((time.thread_time() - began) / _MOST_CPU_FOR_BURSTS, _BURST_SECONDS)
+            since, before = now, totals
+            if full := [part for part, each in parts.items() if each.is_full(used)]:
+                self._grow(now, full)
+                # What could not grow now cannot before the next sample either.
+                narrow = self._narrow_parts(self._controller.state).items()
+                parts = {p: e for p, e in narrow if p in parts and (p not in full or e != parts[p])}
+            await asyncio.sleep(min(pause, until - now))
+            if self._controller.state.allocations is not sampled.allocations:
+                break  # The advisor knows other work than there is.
+        await asyncio.sleep(max(until - time.monotonic(), 0))
+
+    def _narrow_parts(self, state: State) -> dict[PoolPart, NarrowPart]:
+        if self._from_outside or state.settings.observe or not self.history.sample.time:
+            return {}
+        return narrow_parts(reclaim.sizing_input_of(state), state.advice)
+
+    def _grow(self, now: float, full: list[PoolPart]) -> None:
+        before = self._controller.state
+        with suppress(BadAdviceError, StoreError):  # The next sample reports either.
+            after, recommendation = self._advice_step.grow(before, now, full)
+            if after is not before:
+                self._controller.commit(after)
+                self.history.record_sizes(recommendation, now)
 
     def _sample(self) -> Sample:
         state, enforcer = self._controller.state, self._controller.enforcer

@@ -45,12 +45,16 @@ class AdviceHistory:
         """Without a recommendation, outside advice is in force or awaited."""
         self.sample, self._source = sample, "built-in" if recommendation else self._source
         self._record_resized(old, new, "other pools changed")
-        for part, size in recommendation.sizes.items() if recommendation else ():
-            if size.change.time == sample.time:
+        if recommendation:
+            self.record_sizes(recommendation, sample.time)
+        self._log_suppression(old.suppression, new.suppression)
+
+    def record_sizes(self, recommendation: Recommendation, now: float) -> None:
+        for part, size in recommendation.sizes.items():
+            if size.change.time == now:
                 step = "" if size.change.before in (0, size.cpus) else f"from {size.change.before} "
                 where = "" if part.numa_node is None else f" on NUMA node {part.numa_node}"
                 self._record(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
-        self._log_suppression(old.suppression, new.suppression)
 
     def _log_suppression(self, was: ReclaimSuppression, now: ReclaimSuppression) -> None:
         for lender in was.withdrawn.keys() - now.withdrawn.keys():

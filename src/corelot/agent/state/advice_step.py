@@ -1,9 +1,10 @@
 """From one sample to the agent's next state. It remembers, but reads no clock and no file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from corelot.advise.advisor import Advisor, Recommendation
 from corelot.advise.pause_and_evict import EvictionManager
+from corelot.advise.pool_load import PoolPart
 from corelot.advise.usage import Sample
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
@@ -44,6 +45,7 @@ class AdviceStep:
         state = reclaim.with_headroom(
             reclaim.with_evictions(state, decision), recommendation.headroom
         )
+        state = reclaim.with_demoted(state, recommendation.demoted)
         ramp_up = state.settings.lending.ramp_up
         ramping = [state.instances[name] for name in state.ramping]
         state = reclaim.ramped_up(state, self._ramps.due(sample.time, ramping, lambda _: ramp_up))
@@ -55,6 +57,13 @@ class AdviceStep:
                 state, [n for n in due if not _is_confined_to(state, n, short)]
             )
         return state, recommendation
+
+    def grow(
+        self, state: State, now: float, full: Collection[PoolPart]
+    ) -> tuple[State, Recommendation]:
+        """Give more CPUs to pools that a burst has filled, or raise `BadAdviceError`."""
+        recommendation = self._advisor.grow(state.node_state, now, full)
+        return reclaim.advised(state, recommendation.advice), recommendation
 
 
 def _is_confined_to(state: State, name: str, nodes: NumaSet) -> bool:

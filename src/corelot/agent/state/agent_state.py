@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from corelot.advise.batch_cpus import apart_from
 from corelot.agent.state.instance import Instance, Phase
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import Allocation, NodeState
@@ -27,6 +28,19 @@ from corelot.model.tsc import Tsc
 from corelot.model.workload import RECLAIM, MemoryPolicy, Qos, Workload, WorkloadType
 
 
+class JobLimits(Struct, frozen=True, kw_only=True):
+    """What holds one reclaimed instance back, for the sake of services."""
+
+    millicores: int | None = None
+    off_cores_of: tuple[str, ...] = ()
+    off_caches_of: tuple[str, ...] = ()
+    """Both name services."""
+    paused: bool = False
+    """For one window of a trial."""
+    harmful: str = ""
+    """Why no throttle is enough, so that it is paused in turns and then evicted."""
+
+
 class State(Struct, frozen=True, kw_only=True, eq=False):
     """The settings, the instances and their allocations, and the pools that follow from them."""
 
@@ -44,8 +58,11 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     """Not stored: a new agent measures for itself."""
     runs_trials: bool = False
     """The agent can throttle single jobs, and so try which of them harms a service. Not stored."""
-    quotas: Mapping[str, int] = {}
-    """The millicores to which reclaimed instances are throttled for a service. Not stored."""
+    job_limits: Mapping[str, JobLimits] = {}
+    """Not stored."""
+    can_demote: bool = False
+    demoted: Mapping[str, str] = {}
+    """Why each of these runaways has idle priority. Neither is stored."""
     lendable: CpuSet = EMPTY
     """What `reclaim` would have without the suppression."""
     host_tsc: Tsc | None = None
@@ -78,6 +95,10 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
 
     def placement(self, name: str) -> Placement | None:
         return self._place_now(name) if name in self.allocations else None
+
+    def cpus_of(self, name: str) -> CpuSet:
+        """Return those of its pool or its own, whatever holds it back for now."""
+        return self._place(name, self.pools).cpus if name in self.allocations else EMPTY
 
     def memory_policy(self, name: str) -> str:
         """Return what a new process is to set, as in `bind:1`, or nothing."""
@@ -168,7 +189,8 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             if not instance.has_processes:
                 continue
             placed, limits = self._place_now(name), instance.workload.limits
-            if (quota := self.quotas.get(name)) and not instance.ending:
+            held = self.job_limits.get(name)
+            if held and (quota := held.millicores) and not instance.ending:
                 limits = replace(limits, millicores=min(quota, limits.millicores or quota))
             # A cpuset of its own nodes would keep it from spilling.
             spills = placed.policy is MemoryPolicy.PREFERRED
@@ -189,6 +211,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 protected_memory=0 if request.qos is Qos.RECLAIMED else request.memory,
                 exclusive=request.qos is Qos.DEDICATED,
                 idle=instance.workload.request.qos is Qos.RECLAIMED,
+                demoted=name in self.demoted and request.qos is Qos.SHARED and not instance.ending,
                 paused=not (placed.cpus or instance.ending or (borrows and cpus)),
                 # A quota throttles even a process that has its CPUs to itself.
                 limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
@@ -219,8 +242,17 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
 
     def _place_now(self, name: str) -> Placement:
         placed = self._place(name, self.pools)
-        paused = placed.pool == RECLAIM and name in self.suppression.paused
-        return replace(placed, cpus=EMPTY) if paused else placed
+        if placed.pool != RECLAIM:
+            return placed
+        held, cpus = self.job_limits.get(name), placed.cpus
+        if name in self.suppression.paused or (held and held.paused):
+            return replace(placed, cpus=EMPTY)
+        if not held:
+            return placed
+        for services, caches in ((held.off_caches_of, True), (held.off_cores_of, False)):
+            if theirs := CpuSet.union(self.cpus_of(each) for each in services):
+                cpus = apart_from(self.topology, cpus, theirs, caches=caches)
+        return replace(placed, cpus=cpus)
 
     def _place(self, name: str, pools: Pools) -> Placement:
         allocation, moved_to = self.allocations[name], self.advice.members.get(name, "")

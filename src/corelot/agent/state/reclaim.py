@@ -9,7 +9,7 @@ from corelot.advise.lending import Lender
 from corelot.advise.pause_and_evict import EvictionDecision, EvictionInput
 from corelot.advise.pool_load import SizingInput
 from corelot.advise.usage import Sample, Usage
-from corelot.agent.state.agent_state import State
+from corelot.agent.state.agent_state import JobLimits, State
 from corelot.agent.state.instance import Phase, StopReason
 from corelot.allocate.pools.advice import Advice
 from corelot.allocate.pools.layout import lay_out
@@ -17,7 +17,7 @@ from corelot.allocate.pools.reclaim import ReclaimSuppression, suppressed, witho
 from corelot.allocate.pools.validate_advice import validate_advice
 from corelot.model.cpuset import EMPTY
 from corelot.model.quantity import MILLI
-from corelot.model.workload import RECLAIM, SHARE
+from corelot.model.workload import RECLAIM, SHARE, Qos
 
 _HEADROOM_STEP = 250  # In millicores. Finer, and every twitch of a service would be a change.
 
@@ -75,12 +75,16 @@ def with_evictions(state: State, decision: EvictionDecision) -> State:
     return laid_out(replace(state, suppression=decision.suppression))
 
 
-def with_quotas(state: State, quotas: Mapping[str, int]) -> State:
-    return state if quotas == state.quotas else replace(state, quotas=quotas)
+def with_job_limits(state: State, limits: Mapping[str, JobLimits]) -> State:
+    return state if limits == state.job_limits else replace(state, job_limits=limits)
+
+
+def with_demoted(state: State, demoted: Mapping[str, str]) -> State:
+    return state if demoted == state.demoted else replace(state, demoted=demoted)
 
 
 def unsuppressed(state: State) -> State:
-    return laid_out(replace(state, suppression=ReclaimSuppression(), quotas={}))
+    return laid_out(replace(state, suppression=ReclaimSuppression(), job_limits={}, demoted={}))
 
 
 def ramped_up(state: State, names: Collection[str]) -> State:
@@ -107,7 +111,8 @@ def sizing_input_of(state: State) -> SizingInput:
         pools=state.pools,
         ramping=state.ramping,
         overlap=state.settings.lending.overlap,
-        immovable=frozenset(name for name, each in state.instances.items() if each.unmanaged),
+        unmanaged=frozenset(name for name, each in state.instances.items() if each.unmanaged),
+        can_demote=state.can_demote,
     )
 
 
@@ -129,6 +134,12 @@ def eviction_input_of(state: State, sample: Sample) -> EvictionInput:
         lasting=frozenset(name for name in batch if state.instances[name].unit),
         evict_after=state.settings.lending.evict_after,
         runs_trials=state.runs_trials,
+        harmful={name: each.harmful for name, each in state.job_limits.items() if each.harmful},
+        services={
+            name: state.cpus_of(name)
+            for name, allocation in (state.allocations.items() if batch else ())
+            if allocation.request.qos is not Qos.RECLAIMED
+        },
     )
 
 

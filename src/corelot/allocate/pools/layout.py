@@ -44,6 +44,8 @@ class _Layout:
     def __init__(self, state: NodeState, previous: Pools, slices: list[PoolSlice]) -> None:
         self._state, self._previous, self.slices = state, previous, slices
         self._free = state.unallocated
+        dedicated = state.allocatable.eligible - state.unallocated | state.held_isolated
+        self._beside_dedicated = state.topology.with_siblings(dedicated)
         self._has_batch = any(
             each.request.qos is Qos.RECLAIMED for each in state.allocations.values()
         )
@@ -58,7 +60,7 @@ class _Layout:
         # All keep before any grows, so that growth displaces nobody.
         for part in (*bound, *unbound):
             if part in sized:
-                self._fill(part, self._free & self._had(part))
+                self._fill(part, (self._free & self._had(part)) - self._beside_dedicated)
         for part in bound:
             self._grow(part)
             # Unbound slices make way: they can find a CPU on another node, and this one cannot.
@@ -95,10 +97,11 @@ class _Layout:
     def _grow(self, part: PoolSlice) -> None:
         if not part.missing:
             return
-        self._fill(part, self._free & self._had(part))
-        siblings = self._state.topology.with_siblings(self._cpus_of_pools(part))
-        self._fill(part, self._free & siblings)
-        self._fill(part, self._free)
+        for last in (self._beside_dedicated, EMPTY):
+            self._fill(part, (self._free & self._had(part)) - last)
+            siblings = self._state.topology.with_siblings(self._cpus_of_pools(part))
+            self._fill(part, (self._free & siblings) - last)
+            self._fill(part, self._free - last)
 
     def _fill(self, part: PoolSlice, candidates: CpuSet) -> CpuSet:
         candidates &= self._scope(part)

@@ -23,9 +23,12 @@ class ReclaimSuppression(Struct, frozen=True, kw_only=True):
     """Why work that they leave no CPU is paused. Between pauses it runs as if they lent."""
     pause_all: bool = False
     paused: frozenset[str] = frozenset()
-    """Those that are paused for the memory that they hold on a NUMA node."""
+    """Those that are paused for harming a service, or for their memory on a NUMA node."""
     between_pauses: bool = False
     """Between pauses, work that nobody lends a CPU runs on the shared ones."""
+    unneeded: CpuSet = EMPTY
+    """CPUs near busy services, which these `measured` instances can do without."""
+    measured: frozenset[str] = frozenset()
 
 
 def advised_reclaim(
@@ -89,6 +92,9 @@ def suppressed(
             cpus |= lendable & reach
     for reach in stranded(state, cpus).values() if suppression.between_pauses else ():
         cpus |= state.reclaimable & reach
+    if suppression.unneeded and stranded(state, EMPTY).keys() == suppression.measured:
+        enough = cpus - suppression.unneeded
+        return cpus if stranded(state, enough) else enough
     return cpus
 
 

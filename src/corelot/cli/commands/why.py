@@ -38,7 +38,7 @@ def why(name: str, /, *, json: JsonFlag = False) -> int:
     client = Client(Home.from_environment())
     if not name.strip("."):
         raise InputError("name a service, as in `corelot why db`")
-    if client.status(wait=False)["agent"]["enforcement"] in ("jobs", "nri", "none"):
+    if client.status(wait=False)["agent"]["enforcement"] == "jobs":
         raise CorelotError("only the agent of a Linux machine can explain this; see `corelot top`")
     document = client.request("GET", f"/v1/why/{quote(name[:250], safe='', errors='replace')}")
     print_json(document) if json else terminal.show(*_view(document))

@@ -12,7 +12,6 @@ from corelot.cli.views import terminal
 from corelot.cli.views.cpu_map import CpuMap, CpuSymbol
 from corelot.formats.report.entries import Json
 from corelot.model.cpuset import CpuSet
-from corelot.model.quantity import format_resource_rate
 from corelot.model.refusal import counted, some_of
 from corelot.model.topology import Topology
 from corelot.model.tsc import format_rate
@@ -70,9 +69,9 @@ def note_on(entry: Json) -> str:
     notes += _on_vm(entry)
     if entry.get("ramping"):
         notes.append("ramping up")
-    for each in entry.get("throttles", ()):
-        rate = format_resource_rate(each["resource"], each["rate"])
-        notes.append(f"throttled to {rate} for {each['service']}")
+    if "demoted" in entry:
+        notes.append(f"at idle priority beyond its request: {entry['demoted']}")
+    notes += (f"{each['action']} for {each['service']}" for each in entry.get("throttles", ()))
     if entry.get("evictions"):
         notes.append(f"evictions: {entry['evictions']}, last because {entry['evicted_for']}")
     if "paused_for" in entry:

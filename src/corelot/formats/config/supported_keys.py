@@ -52,7 +52,7 @@ WINDOWS = SupportedKeys(
     },
 )
 PODS = SupportedKeys(
-    _ADMISSION | _VM | {"hugepages", "power"},
+    _ADMISSION | _VM | {"hugepages", "power", "latency"},
     "Kubernetes has a field of its own for this; use that",
     {
         key: f"a pod cannot have this, since {why}; use corelot/numa: bind"
@@ -63,6 +63,5 @@ PODS = SupportedKeys(
             ("isolated", "the scheduler knows no node's isolated CPUs"),
             ("memory_policy", "the container runtime starts the process"),
         )
-    }
-    | {"latency": "the node agent watches no latency; remove this"},
+    },
 )

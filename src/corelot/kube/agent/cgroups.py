@@ -8,7 +8,7 @@ from corelot.host.enforcer import Meter
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.files import LEAST_QUOTA, NO_QUOTA
-from corelot.host.linux.cgroup.hierarchies import UNIFIED, V1_CONTROLLERS
+from corelot.host.linux.cgroup.hierarchies import BLKIO, UNIFIED, V1_CONTROLLERS
 from corelot.host.linux.usage.free_resources import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
 from corelot.kube.agent.container_resources import ContainerResources
@@ -33,7 +33,7 @@ class PodCgroups:
     def __init__(self, root: Path) -> None:
         self._system, mount = root / "sys/devices/system", root / "sys/fs/cgroup"
         self._unified = (mount / "cgroup.controllers").exists()
-        present = [name for name in V1_CONTROLLERS if (mount / name).exists()]
+        present = [name for name in (*V1_CONTROLLERS, BLKIO) if (mount / name).exists()]
         self._mounts = {UNIFIED: mount} if self._unified else {n: mount / n for n in present}
         self._mount = mount
         self._memory = FreeMemory(self.top("memory"))
@@ -56,9 +56,13 @@ class PodCgroups:
     def free_memory_and_total(self) -> tuple[int, int] | None:
         return self._memory.read()
 
+    def folders(self, path: str) -> dict[str, str]:
+        """Return those of one cgroup, by hierarchy."""
+        return {key: f"{mount}/{path}" for key, mount in self._mounts.items() if path}
+
     def meter(self, path: str) -> Meter | None:
-        folders = {key: f"{mount}/{path}" for key, mount in self._mounts.items()}
-        return cgroup_meter(folders) if path and folders.keys() & {UNIFIED, "cpuset"} else None
+        folders = self.folders(path)
+        return cgroup_meter(folders) if folders.keys() & {UNIFIED, "cpuset"} else None
 
     def drift(self, path: str, wanted: ContainerResources) -> str:
         """Say how a container differs. The runtime reports no update that fails."""

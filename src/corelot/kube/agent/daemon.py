@@ -10,6 +10,7 @@ from aiohttp import web
 from corelot.agent.api.server import listen, reading_routes
 from corelot.agent.api.status import StatusService
 from corelot.agent.controller import BaseController
+from corelot.agent.features.interference import latency_features
 from corelot.agent.features.power import PowerFeature
 from corelot.agent.home import Home
 from corelot.agent.locks import lock_home
@@ -34,6 +35,7 @@ from corelot.kube.agent.node_controller import NodeController
 from corelot.kube.agent.nri.plugin import NriPlugin
 from corelot.kube.agent.options import RELEASE, NodeAgentOptions
 from corelot.kube.agent.pod_controller import PodController
+from corelot.kube.agent.pod_limits import PodLimitsFeature
 from corelot.kube.agent.publisher import Publisher
 from corelot.kube.agent.release import Features, release
 from corelot.kube.client.api import Api, connect
@@ -63,7 +65,7 @@ def release_alone(home: Home, options: NodeAgentOptions) -> Json:
     async def run(store: Store) -> Json:
         _load(home, store)
         async with connect(options.kubeconfig) as api:
-            return await release(api, store, _host_features(store, options), options)
+            return await release(api, store, _host_features(home, store, options), options)
 
     with lock_home(home) as store:
         return asyncio.run(run(store))
@@ -78,9 +80,13 @@ def _load(home: Home, store: Store) -> Stored:
     return stored
 
 
-def _host_features(store: Store, options: NodeAgentOptions, *, observe: bool = False) -> Features:
-    cpus = str(options.root / CPUS.lstrip("/"))
-    return [PowerFeature(store, procfs.boot_id(), cpus, observe=observe)]
+def _host_features(
+    home: Home, store: Store, options: NodeAgentOptions, *, observe: bool = False
+) -> Features:
+    cpus, boot = str(options.root / CPUS.lstrip("/")), procfs.boot_id()
+    power = PowerFeature(store, boot, cpus, observe=observe)
+    latency = latency_features(home, store, boot, observe=observe, root=options.root)
+    return [power, PodLimitsFeature(store, boot), *latency]
 
 
 class _Daemon:
@@ -97,7 +103,7 @@ class _Daemon:
         self._cache, machine = NodeCache(), LiveMachine(options.root)
         self._enforcer = enforcer = PodEnforcer(PodCgroups(options.root), self._cache)
         enforcer.observing = self._why_observing()
-        self._features = _host_features(store, options, observe=bool(enforcer.observing))
+        self._features = _host_features(home, store, options, observe=bool(enforcer.observing))
         topology = machine.topology(*enforcer.usable())
         # The stored settings hold until the API server has been heard.
         first = stored.header.settings if stored.header.boot else settings

@@ -10,6 +10,7 @@ from corelot.agent.state.agent_state import State
 from corelot.daemon.problems import Problems
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.host.enforcer import EnforceResult, Meter, ResourceSpec
+from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.files import NO_QUOTA
 from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.cgroups import PodCgroups
@@ -59,6 +60,13 @@ class PodEnforcer:
 
     def free_memory_and_total(self) -> tuple[int, int] | None:
         return self._cgroups.free_memory_and_total()
+
+    def members(self, name: str) -> list[int]:
+        return cgroup_files.members(list(self.cgroup_folders(name).values())[:1])
+
+    def cgroup_folders(self, name: str) -> Mapping[str, str]:
+        containers = self._containers_of(name)
+        return self._cgroups.folders(containers[0].pod_cgroup) if containers else {}
 
     def meter(self, name: str) -> Meter | None:
         containers = self._containers_of(name)

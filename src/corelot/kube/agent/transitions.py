@@ -14,6 +14,7 @@ from corelot.agent.state.instance import Instance, Phase, StopReason
 from corelot.allocate.admission import readmit, resizable
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.scheduler_assignment import admit_assigned
+from corelot.formats.kubernetes.pods.latency_source import ONLY_ITSELF, at_own_address, is_own
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.scheduler_contract import unmanaged, unrequested_cpus_error
 from corelot.kube.agent.container_resources import Held, own_cpus
@@ -59,6 +60,8 @@ def _fault(pod: Pod) -> str:
     template = pod.template
     if pod.numa_assignment is None:
         return pod.assignment_fault
+    if (latency := template.workload.latency) and not is_own(latency, pod.addresses):
+        return f"corelot/latency: {ONLY_ITSELF}"
     return template.fault or unrequested_cpus_error(template.workload, template.requests)
 
 
@@ -72,7 +75,8 @@ def _workload_of(pod: Pod, name: str) -> Workload:
     if not _is_managed(pod):
         asked = unmanaged(Workload(name=name), pod.template.requests)
     request = replace(asked.request, disk=0, resources=(), pins_vcpus=False)
-    return Workload(name=name, priority=asked.priority, request=request)
+    latency = asked.latency and at_own_address(asked.latency, pod.addresses)
+    return Workload(name=name, priority=asked.priority, request=request, latency=latency)
 
 
 def _free_name(state: State, pod: Pod) -> str:

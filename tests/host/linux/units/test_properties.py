@@ -12,6 +12,7 @@ from corelot.host.linux.units import inherited_affinity, slices as unit_slices
 from corelot.host.linux.units.priorities import ATTRIBUTES, OOM_SCORE, OwnValues
 from corelot.host.linux.units.properties import (
     MEMORY,
+    MEMORY_LOW,
     NODES,
     QUOTA,
     SWAP,
@@ -22,7 +23,7 @@ from corelot.host.linux.units.properties import (
 from corelot.model.workload import Limits
 from tests.support.machines import cpus
 
-UNSET = {NODES: 0, WEIGHT: INFINITY, QUOTA: INFINITY, MEMORY: INFINITY}
+UNSET = {NODES: 0, WEIGHT: INFINITY, QUOTA: INFINITY, MEMORY: INFINITY, MEMORY_LOW: 0}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,9 @@ UNSET = {NODES: 0, WEIGHT: INFINITY, QUOTA: INFINITY, MEMORY: INFINITY}
         ({"idle": True}, {QUOTA: 500_000}, 80, {QUOTA: 500_000}),
         ({"idle": True, "limits": Limits(millicores=900)}, {}, 80, {QUOTA: 800_000}),
         ({"idle": True, "paused": True}, {}, 80, {QUOTA: 10_000}),
+        ({"protected_memory": 4096}, {}, None, {MEMORY_LOW: 4096}),
+        ({"protected_memory": 4096}, {MEMORY_LOW: 8192}, None, {}),
+        ({"demoted": True}, {}, None, {WEIGHT: 0}),
         ({"limits": Limits(memory=4096)}, {}, None, {MEMORY: 4096, SWAP: 0}),
         ({}, {NODES: 0b10}, None, {NODES: 0b10, SWAP: None}),
     ],

@@ -19,6 +19,7 @@ from corelot.host.linux.units.properties import (
     CPUS,
     IO_ACCOUNTING,
     MEMORY,
+    MEMORY_LOW,
     NODES,
     QUOTA,
     SWAP,
@@ -39,6 +40,7 @@ OWN = {
     QUOTA: INFINITY,
     MEMORY: 8 * GIB,
     SWAP: INFINITY,
+    MEMORY_LOW: 0,
     IO_ACCOUNTING: 0,
 }
 

@@ -10,6 +10,7 @@ from corelot.formats.config.supported_keys import PODS
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS, build_workload
 from corelot.formats.kubernetes.fields import REMEMBERED, optional
+from corelot.formats.kubernetes.pods.latency_source import check_host
 from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in
 from corelot.formats.text import fields
@@ -62,6 +63,8 @@ def describe(
         found.setdefault("power", _profile_asked_for(dict(found["resources"]), found["cpu"]))
     try:
         workload = build_workload("", {**_enhancements(written, found["qos"]), **found}, None)
+        if workload.latency:
+            check_host(workload.latency)
     except FieldError as error:
         suspects = [name for name, key in POD_KEYS.items() if key == error.path[0]]
         suspects += [f"{OURS}qos", _QOS_LEVEL, *written]

@@ -96,6 +96,8 @@ class Pod(Struct, frozen=True, eq=False, gc=False):
     numa_assignment: NumaAssignment | None = None
     """What our scheduler fixed for it. None if its node's agent is to treat it as any pod."""
     assignment_fault: str = ""
+    addresses: tuple[str, ...] = ()
+    """Its IP addresses. They are read only if it has a latency target."""
 
     @property
     def ref(self) -> PodRef:
@@ -145,6 +147,9 @@ def read_pod(key: Key, value: Value) -> Pod:
 
 def _with_scheduling(pod: Pod, value: Value, annotations: dict[str, Value]) -> Pod:
     if pod.template.node:
+        if pod.template.workload.latency:
+            listed = optional(value, "status.podIPs", fields.list_of(fields.mapping), ())
+            pod = replace(pod, addresses=tuple(str(each.get("ip")) for each in listed))
         try:
             return replace(pod, numa_assignment=read_assignment(annotations, pod.template.node))
         except InputError as error:

@@ -56,6 +56,7 @@ class AffinityEnforcer:
         self._memory = FreeMemory.of_this_process()
         self._given: dict[str, CpuSet] = {}
         self._maybe_paused: set[str] = set()
+        self._maybe_demoted: set[str] = set()
 
     def usable(self) -> tuple[CpuSet, NumaSet]:
         return permitted()
@@ -65,6 +66,8 @@ class AffinityEnforcer:
         # The last agent may have died between storing a change and making it.
         if wanted.idle or wanted.paused:
             self._maybe_paused.add(name)
+        if not wanted.idle:
+            self._maybe_demoted.add(name)
         with suppress(ProcessLookupError):
             masks = {CpuSet.of(os.sched_getaffinity(t)) for t in procfs.threads(wanted.process.pid)}
             self._given[name] = CpuSet.union(masks)
@@ -105,6 +108,8 @@ class AffinityEnforcer:
                 self._pin(name, each, each.cpus, outcome)
             if name in self._maybe_paused and not each.paused:
                 self._resume(name)
+            if each.demoted or name in self._maybe_demoted:
+                self._demote(name, each.demoted)
         return outcome
 
     def members(self, name: str) -> list[int]:
@@ -140,6 +145,7 @@ class AffinityEnforcer:
         self._trees.forget(name)
         self._given.pop(name, None)
         self._maybe_paused.discard(name)
+        self._maybe_demoted.discard(name)
 
     def close(self) -> None:
         """Affinity ends with the process, so there is nothing to undo."""
@@ -150,6 +156,15 @@ class AffinityEnforcer:
             if member.state != "T":
                 procfs.send_signal(member.pid, signal.SIGSTOP)
                 outcome.changed.add(name)
+
+    def _demote(self, name: str, demoted: bool) -> None:
+        self._maybe_demoted.add(name)
+        with suppress(BlockingIOError, PermissionError):  # The next check tries again.
+            for member in self._trees.members(name):
+                if self._trees.owns_session(name, member):
+                    _lower_autogroup(member.pid, lower=demoted)
+            if not demoted:
+                self._maybe_demoted.remove(name)
 
     def _resume(self, name: str) -> None:
         # All of them: one that does not look stopped, as in vfork, may have the signal pending.
@@ -208,12 +223,12 @@ def _is_own_choice(actual: CpuSet, cpus: CpuSet, given: CpuSet) -> bool:
     return given == cpus or not (given & permitted()[0]) <= actual
 
 
-def _lower_autogroup(pid: int) -> bool:
+def _lower_autogroup(pid: int, *, lower: bool = True) -> bool:
     """The scheduler first divides time evenly between sessions, whatever their class."""
     path = f"/proc/{pid}/autogroup"
     current = pseudofs.read_or_empty(path)
-    if not current or current.endswith(f"nice {_LOWEST_NICE}"):
+    if not current or current.endswith(f"nice {_LOWEST_NICE}") == lower:
         return False
     with suppress(FileNotFoundError, ProcessLookupError):
-        pseudofs.write(path, _LOWEST_NICE)
+        pseudofs.write(path, _LOWEST_NICE if lower else 0)
     return True

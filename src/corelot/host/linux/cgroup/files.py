@@ -10,6 +10,7 @@ from corelot.host.linux import pseudofs
 from corelot.model.quantity import MILLI
 
 DEFAULT_PERIOD, LEAST_QUOTA, NO_QUOTA = 100_000, 1000, -1  # In microseconds.
+_LONGEST_PERIOD = 1_000_000
 LEAST_SHARES = 2
 # Work that requests nothing must still outweigh the idle class, whose weight is about 3m.
 _LEAST_WEIGHED_MILLICORES = 100
@@ -59,12 +60,14 @@ def idle(group: str, *, unified: bool) -> Setting:
     return weight(0, unified=unified)
 
 
-def share_and_quota(wanted: ResourceSpec, *, unified: bool) -> list[Setting]:
-    cpu = wanted.limits.millicores
-    period = (
-        [Setting("cpu", "cpu.cfs_period_us", str(DEFAULT_PERIOD))] if cpu and not unified else []
-    )
-    return [share_of(wanted, unified=unified), *period, quota(cpu, unified=unified)]
+def limit_cpu(millicores: int | None, *, unified: bool) -> list[Setting]:
+    """A quota that would be below the least one gets a longer period."""
+    is_tiny = millicores and millicores * DEFAULT_PERIOD < LEAST_QUOTA * MILLI
+    period = _LONGEST_PERIOD if is_tiny else DEFAULT_PERIOD
+    settings = [quota(millicores, period, unified=unified)]
+    if millicores and not unified:
+        settings.append(Setting("cpu", "cpu.cfs_period_us", str(period)))
+    return settings
 
 
 def memory_limits(limit: int | None, *, unified: bool) -> tuple[Setting, Setting]:

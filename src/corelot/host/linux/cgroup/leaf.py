@@ -88,7 +88,8 @@ class Leaf:
         changed |= self.pause(wanted.paused)
         if wanted.paused:
             self._thaw_the_killed()
-        for setting in cgroup_files.share_and_quota(wanted, unified=self._unified):
+        changed |= self._weigh(wanted)
+        for setting in cgroup_files.limit_cpu(wanted.limits.millicores, unified=self._unified):
             changed |= self._set(setting)
         if self._unified:
             changed |= self._set(cgroup_files.memory_protection(wanted.protected_memory))
@@ -116,6 +117,13 @@ class Leaf:
         for pid in self.members():
             procfs.send_signal(pid, signal.SIGKILL)
         self._freeze(False)
+
+    def _weigh(self, wanted: ResourceSpec) -> bool:
+        if wanted.demoted:
+            return self._set(cgroup_files.idle(self._of.get("cpu", ""), unified=self._unified))
+        if self._read("cpu", "cpu.idle") == "1":  # It would refuse a weight.
+            self._set(Setting("cpu", "cpu.idle", "0"))
+        return self._set(cgroup_files.share_of(wanted, unified=self._unified))
 
     def _gather(self, process: ProcessId) -> bool:
         """Move the tree in if its main process is elsewhere.

@@ -9,10 +9,10 @@ from corelot.model.cpuset import CpuSet
 
 CPUS, NODES = "AllowedCPUs", "AllowedMemoryNodes"
 WEIGHT, QUOTA = "CPUWeight", "CPUQuotaPerSecUSec"
-MEMORY, SWAP = "MemoryMax", "MemorySwapMax"
+MEMORY, SWAP, MEMORY_LOW = "MemoryMax", "MemorySwapMax", "MemoryLow"
 IO_ACCOUNTING = "IOAccounting"
 SETS = (CPUS, NODES)
-LIMITED_BY_OWN = (NODES, WEIGHT, QUOTA, MEMORY)
+LIMITED_BY_OWN = (NODES, WEIGHT, QUOTA, MEMORY, MEMORY_LOW)
 
 Properties = dict[str, int]
 """A set is its bit mask."""
@@ -33,6 +33,7 @@ _IN_FILES = {
     QUOTA: _Spelling("CPUQuota", INFINITY),
     MEMORY: _Spelling(MEMORY, INFINITY),
     SWAP: _Spelling(SWAP, INFINITY),
+    MEMORY_LOW: _Spelling(MEMORY_LOW, 0),
     IO_ACCOUNTING: _Spelling(IO_ACCOUNTING, 0),
 }
 
@@ -53,6 +54,8 @@ def properties_for(
     if wanted.idle:
         found[WEIGHT] = idle_weight(version)
         found[IO_ACCOUNTING] = 1  # Without it, the unit has no io.max by which to throttle it.
+    elif wanted.demoted:
+        found[WEIGHT] = idle_weight(version)
     elif weight > (own[WEIGHT] if is_set(WEIGHT, own[WEIGHT]) else default_weight):
         found[WEIGHT] = weight
     if wanted.paused:  # A frozen unit could not be stopped.
@@ -63,6 +66,8 @@ def properties_for(
         found[QUOTA] = -(-millicores // 10) * _PERCENT_US
     if throttle:
         found[QUOTA] = min(throttle * _PERCENT_US, found.get(QUOTA, own[QUOTA]))
+    if wanted.protected_memory > own[MEMORY_LOW]:
+        found[MEMORY_LOW] = wanted.protected_memory
     if wanted.limits.memory:
         # Or it could outgrow its own limit, and `down` would kill it.
         found[MEMORY] = min(wanted.limits.memory, own[MEMORY])

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
 from functools import cached_property
@@ -14,11 +15,19 @@ from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.systemd import daemon_reload, manager as systemd
 from corelot.host.linux.systemd.bus import Manager
+from corelot.host.linux.systemd.manager import INFINITY
 from corelot.host.linux.units import slices as unit_slices
 from corelot.host.linux.units.inherited_affinity import SystemdAffinity
 from corelot.host.linux.units.managed_unit import ManagedUnit
 from corelot.host.linux.units.overrides import UnitOverrides, all_of, has_owner_file
-from corelot.host.linux.units.properties import CPUS, WEIGHT, Properties, idle_weight, is_pause
+from corelot.host.linux.units.properties import (
+    CPUS,
+    MEMORY_LOW,
+    WEIGHT,
+    Properties,
+    idle_weight,
+    is_pause,
+)
 from corelot.host.linux.units.unit import Unit
 from corelot.host.linux.usage.meters import cgroup_meter, resting_meter
 from corelot.model.cpuset import CpuSet
@@ -26,7 +35,7 @@ from corelot.model.errors import CorelotError, InputError, explain
 
 _CPUSETS_SINCE = 244
 _NEEDED = ("-.slice", "system.slice", "init.scope")
-_IDLE_SLICES = "idle slices"  # An owner.
+_IDLE_SLICES, _PROTECTED_SLICES = "idle slices", "protected slices"  # Owners.
 
 
 def is_paused(unit: str) -> bool:
@@ -106,6 +115,8 @@ class UnitRegistry:
                 managed.update_threads()
         with outcome.recording(_IDLE_SLICES):
             self._make_slices_idle()
+        with outcome.recording(_PROTECTED_SLICES):
+            self._protect_slices()
         for name, managed in self._followed.items():
             with outcome.recording(name):
                 self._update_quota(managed)
@@ -156,6 +167,7 @@ class UnitRegistry:
         if managed := self._followed.pop(name, None):
             self._let_go(managed.unit.name)
             self._make_slices_idle()
+            self._protect_slices()
             self._reload()
 
     def restore_all_but(self, placed: Mapping[str, str]) -> list[str]:
@@ -166,6 +178,7 @@ class UnitRegistry:
         self._followed = {name: each for name, each in self._followed.items() if name in placed}
         if not self._followed:
             self._owners.pop(_IDLE_SLICES, None)
+            self._owners.pop(_PROTECTED_SLICES, None)
         warnings = []
         for unit in sorted(filter(self._is_left_over, self._overrides.journal)):
             try:
@@ -190,6 +203,24 @@ class UnitRegistry:
         self._highest = {each: unit_slices.highest_reclaimed(each, cgroups) for each in cgroups}
         slices = map(unit_slices.unit_of, set(self._highest.values()) - cgroups)
         self.hold(_IDLE_SLICES, {each: {WEIGHT: idle_weight(self._version)} for each in slices})
+
+    def _protect_slices(self) -> None:
+        """A unit's memory is protected only as far as that of the slices around it is."""
+        requested: Counter[str] = Counter()
+        for each in self._followed.values():
+            if each.wanted and each.wanted.protected_memory:
+                around = unit_slices.slices_around(each.folder, self._top)
+                requested.update(dict.fromkeys(around, each.wanted.protected_memory))
+        wanted = {
+            unit: {MEMORY_LOW: min(self.own_value(unit, MEMORY_LOW) + memory, INFINITY)}
+            for unit, memory in requested.items()
+        }
+        self.hold(_PROTECTED_SLICES, wanted)
+
+    @cached_property
+    def _top(self) -> str:
+        """The cgroup of the manager, above which it has no say."""
+        return CGROUPS + str(self._manager.get(self._manager.path, "Manager", "ControlGroup"))
 
     def _update_quota(self, managed: ManagedUnit) -> None:
         idle = self._highest.get(managed.folder, "")

@@ -22,6 +22,11 @@ def highest_reclaimed(cgroup: str, reclaimed: Collection[str]) -> str:
     return cgroup
 
 
+def slices_around(cgroup: str, top: str) -> list[str]:
+    """Return the units of those that lie below `top`."""
+    return [unit_of(each) for each in cgroup.removeprefix(top).split("/")[:-1] if each]
+
+
 def unit_of(cgroup: str) -> str:
     # systemd escapes a name that could be taken for a controller's file.
     return os.path.basename(cgroup).removeprefix("_")

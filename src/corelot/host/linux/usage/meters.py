@@ -102,6 +102,12 @@ class _Meter:
             return None
         return usage if since is not None and now - since <= _STALE_SECONDS else None
 
+    def cpu_seconds(self) -> float:
+        try:
+            return self._source.cpu()
+        except (OSError, ValueError):
+            return 0.0
+
     def memory_by_node(self, now: float) -> Mapping[int, int]:
         """Return the bytes of `Usage.memory` that are on each NUMA node."""
         with suppress(OSError):

@@ -126,3 +126,8 @@ class TreeMeter:
         if last is None or not 0 < now - last[0] <= _STALE_SECONDS:
             return None
         return Usage((used - last[1]) / (now - last[0]), memory=memory)
+
+    def cpu_seconds(self) -> float:
+        with suppress(Win32Error):
+            return self._tree.job.cpu_seconds() if self._tree.job else 0.0
+        return 0.0

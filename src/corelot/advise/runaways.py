@@ -12,24 +12,30 @@ from corelot.model.workload import Qos, Request
 CALM_SECONDS = 30.0
 _STRIKES = 3
 _TIMES_REQUEST, _PLUS_CPUS = 1.5, 0.5
+_LEAST_DUE = 0.1  # In CPUs, for one that requests nothing.
+_MOST_SAVED_SECONDS, _MOST_OWED_SECONDS, _LONGEST_SAMPLE = 0.5, 3.0, 2.0
 
 
 @dataclass
-class NoisyNeighbour:
-    """Why an instance counts as noisy, and when it last was."""
+class Runaway:
+    """Why an instance counts as one, and when it last wanted that much."""
 
     why: str
     last_seen: float
+    surplus: float = 0.0
+    """The CPU seconds that it has had beyond its request. It is demoted while there are some."""
 
 
 @dataclass
-class NoisyNeighbourDetector:
+class RunawayDetector:
     """Finds them, and forgets those that have been calm for a while."""
 
-    noisy_neighbours: dict[str, NoisyNeighbour] = field(default_factory=dict)
+    runaways: dict[str, Runaway] = field(default_factory=dict)
     _strikes: dict[str, int] = field(default_factory=dict)
+    _time: float = 0.0
 
     def observe(self, state: NodeState, sample: Sample) -> None:
+        seconds, self._time = min(sample.time - self._time, _LONGEST_SAMPLE), sample.time
         requests = {
             n: each.request
             for n, each in state.allocations.items()
@@ -38,23 +44,30 @@ class NoisyNeighbourDetector:
         greedy = [n for n, each in requests.items() if _is_greedy(each, sample.instances.get(n))]
         modest: defaultdict[str, list[str]] = defaultdict(list)
         for name, request in requests.items():
-            if name not in greedy and name not in self.noisy_neighbours:
+            if name not in greedy and name not in self.runaways:
                 modest[request.pool].append(name)
-        for name, noisy in list(self.noisy_neighbours.items()):
+        for name, runaway in list(self.runaways.items()):
             if name in greedy:
-                noisy.last_seen = sample.time
+                runaway.last_seen = sample.time
             has_neighbours = name in requests and modest[requests[name].pool]
-            if not has_neighbours or sample.time - noisy.last_seen >= CALM_SECONDS:
-                del self.noisy_neighbours[name]
+            if not has_neighbours or sample.time - runaway.last_seen >= CALM_SECONDS:
+                del self.runaways[name]
         strikes, self._strikes = self._strikes, {}
         for name in greedy:
             neighbours = [n for n in modest[requests[name].pool] if _can_meet(state, name, n)]
             others = total(sample.instances[n] for n in neighbours if n in sample.instances)
-            if others.delayed and name not in self.noisy_neighbours:
+            if others.delayed and name not in self.runaways:
                 self._strikes[name] = strikes.get(name, 0) + 1
                 if self._strikes[name] >= _STRIKES:
                     why = _evidence(name, requests[name], sample.instances[name], others)
-                    self.noisy_neighbours[name] = NoisyNeighbour(why, sample.time)
+                    self.runaways[name] = Runaway(why, sample.time)
+        for name in self.runaways.keys() & sample.instances.keys():
+            runaway, due = self.runaways[name], max(requests[name].millicores / MILLI, _LEAST_DUE)
+            surplus = runaway.surplus + (sample.instances[name].cpu - due) * seconds
+            # It saves little, so that it gets its request soon after the machine has filled.
+            runaway.surplus = min(
+                max(surplus, -due * _MOST_OWED_SECONDS), due * _MOST_SAVED_SECONDS
+            )
 
 
 def _is_greedy(request: Request, usage: Usage | None) -> bool:

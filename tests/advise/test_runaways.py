@@ -1,3 +1,5 @@
+from msgspec.structs import replace
+
 from corelot.advise.usage import Usage
 from corelot.agent.state import transitions
 from tests.support.clusters import workload
@@ -13,7 +15,35 @@ def neighbours(cores=4, web=2):
     )
 
 
-def test_a_runaway_moves_out_and_returns_when_calm():
+def demoting():
+    simulation = neighbours(web=6)
+    simulation.state = replace(simulation.state, can_demote=True)
+    return simulation
+
+
+def is_demoted(simulation):
+    return simulation.state.resource_specs()["hog.0"].demoted
+
+
+def test_a_runaway_is_demoted_in_its_pool_until_it_is_calm():
+    simulation = demoting()
+    assert simulation.history(is_demoted, 4, hog=RUNAWAY, web=DELAYED) == [False, False, True, True]
+    hog = simulation.run(60, hog=RUNAWAY, web=1.5).shown("hog.0")
+    assert (hog["pool"], hog["cpus"]) == ("share", "0-7")
+    assert "hog.0 requests 1 and wanted 26.50" in hog["demoted"]
+    assert "demoted" not in simulation.run(30, hog=1.2, web=1.5).shown("hog.0")
+
+
+def test_a_demoted_runaway_still_gets_its_request_when_the_machine_fills():
+    simulation, got = demoting().run(30, hog=RUNAWAY, web=DELAYED), []
+    for _ in range(60):
+        got.append(0.1 if is_demoted(simulation) else 2.6)
+        simulation.run(hog=Usage(got[-1], wait=20), web=Usage(8 - got[-1], wait=1))
+    assert 1 <= sum(got) / 60 < 1.5
+    assert 2.6 in got[:2]
+
+
+def test_where_priorities_cannot_change_a_runaway_moves_out_and_returns_when_calm():
     simulation = neighbours().run(2, hog=RUNAWAY, web=DELAYED)
     assert simulation.shown("hog.0")["pool"] == "share"
     simulation.run(hog=RUNAWAY, web=DELAYED).run(60, hog=RUNAWAY, web=1.5)

@@ -1,0 +1,99 @@
+"""Throttle and demote whole pods, in their own cgroups.
+
+A trial changes a quota several times a second, which is too often to go through the runtime.
+"""
+
+import errno
+import glob
+from collections.abc import Iterator
+from contextlib import suppress
+
+from corelot.agent.controller import BaseController
+from corelot.agent.features.base import HostFeature
+from corelot.agent.store.state_store import Store
+from corelot.host.linux import pseudofs
+from corelot.host.linux.cgroup import files as cgroup_files
+from corelot.host.linux.cgroup.hierarchies import UNIFIED
+from corelot.model.errors import CorelotError, explain
+from corelot.model.quantity import MILLI
+
+
+class PodLimitsFeature(HostFeature[BaseController]):
+    """A value that the kubelet writes meanwhile becomes the one to restore."""
+
+    def __init__(self, store: Store, boot: str) -> None:
+        self._journal = store.undo_journal("pod_limits", boot, str)
+        self._written: dict[str, str] = {}
+
+    def start(self, controller: BaseController) -> None:
+        self._controller = controller
+        controller.listeners.append(lambda _, __: self._follow())
+        self._follow()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._controller.next_sample()
+                self._follow()
+        finally:
+            self.restore()
+
+    def restore(self) -> list[str]:
+        try:
+            self._apply({})
+        except (OSError, CorelotError) as error:
+            return [f"a pod's quota or weight cannot be restored ({explain(error)})"]
+        return []
+
+    def _follow(self) -> None:
+        with self._controller.problems.recording("the limits of pods"):
+            self._journal.record(
+                {
+                    file: now
+                    for file, ours in self._written.items()
+                    if (now := pseudofs.read_or_empty(file)) not in ("", ours)
+                }
+            )
+            self._apply(dict(self._wanted()))
+
+    def _wanted(self) -> Iterator[tuple[str, str]]:
+        state = self._controller.state
+        for name in (*state.job_limits, *state.demoted):
+            folders = self._controller.enforcer.cgroup_folders(name)
+            folder, unified = folders.get(UNIFIED) or folders.get("cpu"), UNIFIED in folders
+            if not folder or not (wanted := self._controller.wanted.get(name)):
+                continue
+            if wanted.demoted:  # Not cpu.idle, under which the kubelet could write no weight.
+                weight = cgroup_files.weight(0, unified=unified)
+                yield f"{folder}/{weight.file}", weight.value
+            if millicores := wanted.limits.millicores:
+                # Version 1 refuses a quota that is below a container's.
+                for each in (*(() if unified else glob.glob(f"{glob.escape(folder)}/*/")), folder):
+                    yield from self._quota(each.rstrip("/"), millicores, unified, each == folder)
+
+    def _quota(
+        self, folder: str, millicores: int, unified: bool, is_pod: bool
+    ) -> Iterator[tuple[str, str]]:
+        file = f"{folder}/{cgroup_files.quota(None, unified=unified).file}"
+        own, _, period = (self._journal.get(file) or pseudofs.read_or_empty(file)).partition(" ")
+        period = period or pseudofs.read_or_empty(f"{folder}/cpu.cfs_period_us")
+        if period and (int(own) * MILLI > millicores * int(period) if own.isdigit() else is_pod):
+            yield file, cgroup_files.quota(millicores, int(period), unified=unified).value
+
+    def _apply(self, wanted: dict[str, str]) -> None:
+        self._journal.record(
+            {file: pseudofs.read_or_empty(file) or None for file in wanted.keys() - self._journal}
+        )
+        values = {file: wanted.get(file, own) for file, own in self._journal.items()}
+        # Containers go first when a quota falls, and last when it rises.
+        for is_last_try in (False, True):
+            for file, value in values.items():
+                try:
+                    with suppress(FileNotFoundError):
+                        if pseudofs.read(file) != value:
+                            pseudofs.write(file, value)
+                except OSError as error:
+                    if is_last_try or error.errno != errno.EINVAL:
+                        raise
+        self._written = {file: wanted[file] for file in wanted.keys() & self._journal}
+        self._journal.record(dict.fromkeys(self._journal.keys() - wanted.keys()))

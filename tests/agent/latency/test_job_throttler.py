@@ -1,0 +1,64 @@
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+from corelot.advise.interference.harm import Reading, Signal
+from corelot.advise.interference.throttle import FLOOR, Restriction
+from corelot.advise.interference.trial import Cause, Limit, Suspect
+from corelot.advise.usage import Usage
+from corelot.agent.latency import job_throttler
+from tests.support.clusters import workload
+from tests.support.machines import cpus, dedicated, even, request
+from tests.support.simulation import Simulation
+
+WRITER, HOG = Suspect("job.0", Limit.DISK), Suspect("job.0", Limit.CPU)
+
+
+@pytest.fixture
+def agent():
+    machine = replace(even(2, 2), llcs=(cpus("0-1,4-5"), cpus("2-3,6-7")))
+    db = workload("db", dedicated(2, lend=True))
+    made = Mock(state=Simulation(machine, db, workload("job", request("reclaimed"))).state)
+    made.commit = lambda new: setattr(made, "state", new)
+    made.enforcer.cgroup_folders.return_value = {}
+    made.resctrl = Mock(least_share=None)
+    made.throttler = job_throttler.JobThrottler(made, Mock(), made.resctrl)
+    return made
+
+
+def restrict(agent, suspect, share, rate, *, wait=0.0, is_separated=False):
+    cause = Cause(suspect, Signal.LATENCY, Reading(1, cpu_stall=wait), Reading(1), pairs=10)
+    agent.throttler.apply([("db.0", Restriction(cause, share, rate, is_separated))], {}, ())
+    return agent.state.resource_specs()["job.0"]
+
+
+def test_a_job_leaves_the_cores_of_a_service_that_waits_and_otherwise_its_caches(agent):
+    db, machine = agent.state.cpus_of("db.0"), agent.state.topology
+    [other_cache] = (each for each in machine.llcs if each.isdisjoint(db))
+    assert restrict(agent, HOG, 1, None, wait=0.2, is_separated=True).cpus == machine.cpus - db
+    assert restrict(agent, HOG, 1, None, is_separated=True).cpus == other_cache
+    assert restrict(agent, HOG, 1, None).cpus == machine.cpus
+
+
+@pytest.mark.parametrize(
+    ("least", "share", "bandwidth", "millicores"),
+    [(None, 0.5, {}, 2000), (0.1, 0.5, {"job.0": 0.5}, None), (0.1, 0.05, {"job.0": 0.1}, 2000)],
+)
+def test_a_quota_does_what_a_limit_on_bandwidth_cannot(agent, least, share, bandwidth, millicores):
+    agent.resctrl.least_share = least
+    assert restrict(agent, HOG, share, 4 * share).limits.millicores == millicores
+    agent.resctrl.throttle.assert_called_with(bandwidth)
+    assert restrict(agent, HOG, FLOOR, 0.02).limits.millicores == 20
+
+
+def test_buffered_writes_on_version_1_are_slowed_by_what_they_cost_in_cpu(agent, monkeypatch):
+    totals = Mock(side_effect=[0, 10**9, 10**9 + 4 * 10**7])
+    monkeypatch.setattr(job_throttler, "disk_bytes", totals)
+    monkeypatch.setattr(job_throttler, "unwritten_bytes", lambda _: 10**9)
+    for _ in range(2):
+        used = agent.throttler.measure({"job.0": Usage(1)}, 1, disks=True, held=())
+    assert used[WRITER] == 1e9
+    assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 20
+    agent.throttler.measure({"job.0": Usage(0.02)}, 1, disks=True, held=["job.0"])
+    assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 10
