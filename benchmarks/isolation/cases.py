@@ -71,7 +71,7 @@ _WRITER_ARMS = {
 CASES = {
     "redis-cpu": _beside_hogs(Redis, 2),
     "nginx-cpu": _beside_hogs(Nginx, 2),
-    "postgres-cpu": _beside_hogs(Postgres, 12),
+    "postgres-cpu": _beside_hogs(Postgres, 14),
     "postgres-direct": Case(
         Postgres,
         {"writer": _DIRECT},
@@ -89,7 +89,7 @@ CASES = {
     "postgres-direct-and-cpu": Case(
         Postgres,
         {"writer": _DIRECT, **_HOGS},
-        {WITH_TARGET: Managed(24, 6, 2, 90, target=2, guilty=["writer"])},
+        {WITH_TARGET: Managed(33, 6, 2, 90, target=2, guilty=["writer"])},
     ),
     "redis-runaway": Case(
         Redis,
@@ -99,9 +99,9 @@ CASES = {
             BY_DEFAULT: Managed(5, 3, 1.2, 90, requests="500m"),
         },
     ),
-    "redis-cache": _with_target(Redis, _stress("--cache", "2", "--cache-no-affinity"), 10),
+    "redis-cache": _with_target(Redis, _stress("--cache", "2", "--cache-no-affinity"), 15),
     "redis-memory": _with_target(Redis, _stress("--stream", "2"), 10),
-    "postgres-page-cache": _with_target(Postgres, _READER, 15),
+    "postgres-page-cache": _with_target(Postgres, _READER, 20),
     # No request is as fast as this target, whatever runs beside it. The trial's cost is counted.
     "redis-slow": Case(
         Redis, _HOGS, {WITH_TARGET: Managed(0, 22, None, 95, target=0.1, guilty=[])}

@@ -15,13 +15,17 @@ from corelot.model.quantity import KIB
 
 FLOOR = 1 / 512  # Of a job's own rate. It never stops, since it may hold a lock.
 _LEAST_RATE = {Limit.CPU: 0.02, Limit.DISK: 256.0 * KIB, Limit.PAUSE: 0.0}
-_BASELINE_READINGS, _MOST_READINGS, _PATIENT_READINGS = 2, 30, 10
+_BASELINE_READINGS = {Signal.LATENCY: 2, Signal.STALLS: 3}
+_MOST_READINGS, _PATIENT_READINGS = 30, 10
 _FIRST_LIFE, _FIRST_SEPARATION, _LONGEST_LIFE = 30, 120, 900  # In readings.
 _PAUSED_READINGS, _UNUSED_READINGS = 300, 600
 # Of the slow requests that the quantile allows: the most to aim for, and few enough to give more.
-_AIM, _SAFE = 0.8, 0.55
+_AIM, _SAFE = 0.85, 0.65
 # The same for stalls, in times those at the floor.
-_STALL_AIM, _STALL_SAFE, _STALL_SLACK = 1.6, 1.4, 0.05
+_STALL_AIM, _STALL_SAFE, _STALL_SLACK = 1.3, 1.15, 0.03
+# Stalls say less about the tail than requests do, so a throttle is eased more slowly on their word.
+_FIRST_FACTOR = {Signal.LATENCY: 2.0, Signal.STALLS: 1.0}
+_FIRST_STEP = {Signal.LATENCY: 0.4, Signal.STALLS: 0.15}
 _USELESS = 0.85  # Of the harm that the trial saw.
 _PRESSING = 0.4  # A job that uses less of its rate shows nothing about that rate.
 
@@ -42,7 +46,7 @@ class Restriction(NamedTuple):
     """It is kept off the service's cores, or its caches."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Throttle:
     cause: Cause
     own_rate: float
@@ -53,10 +57,23 @@ class _Throttle:
     """It has no limit, to see whether it still needs one."""
     life: int = _FIRST_SEPARATION
     """The good readings after which a separation is lifted."""
+    age: int = 0
+    """The readings for which it has been separated only, or lifted."""
     raises: int | None = None
     """Those since its last cut. None stands for no cut yet."""
     unused: int = 0
     """For how many readings the job has used little of its rate."""
+
+    @property
+    def is_only_separated(self) -> bool:
+        return self.share == 1 and not self.is_lifted
+
+    def ease(self, first_step: float) -> None:
+        """It speeds up while all goes well, so a throttle that is no longer needed soon ends."""
+        step = first_step if self.raises is None else min(0.1 * 1.5**self.raises, 0.5)
+        self.raises = None if self.raises is None else self.raises + 1
+        self.share = min(self.share * (1 + step), 1.0)
+        self.is_lifted = self.share == 1 and not self.can_separate
 
     def at(self, share: float) -> Restriction:
         rate = rate_at(share, self.cause.suspect, self.own_rate) if share < 1 else None
@@ -70,14 +87,15 @@ class Throttles:
         """`allowed` is the share of requests that may be slow."""
         self._allowed = allowed
         self._turns: deque[_Throttle] = deque()
-        """The first is the one that is being adjusted."""
+        """The first is the next to change."""
+        self._last_eased: _Throttle | None = None
         self._paused: dict[Cause, int] = {}
         """For how many readings each has been."""
         self._since_change: deque[Reading] = deque(maxlen=_MOST_READINGS)
         self.baseline = Reading()
         """How the service fared when all were last at the floor."""
         self._is_at_floor = self._is_settling = False
-        self._age, self._baseline_age, self._baseline_life = 0, 0, _FIRST_LIFE
+        self._baseline_age, self._baseline_life = 0, _FIRST_LIFE
 
     def __bool__(self) -> bool:
         return bool(self._turns or self._paused)
@@ -100,6 +118,8 @@ class Throttles:
         separable: Collection[str] = (),
     ) -> None:
         """The `separable` jobs have CPUs that are farther from the service than others."""
+        for each in self._turns:  # Those were set against harm that had another cause too.
+            each.share, each.raises, each.is_lifted = 0.0, None, False
         for cause in causes:
             job, limit = cause.suspect
             if limit is Limit.PAUSE:
@@ -135,70 +155,69 @@ class Throttles:
         for each, now in zip(self._turns, self.restrictions(), strict=True):
             is_pressing = used.get(each.cause.suspect, 0) > _PRESSING * (now.rate or 0)
             each.unused = 0 if is_pressing else each.unused + 1
+        self._since_change.append(reading)
         if self._is_at_floor:
-            self._since_change.append(reading)
             self._learn_baseline(signal)
-        elif self._turns[0].unused:
-            self._turns.rotate(-1)
+        elif pressing := [each for each in self._turns if not each.unused]:
+            self._adjust(pressing, signal)
         else:
-            self._since_change.append(reading)
-            self._adjust(self._turns[0], signal)
+            self._since_change.pop()
 
     def _learn_baseline(self, signal: Signal) -> None:
-        if len(self._since_change) < _BASELINE_READINGS:
+        if len(self._since_change) < _BASELINE_READINGS[signal]:
             return
         self.baseline, self._baseline_age = summed(self._since_change), 0
-        least, (aim, _) = signal.harm(self.baseline), self._bounds(signal)
+        least, (_, safe) = signal.harm(self.baseline), self._bounds(signal)
         before = max(signal.harm(each.cause.free) for each in self._turns)
         if before > 0 and least >= _USELESS * before:
             self._turns.clear()
+        # A job's harm is at most in proportion to its rate.
+        harmless = _FIRST_FACTOR[signal] * max(safe - least, safe / 8) / max(before - least, safe)
+        harmless /= sum(not each.can_separate for each in self._turns) or 1
         for each in (each for each in self._turns if not each.share):
-            # Its harm is at most in proportion to its rate. Short bursts do about half as much.
-            harmless = 2 * max(aim - least, aim / 2) / max(before - least, aim) / len(self._turns)
             each.share = 1.0 if each.can_separate else min(max(harmless, 2 * FLOOR), 0.5)
         self._is_at_floor = False
         self._changed()
 
-    def _adjust(self, throttle: _Throttle, signal: Signal) -> None:
+    def _adjust(self, pressing: list[_Throttle], signal: Signal) -> None:
         total, (aim, safe) = summed(self._since_change), self._bounds(signal)
-        is_latency = signal is Signal.LATENCY
-        is_over = exceeds(total, aim) if is_latency else signal.harm(total) > aim
-        self._age += 1
+        harm, is_latency = signal.harm(total), signal is Signal.LATENCY
         # A baseline that excuses a missed target must be shown to hold still.
-        self._baseline_age += not is_latency or signal.harm(total) > self._allowed
+        self._baseline_age += not is_latency or harm > self._allowed
+        rated = [each for each in pressing if each.share < 1]
+        eased = [each for each in pressing if each is self._last_eased]
+        suspect = [*eased, *(each for each in rated if each.share > FLOOR), *pressing][0]
         # One bad second can be anything's doing. A quota costs a separated job much, so it waits.
-        strikes = 4 if throttle.share == 1 and not throttle.is_lifted else 2
+        strikes, aim = (4, aim * 1.25) if suspect.is_only_separated else (2, aim)
+        is_over = exceeds(total, aim) if is_latency else harm > aim
         if is_over and sum(signal.harm(each) > aim for each in self._since_change) >= strikes:
-            self._cut(throttle, min(max(aim / signal.harm(total), 0.4), 0.8))
-        elif self._baseline_age > self._baseline_life:
+            self._cut(suspect, min(max(aim / harm, 0.4), 0.8))
+        elif self._baseline_age > self._baseline_life and rated:
             self._is_at_floor = True
             self._baseline_life = min(self._baseline_life * 3, _LONGEST_LIFE)
             self._changed()
-        elif throttle.share == 1:
-            self._lift_in_time(throttle)
-        elif signal.harm(total) <= safe and self._has_seen_enough(throttle, total, signal):
-            # It speeds up while all goes well, so a throttle that is no longer needed soon ends.
-            if throttle.raises is None:
-                step = 0.4
-            else:
-                step, throttle.raises = min(0.1 * 1.5**throttle.raises, 0.5), throttle.raises + 1
-            throttle.share = min(throttle.share * (1 + step), 1.0)
-            throttle.is_lifted = throttle.share == 1 and not throttle.can_separate
-            self._changed()
+        elif rated and harm <= safe and self._has_seen_enough(rated[0], total, signal):
+            rated[0].ease(_FIRST_STEP[signal])
+            self._changed(rated[0])
+        elif not is_over:
+            self._lift_in_time([each for each in pressing if each.share == 1])
 
-    def _lift_in_time(self, throttle: _Throttle) -> None:
-        if throttle.is_lifted and self._age >= _PATIENT_READINGS:
-            self._turns.popleft()
-            self._changed()
-        elif not throttle.is_lifted and self._age >= throttle.life:
-            throttle.is_lifted, throttle.life = True, min(throttle.life * 3, _LONGEST_LIFE)
-            self._changed()
+    def _lift_in_time(self, unrated: list[_Throttle]) -> None:
+        for each in unrated:
+            each.age += 1
+            if each.is_lifted and each.age >= _PATIENT_READINGS:
+                self._turns.remove(each)
+            elif not each.is_lifted and each.age >= each.life:
+                each.is_lifted, each.age, each.life = True, 0, min(each.life * 3, _LONGEST_LIFE)
+                return self._changed(each)
+        return None
 
     def _cut(self, throttle: _Throttle, factor: float) -> None:
         if not (throttle.is_lifted and throttle.can_separate):
             throttle.share, throttle.raises = max(throttle.share * factor, FLOOR), 0
-        throttle.is_lifted = False
-        self._turns.rotate(-1)
+        throttle.is_lifted, throttle.age = False, 0
+        self._turns.remove(throttle)
+        self._turns.append(throttle)
         if all(each.share == FLOOR for each in self._turns):  # The service has changed since.
             self._is_at_floor = True
             for each in self._turns:
@@ -217,8 +236,11 @@ class Throttles:
     def _has_seen_enough(self, throttle: _Throttle, total: Reading, signal: Signal) -> bool:
         if signal is Signal.LATENCY and len(self._since_change) < _PATIENT_READINGS:
             return total.requests * self._allowed >= (5 if throttle.raises is None else 8)
-        return len(self._since_change) >= 2
+        return len(self._since_change) >= 3
 
-    def _changed(self) -> None:
-        self._is_settling, self._age = True, 0
+    def _changed(self, eased: _Throttle | None = None) -> None:
+        if eased:
+            self._turns.remove(eased)
+            self._turns.append(eased)
+        self._is_settling, self._last_eased = True, eased
         self._since_change.clear()
