@@ -11,6 +11,7 @@ from benchmarks.isolation.cases import CASES
 NAMES = (
     "allocation",
     "agent",
+    "watching",
     "reclaimed",
     "auction",
     "inputs",

@@ -155,7 +155,7 @@ def test_only_the_job_that_harms_at_any_throttle_is_paused_in_turns_and_then_evi
     other = workload("other", request("reclaimed"))
     simulation = Simulation(even(1, 2), WEB, BATCH, other, evict_after=20)
     limits = {"batch.0": JobLimits(harmful="it harms web.0 at any throttle")}
-    simulation.state = reclaim.with_job_limits(simulation.state, limits)
+    simulation.state = reclaim.with_job_limits(replace(simulation.state, runs_trials=True), limits)
     states = simulation.history(
         lambda s: (s.shown("batch.0").get("state"), s.shown("other.0")["state"]),
         22,

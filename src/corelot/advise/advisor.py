@@ -32,6 +32,7 @@ class Recommendation(Struct, frozen=True, kw_only=True):
     sizes: Mapping[PoolPart, PoolSize] = {}
     headroom: int = 0
     """The millicores that reclaimed work can expect to get."""
+    runaways: frozenset[str] = frozenset()
     demoted: Mapping[str, str] = {}
     """The runaways that are to have idle priority for now, and why."""
 
@@ -64,6 +65,7 @@ class Advisor:
         return replace(
             self._resize(state, now, proposals),
             headroom=self._headroom(given, sample, parts, withdrawn),
+            runaways=frozenset(runaways),
             demoted={n: e.why for n, e in runaways.items() if given.can_demote and e.surplus > 0},
         )
 

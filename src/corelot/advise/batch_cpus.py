@@ -11,7 +11,7 @@ from corelot.allocate.pools.reclaim import stranded
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.topology import Topology
 
-BUSY_CPUS = 0.05
+_BUSY_CPUS = 0.05
 _REMEMBERED_SECONDS = 30.0
 _FITS = 1.05  # Threads that fill their CPUs measure a little more than those.
 
@@ -20,27 +20,27 @@ class BatchCpus:
     """Remembers the peaks of demand, so that batch work gains CPUs at once and loses them late."""
 
     def __init__(self) -> None:
-        self._peaks: dict[str, tuple[float, float]] = {}
-        """Each instance's highest demand in CPUs, and when that was."""
+        self._demands: dict[str, list[tuple[float, float]]] = {}
+        """Each instance's recent demands that no later one has reached, with their times."""
 
     def unneeded(
         self, state: NodeState, sample: Sample, lendable: CpuSet, services: Mapping[str, CpuSet]
     ) -> CpuSet:
         """`services` has the CPUs of all other work. Return those that batch can do without."""
-        reaches, now, before = stranded(state, EMPTY), sample.time, self._peaks
-        self._peaks = {}
+        reaches, now, before = stranded(state, EMPTY), sample.time, self._demands
+        self._demands = {}
         for name in (*reaches, *services):
             # A new job sizes its thread pools by its CPUs, so it begins with all of them.
-            first = float(len(lendable)) if name in reaches else 0.0
-            peak, when = before.get(name, (first, now))
-            demand = sample.instances.get(name, Usage(peak)).demand
-            is_new = demand >= peak / _FITS or now - when > _REMEMBERED_SECONDS
-            self._peaks[name] = (demand, now) if is_new else (peak, when)
-        busy = CpuSet.union(c for name, c in services.items() if self._peaks[name][0] >= BUSY_CPUS)
+            earlier = before.get(name, [(float(len(lendable)) * (name in reaches), now)])
+            demand = sample.instances.get(name, Usage(earlier[0][0])).demand
+            higher = [(n, t) for n, t in earlier if n > demand and now - t <= _REMEMBERED_SECONDS]
+            self._demands[name] = [*higher, (demand, now)]
+        peaks = {name: each[0][0] for name, each in self._demands.items()}
+        busy = CpuSet.union(cpus for name, cpus in services.items() if peaks[name] >= _BUSY_CPUS)
         near = with_caches(state.topology, busy), state.topology.with_siblings(busy)
         needed = EMPTY
         for reach in set(reaches.values()):
-            demand = sum(self._peaks[n][0] for n, its in reaches.items() if its & reach)
+            demand = sum(peaks[n] for n, its in reaches.items() if its & reach)
             choices = ((lendable & reach) - each for each in near)
             needed |= next((c for c in choices if c and len(c) * _FITS >= demand), reach)
         return lendable - needed if reaches else EMPTY

@@ -28,7 +28,7 @@ class Machine:
         self.monitor, self.has_source = ServiceMonitor(0.99 if has_source else None), has_source
         self.now, self.readings, self.trials = 0.0, [], 0
         self.got = dict.fromkeys(OWN_RATES, 0.0)
-        self.separable, self.at_any_rate = (), {}
+        self.separable, self.at_any_rate, self.asleep = (), {}, {}
 
     @property
     def throttled(self):
@@ -63,7 +63,7 @@ class Machine:
         monitor, began = self.monitor, self.now
         self.readings, self.got = [], dict.fromkeys(OWN_RATES, 0.0)
         while self.now < began + seconds:
-            used, jobs = OWN_RATES | self.throttled, {each.job for each in OWN_RATES}
+            used, jobs = OWN_RATES | self.throttled | self.asleep, {each.job for each in OWN_RATES}
             monitor.observe(self.window(1, {}), used, jobs=jobs, has_source=self.has_source)
             if rates := monitor.suspects(self.now, used):
                 self.try_(rates)
@@ -202,18 +202,25 @@ def test_a_pause_comes_last_and_only_if_it_helps_where_the_floor_does_not(by_its
     assert machine.throttled.keys() == {HOG, *[Suspect("hog", Limit.PAUSE)] * paused}
 
 
-def test_a_trial_of_many_jobs_ends_in_time_with_those_that_it_has_found():
-    rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 for n in range(40)}
+def test_a_trial_of_many_jobs_blames_the_large_ones_when_time_is_up():
+    rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 if n < 20 else 0.05 for n in range(40)}
     draw, seconds, reading = random.Random(0), 0, None
     steps = run_trial(Signal.LATENCY, rates, lambda: draw.random() < 0.5)
     try:
         while True:
-            free = rates.keys() - steps.send(reading)
-            slow = sum(1000 >> int(each.job[4:]) for each in free)
+            slow = sum(100 * (rates[each] == 1) for each in rates.keys() - steps.send(reading))
             reading, seconds = Reading(1, requests=10_000, slow=slow), seconds + 1
     except StopIteration as end:
-        found = {each.suspect.job for each in end.value.causes}
-    assert (seconds, "job.0" in found, "job.20" in found) == (100, True, False)
+        found = {each.suspect for each in end.value.causes}
+    assert (seconds < 150, found) == (True, set(list(rates)[:20]))
+
+
+def test_a_throttled_job_that_has_gone_quiet_shields_no_other():
+    machine = Machine(0, {WRITER: 0.5})
+    machine.run(60)
+    machine.guilty, machine.asleep = {OTHER_WRITER: 0.5}, {WRITER: 0.0}
+    machine.run(30)
+    assert OTHER_WRITER in machine.throttled
 
 
 def test_a_quantile_is_the_upper_edge_of_its_bucket():

@@ -2,6 +2,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+from msgspec import structs
 
 from corelot.advise.interference.harm import Reading, Signal
 from corelot.advise.interference.throttle import FLOOR, Restriction
@@ -20,6 +21,7 @@ def agent():
     machine = replace(even(2, 2), llcs=(cpus("0-1,4-5"), cpus("2-3,6-7")))
     db = workload("db", dedicated(2, lend=True))
     made = Mock(state=Simulation(machine, db, workload("job", request("reclaimed"))).state)
+    made.state = structs.replace(made.state, runs_trials=True)
     made.commit = lambda new: setattr(made, "state", new)
     made.enforcer.cgroup_folders.return_value = {}
     made.resctrl = Mock(least_share=None)

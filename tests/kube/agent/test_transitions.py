@@ -285,3 +285,11 @@ def test_a_pods_latency_is_asked_for_at_its_own_address(written, addresses, aske
 def test_any_other_source_is_refused(url):
     instance = with_source(url, "10.1.2.3")
     assert ("only be the pod itself" in instance.message, instance.workload.latency) == (True, None)
+
+
+def test_an_address_that_a_pod_has_lost_is_asked_no_more():
+    value = pod("p", container("app", "500m"), latency='{target: 2ms, probe: "tcp://10.1.2.3:80"}')
+    machine = Machine().bind({**value, "status": {"podIPs": [{"ip": "10.1.2.3"}]}})
+    assert machine.state.instances["default/p"].workload.latency
+    machine.bind({**value, "status": {"podIPs": [{"ip": "10.1.2.4"}]}})
+    assert machine.state.instances["default/p"].workload.latency is None

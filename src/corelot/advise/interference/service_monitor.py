@@ -52,7 +52,7 @@ class ServiceMonitor:
         """It did well with the known causes at the floor, so those only need to be cut further."""
         baseline, is_latency = self.throttles.baseline, self.signal is Signal.LATENCY
         was_harmed = exceeds(baseline, self._allowed) if is_latency else self.is_stalled(baseline)
-        return bool(self.throttles) and not was_harmed
+        return self.throttles.can_tighten and not was_harmed
 
     def is_stalled(self, reading: Reading) -> bool:
         is_unusual = Signal.STALLS.harm(reading) > max(

@@ -5,7 +5,7 @@ Then the job gets what should just be harmless, more in steps, and less whenever
 """
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _LEAST_RATE = {Limit.CPU: 0.02, Limit.DISK: 256.0 * KIB, Limit.PAUSE: 0.0}
 _BASELINE_READINGS = {Signal.LATENCY: 2, Signal.STALLS: 3}
 _MOST_READINGS, _PATIENT_READINGS = 30, 10
 _FIRST_LIFE, _FIRST_SEPARATION, _LONGEST_LIFE = 30, 120, 900  # In readings.
-_PAUSED_READINGS, _UNUSED_READINGS = 300, 600
+_PAUSED_READINGS, _IDLE_READINGS, _UNUSED_READINGS = 300, 5, 600
 # Of the slow requests that the quantile allows: the most to aim for, and few enough to give more.
 _AIM, _SAFE = 0.85, 0.65
 # The same for stalls, in times those at the floor.
@@ -104,6 +104,10 @@ class Throttles:
     def own_rates(self) -> dict[Suspect, float]:
         return {each.cause.suspect: each.own_rate for each in self._turns}
 
+    @property
+    def can_tighten(self) -> bool:
+        return any(each.unused < _IDLE_READINGS for each in self._turns)
+
     def restrictions(self, *, at_floor: bool = False) -> Iterator[Restriction]:
         paused = {cause.suspect.job for cause in self._paused}
         for each in self._turns:
@@ -113,18 +117,18 @@ class Throttles:
 
     def add(
         self,
-        causes: Iterable[Cause],
+        causes: Collection[Cause],
         own_rates: Mapping[Suspect, float],
         separable: Collection[str] = (),
     ) -> None:
         """The `separable` jobs have CPUs that are farther from the service than others."""
+        self._paused |= {each: 0 for each in causes if each.suspect.limit is Limit.PAUSE}
+        if not (throttled := [each for each in causes if each not in self._paused]):
+            return
         for each in self._turns:  # Those were set against harm that had another cause too.
             each.share, each.raises, each.is_lifted = 0.0, None, False
-        for cause in causes:
+        for cause in throttled:
             job, limit = cause.suspect
-            if limit is Limit.PAUSE:
-                self._paused[cause] = 0
-                continue
             helps = limit is Limit.CPU and cause.resource in (Resource.CPU, Resource.CACHE)
             self._turns.append(
                 _Throttle(cause, own_rates[cause.suspect], helps and job in separable)
@@ -149,7 +153,7 @@ class Throttles:
         """`used` has the jobs' rates."""
         self._paused = {cause: age + 1 for cause, age in self._paused.items()}
         # A settling reading began before the last change, and pauses come and go.
-        if self._is_settling or self._paused or not self._turns:
+        if self._is_settling or (self._paused and not self._is_at_floor) or not self._turns:
             self._is_settling = False
             return
         for each, now in zip(self._turns, self.restrictions(), strict=True):

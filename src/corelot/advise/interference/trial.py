@@ -5,8 +5,9 @@ windows, and a coin decides in which of the two each suspect is held back.
 """
 
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from enum import StrEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,7 +21,7 @@ _SIGNIFICANT = 3.1
 _HELPS_BELOW = 0.7  # The harm with a suspect held back, as a share of the harm without that.
 # After so many pairs, a test ends unless the harm has fallen below this share.
 _GIVE_UP_AT = {4: 0.85, 10: _HELPS_BELOW}
-_MOST_PAIRS, _MOST_TRIED_ALONE, _MOST_SECONDS = 30, 8, 100
+_MOST_PAIRS, _MOST_TRIED_ALONE, _MOST_SECONDS = 30, 8, 60
 _LEFT_OVER = 0.15  # Of the first harm. Less than this is left for a later trial.
 
 
@@ -107,24 +108,26 @@ def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[],
 
     The disk goes first, so that a job which only computes loses nothing to a writer's trial.
     """
-    causes: list[Cause] = []
-    steps, seconds = _try_limits(signal, rates, coin, causes), 0.0
+    seconds = 0.0
+    steps = _try_limits(signal, rates, coin, lambda: seconds < _MOST_SECONDS)
     try:
         held = next(steps)
-        while seconds < _MOST_SECONDS:
+        while True:
             reading = yield held
-            held, seconds = steps.send(reading), seconds + reading.seconds
+            seconds += reading.seconds
+            held = steps.send(reading)
     except StopIteration as end:
         verdict: Verdict = end.value
         return verdict
-    guilty = {each.suspect.job for each in causes}
-    return Verdict(causes, [each for each in rates if each.job not in guilty], reading)
 
 
 def _try_limits(
-    signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[], bool], causes: list[Cause]
+    signal: Signal,
+    rates: Mapping[Suspect, float],
+    coin: Callable[[], bool],
+    has_time: Callable[[], bool],
 ) -> Steps:
-    """It adds to `causes` as it finds them, since it may run out of time."""
+    causes: list[Cause] = []
     cleared: list[Suspect] = []
     unexplained = Reading()
     for limit in Limit:
@@ -136,9 +139,12 @@ def _try_limits(
             if not together.helps:
                 cleared += group
                 break
-            if len(group) > 1:
+            if len(group) > 1 and has_time():
                 found = yield from _hold_halves(signal, group, known, coin)
-                found = found or (yield from _release_each(signal, group, known, coin))
+                suspects = takewhile(lambda _: has_time(), group[:_MOST_TRIED_ALONE])
+                found = found or (
+                    yield from _release_each(signal, suspects, known.union(group), coin)
+                )
                 if found:
                     causes += found
                     continue
@@ -190,12 +196,12 @@ def _hold_halves(
 
 
 def _release_each(
-    signal: Signal, group: Sequence[Suspect], known: frozenset[Suspect], coin: Callable[[], bool]
+    signal: Signal, suspects: Iterable[Suspect], held: frozenset[Suspect], coin: Callable[[], bool]
 ) -> Generator[frozenset[Suspect], Reading, list[Cause]]:
     """Where several can each do all the harm, one shows only while the others are held back."""
     found = []
-    for suspect in group[:_MOST_TRIED_ALONE]:
-        others = known.union(group) - {suspect}
+    for suspect in suspects:
+        others = held - {suspect}
         if (pairs := (yield from _hold_together(signal, [suspect], others, coin))).helps:
             found.append(pairs.cause(suspect))
     return found

@@ -198,7 +198,7 @@ class InterferenceFeature(HostFeature[BaseController]):
     ) -> None:
         for name, service in self._services.items() if used else ():
             # A runaway waits for what it has not asked for, which is no job's fault.
-            is_due = service.is_awake and name not in self._controller.state.demoted
+            is_due = service.is_awake and name not in self._controller.state.runaways
             suspects = service.monitor.suspects(now, used) if is_due else {}
             if rates := {s: n for s, n in suspects.items() if self._throttler.can_hold(s, n)}:
                 # One that is throttled for another service does not show its own rate.

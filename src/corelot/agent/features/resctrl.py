@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from corelot.agent.controller import BaseController
 from corelot.agent.features.base import HostFeature
@@ -53,14 +52,14 @@ class ResctrlFeature(HostFeature[BaseController]):
                 if self._resctrl.is_usable:
                     self.converge()
         finally:
-            self.restore()
+            for warning in self.restore():
+                log.warning("%s", warning)
 
     def converge(self) -> None:
         """A failure leaves the other ways to throttle, so it makes the agent no less healthy."""
         try:
-            with suppress(BlockingIOError):
-                self._apply()
-                self._failure, self.least_share = "", self._resctrl.least_bandwidth_share()
+            self._apply()
+            self._failure, self.least_share = "", self._resctrl.least_bandwidth_share()
         except (OSError, CorelotError) as error:
             if explain(error) != self._failure:
                 log.warning("cannot partition the cache: %s", explain(error))

@@ -45,7 +45,7 @@ class AdviceStep:
         state = reclaim.with_headroom(
             reclaim.with_evictions(state, decision), recommendation.headroom
         )
-        state = reclaim.with_demoted(state, recommendation.demoted)
+        state = reclaim.with_runaways(state, recommendation)
         ramp_up = state.settings.lending.ramp_up
         ramping = [state.instances[name] for name in state.ramping]
         state = reclaim.ramped_up(state, self._ramps.due(sample.time, ramping, lambda _: ramp_up))

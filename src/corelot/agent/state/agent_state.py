@@ -61,8 +61,9 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     job_limits: Mapping[str, JobLimits] = {}
     """Not stored."""
     can_demote: bool = False
+    runaways: frozenset[str] = frozenset()
     demoted: Mapping[str, str] = {}
-    """Why each of these runaways has idle priority. Neither is stored."""
+    """Why each of these runaways has idle priority for now. None of the three is stored."""
     lendable: CpuSet = EMPTY
     """What `reclaim` would have without the suppression."""
     host_tsc: Tsc | None = None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
+from corelot.advise.advisor import Recommendation
 from corelot.advise.lending import Lender
 from corelot.advise.pause_and_evict import EvictionDecision, EvictionInput
 from corelot.advise.pool_load import SizingInput
@@ -76,15 +77,20 @@ def with_evictions(state: State, decision: EvictionDecision) -> State:
 
 
 def with_job_limits(state: State, limits: Mapping[str, JobLimits]) -> State:
+    limits = limits if state.runs_trials else {}
     return state if limits == state.job_limits else replace(state, job_limits=limits)
 
 
-def with_demoted(state: State, demoted: Mapping[str, str]) -> State:
-    return state if demoted == state.demoted else replace(state, demoted=demoted)
+def with_runaways(state: State, advice: Recommendation) -> State:
+    if (advice.runaways, advice.demoted) == (state.runaways, state.demoted):
+        return state
+    return replace(state, runaways=advice.runaways, demoted=advice.demoted)
 
 
 def unsuppressed(state: State) -> State:
-    return laid_out(replace(state, suppression=ReclaimSuppression(), job_limits={}, demoted={}))
+    """Return the state that an agent leaves behind, in which nothing is held back."""
+    free = replace(state, suppression=ReclaimSuppression(), job_limits={}, demoted={})
+    return laid_out(replace(free, runs_trials=False))
 
 
 def ramped_up(state: State, names: Collection[str]) -> State:

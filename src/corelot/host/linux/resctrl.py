@@ -4,6 +4,7 @@ import errno
 import fcntl
 import glob
 import os
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -17,6 +18,7 @@ Schemata = dict[str, dict[int, int]]
 
 _CACHES = ("L3", "L3CODE", "L3DATA")
 _SHARE_OF_WAYS = 1 / 3
+_LOCK_TRIES, _LOCK_PAUSE = 10, 0.02
 _AMD_UNIT, _MIB = 1e9 / 8, 1 << 20
 
 
@@ -132,10 +134,16 @@ class Resctrl:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """If another program has the lock, this raises, and the next call tries again."""
+        """Other programs hold the lock for moments. If one keeps it, this raises."""
         descriptor = os.open(self._mount, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for _ in range(_LOCK_TRIES):
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(_LOCK_PAUSE)
+            else:
+                raise CorelotError(f"another program keeps the lock on {self._mount}")
             yield
         finally:
             os.close(descriptor)

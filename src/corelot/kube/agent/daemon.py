@@ -194,7 +194,8 @@ class _Daemon:
 
     async def _end_pauses(self) -> None:
         """With no agent to end it, a short pause would last for ever."""
-        if self._enforcer.observing or not self._controller.state.suppression.pause:
+        state = self._controller.state
+        if self._enforcer.observing or not (state.suppression.pause or state.job_limits):
             return
         with suppress(CorelotError, TimeoutError):
             self._controller.commit(reclaim.unsuppressed(self._controller.state))

@@ -6,7 +6,6 @@ A trial changes a quota several times a second, which is too often to go through
 import errno
 import glob
 from collections.abc import Iterator
-from contextlib import suppress
 
 from corelot.agent.controller import BaseController
 from corelot.agent.features.base import HostFeature
@@ -67,33 +66,33 @@ class PodLimitsFeature(HostFeature[BaseController]):
                 weight = cgroup_files.weight(0, unified=unified)
                 yield f"{folder}/{weight.file}", weight.value
             if millicores := wanted.limits.millicores:
-                # Version 1 refuses a quota that is below a container's.
-                for each in (*(() if unified else glob.glob(f"{glob.escape(folder)}/*/")), folder):
-                    yield from self._quota(each.rstrip("/"), millicores, unified, each == folder)
+                # Under a lowered quota, version 1 would refuse the runtime a container's own.
+                containers = () if unified else glob.glob(f"{glob.escape(folder)}/*/")
+                limited = [each for each in containers if self._own_quota(each, unified)[0]]
+                for each in limited or [f"{folder}/"]:
+                    own, period = self._own_quota(each, unified)
+                    if period and (not own or own * MILLI > millicores * period):
+                        quota = cgroup_files.quota(millicores, period, unified=unified)
+                        yield each + quota.file, quota.value
 
-    def _quota(
-        self, folder: str, millicores: int, unified: bool, is_pod: bool
-    ) -> Iterator[tuple[str, str]]:
-        file = f"{folder}/{cgroup_files.quota(None, unified=unified).file}"
+    def _own_quota(self, folder: str, unified: bool) -> tuple[int, int]:
+        """Return it and its period, or 0 for each that the cgroup lacks."""
+        file = folder + cgroup_files.quota(None, unified=unified).file
         own, _, period = (self._journal.get(file) or pseudofs.read_or_empty(file)).partition(" ")
-        period = period or pseudofs.read_or_empty(f"{folder}/cpu.cfs_period_us")
-        if period and (int(own) * MILLI > millicores * int(period) if own.isdigit() else is_pod):
-            yield file, cgroup_files.quota(millicores, int(period), unified=unified).value
+        period = period or pseudofs.read_or_empty(f"{folder}cpu.cfs_period_us")
+        return int(own) if own.isdigit() else 0, int(period or 0)
 
     def _apply(self, wanted: dict[str, str]) -> None:
         self._journal.record(
             {file: pseudofs.read_or_empty(file) or None for file in wanted.keys() - self._journal}
         )
-        values = {file: wanted.get(file, own) for file, own in self._journal.items()}
-        # Containers go first when a quota falls, and last when it rises.
-        for is_last_try in (False, True):
-            for file, value in values.items():
-                try:
-                    with suppress(FileNotFoundError):
-                        if pseudofs.read(file) != value:
-                            pseudofs.write(file, value)
-                except OSError as error:
-                    if is_last_try or error.errno != errno.EINVAL:
-                        raise
-        self._written = {file: wanted[file] for file in wanted.keys() & self._journal}
+        for file, own in self._journal.items():
+            try:
+                if pseudofs.read(file) != (value := wanted.get(file, own)):
+                    pseudofs.write(file, value)
+                self._written[file] = value
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENODEV):  # The pod has gone.
+                    raise
         self._journal.record(dict.fromkeys(self._journal.keys() - wanted.keys()))
+        self._written = {file: ours for file, ours in self._written.items() if file in wanted}

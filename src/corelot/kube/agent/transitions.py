@@ -94,7 +94,11 @@ def _followed(state: State, name: str, pod: Pod, held: Held | None) -> State:
         refused = replace(instance, workload=workload, message=allocation.message)
         return replace(state.with_instance(refused), refusals={**state.refusals, name: allocation})
     if isinstance(allocation, Refusal):
-        instance = replace(instance, message=f"cannot be changed: {allocation.message}")
+        # Its address may be another pod's by now.
+        kept = replace(instance.workload, latency=workload.latency)
+        instance = replace(
+            instance, workload=kept, message=f"cannot be changed: {allocation.message}"
+        )
     else:
         managed = pod.numa_assignment is not None
         ramping = instance.ramping if old else managed and state.ramps_up(workload)

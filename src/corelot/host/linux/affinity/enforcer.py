@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -28,7 +29,7 @@ _IN_A_SHARED_SESSION = (
 _MOST_PASSES = 4  # Threads that are born during a pass inherit the old CPUs.
 _LOWEST_NICE = 19
 # The kernel lets ordinary users set one autogroup's nice value every 100 ms.
-_AUTOGROUP_PAUSE, _AUTOGROUP_TRIES = 0.05, 200
+_AUTOGROUP_PAUSE, _AUTOGROUP_TRIES, _DEMOTION_TRIES = 0.05, 200, 4
 
 
 def permitted() -> tuple[CpuSet, NumaSet]:
@@ -158,13 +159,15 @@ class AffinityEnforcer:
                 outcome.changed.add(name)
 
     def _demote(self, name: str, demoted: bool) -> None:
-        self._maybe_demoted.add(name)
-        with suppress(BlockingIOError, PermissionError):  # The next check tries again.
-            for member in self._trees.members(name):
-                if self._trees.owns_session(name, member):
-                    _lower_autogroup(member.pid, lower=demoted)
-            if not demoted:
-                self._maybe_demoted.remove(name)
+        (self._maybe_demoted.add if demoted else self._maybe_demoted.discard)(name)
+        leaders = (e.pid for e in self._trees.members(name) if self._trees.owns_session(name, e))
+        for pid in leaders:
+            for _ in range(_DEMOTION_TRIES):  # The agent may be ending, and have no next check.
+                with suppress(BlockingIOError):
+                    with suppress(PermissionError):
+                        _lower_autogroup(pid, lower=demoted)
+                    break
+                time.sleep(_AUTOGROUP_PAUSE)
 
     def _resume(self, name: str) -> None:
         # All of them: one that does not look stopped, as in vfork, may have the signal pending.
