@@ -7,6 +7,7 @@ The tests build on each other.
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -209,11 +210,9 @@ def test_a_batch_pod_that_slows_a_service_is_named_and_throttled(cluster):
     """The service's histogram is made up: its requests are slow while the job gets CPU time."""
     cluster.start(pod("job", container("app"), qos="reclaimed"), script="while :; do :; done")
     uid = cluster.get("job")["metadata"]["uid"].replace("-", "?")
-    cluster.node.run(f"cat > /run/page.py <<'END'\n{PAGE}\nEND")
     stat = cluster.node.run(f"find /sys/fs/cgroup -name '*pod{uid}*'") + "/cpu.stat"
-    cluster.node.run(
-        f"setsid {sys.executable} -IS /run/page.py {stat} >/dev/null 2>&1 & echo $! > /run/page.pid"
-    )
+    page = shlex.join([sys.executable, "-ISc", PAGE, stat])
+    server = cluster.node.run(f"setsid {page} >/dev/null 2>&1 & echo $!")
     latency = "{target: 2ms, metrics: 'http://localhost:9777', histogram: t}"
     cluster.start(
         pod("api", container("app", "100m", limit=False), latency=latency),
@@ -225,7 +224,7 @@ def test_a_batch_pod_that_slows_a_service_is_named_and_throttled(cluster):
     assert (cause["culprit"], cause["proven"]) == ("default/job", True)
     cluster.delete("api")
     cluster.until(lambda: cluster.knob("job", "cpu.max", None).startswith("max"))
-    cluster.node.run("kill $(cat /run/page.pid)")
+    cluster.node.run(f"kill {server}")
     cluster.delete("job")
 
 

@@ -83,9 +83,9 @@ def holding(size):
 
 def test_bound_work_that_states_no_memory_outgrows_its_node_and_lives(corelot, machine):
     machine.fill_node(1)
-    pid = corelot.launch("cache", numa_nodes="1", command=holding(64 * MIB))
+    pid = corelot.launch("cache", numa_nodes="1", command=holding(160 * MIB))
     pages = eventually(
-        lambda: pages_by_node(pid, " anon="), lambda on: sum(on.values()) >= 64 * MIB // 4096
+        lambda: pages_by_node(pid, " anon="), lambda on: sum(on.values()) >= 160 * MIB // 4096
     )
     assert pages[0] > pages.get(1, 0)
     assert (memory_policies(pid), cpus_of(pid)) == ({"prefer:1"}, NODES[1])
