@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from benchmarks.agent import corelot, cpu_seconds
 from benchmarks.figures import Figure
 
-SERVICES, SECONDS, BURSTS = 10, 20, 20
+SERVICES, SECONDS, BURSTS = 10, 15, 20
 # The other processes here are not the benchmark's to move.
 _SETTINGS = {"ramp_up": 0, "isolate_host": False}
 _SPIN = "while :; do :; done"
@@ -27,11 +27,16 @@ _AWAKE = [sys.executable, "-ISc", "import time\nwhile True: time.sleep(0.1)"]
 class _Page(BaseHTTPRequestHandler):
     """Twenty series of a histogram, in which every request is fast."""
 
+    protocol_version = "HTTP/1.1"
+
     def do_GET(self) -> None:
         count, edges = int(time.monotonic() * 10), (*(0.001 * 2**n for n in range(11)), "+Inf")
         lines = (f't_bucket{{route="{n}",le="{e}"}} {count}\n' for n in range(20) for e in edges)
+        page = "".join(lines)
         with suppress(ConnectionError):
-            self.wfile.write("".join(("HTTP/1.0 200 OK\r\n\r\n", *lines)).encode())
+            self.wfile.write(
+                f"HTTP/1.1 200 OK\r\nContent-Length: {len(page)}\r\n\r\n{page}".encode()
+            )
 
 
 @contextmanager
@@ -74,6 +79,8 @@ def measure() -> list[Figure]:
         ThreadingHTTPServer(("127.0.0.1", 0), _Page) as server,
     ):
         os.environ["CORELOT_HOME"] = home
+        server.socket.listen(SERVICES * 2)
+        server.handle_error = lambda *_: None  # A probe hangs up after the first bytes.
         threading.Thread(target=server.serve_forever, daemon=True).start()
         pages = [f"http://127.0.0.1:{server.server_port}/{n}" for n in range(SERVICES)]
         figures = [

@@ -219,7 +219,7 @@ def test_a_batch_pod_that_slows_a_service_is_named_and_throttled(cluster):
         script="while sleep 0.3; do :; done",
     )
     cluster.until(lambda: cluster.status()["placed"]["default/job"].get("throttles"))
-    assert not cluster.knob("job", "cpu.max", None).startswith("max")
+    cluster.until(lambda: not cluster.knob("job", "cpu.max", None).startswith("max"))
     [cause] = json.loads(cluster.node.corelot("why", "default/api", "--json"))["causes"][:1]
     assert (cause["culprit"], cause["proven"]) == ("default/job", True)
     cluster.delete("api")

@@ -332,5 +332,5 @@ class Meter:
             self._usage = Usage(cpu, wait, memory=GIB // 4)
         return self._usage
 
-    def cpu_seconds(self):
-        return 0.0
+    def cpu_clock(self, stack):
+        return None

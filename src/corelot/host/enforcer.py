@@ -1,7 +1,7 @@
 """What the agent asks of an operating system."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -94,8 +94,11 @@ class Meter(Protocol):
     def read(self, now: float) -> Usage | None:
         """Return the use since the last reading; None for the first, or if it cannot be read."""
 
-    def cpu_seconds(self) -> float:
-        """Return all that it has used, or 0 if that is unknown. This is quick, unlike `read`."""
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float] | None:
+        """Return a quick reader of the CPU seconds that it has used, which any thread may call.
+
+        The reader may raise `OSError`, and lasts as long as the stack.
+        """
 
 
 class BaseEnforcer(Protocol):

@@ -65,7 +65,7 @@ def probing(url):
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
     monkeypatch.setattr(histogram, "_SCRAPE_SECONDS", 0.02)
-    monkeypatch.setattr(probe, "_PER_SECOND", 100)
+    monkeypatch.setattr(probe, "_CALM_SECONDS", 1 / 100)
 
 
 def test_buckets_are_added_up_over_labels_whatever_those_hold():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from corelot.advise.usage import Usage
 
@@ -72,8 +73,7 @@ class Signal(StrEnum):
 
 
 def summed(readings: Iterable[Reading]) -> Reading:
-    readings = list(readings)
-    return Reading(*(sum(getattr(r, name) for r in readings) for name in Reading.__struct_fields__))
+    return Reading(*map(sum, zip(*map(astuple, readings), strict=True)))
 
 
 def is_slow(edge: float, target: float) -> bool:

@@ -3,13 +3,13 @@
 import asyncio
 import math
 import re
-from collections import Counter
-from itertools import pairwise
+from collections import Counter, defaultdict
+from itertools import islice, pairwise
 
 import aiohttp
 
 from corelot.advise.interference.harm import is_slow
-from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource
+from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource, next_multiple
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import MIB, format_bytes, format_seconds
 from corelot.model.workload import LatencyTarget
@@ -29,21 +29,24 @@ def read_buckets(page: bytes, name: str) -> dict[float, float]:
     """
     unit = next((size for suffix, size in _UNITS.items() if name.endswith(suffix)), 1.0)
     series = re.compile(
-        rb'\n%s_bucket\{((?:[^"}\n]|"(?:[^"\\\n]|\\.)*+")*+)\} +(\S+)' % name.encode()
+        rb'\n%s_bucket\{((?:[^"}\n]++|"(?:[^"\\\n]++|\\.)*+")*+)\} +(\S+)' % name.encode()
     )
-    counts: dict[float, float] = {}
-    for number, line in enumerate(series.finditer(b"\n" + page)):
-        if number >= MAX_BUCKETS:  # The agent does nothing else meanwhile.
-            raise CorelotError(f"{name} has more than {MAX_BUCKETS:,} buckets over all its labels")
-        labels, value = line.groups()
+    lines = [line.groups() for line in islice(series.finditer(b"\n" + page), MAX_BUCKETS + 1)]
+    if len(lines) > MAX_BUCKETS:  # The agent does nothing else meanwhile.
+        raise CorelotError(f"{name} has more than {MAX_BUCKETS:,} buckets over all its labels")
+    values = defaultdict(list)
+    for labels, value in lines:
         written = _EDGE.search(labels)
+        values[written[1] if written else b""].append(value)
+    counts: dict[float, float] = {}
+    for text, listed in values.items():
         try:
-            edge, count = float(written[1] if written else b"") * unit, float(value)
+            edge, each = float(text) * unit, list(map(float, listed))
         except ValueError:
-            edge = count = math.nan
-        if math.isnan(edge) or not 0 <= count < 2**63:
+            edge, each = math.nan, [0]
+        if math.isnan(edge) or min(each) < 0 or not sum(each) < 2**63:
             raise CorelotError(f"a bucket of {name} has no number for its edge or its count")
-        counts[edge] = counts.get(edge, 0) + count
+        counts[edge] = counts.get(edge, 0) + sum(each)
     if math.inf not in counts:
         raise CorelotError(f"the page has no histogram {name}")
     return counts
@@ -69,7 +72,7 @@ class HistogramSource(LatencySource):
         ) as self._session:
             while True:
                 await self.refresh()
-                await asyncio.sleep(_SCRAPE_SECONDS)
+                await next_multiple(_SCRAPE_SECONDS)
 
     async def refresh(self) -> None:
         async with self._scraping:

@@ -49,14 +49,16 @@ class JobThrottler:
         before, self._disk_bytes = self._disk_bytes, {}
         self._cpu_per_byte = {job: n for job, n in self._cpu_per_byte.items() if job in held}
         if used and disks:
-            self._disks.find_busy_disks()
             for job in [each.job for each, cpu in used.items() if cpu or each.job in held]:
                 self._disk_bytes[job] = total = disk_bytes(enforcer.members(job))
                 rate = max(total - before.get(job, total), 0) / seconds
                 used[Suspect(job, Limit.DISK)] = rate
                 if rate > _LEAST_RATE[Limit.DISK]:
                     self._learn_cost(job, usages[job].cpu / rate)
-        return {s: n for s, n in used.items() if n >= _LEAST_RATE[s.limit] or s.job in held}
+        used = {s: n for s, n in used.items() if n >= _LEAST_RATE[s.limit] or s.job in held}
+        if any(each.limit is Limit.DISK for each in used):
+            self._disks.find_busy_disks()
+        return used
 
     def can_hold(self, suspect: Suspect, rate: float) -> bool:
         if rate < _LEAST_RATE[suspect.limit]:

@@ -13,12 +13,12 @@ import struct
 import time
 from urllib.parse import urlsplit
 
-from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource
+from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource, next_multiple
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import KIB
 from corelot.model.workload import PROBE_PORTS, LatencyTarget
 
-_PER_SECOND, _PER_SECOND_IF_URGENT = 4, 50
+_CALM_SECONDS, _URGENT_SECONDS = 0.463, 0.02  # Neither falls in step with a throttle's period.
 _FAILURES_UNTIL_DOWN = 3
 _SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
 _MOST_BYTES = 4 * KIB  # Only the beginning of an answer is read.
@@ -55,9 +55,10 @@ class ProbeSource(LatencySource):
                     cause = f"it does not answer in {TIMEOUT_SECONDS:g} s"
                 if failures >= _FAILURES_UNTIL_DOWN:
                     self.problem = f"{self.target.probe}: {cause}"
-            # At random times, so that they do not fall in step with a throttle's period.
-            rate = _PER_SECOND_IF_URGENT if self.is_urgent and not failures else _PER_SECOND
-            await asyncio.sleep(random.uniform(0.5, 1.5) / rate)
+            if self.is_urgent and not failures:
+                await asyncio.sleep(random.uniform(0.5, 1.5) * _URGENT_SECONDS)
+            else:
+                await next_multiple(_CALM_SECONDS)
 
     async def refresh(self) -> None:
         """Each answer is counted as it comes."""

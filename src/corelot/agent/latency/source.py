@@ -1,5 +1,7 @@
 """What histograms and probes have in common."""
 
+import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import ClassVar
@@ -7,6 +9,11 @@ from typing import ClassVar
 from corelot.model.workload import LatencyTarget
 
 TIMEOUT_SECONDS = 1.0
+
+
+async def next_multiple(seconds: float) -> None:
+    """Sleep until the next multiple of this. All sources then wake together, which costs less."""
+    await asyncio.sleep(seconds - time.monotonic() % seconds)
 
 
 class LatencySource(ABC):

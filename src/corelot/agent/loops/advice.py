@@ -10,6 +10,7 @@ from corelot.advise.pool_load import PoolPart
 from corelot.advise.usage import Sample
 from corelot.agent.controller import BaseController
 from corelot.agent.loops.advice_history import AdviceHistory
+from corelot.agent.loops.burst_watch import full_parts
 from corelot.agent.loops.sampler import Sampler
 from corelot.agent.state import reclaim
 from corelot.agent.state.advice_step import AdviceStep
@@ -22,8 +23,6 @@ from corelot.model.errors import InputError, explain
 from corelot.model.workload import Qos
 
 SAMPLE_SECONDS, STALE_SECONDS = 1.0, 30.0
-_BURST_SECONDS = 0.03
-_MOST_CPU_FOR_BURSTS = 0.01  # With many services to read, it looks less often.
 
 
 class AdviceLoop:
@@ -70,25 +69,17 @@ class AdviceLoop:
             self._controller.problems.set("the built-in advisor", problem)
 
     async def _watch_for_bursts(self, until: float) -> None:
-        """Until the next sample, read the CPU time of the pools that could have more CPUs."""
+        """Until the next sample, give more CPUs to each pool that fills up."""
         sampled = self._controller.state
         meters = {name: meter for (name, _), meter in self._meters.items()}
-        parts, since, before = self._narrow_parts(sampled), 0.0, dict[str, float]()
-        while parts and (now := time.monotonic()) < until - _BURST_SECONDS / 2:
-            began = time.thread_time()
-            names = {name for part in parts.values() for name in part.members if name in meters}
-            totals = {name: meters[name].cpu_seconds() for name in names}
-            used = {n: (totals[n] - before[n]) / (now - since) for n in names if before.get(n)}
-            pause = max((time.thread_time() - began) / _MOST_CPU_FOR_BURSTS, _BURST_SECONDS)
-            since, before = now, totals
-            if full := [part for part, each in parts.items() if each.is_full(used)]:
-                self._grow(now, full)
-                # What could not grow now cannot before the next sample either.
-                narrow = self._narrow_parts(self._controller.state).items()
-                parts = {p: e for p, e in narrow if p in parts and (p not in full or e != parts[p])}
-            await asyncio.sleep(min(pause, until - now))
+        parts = self._narrow_parts(sampled)
+        while parts and (full := await full_parts(parts, meters, until)):
             if self._controller.state.allocations is not sampled.allocations:
                 break  # The advisor knows other work than there is.
+            self._grow(time.monotonic(), full)
+            # What could not grow now cannot before the next sample either.
+            narrow = self._narrow_parts(self._controller.state).items()
+            parts = {p: e for p, e in narrow if p in parts and (p not in full or e != parts[p])}
         await asyncio.sleep(max(until - time.monotonic(), 0))
 
     def _narrow_parts(self, state: State) -> dict[PoolPart, NarrowPart]:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from corelot.advise.usage import Usage
@@ -69,6 +69,7 @@ class _Source(Protocol):
     """Times are totals in seconds."""
 
     def cpu(self) -> float: ...
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float]: ...
     def throttled(self) -> float: ...
     def stalled(self) -> float | None: ...
     def threads(self) -> list[int]: ...
@@ -102,11 +103,10 @@ class _Meter:
             return None
         return usage if since is not None and now - since <= _STALE_SECONDS else None
 
-    def cpu_seconds(self) -> float:
-        try:
-            return self._source.cpu()
-        except (OSError, ValueError):
-            return 0.0
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float] | None:
+        with suppress(OSError):
+            return self._source.cpu_clock(stack)
+        return None
 
     def memory_by_node(self, now: float) -> Mapping[int, int]:
         """Return the bytes of `Usage.memory` that are on each NUMA node."""
@@ -144,6 +144,10 @@ class _Version2:
     def cpu(self) -> float:
         return int(pseudofs.read(f"{self._folder}/cpu.stat").split(None, 2)[1]) / 1e6
 
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float]:
+        file = _kept_open(f"{self._folder}/cpu.stat", stack)
+        return lambda: int(os.pread(file, 64, 0).split()[1]) / 1e6
+
     def throttled(self) -> float:
         return pseudofs.read_counters(f"{self._folder}/cpu.stat").get("throttled_usec", 0) / 1e6
 
@@ -175,6 +179,12 @@ class _Version1:
         if "cpuacct" not in self._folders:
             return self._tree.cpu()
         return int(pseudofs.read(f"{self._any}/cpuacct.usage")) / 1e9
+
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float]:
+        if "cpuacct" not in self._folders:
+            return self._tree.cpu_clock(stack)
+        file = _kept_open(f"{self._any}/cpuacct.usage", stack)
+        return lambda: int(os.pread(file, 64, 0)) / 1e9
 
     def throttled(self) -> float:
         return self._counters("cpu", "cpu.stat").get("throttled_time", 0) / 1e9
@@ -212,12 +222,17 @@ class _Tree:
         before, self._times = self._times, {}
         for pid in self.pids():
             with suppress(OSError, IndexError):
-                own = time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) makes the id.
+                own = _process_seconds(pid)
                 slept = pid in before and before[pid][0] == own
                 self._times[pid] = before[pid] if slept else (own, _reaped(pid))
         if not self._times:
             raise ProcessLookupError
         return sum(map(sum, self._times.values()))
+
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float]:
+        """It knows only the processes that there are now."""
+        pids = list(self.pids())
+        return lambda: sum(map(_process_seconds, pids))
 
     def throttled(self) -> float:
         return 0.0
@@ -244,6 +259,9 @@ class _Threads:
             sum(int(pseudofs.read(f"/proc/{t}/schedstat").split()[0]) for t in self._threads) / 1e9
         )
 
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float]:
+        return self.cpu
+
     def throttled(self) -> float:
         return 0.0
 
@@ -261,6 +279,15 @@ class _Threads:
 
     def memory_by_node(self) -> Mapping[int, int]:
         return {}
+
+
+def _kept_open(path: str, stack: ExitStack) -> int:
+    stack.callback(os.close, file := os.open(path, os.O_RDONLY))
+    return file
+
+
+def _process_seconds(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) makes the id.
 
 
 def _some_stalled(file: str) -> float | None:

@@ -1,7 +1,7 @@
 """One instance's processes: its shim, and the job in which that runs the command."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import ProcessId
@@ -127,7 +127,5 @@ class TreeMeter:
             return None
         return Usage((used - last[1]) / (now - last[0]), memory=memory)
 
-    def cpu_seconds(self) -> float:
-        with suppress(Win32Error):
-            return self._tree.job.cpu_seconds() if self._tree.job else 0.0
-        return 0.0
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float] | None:
+        return self._tree.job.cpu_seconds if self._tree.job else None
