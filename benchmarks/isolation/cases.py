@@ -70,8 +70,8 @@ _WRITER_ARMS = {
 }
 CASES = {
     "redis-cpu": _beside_hogs(Redis, 2),
-    "nginx-cpu": _beside_hogs(Nginx, 2),
-    "postgres-cpu": _beside_hogs(Postgres, 14),
+    "nginx-cpu": _beside_hogs(Nginx, 10),
+    "postgres-cpu": _beside_hogs(Postgres, 17),
     "postgres-direct": Case(
         Postgres,
         {"writer": _DIRECT},
@@ -84,7 +84,10 @@ CASES = {
     "postgres-buffered": Case(
         Postgres,
         {"writer": _BUFFERED},
-        {"20 MiB/s cap": Unmanaged(disk_cap=20, wait=5, seconds=3), **_WRITER_ARMS},
+        {
+            "20 MiB/s cap": Unmanaged(disk_cap=20, wait=5, seconds=3),
+            **{name: arm._replace(wait=30) for name, arm in _WRITER_ARMS.items()},
+        },
     ),
     "postgres-direct-and-cpu": Case(
         Postgres,

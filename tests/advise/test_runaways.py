@@ -34,6 +34,11 @@ def test_a_runaway_is_demoted_in_its_pool_until_it_is_calm():
     assert "demoted" not in simulation.run(30, hog=1.2, web=1.5).shown("hog.0")
 
 
+def test_a_slight_wait_is_enough_to_demote_and_none_is_not():
+    assert is_demoted(demoting().run(3, hog=RUNAWAY, web=Usage(0.25, wait=0.013)))
+    assert not is_demoted(demoting().run(9, hog=RUNAWAY, web=Usage(0.25, wait=0.003)))
+
+
 def test_a_demoted_runaway_still_gets_its_request_when_the_machine_fills():
     simulation, got = demoting().run(30, hog=RUNAWAY, web=DELAYED), []
     for _ in range(60):

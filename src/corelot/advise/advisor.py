@@ -53,7 +53,7 @@ class Advisor:
     ) -> Recommendation:
         """Take in a sample. `withdrawn` names the pools and instances that do not lend for now."""
         state, now = given.node_state, sample.time
-        self._detector.observe(state, sample)
+        self._detector.observe(state, sample, can_demote=given.can_demote)
         runaways = {n: e for n, e in self._detector.runaways.items() if n not in given.unmanaged}
         self._parts = parts = self._isolate(given, sample, {} if given.can_demote else runaways)
         self._sizers = {

@@ -12,6 +12,7 @@ from corelot.model.workload import Qos, Request
 CALM_SECONDS = 30.0
 _STRIKES = 3
 _TIMES_REQUEST, _PLUS_CPUS = 1.5, 0.5
+_SLIGHT_WAIT, _SLIGHT_PER_USE = 0.005, 0.025
 _LEAST_DUE = 0.1  # In CPUs, for one that requests nothing.
 _MOST_SAVED_SECONDS, _MOST_OWED_SECONDS, _LONGEST_SAMPLE = 0.5, 3.0, 2.0
 
@@ -34,7 +35,7 @@ class RunawayDetector:
     _strikes: dict[str, int] = field(default_factory=dict)
     _time: float = 0.0
 
-    def observe(self, state: NodeState, sample: Sample) -> None:
+    def observe(self, state: NodeState, sample: Sample, *, can_demote: bool) -> None:
         seconds, self._time = min(sample.time - self._time, _LONGEST_SAMPLE), sample.time
         requests = {
             n: each.request
@@ -56,7 +57,9 @@ class RunawayDetector:
         for name in greedy:
             neighbours = [n for n in modest[requests[name].pool] if _can_meet(state, name, n)]
             others = total(sample.instances[n] for n in neighbours if n in sample.instances)
-            if others.delayed and name not in self.runaways:
+            # A demotion costs a runaway little, so a wait that shows only in the tail is enough.
+            slightly = can_demote and others.wait > max(_SLIGHT_WAIT, _SLIGHT_PER_USE * others.cpu)
+            if (others.delayed or slightly) and name not in self.runaways:
                 self._strikes[name] = strikes.get(name, 0) + 1
                 if self._strikes[name] >= _STRIKES:
                     why = _evidence(name, requests[name], sample.instances[name], others)

@@ -20,7 +20,7 @@ from corelot.host.linux.usage.consumers import disk_bytes
 from corelot.model.quantity import MIB, MILLI, format_resource_rate
 
 _LEAST_RATE = {Limit.CPU: 0.02, Limit.DISK: 1.0 * MIB, Limit.PAUSE: 0}  # Less makes no suspect.
-_MUCH_UNWRITTEN, _MOST_RISE = 16 * MIB, 1.1
+_MUCH_UNWRITTEN, _MOST_RISE = 16 * MIB, 1.4
 
 
 def jobs_of(state: State) -> list[str]:
@@ -67,12 +67,14 @@ class JobThrottler:
         return can_throttle(folders) if suspect.limit is Limit.DISK else bool(folders)
 
     def separable(self, service: str) -> list[str]:
+        """Buffered writes do their harm from any CPU."""
         state = self._controller.state
         theirs = state.cpus_of(service)
         return [
             job
             for job in jobs_of(state)
-            if apart_from(state.topology, cpus := state.cpus_of(job), theirs, caches=True) != cpus
+            if job not in self._cpu_per_byte
+            and apart_from(state.topology, cpus := state.cpus_of(job), theirs, caches=True) != cpus
         ]
 
     def still_writing(self, held: Iterable[Suspect]) -> int:
@@ -154,13 +156,14 @@ class JobThrottler:
         self, rates: Mapping[Suspect, float], on_trial: Collection[Suspect], jobs: Collection[str]
     ) -> None:
         folders = self._controller.enforcer.cgroup_folders
-        writers = {job for job, limit in (*rates, *on_trial) if limit is Limit.DISK and job in jobs}
+        writers = {job for job, _ in (*rates, *on_trial) if job in jobs}
         buffered = (folders(job).get("memory") for job in writers & self._cpu_per_byte.keys())
         self._writeback.follow(list(filter(None, buffered)))
+        # A cap on a buffered writer would leave gigabytes under writeback whenever it syncs.
         caps = [
             (folders(job), round(rate))
             for (job, limit), rate in rates.items()
-            if limit is Limit.DISK and job in jobs
+            if limit is Limit.DISK and job in jobs and job not in self._cpu_per_byte
         ]
         if caps or on_trial:
             self._disks.apply(caps)
