@@ -113,7 +113,8 @@ def test_only_new_requests_count_and_a_reset_is_reported_and_left_out():
 def test_a_page_that_cannot_be_used_is_reported(answer, problem):
     source, asked = run(scraping(), [answer], lambda s: s.problem)
     assert problem in source.problem
-    assert {request.split()[1] for request in asked} == {b"/metrics"}
+    # The next scrape may have connected, and been cancelled before it asked for anything.
+    assert {request.split()[1] for request in asked if request} == {b"/metrics"}
 
 
 def test_a_target_below_every_bucket_is_reported():
