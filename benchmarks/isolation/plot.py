@@ -10,16 +10,16 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from benchmarks.isolation import Run, grouped, median_and_interval, read_runs
 
-_IDLE_CPU = "idle_used", "Idle CPU that the hogs get, %"
+_IDLE_CPU = "idle_used", "Idle CPU that the neighbour gets, %"
 _PANELS = {
     "postgres-direct": ("PostgreSQL beside a disk writer", "disk", "The writer's rate, MiB/s"),
-    "postgres-cpu": ("PostgreSQL beside CPU hogs", *_IDLE_CPU),
     "redis-cpu": ("Redis beside CPU hogs", *_IDLE_CPU),
+    "redis-runaway": ("Redis beside a runaway service", *_IDLE_CPU),
 }
 _STYLES = {
     "corelot": ("#1a7f37", "o"),
     "corelot with a target": ("#0969da", "o"),
-    "lowest weight": ("#cf222e", "s"),
+    "weights": ("#cf222e", "s"),
     "idle group": ("#bf8700", "s"),
     "fixed cap": ("#6e7781", "^"),
 }
@@ -27,13 +27,15 @@ _STYLES = {
 
 def _draw(axes: Axes, by_arm: dict[str, list[Run]], field: str) -> None:
     for arm, runs in by_arm.items():
-        label = "fixed cap" if arm.endswith(" cap") else arm
+        label = "fixed cap" if arm.endswith(" cap") else "weights" if "weight" in arm else arm
         if label in _STYLES:
             x, (left, right) = median_and_interval([getattr(run, field) for run in runs])
             y, (low, high) = median_and_interval([run.times_alone for run in runs])
             colour, marker = _STYLES[label]
             errors = [[y - low], [high - y]], [[x - left], [right - x]]
-            axes.errorbar(x, y, *errors, marker, color=colour, label=label, elinewidth=1)
+            # Where it ties, corelot's mark lies on a larger one.
+            look = {"zorder": 3, "markersize": 5} if marker == "o" else {"markersize": 8}
+            axes.errorbar(x, y, *errors, marker, color=colour, label=label, elinewidth=1, **look)
     axes.axhline(1, color="#afb8c1", linewidth=1, zorder=0)
     axes.set(yscale="log", **({"xscale": "log"} if field == "disk" else {"xlim": (0, 105)}))
     for axis in (axes.xaxis, axes.yaxis):
