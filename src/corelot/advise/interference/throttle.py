@@ -213,15 +213,14 @@ class Throttles:
                 self._turns.remove(each)
             elif not each.is_lifted and each.age >= each.life:
                 each.is_lifted, each.age, each.life = True, 0, min(each.life * 3, _LONGEST_LIFE)
-                return self._changed(each)
-        return None
+                self._changed(each)
+                return
 
     def _cut(self, throttle: _Throttle, factor: float) -> None:
         if not (throttle.is_lifted and throttle.can_separate):
             throttle.share, throttle.raises = max(throttle.share * factor, FLOOR), 0
         throttle.is_lifted, throttle.age = False, 0
-        self._turns.remove(throttle)
-        self._turns.append(throttle)
+        self._move_to_end(throttle)
         if all(each.share == FLOOR for each in self._turns):  # The service has changed since.
             self._is_at_floor = True
             for each in self._turns:
@@ -242,9 +241,12 @@ class Throttles:
             return total.requests * self._allowed >= (5 if throttle.raises is None else 8)
         return len(self._since_change) >= 3
 
+    def _move_to_end(self, throttle: _Throttle) -> None:
+        self._turns.remove(throttle)
+        self._turns.append(throttle)
+
     def _changed(self, eased: _Throttle | None = None) -> None:
         if eased:
-            self._turns.remove(eased)
-            self._turns.append(eased)
+            self._move_to_end(eased)
         self._is_settling, self._last_eased = True, eased
         self._since_change.clear()

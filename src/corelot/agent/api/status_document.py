@@ -113,13 +113,13 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         entry["unit"] = instance.unit
     if state.settings.observe and instance.has_processes:  # It is neither paused nor short of CPUs.
         entry["state"] = instance.phase.value
-    passing = {
+    optional = {
         "demoted": placement and state.demoted.get(instance.name),
         "ramping": instance.ramping,
         "paused_for": entry["state"] == "paused" and state.suppression.pause,
         "stopping": bool(instance.ending),
     }
-    entry |= {key: value for key, value in passing.items() if value}
+    entry |= {key: value for key, value in optional.items() if value}
     if instance.phase in FINISHED:
         entry["last_cpus"] = str(last.cpus)
     return entry

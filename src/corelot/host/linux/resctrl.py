@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from corelot.host.linux import pseudofs
 from corelot.model.errors import CorelotError
+from corelot.model.quantity import MIB
 
 BANDWIDTH = "MB"
 
@@ -19,7 +20,7 @@ Schemata = dict[str, dict[int, int]]
 _CACHES = ("L3", "L3CODE", "L3DATA")
 _SHARE_OF_WAYS = 1 / 3
 _LOCK_TRIES, _LOCK_PAUSE = 10, 0.02
-_AMD_UNIT, _MIB = 1e9 / 8, 1 << 20
+_AMD_UNIT = 1e9 / 8
 
 
 class Resctrl:
@@ -97,7 +98,7 @@ class Resctrl:
         """Intel's unit is a percentage, unless it is mounted with mba_MBps. AMD's is absolute."""
         if not self._info(BANDWIDTH, "delay_linear"):
             return _AMD_UNIT
-        return _MIB if max(self._schemata(self._mount)[BANDWIDTH].values()) > 100 else 0
+        return MIB if max(self._schemata(self._mount)[BANDWIDTH].values()) > 100 else 0
 
     def _info(self, resource: str, name: str) -> int:
         return int(pseudofs.read_or_empty(f"{self._mount}/info/{resource}/{name}") or 0)
