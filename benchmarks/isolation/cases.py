@@ -102,7 +102,7 @@ CASES = {
             BY_DEFAULT: Managed(5, 3, 1.2, 90, requests="500m"),
         },
     ),
-    "redis-cache": _with_target(Redis, _stress("--cache", "2", "--cache-no-affinity"), 15),
+    "redis-cache": _with_target(Redis, _stress("--cache", "2", "--cache-no-affinity"), 10),
     "redis-memory": _with_target(Redis, _stress("--stream", "2"), 10),
     "postgres-page-cache": _with_target(Postgres, _READER, 20),
     # No request is as fast as this target, whatever runs beside it. The trial's cost is counted.

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from corelot.host.linux import procfs, pseudofs
+from corelot.host.linux import autogroup, procfs, pseudofs
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, parse_hierarchies
 from tests.live.conftest import affinity, cgroups, either, two_cpus  # noqa: F401 - fixtures
 from tests.support.live import cpus_of, eventually, is_alive, proc, status_field
@@ -82,6 +82,15 @@ def test_a_runaway_has_idle_priority_until_the_agent_dies(corelot):
     assert "at idle priority beyond its request" in " ".join(corelot("status").stdout.split())
     corelot.kill_agent()
     eventually(lambda: priorities() == ({os.SCHED_OTHER}, False))
+
+
+def test_a_new_agent_leaves_a_service_the_nice_value_that_it_gave_its_session(corelot):
+    need(autogroup.is_enabled(), "needs autogroups")
+    pid = corelot.apply({"name": "web", "command": ["sleep", "600"]})["placed"]["web.0"]["pid"]
+    autogroup.set_nice(pid, autogroup.LOWEST_NICE)
+    corelot.kill_agent()
+    corelot.apply({"name": "other", "command": ["sleep", "600"]})
+    assert autogroup.nice_of(pid) == autogroup.LOWEST_NICE
 
 
 def test_a_burst_widens_its_pool_between_two_samples(corelot):

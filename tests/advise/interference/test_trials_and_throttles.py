@@ -242,3 +242,15 @@ def test_counters_name_only_the_large_users_of_what_the_service_stalls_on():
     assert named({DISK: 0.6, CPU: 0.01}, {DISK: 1e6}) == [("backup", DISK)]
     assert named({DISK: 0.1, CPU: 0.4}, {}) == [("hog", CPU), ("backup", DISK)]
     assert named({DISK: 0.6}, {DISK: 2e9}) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_disk_that_was_still_recovering_at_the_floor_does_not_excuse_the_writer(seed):
+    machine = Machine(seed, {WRITER: 0.9}, has_source=False)
+    while not machine.throttled:
+        machine.run(1)
+    machine.by_itself = 0.15
+    machine.run(5)
+    machine.by_itself = 0.001
+    machine.run(12)
+    assert machine.throttled[WRITER] < 0.025 * OWN_RATES[WRITER]

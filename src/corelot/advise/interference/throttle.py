@@ -27,6 +27,9 @@ _STALL_AIM, _STALL_SAFE, _STALL_SLACK = 1.3, 1.15, 0.03
 _FIRST_FACTOR = {Signal.LATENCY: 2.0, Signal.STALLS: 1.0}
 _FIRST_STEP = {Signal.LATENCY: 0.4, Signal.STALLS: 0.15}
 _USELESS = 0.85  # Of the harm that the trial saw.
+# A service that stalls so much less than at the floor was hurt there by something that has passed,
+# such as a disk that was still emptying its cache.
+_OUTDATED = 0.7
 _PRESSING = 0.4  # A job that uses less of its rate shows nothing about that rate.
 
 
@@ -188,6 +191,8 @@ class Throttles:
         harm, is_latency = signal.harm(total), signal is Signal.LATENCY
         # A baseline that excuses a missed target must be shown to hold still.
         self._baseline_age += not is_latency or harm > self._allowed
+        if not is_latency and harm + _STALL_SLACK < _OUTDATED * signal.harm(self.baseline):
+            self._baseline_age += _FIRST_LIFE // 2
         rated = [each for each in pressing if each.share < 1]
         eased = [each for each in pressing if each is self._last_eased]
         suspect = [*eased, *(each for each in rated if each.share > FLOOR), *pressing][0]

@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 from collections import Counter, defaultdict
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import aiohttp
 
@@ -18,8 +18,12 @@ MAX_PAGE_BYTES, MAX_BUCKETS = 4 * MIB, 10_000
 _SCRAPE_SECONDS = 1.0
 _HEADERS = {"Accept": "text/plain", "Accept-Encoding": "identity"}
 _UNITS = {"_milliseconds": 1e-3, "_ms": 1e-3, "_microseconds": 1e-6, "_nanoseconds": 1e-9}
-# Quotes are escaped inside the value of a label, so no value can hold this.
-_EDGE = re.compile(rb'(?:^|,) *le="([^"]*)"')
+_QUOTED = rb'"(?:[^"\\\n]++|\\.)*+"'
+# What follows a series' name: the labels before `le`, its value, the other labels, and the count.
+_BUCKET = rb'(?:(?! *le=)[^"}\n]++%s,?)*+(?: *le="([^"]*)")?(?:[^"}\n]++|%s)*+\} +(\S+)' % (
+    _QUOTED,
+    _QUOTED,
+)
 
 
 def read_buckets(page: bytes, name: str) -> dict[float, float]:
@@ -28,16 +32,12 @@ def read_buckets(page: bytes, name: str) -> dict[float, float]:
     A page can have many thousands of lines, so this searches it and does not parse it.
     """
     unit = next((size for suffix, size in _UNITS.items() if name.endswith(suffix)), 1.0)
-    series = re.compile(
-        rb'\n%s_bucket\{((?:[^"}\n]++|"(?:[^"\\\n]++|\\.)*+")*+)\} +(\S+)' % name.encode()
-    )
-    lines = [line.groups() for line in islice(series.finditer(b"\n" + page), MAX_BUCKETS + 1)]
-    if len(lines) > MAX_BUCKETS:  # The agent does nothing else meanwhile.
+    page, start = b"\n" + page, b"\n%s_bucket{" % name.encode()
+    if page.count(start) > MAX_BUCKETS:  # The agent does nothing else meanwhile.
         raise CorelotError(f"{name} has more than {MAX_BUCKETS:,} buckets over all its labels")
     values = defaultdict(list)
-    for labels, value in lines:
-        written = _EDGE.search(labels)
-        values[written[1] if written else b""].append(value)
+    for text, value in re.findall(re.escape(start) + _BUCKET, page):
+        values[text].append(value)
     counts: dict[float, float] = {}
     for text, listed in values.items():
         try:

@@ -11,6 +11,7 @@ import re
 import socket
 import struct
 import time
+from typing import Any
 from urllib.parse import urlsplit
 
 from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource, next_multiple
@@ -38,7 +39,7 @@ class ProbeSource(LatencySource):
         get = f"GET {path} HTTP/1.1\r\nHost: {url.netloc}\r\nUser-Agent: corelot\r\n"
         requests = {"http": f"{get}Connection: close\r\n\r\n", "redis": "PING\r\n", "tcp": ""}
         self._request = requests[url.scheme].encode()
-        self._address: tuple[socket.AddressFamily, tuple[object, ...]] | None = None
+        self._address: tuple[socket.AddressFamily, tuple[Any, ...]] | None = None
 
     async def run(self) -> None:
         failures = 0
@@ -90,6 +91,8 @@ class ProbeSource(LatencySource):
         for self._address in candidates:
             connection = socket.socket(self._address[0], socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             try:
+                # A local handshake ends within this call, and then the next need not wait.
+                connection.connect_ex(self._address[1])
                 await loop.sock_connect(connection, self._address[1])
                 return connection
             except BaseException as error:

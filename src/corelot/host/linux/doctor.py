@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from corelot.host.checks import CheckResult
-from corelot.host.linux import cpu_lists, procfs
-from corelot.host.linux.affinity.enforcer import has_autogroups, permitted
+from corelot.host.linux import autogroup, cpu_lists, procfs
+from corelot.host.linux.affinity.enforcer import permitted
 from corelot.host.linux.cgroup import choose_parent
 from corelot.host.linux.cgroup.choose_parent import NoCgroups, ParentChoice, ParentKind
 from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
@@ -81,7 +81,7 @@ def _without_cgroups(why: NoCgroups) -> Iterator[CheckResult]:
         yield CheckResult(name, False, "not enforced", _WITHOUT_CGROUPS)
     yield CheckResult("pausing", True, "by SIGSTOP")
     yield CheckResult(
-        "idle priority", True, "by SCHED_IDLE" + " and autogroup nice" * has_autogroups()
+        "idle priority", True, "by SCHED_IDLE" + " and autogroup nice" * autogroup.is_enabled()
     )
 
 

@@ -3,12 +3,11 @@
 import asyncio
 import os
 import signal
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
-from corelot.host.linux import procfs, pseudofs
+from corelot.host.linux import autogroup, procfs, pseudofs
 from corelot.host.linux.affinity.process_tree import ProcessTrees
 from corelot.host.linux.affinity.thread_pins import pin_threads
 from corelot.host.linux.usage.free_resources import FreeMemory
@@ -27,9 +26,7 @@ _IN_A_SHARED_SESSION = (
     "to yield to all, start it with `setsid -w corelot run` or with `corelot apply`"
 )
 _MOST_PASSES = 4  # Threads that are born during a pass inherit the old CPUs.
-_LOWEST_NICE = 19
-# The kernel lets ordinary users set one autogroup's nice value every 100 ms.
-_AUTOGROUP_PAUSE, _AUTOGROUP_TRIES, _DEMOTION_TRIES = 0.05, 200, 4
+_AUTOGROUP_TRIES = 200
 
 
 def permitted() -> tuple[CpuSet, NumaSet]:
@@ -39,10 +36,6 @@ def permitted() -> tuple[CpuSet, NumaSet]:
     cpus = CpuSet.of(os.sched_getaffinity(0))
     os.sched_setaffinity(0, own)
     return cpus, NumaSet.parse(procfs.status_field(os.getpid(), "Mems_allowed_list") or "0")
-
-
-def has_autogroups() -> bool:
-    return pseudofs.read_or_empty("/proc/sys/kernel/sched_autogroup_enabled") == "1"
 
 
 class AffinityEnforcer:
@@ -57,7 +50,6 @@ class AffinityEnforcer:
         self._memory = FreeMemory.of_this_process()
         self._given: dict[str, CpuSet] = {}
         self._maybe_paused: set[str] = set()
-        self._maybe_demoted: set[str] = set()
 
     def usable(self) -> tuple[CpuSet, NumaSet]:
         return permitted()
@@ -67,8 +59,6 @@ class AffinityEnforcer:
         # The last agent may have died between storing a change and making it.
         if wanted.idle or wanted.paused:
             self._maybe_paused.add(name)
-        if not wanted.idle:
-            self._maybe_demoted.add(name)
         with suppress(ProcessLookupError):
             masks = {CpuSet.of(os.sched_getaffinity(t)) for t in procfs.threads(wanted.process.pid)}
             self._given[name] = CpuSet.union(masks)
@@ -81,15 +71,15 @@ class AffinityEnforcer:
             cpus = wanted.threads.others if wanted.threads else wanted.cpus
             warnings = procfs.prepare_threads(pid, cpus, idle=wanted.idle)
             self._given[name] = wanted.cpus
-            if not wanted.idle or not has_autogroups():
+            if not wanted.idle or not autogroup.is_enabled():
                 return warnings
             if os.getsid(pid) != pid:
                 return [_IN_A_SHARED_SESSION]
             for _ in range(_AUTOGROUP_TRIES):
                 with suppress(BlockingIOError):
-                    _lower_autogroup(pid)
+                    autogroup.set_nice(pid, autogroup.LOWEST_NICE)
                     break
-                await asyncio.sleep(_AUTOGROUP_PAUSE)
+                await asyncio.sleep(autogroup.RETRY_SECONDS)
         except OSError as error:
             raise CorelotError(f"cannot pin process {pid}: {explain(error)}") from None
         return []
@@ -109,8 +99,6 @@ class AffinityEnforcer:
                 self._pin(name, each, each.cpus, outcome)
             if name in self._maybe_paused and not each.paused:
                 self._resume(name)
-            if each.demoted or name in self._maybe_demoted:
-                self._demote(name, each.demoted)
         return outcome
 
     def members(self, name: str) -> list[int]:
@@ -146,7 +134,6 @@ class AffinityEnforcer:
         self._trees.forget(name)
         self._given.pop(name, None)
         self._maybe_paused.discard(name)
-        self._maybe_demoted.discard(name)
 
     def close(self) -> None:
         """Affinity ends with the process, so there is nothing to undo."""
@@ -157,17 +144,6 @@ class AffinityEnforcer:
             if member.state != "T":
                 procfs.send_signal(member.pid, signal.SIGSTOP)
                 outcome.changed.add(name)
-
-    def _demote(self, name: str, demoted: bool) -> None:
-        (self._maybe_demoted.add if demoted else self._maybe_demoted.discard)(name)
-        leaders = (e.pid for e in self._trees.members(name) if self._trees.owns_session(name, e))
-        for pid in leaders:
-            for _ in range(_DEMOTION_TRIES):  # The agent may be ending, and have no next check.
-                with suppress(BlockingIOError):
-                    with suppress(PermissionError):
-                        _lower_autogroup(pid, lower=demoted)
-                    break
-                time.sleep(_AUTOGROUP_PAUSE)
 
     def _resume(self, name: str) -> None:
         # All of them: one that does not look stopped, as in vfork, may have the signal pending.
@@ -190,7 +166,7 @@ class AffinityEnforcer:
                     changed |= _confine_threads(member.pid, cpus, given, idle=wanted.idle)
                     if wanted.idle and self._trees.owns_session(name, member):
                         with suppress(BlockingIOError):  # The next check tries again.
-                            changed |= _lower_autogroup(member.pid)
+                            changed |= autogroup.set_nice(member.pid, autogroup.LOWEST_NICE)
                 except OSError as error:
                     outcome.problems[name] = f"process {member.pid}: {explain(error)}"
             if not changed:
@@ -224,14 +200,3 @@ def _is_own_choice(actual: CpuSet, cpus: CpuSet, given: CpuSet) -> bool:
         return False
     # Offline CPUs drop out of a mask too. Look only now, since one can go at any moment.
     return given == cpus or not (given & permitted()[0]) <= actual
-
-
-def _lower_autogroup(pid: int, *, lower: bool = True) -> bool:
-    """The scheduler first divides time evenly between sessions, whatever their class."""
-    path = f"/proc/{pid}/autogroup"
-    current = pseudofs.read_or_empty(path)
-    if not current or current.endswith(f"nice {_LOWEST_NICE}") == lower:
-        return False
-    with suppress(FileNotFoundError, ProcessLookupError):
-        pseudofs.write(path, _LOWEST_NICE if lower else 0)
-    return True

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, ResourceSpec
-from corelot.host.linux import procfs, pseudofs
+from corelot.host.linux import autogroup, procfs, pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.cgroup import (
     controllers as cgroup_controllers,
@@ -29,7 +29,6 @@ _NEEDED_FOR = {
     "cpu": "CPU weights and limits are not enforced",
     "memory": "memory limits are not enforced",
 }
-_LOWEST_NICE = 19
 
 
 def is_paused(root: CgroupRoot, instance: str) -> bool:
@@ -248,7 +247,7 @@ class CgroupEnforcer:
         # Outside a cpu cgroup, the scheduler first divides time evenly between sessions.
         if "cpu" not in self._controllers and os.getsid(pid) == pid:
             with suppress(OSError):
-                pseudofs.write(f"/proc/{pid}/autogroup", _LOWEST_NICE)
+                autogroup.set_nice(pid, autogroup.LOWEST_NICE)
 
     def _grow(self, name: str, wanted: ResourceSpec) -> bool:
         leaf = self._leaves[name]
