@@ -11,6 +11,7 @@ import re
 import socket
 import struct
 import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,7 +20,7 @@ from corelot.model.errors import CorelotError
 from corelot.model.quantity import KIB
 from corelot.model.workload import PROBE_PORTS, LatencyTarget
 
-_CALM_SECONDS, _URGENT_SECONDS = 0.463, 0.02  # Neither falls in step with a throttle's period.
+_CALM_SECONDS, _URGENT_SECONDS = 0.479, 0.02  # Neither falls in step with a throttle's period.
 _FAILURES_UNTIL_DOWN = 3
 _SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
 _MOST_BYTES = 4 * KIB  # Only the beginning of an answer is read.
@@ -72,10 +73,7 @@ class ProbeSource(LatencySource):
                 connection.send(self._request)
             else:  # The kernel completes a handshake by itself, but cannot greet or close.
                 connection.shutdown(socket.SHUT_WR)
-            await _readable(connection)
-            answer, controls, _, _ = connection.recvmsg(
-                _MOST_BYTES, socket.CMSG_SPACE(_TIMESPEC.size)
-            )
+            answer, controls, _, _ = await _receive(connection)
         self._check(answer)
         stamps = [_TIMESPEC.unpack(data) for _, kind, data in controls if kind == _SO_TIMESTAMPNS]
         return (stamps[0][0] + stamps[0][1] / 1e9 if stamps else time.time()) - sent
@@ -117,10 +115,17 @@ class ProbeSource(LatencySource):
         return self.target.seconds * math.exp2(steps / _BUCKETS_PER_DOUBLING)
 
 
-async def _readable(connection: socket.socket) -> None:
+async def _receive(
+    connection: socket.socket,
+) -> tuple[bytes, list[tuple[int, int, bytes]], int, Any]:
+    sizes = _MOST_BYTES, socket.CMSG_SPACE(_TIMESPEC.size)
+    await asyncio.sleep(0)  # Once the other probes are sent, the answer is often there.
+    with suppress(BlockingIOError):
+        return connection.recvmsg(*sizes)
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection.fileno(), ready.set)
     try:
         await ready.wait()
     finally:
         loop.remove_reader(connection.fileno())
+    return connection.recvmsg(*sizes)
