@@ -23,7 +23,7 @@ from benchmarks.isolation.arms import Bench
 from benchmarks.isolation.cases import CASES, Case, Managed, Unmanaged
 from benchmarks.isolation.services import postgres_programs
 
-_ALONE_SECONDS, _MOST_TRIES_ALONE, _RECOVERED = 3, 6, 2.0
+_ALONE_SECONDS = 3
 
 
 class Run(NamedTuple):
@@ -48,13 +48,12 @@ def measure(cases: list[str], rounds: int, results: Path | None) -> list[Figure]
     with tempfile.TemporaryDirectory(prefix="corelot-bench-", dir="/var/tmp") as name:
         (folder := Path(name)).chmod(0o755)
         services = {kind: kind(folder) for kind in {CASES[each].service for each in cases}}
-        alone = {kind: list[float]() for kind in services}
         for number in range(rounds):
             shuffled = random.Random(number).sample(cases, len(cases))
             for case in (each for each in shuffled if (each, number) not in done):
                 with ExitStack() as stack:
-                    bench = Bench(folder, services[kind := CASES[case].service], stack)
-                    runs += (new := list(_round(bench, case, number, alone[kind])))
+                    bench = Bench(folder, services[CASES[case].service], stack)
+                    runs += (new := list(_round(bench, case, number)))
                 with results.open("a") if results else nullcontext(sys.stderr) as file:
                     file.writelines(json.dumps(run._asdict()) + "\n" for run in new)
     by_arm = grouped(runs)
@@ -80,7 +79,7 @@ def median_and_interval(values: list[float]) -> tuple[float, tuple[float, float]
     return statistics.median(values), (medians[50], medians[-51])
 
 
-def _round(bench: Bench, name: str, number: int, earlier: list[float]) -> Iterator[Run]:
+def _round(bench: Bench, name: str, number: int) -> Iterator[Run]:
     case, alone, is_fresh = CASES[name], 0.0, True
     for title in random.Random(f"{name} {number}").sample(list(case.arms), len(case.arms)):
         arm = case.arms[title]
@@ -88,7 +87,7 @@ def _round(bench: Bench, name: str, number: int, earlier: list[float]) -> Iterat
         if isinstance(arm, Managed) and not is_fresh:
             bench.restart_agent()
             alone = 0.0
-        alone = alone or _measure_alone(bench, earlier)
+        alone = alone or bench.measure(_ALONE_SECONDS).p99
         with _start(bench, case, arm, alone):
             time.sleep(arm.wait if arm else 0)
             result = bench.measure(arm.seconds if arm else _ALONE_SECONDS)
@@ -96,19 +95,6 @@ def _round(bench: Bench, name: str, number: int, earlier: list[float]) -> Iterat
         is_fresh = is_fresh and not arm
         if isinstance(arm, Managed):  # That took long.
             alone = 0.0
-
-
-def _measure_alone(bench: Bench, earlier: list[float]) -> float:
-    """Wait until the service does as well as it usually does, which `earlier` keeps track of.
-
-    A virtual machine can be slow for long after a writer, while its host writes the data out.
-    """
-    for _ in range(_MOST_TRIES_ALONE):
-        p99 = bench.measure(_ALONE_SECONDS).p99
-        if not earlier or p99 <= _RECOVERED * statistics.median(earlier):
-            break
-    earlier.append(p99)
-    return p99
 
 
 def _start(

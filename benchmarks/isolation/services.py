@@ -124,7 +124,7 @@ class Nginx(Service):
         super().__init__(folder)
         words = random.Random(0).choices([f"word{n}" for n in range(300)], k=2000)
         (folder / "page").write_text(" ".join(words))
-        back = _free_port()
+        back = self._back = _free_port()
         compress = "gzip on; gzip_types *; gzip_comp_level 9; gzip_proxied any; root .;"
         upstream = f"upstream back {{ server 127.0.0.1:{back}; keepalive 8; }}"
         proxy = "location / { proxy_pass http://back; proxy_http_version 1.1; "
@@ -148,7 +148,9 @@ class Nginx(Service):
     def _client(self, terminal: str) -> list[str]:
         [request], ending = client.requests_for("http")
         with self._connect() as connection:
-            schedstat = Path("/proc", (self._folder / "back.pid").read_text().strip(), "schedstat")
+            _patiently(lambda: socket.create_connection(("127.0.0.1", self._back))).close()
+            pid = _patiently(lambda: int((self._folder / "back.pid").read_text()))
+            schedstat = Path(f"/proc/{pid}/schedstat")
             before = int(schedstat.read_text().split()[0])
             for _ in range(self._CALIBRATION_REQUESTS):
                 connection.sendall(request)
@@ -173,7 +175,9 @@ def _free_port() -> int:
 
 def _patiently(action: Callable[[], T]) -> T:
     for _ in range(300):
-        with suppress(ConnectionError, subprocess.CalledProcessError):
+        with suppress(
+            ConnectionError, FileNotFoundError, ValueError, subprocess.CalledProcessError
+        ):
             return action()
         time.sleep(0.05)
     return action()

@@ -7,6 +7,7 @@ import pytest
 from corelot.advise.interference.harm import Reading, Resource, Signal, quantile_of, summed
 from corelot.advise.interference.likely_causes import Consumer, likely_causes
 from corelot.advise.interference.service_monitor import ServiceMonitor
+from corelot.advise.interference.steal import StealDetector
 from corelot.advise.interference.throttle import FLOOR, rate_at
 from corelot.advise.interference.trial import Limit, Suspect, run_trial
 
@@ -254,3 +255,9 @@ def test_a_disk_that_was_still_recovering_at_the_floor_does_not_excuse_the_write
     machine.by_itself = 0.001
     machine.run(12)
     assert machine.throttled[WRITER] < 0.025 * OWN_RATES[WRITER]
+
+
+def test_steal_is_unusual_only_while_it_is_new():
+    detector = StealDetector()
+    seen = [detector.is_unusual(share) for share in [0.0, 0.005] * 30 + [0.1] * 30]
+    assert seen == [False] * 60 + [True] * 20 + [False] * 10

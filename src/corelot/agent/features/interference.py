@@ -14,6 +14,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from corelot.advise.interference.harm import Signal
+from corelot.advise.interference.steal import StealDetector
 from corelot.advise.interference.throttle import FLOOR, Restriction, rate_at
 from corelot.advise.interference.trial import Suspect, Verdict, run_trial
 from corelot.advise.usage import Sample
@@ -31,6 +32,7 @@ from corelot.agent.store.state_store import Store
 from corelot.daemon.metrics import Metric
 from corelot.host.linux.cgroup.disk_throttle import DiskThrottle
 from corelot.host.linux.resctrl import Resctrl
+from corelot.host.linux.usage.free_resources import stolen_seconds
 from corelot.model.errors import CorelotError, explain
 from corelot.model.workload import LatencyTarget, Qos
 
@@ -66,6 +68,7 @@ class InterferenceFeature(HostFeature[BaseController]):
         self._held: Mapping[Suspect, float] = {}
         """The rates of those that the trial holds back in this window."""
         self._trials: Counter[str] = Counter()
+        self._steal, self._stolen = StealDetector(), math.inf
 
     def start(self, controller: BaseController) -> None:
         self._controller = controller
@@ -152,13 +155,15 @@ class InterferenceFeature(HostFeature[BaseController]):
         held |= {each.job for each in self._suspects}
         matters = bool(held) or any(each.is_awake for each in self._services.values())
         used = self._throttler.measure(sample.instances, seconds, disks=matters, held=held)
-        jobs = jobs_of(state)
+        jobs, is_stolen = jobs_of(state), self._is_stolen(seconds, matters=matters and bool(used))
         for name in self._services.keys() & sample.instances.keys():
             service, usage = self._services[name], sample.instances[name]
             was_awake, service.is_awake = service.is_awake, bool(usage.cpu or usage.is_stalled)
             if was_awake or service.is_awake or service.source or service.monitor.throttles:
                 reading = service.read(seconds, usage)
-                if name != self._on_trial:
+                if is_stolen:
+                    service.monitor.throttles.keep_only(jobs)
+                elif name != self._on_trial:
                     service.monitor.observe(reading, used, jobs=jobs, has_source=service.has_source)
         urgent = {
             e.target
@@ -168,8 +173,15 @@ class InterferenceFeature(HostFeature[BaseController]):
         for target, (source, _) in self._sources.items():
             source.is_urgent = target in urgent
         self._apply()
-        if not self._on_trial and self._may_try(state):
+        if not (self._on_trial or is_stolen) and self._may_try(state):
             self._start_trial(sample.time, used, tasks)
+
+    def _is_stolen(self, seconds: float, *, matters: bool) -> bool:
+        before, self._stolen = self._stolen, stolen_seconds() if matters else math.inf
+        if math.inf in (before, self._stolen):
+            return False
+        cpus = len(self._controller.state.topology.cpus)
+        return self._steal.is_unusual((self._stolen - before) / seconds / cpus)
 
     def _follow_services(self, state: State, tasks: asyncio.TaskGroup) -> None:
         wanted = {

@@ -74,6 +74,12 @@ def unused_seconds() -> dict[int, float]:
     return found
 
 
+def stolen_seconds() -> float:
+    """Return the CPU time that a hypervisor has taken away from all CPUs."""
+    columns = pseudofs.read_or_empty("/proc/stat").split(None, 9)
+    return int(columns[8]) / _TICKS if columns else 0.0
+
+
 def numa_memory() -> dict[int, tuple[int, int]]:
     """Return the bytes that are available on each NUMA node, and of how many.
 
