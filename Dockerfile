@@ -1,4 +1,4 @@
-# One image for the scheduler and the node agent. See docs/kubernetes.md.
+# One image for the node agent, the extender and the scheduler. See docs/kubernetes.md.
 FROM python:3.11-slim
 COPY pyproject.toml README.md /source/
 COPY src /source/src

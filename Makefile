@@ -33,6 +33,7 @@ lab-here:
 test-cluster: bytecode $(VENV)/has-test
 	bash tests/lab/install.sh
 	bash tests/lab/guest/runtime.sh fetch
+	CONTAINERD_SUITE=forky bash tests/lab/guest/runtime.sh fetch
 	$(BIN)/pytest tests/cluster
 
 test-install: $(VENV)/has-test $(VENV)/has-install

@@ -1,4 +1,4 @@
-"""`corelot kube scheduler` beside kube-scheduler, each on a fresh server. It needs the lab."""
+"""The extender and the batch scheduler beside kube-scheduler alone. It needs the lab."""
 
 import errno
 import random
@@ -6,12 +6,13 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.agent import cpu_seconds
 from benchmarks.figures import Figure
-from tests.lab.control_plane import PROGRAMS
+from tests.lab.control_plane import PROGRAMS, free_port
 from tests.lab.kube_cluster import (
     PODS,
     Cluster,
@@ -25,8 +26,7 @@ from tests.lab.kube_cluster import (
 )
 
 NODES, PENDING, ROUNDS = 1000, 3000, 3
-THEIRS, OURS = "default-scheduler", "corelot"
-_TITLES = {THEIRS: "kube-scheduler", OURS: "corelot"}
+THEIRS, EXTENDED, OURS = "kube-scheduler", "with the extender", "corelot"
 _EVENTS = "/apis/events.k8s.io/v1/namespaces/default/events"
 _CELL, _FRAGMENTED, _ALIGNED = 8, 100, 100
 
@@ -44,7 +44,7 @@ def measure() -> list[Figure]:
         raise FileNotFoundError(errno.ENOENT, "", "Kubernetes, from `make test-lab`")
     runs = defaultdict(list)
     for _ in range(ROUNDS):
-        for scheduler in _TITLES:
+        for scheduler in (THEIRS, EXTENDED, OURS):
             runs[scheduler].append(_throughput(scheduler))
     figures = []
     kinds = (
@@ -56,16 +56,23 @@ def measure() -> list[Figure]:
         values = {name: [getattr(run, field) for run in each] for name, each in runs.items()}
         medians = {name: statistics.median(each) for name, each in values.items()}
         figures += [
-            Figure(f"{_TITLES[n]}: {field}", medians[n], unit, spread=(min(v), max(v)))
+            Figure(f"{n}: {field}", medians[n], unit, spread=(min(v), max(v)))
             for n, v in values.items()
         ]
         figures.append(
             Figure(f"corelot: {field}", medians[OURS] / medians[THEIRS], "x theirs", **bound)
         )
-    for scheduler, title in _TITLES.items():
-        bound, misplaced = _alignment(scheduler)
+    kept = [
+        ours.rate / theirs.rate for ours, theirs in zip(runs[EXTENDED], runs[THEIRS], strict=True)
+    ]
+    spread = min(kept), max(kept)
+    figures.append(
+        Figure(f"{EXTENDED}: rate", statistics.median(kept), "x alone", at_least=0.8, spread=spread)
+    )
+    for title in runs:
+        bound, misplaced = _alignment(title)
         figures.append(Figure(f"{title}, fragmented: bound, of {_ALIGNED}", bound, "pods"))
-        most = 0 if scheduler == OURS else None
+        most = None if title == THEIRS else 0
         figures.append(
             Figure(f"{title}, fragmented: cannot be aligned", misplaced, "pods", at_most=most)
         )
@@ -73,18 +80,34 @@ def measure() -> list[Figure]:
 
 
 def _start(cluster: Cluster, scheduler: str) -> int:
+    """Return the process to measure."""
     if scheduler == OURS:
         return cluster.start_scheduler().pid
-    return cluster.start_kube_scheduler("--kube-api-qps=10000", "--kube-api-burst=10000").pid
+    if scheduler == THEIRS:
+        return cluster.start_kube_scheduler("--kube-api-qps=10000", "--kube-api-burst=10000").pid
+    extender = cluster.start_extender(port := free_port())
+    cluster.start_extended_scheduler(port)
+    return extender.pid
+
+
+def _name_of(scheduler: str) -> str:
+    return "corelot" if scheduler == OURS else "default-scheduler"
 
 
 def _throughput(scheduler: str) -> Run:
     chance = random.Random(1)
     with Cluster() as cluster:
-        cluster.install()
-        cluster.create(*(node(f"n{number}", 64) for number in range(NODES)))
+        cluster.install("--crds", "topology")
+        names, sizes = [f"n{n}" for n in range(NODES)], chance.choices([1, 2, 4], k=PENDING)
         cluster.create(
-            *(pod(f"p{n}", chance.choice([1, 2, 4]), scheduler=scheduler) for n in range(PENDING))
+            *(node(name, 64) for name in names), *(topology(name, 32, 32) for name in names)
+        )
+        made = zip(cycle((pod, bound_to_numa)), sizes)
+        cluster.create(
+            *(
+                make(f"p{n}", cpu, scheduler=_name_of(scheduler))
+                for n, (make, cpu) in enumerate(made)
+            )
         )
         version = cluster.get(f"{PODS}?limit=1")["metadata"]["resourceVersion"]
         pid = _start(cluster, scheduler)
@@ -119,7 +142,9 @@ def _alignment(scheduler: str) -> tuple[int, int]:
         for name in dict.fromkeys(name for name, _ in free):
             cluster.create(node(name, 2 * _CELL), topology(name, _CELL, _CELL))
         cluster.create(*(_holding(name, cell, _CELL - left) for (name, cell), left in free.items()))
-        cluster.create(*(bound_to_numa(f"p{n}", 4, scheduler=scheduler) for n in range(_ALIGNED)))
+        cluster.create(
+            *(bound_to_numa(f"p{n}", 4, scheduler=_name_of(scheduler)) for n in range(_ALIGNED))
+        )
         _start(cluster, scheduler)
         _until(
             lambda: all(node_of(each) or refusal_of(each) for each in cluster.pods().values()), 0.5

@@ -23,6 +23,19 @@ def test_manifests_have_crds_only_on_request_and_confine_both_parts(cli):
     assert "--observe" in agent["containers"][0]["args"]
 
 
+def test_manifests_run_a_second_kube_scheduler_with_the_extender(cli):
+    printed = cli("kube", "manifests", "--kube-scheduler=stock:1", "--namespace=ours")
+    named = {
+        e["kind"]: e
+        for e in yaml.safe_load_all(printed.out)
+        if e["metadata"]["name"] == "corelot-extender"
+    }
+    [config] = map(yaml.safe_load, named["ConfigMap"]["data"].values())
+    assert config["profiles"] == [{"schedulerName": "corelot-kube-scheduler"}]
+    assert named["Deployment"]["spec"]["template"]["spec"]["containers"][1]["image"] == "stock:1"
+    assert "pod-security.kubernetes.io/enforce=privileged" in printed.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -36,6 +49,11 @@ def test_manifests_have_crds_only_on_request_and_confine_both_parts(cli):
         ("kube scheduler --kubeconfig empty", "empty: "),
         ("kube scheduler --kubeconfig empty --lease 0", "--lease: give between"),
         ("kube scheduler --kubeconfig empty --strategy tight", "--strategy: 'tight' is not known"),
+        ("kube extender --kubeconfig empty --listen 0.0.0.0:9465", "give all of --tls-cert"),
+        (
+            "kube extender --kubeconfig empty --tls-cert a --tls-key b --client-ca c",
+            "--tls-key: No such",
+        ),
         ("status --kubeconfig empty", "--kubeconfig is for --cluster"),
         ("plan", "name a FILE, or use --cluster"),
     ],

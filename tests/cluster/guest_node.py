@@ -15,34 +15,37 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.lab.control_plane import PROGRAMS
+from tests.lab.control_plane import PROGRAMS, SERVICE_IP
 from tests.support.needs import REPOSITORY, need
 
 NAME = "guest"
 SCRIPTS = REPOSITORY / "tests/lab/guest"
 
-_SERVER, _END = "10.0.2.100:6443", "status of the command: "
+_SERVER, _END = f"{SERVICE_IP}:443", "status of the command: "
 _SHELL = "exec <>/dev/ttyS1 >&0 2>&0; stty raw -echo; echo up; cat | bash"
 
 
-def made_by(script):
-    found = subprocess.run(["bash", SCRIPTS / script, "find"], stdout=subprocess.PIPE, text=True)
+def made_by(script, **variables):
+    command, env = ["bash", SCRIPTS / script, "find"], os.environ | variables
+    found = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=env)
     need(found.stdout, f"needs what {script} fetches; run `make test-cluster`")
     return Path(found.stdout.strip())
 
 
 class GuestNode(ExitStack):
-    def __init__(self, plane, driver):
+    def __init__(self, plane, driver, suite="trixie"):
+        """containerd comes from that `suite` of Debian."""
         need(shutil.which("qemu-system-x86_64"), "needs QEMU; run `make test-cluster`")
         super().__init__()
         self._plane, self.driver = plane, driver
-        self._runtime, self.modules = made_by("runtime.sh"), made_by("fakefreq.sh")
+        self._runtime = made_by("runtime.sh", CONTAINERD_SUITE=suite)
+        self.modules = made_by("fakefreq.sh")
 
     def __enter__(self):
         try:
             self._boot()
             self.put_kubeconfig(self._plane.kubeconfig, "/run/kubelet.kubeconfig")
-            self.script("up", self.driver, "/run/kubelet.kubeconfig", self._runtime / "image.tar")
+            self.script("up", self.driver, "/run/kubelet.kubeconfig", self._runtime)
         except BaseException:
             self.close()
             raise
@@ -67,8 +70,7 @@ class GuestNode(ExitStack):
 
     def put_kubeconfig(self, source, path):
         document = json.loads(source.read_text())
-        server = {"server": f"https://{_SERVER}", "tls-server-name": "127.0.0.1"}
-        document["clusters"][0]["cluster"] |= server
+        document["clusters"][0]["cluster"]["server"] = f"https://{_SERVER}"
         text = base64.b64encode(json.dumps(document).encode()).decode()
         self.run(f"mkdir -p {Path(path).parent}; echo {text} | base64 -d >{path}")
 

@@ -1,8 +1,7 @@
 """A pod's way through our scheduler, a real kubelet and containerd, and our agent.
 
-The agent runs in the pod that its DaemonSet describes, under the rights that it ships with. There
-is no image of corelot, so that pod has this machine's Python mounted.
-The tests build on each other.
+The agent runs in the pod that its DaemonSet describes, under the rights that it ships with, and
+with this machine's Python mounted. The tests build on each other.
 """
 
 import json
@@ -73,7 +72,8 @@ class Cluster:
     def create(self, value, script="exec sleep 9999"):
         """Each container first prints its CPUs and memory nodes."""
         spec = value["spec"]
-        spec |= {"hostNetwork": True, "terminationGracePeriodSeconds": 1}
+        spec["hostNetwork"] = True
+        spec.setdefault("terminationGracePeriodSeconds", 1)
         for each in (*spec["initContainers"], *spec["containers"]):
             lasts = each in spec["containers"] or "restartPolicy" in each
             each["command"] = ["sh", "-c", f"{REPORT}; {script if lasts else 'true'}"]
@@ -104,6 +104,10 @@ class Cluster:
         path = f"{top}/{{,*/}}*/*{key}*/{'' if part else '../'}{file}"
         return self.node.run(f"shopt -s nullglob; cat {path}")
 
+    def pod_cgroup(self, name):
+        uid = self.get(name)["metadata"]["uid"].replace("-", "?")
+        return self.node.run(f"find /sys/fs/cgroup -name '*pod{uid}*'")
+
     def cpus(self, name, part="app"):
         return CpuSet.parse(self.knob(name, "cpuset.cpus.effective", part))
 
@@ -117,14 +121,16 @@ class Cluster:
             return False
 
     def install(self):
-        objects = agent_objects(namespace="default", image=IMAGE, node_selector={}, observe=False)
+        objects = agent_objects(
+            namespace="default", image=IMAGE, node_selector={}, namespace_selector={}, observe=False
+        )
         self.apply(*foreign_crds(FOREIGN), *objects)
         # No controller runs here, so the DaemonSet's pod is made by hand.
         spec = objects[-1]["spec"]["template"]["spec"] | {"nodeName": NAME, "hostNetwork": True}
         [agent] = spec["containers"]
         agent["command"] = [sys.executable, "-m", "corelot"]
         agent["args"] += ["--kubeconfig", "/run/agent/kubeconfig"]
-        agent["livenessProbe"]["initialDelaySeconds"] = 120  # It is emulated.
+        del agent["lifecycle"]
         python = sys.prefix, sys.base_prefix, REPOSITORY, "/usr", "/lib", "/lib64", "/run/agent"
         for number, path in enumerate(dict.fromkeys(map(Path, python))):
             spec["volumes"].append({"name": f"v{number}", "hostPath": {"path": str(path)}})
@@ -137,9 +143,9 @@ class Cluster:
         self.node.run("mv /run/new /run/agent")
 
 
-@pytest.fixture(scope="module", params=["cgroupfs", "systemd"])
+@pytest.fixture(scope="module", params=["cgroupfs-trixie", "systemd-forky"])
 def cluster(request):
-    with ControlPlane() as plane, GuestNode(plane, request.param) as node:
+    with ControlPlane() as plane, GuestNode(plane, *request.param.split("-")) as node:
         made = Cluster(plane, node)
         node.run(f"/run/lab/busybox insmod {node.modules}/fakefreq.ko active=1")
         made.until(lambda: plane.get("/api/v1/nodes")["items"])
@@ -191,26 +197,28 @@ def test_a_resize_keeps_the_cpus_that_it_had_and_no_quota(cluster):
     cluster.until(lambda: cluster.cpus("web").isdisjoint(after))
 
 
-def test_a_reclaimed_pod_has_the_lowest_weight_and_pauses_without_a_cpu(cluster):
+def test_a_reclaimed_pod_is_idle_and_pauses_without_a_cpu(cluster):
     batch = pod("batch", container("app", "100m", limit=False), qos="reclaimed")
     cluster.start(batch)
-    assert (cluster.knob("batch", "cpu.weight"), cluster.knob("batch", "cpu.idle")) == ("1", "0")
+    assert (cluster.knob("batch", "cpu.weight"), cluster.knob("batch", "cpu.idle", None)) == (
+        "1",
+        "1",
+    )
     assert cluster.cpus("batch").isdisjoint(cluster.cpus("db"))
     cluster.until(
         lambda: cluster.status()["placed"]["default/batch"].get("usage", {}).get("memory")
     )
     cluster.start(pod("hog", container("app", 5)))
-    assert cluster.knob("batch", "cpu.max") == "1000 100000"
+    assert cluster.knob("batch", "cpu.max", None) == "1000 100000"
     cluster.delete("hog")
-    cluster.until(lambda: cluster.knob("batch", "cpu.max") == "max 100000")
+    cluster.until(lambda: cluster.knob("batch", "cpu.max", None) == "max 100000")
     cluster.delete("batch")
 
 
 def test_a_batch_pod_that_slows_a_service_is_named_and_throttled(cluster):
     """The service's histogram is made up: its requests are slow while the job gets CPU time."""
     cluster.start(pod("job", container("app"), qos="reclaimed"), script="while :; do :; done")
-    uid = cluster.get("job")["metadata"]["uid"].replace("-", "?")
-    stat = cluster.node.run(f"find /sys/fs/cgroup -name '*pod{uid}*'") + "/cpu.stat"
+    stat = f"{cluster.pod_cgroup('job')}/cpu.stat"
     page = shlex.join([sys.executable, "-ISc", PAGE, stat])
     server = cluster.node.run(f"setsid {page} >/dev/null 2>&1 & echo $!")
     latency = "{target: 2ms, metrics: 'http://localhost:9777', histogram: t}"
@@ -228,12 +236,39 @@ def test_a_batch_pod_that_slows_a_service_is_named_and_throttled(cluster):
     cluster.delete("job")
 
 
-def test_a_promise_that_cannot_be_kept_fails_the_container(cluster):
-    cluster.create(bound(pod("forged", container("app", 1), numa="bind"), NAME, {7: 1000}))
-    cause = "was assigned NUMA node 7"
-    cluster.until(lambda: json.dumps(cluster.get("forged")["status"]), lambda text: cause in text)
+def test_a_pod_that_cannot_be_pinned_does_not_start(cluster):
+    cluster.create(bound(pod("greedy", container("app", 1), numa="exclusive"), NAME))
+    cause = "a pod gets no more than it requests"
+    cluster.until(
+        lambda: json.dumps(cluster.get("greedy")["status"]),
+        lambda text: "CreateContainerError" in text,
+    )
     assert cause in cluster.plane.kubectl("get", "events", "--field-selector=reason=FailedPinning")
-    cluster.delete("forged")
+    cluster.delete("greedy")
+
+
+def test_pods_start_and_pools_move_while_another_pod_stops_slowly(cluster):
+    slow = pod("slow")
+    slow["spec"]["terminationGracePeriodSeconds"] = 600
+    cluster.start(slow)  # As process 1, its sleep ignores TERM.
+    cluster.plane.request("DELETE", f"{PODS}/slow")
+    cluster.until(
+        lambda: (
+            "StopContainer"
+            in cluster.node.run(
+                "grep 'timeout 5..\\|timeout 600' /run/node/containerd.log", check=False
+            )
+        )
+    )
+    before = cluster.cpus("web")
+    cluster.start(pod("quick", container("app", 1)))
+    cluster.delete("quick")
+    cluster.until(lambda: cluster.cpus("web") == before)
+    cluster.start(pod("next"))
+    assert cluster.get("slow")["status"]["phase"] == "Running"
+    cluster.node.run(f"echo 1 > {cluster.pod_cgroup('slow')}/cgroup.kill")
+    cluster.delete("next")
+    cluster.until(lambda: "slow" not in cluster.plane.kubectl("get", "pods"))
 
 
 def test_pools_move_while_many_containers_start_and_stop(cluster):
@@ -257,13 +292,19 @@ def test_pools_move_while_many_containers_start_and_stop(cluster):
 def test_a_new_agent_keeps_the_pins_and_repairs_what_started_while_it_was_away(cluster):
     before, pid = cluster.cpus("db"), cluster.status()["agent"]["pid"]
     cluster.node.run(f"mv /run/agent/kubeconfig /run/agent/away; kill -KILL {pid}")
-    cluster.start(pod("late", container("app", 2)))
+    cluster.start(bound(pod("late", container("app", 2), scheduler="other"), NAME))
     assert cluster.at_first("late")[0] == cluster.every_cpu
     cluster.node.run("mv /run/agent/away /run/agent/kubeconfig")
     late = cluster.until(lambda: cluster.cpus("late"), lambda cpus: len(cpus) == 2)
     assert cluster.cpus("db") == before
     assert late.isdisjoint(before)
     cluster.until(lambda: cluster.cpus("web").isdisjoint(late))
+    cluster.until(
+        lambda: (
+            "pod/late"
+            in cluster.plane.kubectl("get", "events", "--field-selector=reason=PinnedLate")
+        )
+    )
 
 
 def test_the_agent_goes_on_after_containerd_restarts(cluster):

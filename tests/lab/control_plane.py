@@ -19,6 +19,7 @@ from tests.support.needs import need
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "corelot-lab")
 PROGRAMS = CACHE / "kubernetes/bin"
+SERVICE_IP = "10.0.2.97"  # The first of the range. A guest's network leads it to the server.
 MERGE = "application/merge-patch+json"
 
 
@@ -28,7 +29,7 @@ def free_port():
 
 
 class ControlPlane(ExitStack):
-    def __init__(self, *server_flags):
+    def __init__(self, *server_flags, with_controllers=False):
         need((PROGRAMS / "kube-apiserver").exists(), "needs kube-apiserver; run `make test-lab`")
         need(shutil.which("openssl"), "needs openssl")
         super().__init__()
@@ -37,7 +38,7 @@ class ControlPlane(ExitStack):
             f"https://127.0.0.1:{self._port}",
             f"http://127.0.0.1:{free_port()}",
         )
-        self.processes = {}
+        self.processes, self._with_controllers = {}, with_controllers
 
     def __enter__(self):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="corelot-test-")))
@@ -76,9 +77,10 @@ class ControlPlane(ExitStack):
             *("--authorization-mode=RBAC", "--anonymous-auth=false", "--token-auth-file=tokens"),
             *("--service-account-issuer", self.server, "--service-account-key-file=accounts.key"),
             *("--service-account-signing-key-file=accounts.key", "--allow-privileged"),
-            *("--service-cluster-ip-range=10.96.0.0/16", "--endpoint-reconciler-type=none"),
-            # No controller makes service accounts, lifts a new node's taint or ends finalizers.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection",
+            *("--service-cluster-ip-range=10.0.2.96/28", "--endpoint-reconciler-type=none"),
+            # No controller lifts a new node's taint, and mostly none makes accounts.
+            "--disable-admission-plugins=TaintNodesByCondition,StorageObjectInUseProtection",
+            *["--disable-admission-plugins=ServiceAccount"] * (not self._with_controllers),
             *self._flags,
         )
         eventually(lambda: self._answers("/readyz"), patience=120)
@@ -151,7 +153,8 @@ class ControlPlane(ExitStack):
 
     def _boot(self):
         certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=lab"
-        certificate += " -addext subjectAltName=IP:127.0.0.1 -keyout tls.key -out tls.crt"
+        certificate += f" -addext subjectAltName=IP:127.0.0.1,IP:{SERVICE_IP}"
+        certificate += " -keyout tls.key -out tls.crt"
         for command in certificate, "ecparam -name prime256v1 -genkey -noout -out accounts.key":
             subprocess.run(
                 ["openssl", *command.split()], cwd=self.folder, capture_output=True, check=True
@@ -177,6 +180,14 @@ class ControlPlane(ExitStack):
             f"--initial-cluster=default={peer}",
         )
         self.start_server()
+        if self._with_controllers:
+            self.start(
+                "kube-controller-manager",
+                *("--kubeconfig", self.kubeconfig, "--secure-port=0", "--leader-elect=false"),
+                *("--root-ca-file=tls.crt", "--service-account-private-key-file=accounts.key"),
+                "--controllers=*,-node-lifecycle-controller",
+                f"--flex-volume-plugin-dir={self.folder}/volume-plugins",
+            )
 
     def _answers(self, path):
         assert self.processes["kube-apiserver"].poll() is None, (

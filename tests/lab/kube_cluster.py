@@ -7,7 +7,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from corelot.formats.kubernetes.index import Kind, path_of
+from corelot.kube.manifests.extender import scheduler_config
 from tests.lab.control_plane import ControlPlane, RefusedError
+from tests.support.api_server import NAMESPACED, collection_of
 from tests.support.live import eventually
 
 PODS, NODES = "/api/v1/namespaces/default/pods", "/api/v1/nodes"
@@ -23,18 +25,26 @@ class Cluster(ControlPlane):
             eventually(lambda: self._answers(path_of(Kind.TOPOLOGY)))
 
     def start_scheduler(self, *flags):
-        kubeconfig = self.kubeconfig_of("kube-system", "corelot-scheduler")
+        return self._start("scheduler", *flags)
+
+    def start_extender(self, port):
+        process = self._start("extender", "--listen", str(port))
+        eventually(lambda: "extends kube-scheduler" in process.log())
+        return process
+
+    def start_extended_scheduler(self, port):
+        """Start kube-scheduler with the configuration that the manifests have."""
+        kubeconfig = self.kubeconfig_with(self._token + "s", "kube-scheduler")
+        connection = {"kubeconfig": str(kubeconfig), "qps": 10_000, "burst": 10_000}
+        config = scheduler_config(f"127.0.0.1:{port}") | {"clientConnection": connection}
+        (file := self.folder / "kube-scheduler.json").write_text(json.dumps(config))
+        return self.start_kube_scheduler("--config", file)
+
+    def _start(self, component, *flags):
+        kubeconfig = self.kubeconfig_of("kube-system", f"corelot-{component}")
         log = self.folder / f"corelot-{len(list(self.folder.glob('corelot-*.log')))}.log"
+        command = [sys.executable, "-m", "corelot", "kube", component, "--kubeconfig", kubeconfig]
         with log.open("w") as output:
-            command = [
-                sys.executable,
-                "-m",
-                "corelot",
-                "kube",
-                "scheduler",
-                "--kubeconfig",
-                kubeconfig,
-            ]
             process = subprocess.Popen([*command, *flags], stderr=output)
         self.callback(process.wait)
         self.callback(process.kill)
@@ -45,8 +55,8 @@ class Cluster(ControlPlane):
         """They are made in no order."""
 
         def post(each):
-            collection = path_of(Kind(each["kind"]))
-            if each["kind"] in ("Pod", "PersistentVolumeClaim", "VirtualMachineInstance"):
+            collection = collection_of(each)
+            if each["kind"] in NAMESPACED:
                 prefix, _, plural = collection.rpartition("/")
                 collection = (
                     f"{prefix}/namespaces/{each['metadata'].get('namespace', 'default')}/{plural}"
@@ -153,3 +163,25 @@ def topology(name, *cpus, **attributes):
             for number, count in enumerate(cpus)
         ],
     }
+
+
+def batch(name, memory, **spec):
+    value = pod(name, 0, annotations={"corelot/qos": "reclaimed"}, **spec)
+    value["spec"]["containers"][0]["resources"]["requests"]["memory"] = memory
+    value["metadata"]["labels"] = {"app": "batch"}
+    return value
+
+
+def budget(allowed):
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": "batch"},
+        "spec": {"selector": {"matchLabels": {"app": "batch"}}},
+        "status": {"disruptionsAllowed": allowed},
+    }
+
+
+def gang(size, cpu, count):
+    annotations = {"scheduler.corelot/gang-size": str(size), "scheduling.k8s.io/group-name": "mpi"}
+    return [pod(f"mpi{number}", cpu, annotations=annotations) for number in range(count)]

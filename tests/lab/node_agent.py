@@ -7,8 +7,11 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+
+import grpc
 
 from corelot.agent.client import Client
 from corelot.agent.home import Home
@@ -57,6 +60,16 @@ class NodeAgent(ExitStack):
 
     def set_policy(self, policy):
         write_folder(self.folder, {"cpu_manager_state": json.dumps({"policyName": policy})})
+
+    def serve_pod_resources(self, reply):
+        """Stand in for the kubelet, which would need a device plugin."""
+        (folder := self.folder / "pod-resources").mkdir()
+        methods = {"List": grpc.unary_unary_rpc_method_handler(lambda *_: reply)}
+        handler = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
+        server = grpc.server(self.enter_context(ThreadPoolExecutor(1)), [handler])
+        server.add_insecure_port(f"unix:{folder}/kubelet.sock")
+        server.start()
+        self.callback(lambda: server.stop(0).wait())
 
     def start(self, *flags):
         with (self.folder / "log").open("a") as log:

@@ -10,12 +10,19 @@ import pytest
 import yaml
 
 from corelot.formats.kubernetes.index import Kind, path_of
-from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
+from corelot.formats.kubernetes.scheduler_contract import (
+    NUMA_ASSIGNMENT,
+    OPT_OUT,
+    PINNED,
+    PRIVILEGED,
+)
 from corelot.formats.kubernetes.tsc_labels import RATE
+from corelot.kube.agent import pod_resources as api
 from corelot.kube.agent.node_controller import power_path
+from corelot.kube.manifests.parts import MANAGED
 from corelot.model.cpuset import CpuSet
 from tests.lab.control_plane import MERGE, RefusedError, free_port
-from tests.lab.kube_cluster import NODES, PODS, Cluster, node
+from tests.lab.kube_cluster import NODES, PODS, Cluster, node, numa_assignment_of
 from tests.lab.node_agent import TSC, NodeAgent
 from tests.support.live import eventually
 from tests.support.needs import REPOSITORY
@@ -82,6 +89,11 @@ def attributes(cluster, name):
 
 def power_node(cluster, name):
     return (find(cluster, f"{power_path(Kind.POWER_NODE)}/{name}") or {}).get("spec", {})
+
+
+def condition(cluster, name):
+    found = cluster.get(f"{PODS}/{name}")["status"].get("conditions", ())
+    return next(((c["status"], c["message"]) for c in found if c["type"] == PINNED), None)
 
 
 def until_enforcing(cluster, agent):
@@ -188,20 +200,27 @@ def values_of(clocks):
 
 @pytest.mark.usefixtures("with_crds")
 def test_pods_through_restarts_drift_and_release(cluster, new_agent):
+    cluster.kubectl("label", "namespace", "default", f"{PRIVILEGED}=true")
     agent = new_agent("worker", 16)
     agent.start()
     until_enforcing(cluster, agent)
-    web = run(cluster, agent, pod("web", container("app", 2), scheduler="other"))
+    web = run(cluster, agent, pod("web", container("app", "1500m"), scheduler="other"))
     free = run(cluster, agent, pod("free", scheduler="other", annotations={OPT_OUT: "true"}))
     db = run(cluster, agent, pod("db", container("app", 4), numa="bind"), {1: 4000})
     assert (cpus_in(db), (db / "cpuset.mems").read_text()) == (cpus("8-11"), "1")
     assert (cpus_in(web), cpus_in(free)) == (cpus("2-7,12-15"), cpus(""))
-    assert [*map(quota_in, (db, db.parent, web))] == ["max", "max", "200000"]
+    assert (web / "cpuset.mems").read_text() == ""
+    assert [*map(quota_in, (db, db.parent, web))] == ["max", "max", "150000"]
+    assert eventually(lambda: condition(cluster, "db")) == (
+        "True",
+        "It has CPU 8-11 on NUMA node 1",
+    )
 
-    big = pod("big", container("app", 6), numa="bind")
-    with pytest.raises(CreationError, match="assigned 6 CPUs on NUMA node 1, which has 4 free"):
-        run(cluster, agent, big, {1: 6000})
-    assert "which has 4 free" in eventually(lambda: notes(cluster, "FailedPinning"))["big"]
+    big = pod("big", container("app", 7), numa="bind", scheduler="other")
+    with pytest.raises(CreationError, match=r"node 0 has 6 and .*, node 1 has 4"):
+        run(cluster, agent, big)
+    assert "needs 7 free CPUs" in eventually(lambda: notes(cluster, "FailedPinning"))["big"]
+    assert eventually(lambda: condition(cluster, "big"))[0] == "False"
 
     agent.kill()
     late = run(cluster, agent, pod("late", container("app", 2)), {0: 2000})
@@ -209,6 +228,7 @@ def test_pods_through_restarts_drift_and_release(cluster, new_agent):
     agent.start()
     eventually(lambda: cpus_in(late) == cpus("2-3") and cpus_in(web) == cpus("4-7,12-15"))
     assert (cpus_in(db), quota_in(late.parent)) == (cpus("8-11"), "max")
+    assert "while the agent was away" in eventually(lambda: notes(cluster, "PinnedLate"))["late"]
 
     # Deleted by force, it keeps its CPUs for as long as it runs.
     agent.runtime.restart()
@@ -218,14 +238,16 @@ def test_pods_through_restarts_drift_and_release(cluster, new_agent):
     assert "default/big" in agent.status()["unplaced"]
     agent.runtime.stop(db)
     big = agent.runtime.start(cluster.get(f"{PODS}/big"))
-    assert len(cpus_in(big)) == 6
+    assert len(cpus_in(big)) == 7
+    eventually(lambda: numa_assignment_of(cluster.get(f"{PODS}/big")))
 
-    assert agent.release() == {"node": "worker", "containers": 3, "problems": []}
+    assert agent.release() == {"node": "worker", "containers": 3, "problems": [], "notes": []}
+    assert condition(cluster, "big") is None
     assert {*map(cpus_in, (web, late, big))} == {cpus("0-15")}
     assert quota_in(late) == quota_in(late.parent) == "200000"
     assert (attributes(cluster, "worker"), cpus_in(free)) == ({}, cpus(""))
     assert not cpus_in(run(cluster, agent, pod("after", scheduler="other")))
-    assert set(agent.runtime.calls) == {"RegisterPlugin"}
+    assert agent.runtime.calls == ["RegisterPlugin"] * 4  # Two agents, a restart and the release.
 
 
 @pytest.mark.usefixtures("with_crds")
@@ -243,17 +265,25 @@ def test_reclaimed_pods_with_no_cpu_are_paused_then_evicted_within_their_budget(
     spec = {"maxUnavailable": 0, "selector": {"matchLabels": {"budget": "none"}}}
     cluster.request("POST", budgets, {"metadata": {"name": "none"}, "spec": spec})
     cluster.request("PATCH", f"{budgets}/none/status", {"status": {"observedGeneration": 1}}, MERGE)
-    assert quota_in(batch) == "max"
+    assert (quota_in(batch.parent), (batch.parent / "cpu.idle").read_text()) == ("max", "1")
 
     hog = run(cluster, agent, pod("hog", container("app", 6)), {0: 2000, 1: 4000})
-    assert (quota_in(batch), cpus_in(batch), cpus_in(hog)) == ("1000", cpus("0-1"), cpus("2-7"))
+    assert (quota_in(batch.parent), cpus_in(batch), cpus_in(hog)) == (
+        "1000",
+        cpus("0-1"),
+        cpus("2-7"),
+    )
     assert "had no CPU" in eventually(lambda: notes(cluster, "Evicted"))["batch"]
     assert "deletionTimestamp" in cluster.get(f"{PODS}/batch")["metadata"]
     assert "disruption budget" in eventually(lambda: notes(cluster, "FailedEviction"))["guarded"]
 
+    eventually(lambda: quota_in(guarded.parent) == "1000")
+    agent.kill()
+    eventually(lambda: quota_in(guarded.parent) == "max")
+    agent.start()
     cluster.remove(f"{PODS}/hog")
     agent.runtime.stop(hog)
-    eventually(lambda: quota_in(guarded) == "max" and cpus_in(guarded) <= cpus("2-7"))
+    eventually(lambda: cpus_in(guarded) <= cpus("2-7") and quota_in(guarded.parent) == "max")
 
 
 @pytest.mark.usefixtures("with_crds")
@@ -280,8 +310,10 @@ def test_an_observer_changes_nothing_and_says_why(cluster, new_agent):
 @pytest.mark.usefixtures("with_crds")
 def test_an_agent_may_write_only_what_belongs_to_its_node(cluster, new_agent):
     token = json.loads(new_agent("mine").kubeconfig.read_text())["users"][0]["user"]["token"]
-    cluster.create(node("theirs"), bound(pod("own"), "mine"), bound(pod("far"), "theirs"))
-    cluster.create(bound(pod("foreign", scheduler="other"), "mine"))
+    cluster.create(node("theirs"), bound(pod("service"), "mine"))
+    cluster.create(
+        *(bound(pod(n, qos="reclaimed"), on) for n, on in (("own", "mine"), ("far", "theirs")))
+    )
 
     def is_allowed(method, path, body):
         try:
@@ -291,8 +323,12 @@ def test_an_agent_may_write_only_what_belongs_to_its_node(cluster, new_agent):
             return False
         return True
 
-    def evicts(name):
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    def patches(name, **patch):
+        return is_allowed("PATCH", f"{PODS}/{name}/status", patch)
+
+    def evicts(name, labels=MANAGED):
+        metadata = {"name": name, "labels": labels}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
         return is_allowed("POST", f"{PODS}/{name}/eviction", eviction)
 
     def labels(name, key):
@@ -311,4 +347,41 @@ def test_an_agent_may_write_only_what_belongs_to_its_node(cluster, new_agent):
     topology = Kind.TOPOLOGY, path_of(Kind.TOPOLOGY), "topology.node.k8s.io/v1alpha2"
     for kind in (topology, (Kind.POWER_NODE, power_path(Kind.POWER_NODE), "power.intel.com/v1")):
         assert [publishes(*kind, "mine"), publishes(*kind, "theirs")] == [True, False]
-    assert [evicts("far"), evicts("foreign"), evicts("own")] == [False, False, True]
+    promise, reclaimed = (
+        {"annotations": {key: "reclaimed"}} for key in (NUMA_ASSIGNMENT, "corelot/qos")
+    )
+    assert [patches("service", metadata=each) for each in (promise, reclaimed)] == [True, False]
+    assert not patches("far", metadata=promise)
+    assert not patches("service", status={"phase": "Failed"})
+    assert not any([evicts("far"), evicts("service"), evicts("own", labels={})])
+    assert evicts("own")
+
+
+@pytest.mark.usefixtures("with_crds")
+def test_it_does_not_register_while_a_pod_stops_slowly(cluster, new_agent):
+    agent, slow = new_agent("stopping"), pod("slow")
+    slow["spec"]["terminationGracePeriodSeconds"] = 600
+    run(cluster, agent, slow)
+    cluster.request("PATCH", f"{PODS}/slow/status", {"status": {"phase": "Running"}}, MERGE)
+    cluster.request("DELETE", f"{PODS}/slow")
+    agent.start()
+    eventually(lambda: "waiting until slow has stopped" in agent.log())
+    assert agent.runtime.calls == []
+    cluster.remove(f"{PODS}/slow")
+    until_enforcing(cluster, agent)
+    agent.process.terminate()
+    assert (agent.process.wait(), attributes(cluster, "stopping")["agent"]) == (0, "stopped")
+
+
+@pytest.mark.usefixtures("with_crds")
+def test_cpus_follow_devices_and_keep_off_those_that_the_kubelet_reserves(cluster, new_agent):
+    agent, gpu = new_agent("devices", 16), container("app", 2)
+    gpu["resources"]["limits"]["example.com/gpu"] = "1"
+    (agent.folder / "config.yaml").write_text("reservedSystemCPUs: 8-9\n")
+    near = api.Devices(api.DeviceTopology([api.NumaNode(1)]))
+    listing = api.Listing([api.PodDevices("train", "default", [api.ContainerDevices([near])])])
+    agent.serve_pod_resources(api.CODEC.encode(listing))
+    agent.start()
+    until_enforcing(cluster, agent)
+    assert cpus_in(run(cluster, agent, pod("train", gpu), {0: 2000})) == cpus("10-11")
+    assert cpus_in(run(cluster, agent, pod("beside"))) == cpus("0-7,12-15")

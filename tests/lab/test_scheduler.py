@@ -11,7 +11,9 @@ from tests.lab.kube_cluster import (
     NODES,
     PODS,
     Cluster,
+    batch,
     bound_to_numa,
+    gang,
     node,
     node_of,
     numa_assignment_of,
@@ -102,7 +104,7 @@ def test_higher_priority_goes_first_and_what_is_stuck_blocks_nothing(cluster, st
         "high", "small", "low", "claiming", "odd"
     )
     assert (high, small, low[:4]) == ("a", "a", "cpu:")
-    assert claiming == "unsupported: corelot cannot evaluate resourceClaims"
+    assert claiming.startswith("unsupported: corelot cannot evaluate resourceClaims; leave out")
     assert "corelot/qos: 'gold' is not known here" in odd
 
 
@@ -190,13 +192,13 @@ def test_what_is_odd_about_a_pod_does_not_hide_it(cluster, start, cli):
     cluster.create(pod("pushy", 0, annotations={"corelot/priority": "9"}))
     cluster.create(pod("greedy", 0, annotations={"corelot/qos": "dedicated", "corelot/cpu": "1"}))
     start()
-    assert "request them under `resources`" in cluster.until_decided("greedy")[0]
+    assert "request that under `resources`" in cluster.until_decided("greedy")[0]
     found = cluster.until_decided("one", "two", "vast", "licensed", "pushy")
     assert [each.partition(":")[0] for each in found] == [
         "a",
         "cpu",
         "cpu",
-        "resources",
+        "unsupported",
         "unsupported",
     ]
     assert "3 pods bound" in cli("status", "--cluster", "--kubeconfig", cluster.kubeconfig).out
@@ -277,8 +279,14 @@ def test_a_leader_that_wakes_after_its_term_binds_nothing(cluster, start):
     cluster.until_bound("first")
     old.send_signal(signal.SIGSTOP)
     cluster.create(*(pod(f"p{n}") for n in range(4)))
+    known = {name: each["metadata"]["resourceVersion"] for name, each in cluster.pods().items()}
     start("--lease", "2s")
     cluster.until_decided(*(f"p{n}" for n in range(4)))
+    for name in (f"p{n}" for n in range(4)):  # So a bind that is still on its way would fail.
+        assert "scheduler.corelot/takeover" in cluster.pods()[name]["metadata"]["annotations"]
+        late = {"metadata": {"name": name, "resourceVersion": known[name]}, "target": {"name": "a"}}
+        with pytest.raises(RefusedError, match="409"):
+            cluster.request("POST", f"{PODS}/{name}/binding", late)
     old.send_signal(signal.SIGCONT)
     eventually(lambda: "no longer leading" in old.log())
     assert cluster.load() == {"a": 3}
@@ -412,3 +420,16 @@ def test_plan_and_status_read_the_cluster_and_write_nothing(cluster, start, cli)
 
     limited = "--cluster", "--kubeconfig", cluster.kubeconfig_of("kube-system", "corelot-scheduler")
     assert "you may not list them: Deployment" in cli("plan", *limited, status=1).err
+
+
+def test_gangs_and_evictions_work_under_its_own_rights(cluster, start):
+    cluster.create(node("a", memory="8Gi"), topology("a", 8), batch("spark", "7Gi", nodeName="a"))
+    start()
+    cluster.create(pod("one"))
+    cluster.until_bound("one")
+    cluster.create(pod("two"))
+    eventually(lambda: "Preempted" in events_of(cluster, "spark"))
+    cluster.remove(f"{PODS}/spark")
+    assert cluster.until_bound("two") == "a"
+    cluster.create(*gang(3, 1, 3))
+    assert [cluster.until_bound(f"mpi{number}") for number in range(3)] == ["a"] * 3

@@ -8,16 +8,34 @@ from msgspec import json
 
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.kube.client.api import ApiError, decode
+from corelot.kube.scheduler.budgets import BUDGETS
+from corelot.kube.scheduler.gangs import POD_GROUPS
 
 PODS = path_of(Kind.POD)
+NAMESPACED = {
+    "Pod",
+    "PersistentVolumeClaim",
+    "PodDisruptionBudget",
+    "PodGroup",
+    "VirtualMachineInstance",
+}
+
+
+def collection_of(value):
+    others = {"PodDisruptionBudget": BUDGETS, "PodGroup": POD_GROUPS[0]}
+    return others.get(value["kind"]) or path_of(Kind(value["kind"]))
 
 
 class ApiServer:
-    """It has the methods of `Api`. `bind_errors` are raised by the next binds, one each."""
+    """It has the methods of `Api`. `bind_errors` are raised by the next binds, one each.
+
+    A dry run of a bind fails for the pods that are `barred`.
+    """
 
     def __init__(self, *objects):
         self.objects, self._history = defaultdict(dict), defaultdict(list)
         self.events, self.bind_errors, self.binds = [], [], 0
+        self.barred = set()
         self._version, self._changed = 0, asyncio.Event()
         self.put(*objects)
 
@@ -25,10 +43,11 @@ class ApiServer:
         for each in deepcopy(objects):
             metadata = each["metadata"]
             metadata.setdefault("uid", f"uid-{metadata['name']}")
-            if each["kind"] == Kind.POD:
+            if each["kind"] in NAMESPACED:
                 metadata.setdefault("namespace", "default")
+            if each["kind"] == Kind.POD:
                 each.setdefault("status", {"phase": "Pending"})
-            self.objects[path_of(Kind(each["kind"]))][metadata["name"]] = each
+            self.objects[collection_of(each)][metadata["name"]] = each
             self._announce("MODIFIED", each)
 
     def delete_pod(self, name):
@@ -69,7 +88,14 @@ class ApiServer:
         self.put(pod)
 
     async def call(self, method, path, body, **_):
-        if path.endswith("/status"):
+        if path.endswith("/eviction"):
+            pod = self.pod(body["metadata"]["name"])
+            self.put(
+                {**pod, "metadata": pod["metadata"] | {"deletionTimestamp": "2030-01-01T00:00:00Z"}}
+            )
+        elif path.endswith("/binding") and body["metadata"]["name"] in self.barred:
+            raise ApiError("denied", 403)
+        elif path.endswith("/status"):
             pod = self.pod(path.split("/")[-2])
             self.put({**pod, "status": pod["status"] | body["status"]})
 
@@ -77,6 +103,6 @@ class ApiServer:
         self._version += 1
         value["metadata"]["resourceVersion"] = str(self._version)
         event = json.encode({"type": kind, "object": value})
-        self._history[path_of(Kind(value["kind"]))].append(event)
+        self._history[collection_of(value)].append(event)
         self._changed.set()
         self._changed = asyncio.Event()

@@ -8,6 +8,7 @@ from corelot.formats.kubernetes.pods.pod import read_served_pod
 from corelot.kube.agent.container_resources import (
     Container,
     ContainerResources,
+    Namespaces,
     held_by,
     wanted_resources,
 )
@@ -23,19 +24,21 @@ NOTHING_RESERVED = AgentSettings(node_config=NodeConfig(reserved_cpus=cpus("")))
 class Machine:
     """It does at once what the agent's loops and the runtime would do."""
 
-    def __init__(self, topology=None):
-        self.state = recover(Stored(), NOTHING_RESERVED, topology or even(), node="n", boot="boot")
-        self.pods, self.running = {}, {}
+    def __init__(self, topology=None, **config):
+        settings = AgentSettings(node_config=NodeConfig(reserved_cpus=cpus(""), **config))
+        self.state = recover(Stored(), settings, topology or even(), node="n", boot="boot")
+        self.pods, self.running, self.namespaces, self.devices = {}, {}, Namespaces({}, {}), {}
 
     def bind(self, value, numa_assignment=None, uid=None):
         value["metadata"]["uid"] = uid = uid or value["metadata"]["name"]
         self.pods[uid] = read_served_pod(decode(json.encode(bound(value, "n", numa_assignment))))
         return self.settle()
 
-    def start(self, uid, name="app", quota=0, shares=1024):
+    def start(self, uid, name="app", quota=0, shares=1024, opts_out=False):
         made = Container(
             f"{uid}/{name}", name, uid, uid, "", "", ContainerResources(shares=shares, quota=quota)
         )
+        made.opts_out, made.namespace = opts_out, "default"
         self.running.setdefault(uid, []).append(made)
         self.settle()
         return made
@@ -47,10 +50,10 @@ class Machine:
 
     def settle(self):
         held = {uid: held_by(each) for uid, each in self.running.items()}
-        self.state = sync_pods(self.state, self.pods, held)
-        wanted = wanted_resources(self.state, self.pods, self.running)
+        self.state = sync_pods(self.state, self.pods, held, self.namespaces, self.devices)
+        wanted = wanted_resources(self.state, self.pods, self.running, self.namespaces)
         for each in (each for listed in self.running.values() for each in listed):
-            each.resources = wanted[each.id].over(each.resources)
+            each.resources = wanted.get(each.id, each.resources).over(each.resources)
         return self
 
     def held(self, name):

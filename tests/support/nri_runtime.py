@@ -115,6 +115,8 @@ class Runtime:
         )
         if uid not in self._pods:
             folder.parent.mkdir(parents=True)
+            for file, value in (("cpu.idle", "0"), ("cpu.weight", "100")):
+                (folder.parent / file).write_text(value)
             (folder.parent / "cpu.max").write_text(f"{read.cpu_limit * 100 or 'max'} 100000")
         self._pods[uid] = pod
         async with self._turn:
@@ -154,7 +156,10 @@ class Runtime:
         )
         quota = f"{tuning.quota if tuning.quota > 0 else 'max'} 100000"
         files = {"cpuset.cpus": tuning.cpus, "cpuset.mems": tuning.mems, "cpu.max": quota}
-        for file, content in {**files, "cpu.shares": tuning.shares}.items():
+        for file, content in {
+            **files,
+            "cpu.weight": 1 + (tuning.shares - 2) * 9999 // 262142,
+        }.items():
             (new := self.cgroups / "next").write_text(str(content))
             new.rename(self.cgroups / old.linux.cgroups_path[1:] / file)
 

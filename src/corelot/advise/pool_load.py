@@ -42,6 +42,8 @@ def loads(given: SizingInput, sample: Sample, moved: Mapping[str, str]) -> dict[
     for name, allocation in state.allocations.items():
         if allocation.request.pins_vcpus:
             members[PoolPart(SHARE)].append((0.0, sample.emulators.get(name), False))
+        elif cpus := allocation.request.shared_millicores / MILLI:  # Only whole pods are measured.
+            members[PoolPart(SHARE)].append((cpus, Usage(cpus), False))
         if not state.shares(allocation.request):
             continue
         usage, pool = sample.instances.get(name), moved.get(name, allocation.request.pool)

@@ -24,6 +24,7 @@ from corelot.allocate.refusal_text import (
     join,
     too_few_cpus,
     too_little,
+    unrequested_cpus,
     withheld_cpus,
 )
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
@@ -163,7 +164,7 @@ def _exclusive_cpus(
 ) -> CpuSet | Refusal:
     count = request.millicores // MILLI
     if request.numa is NumaPolicy.EXCLUSIVE:
-        if refusal := _check_whole_nodes(state, nodes):
+        if request.rounds_up and (refusal := _check_whole_nodes(state, nodes)):
             return refusal
         cpus = state.allocatable.cpus_on(nodes)
     else:
@@ -176,7 +177,9 @@ def _exclusive_cpus(
         else:
             cpus = choose_cpus(state.allocatable, request, free, count, held=held)
     # Whole cores and whole nodes can be more than was asked for.
-    if (size := len(cpus)) > count and size > state.spare_for(request):
+    if (size := len(cpus)) > count and not request.rounds_up:
+        return unrequested_cpus(request, size)
+    if size > count and size > state.spare_for(request):
         return too_few_cpus(state, request, size)
     return cpus
 

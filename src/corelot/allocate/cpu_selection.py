@@ -34,6 +34,13 @@ class TopologyMasks:
         )
 
 
+def some_cpus(masks: TopologyMasks, cpus: CpuSet, count: int) -> CpuSet:
+    """Return so many of these CPUs, packed, or all if there are no more."""
+    if count >= len(cpus):
+        return cpus
+    return packed(masks, cpus, count) if count else CpuSet()
+
+
 def packed(masks: TopologyMasks, free: CpuSet, count: int, *, by_cache: bool = False) -> CpuSet:
     """Take whole sockets and nodes, whole cores, then single CPUs, as the kubelet does."""
     pick = _Pick(masks, free, count)

@@ -155,7 +155,8 @@ class NodeState(Struct, frozen=True, eq=False):
 
     def spare_for(self, request: Request) -> int:
         """Return the most CPUs that a dedicated request can take from the shared pools."""
-        return len(self.unallocated) - (self.demand.floor or request.pins_vcpus)
+        demand = self.demand.plus(request.shared_millicores) if request.also_shares else self.demand
+        return len(self.unallocated) - demand.floor
 
     def shares(self, request: Request) -> bool:
         """Tell whether a request runs in a shared pool."""
@@ -194,7 +195,8 @@ class NodeState(Struct, frozen=True, eq=False):
                     open_cpus = open_cpus - kept if sign > 0 else open_cpus | kept
                 if request.lend:
                     lent = lent | kept if sign > 0 else lent - kept
-                members += sign * request.pins_vcpus
+                millicores += sign * request.shared_millicores
+                members += sign * request.also_shares
                 if request.power:
                     profiled = profiled | kept if sign > 0 else profiled - kept
             elif request.qos is Qos.RECLAIMED:
@@ -225,13 +227,14 @@ class NodeState(Struct, frozen=True, eq=False):
     ) -> None:
         request = allocation.request
         whole = request.numa is NumaPolicy.EXCLUSIVE
-        if whole:  # It pays for its nodes, not for what it asked.
+        pays_for_nodes = whole and request.rounds_up
+        if pays_for_nodes:
             _subtract(machine, request.numa_amounts, -sign)
         for node in allocation.numa_nodes:
             if (room := cells.get(node)) is None:
                 continue
             amounts, demand = dict(room.amounts), room.demand
-            if whole:
+            if pays_for_nodes:
                 _subtract(machine, self.allocatable.numa[node].amounts, sign)
             else:
                 _subtract(amounts, allocation.amounts.get(node, {}), sign)

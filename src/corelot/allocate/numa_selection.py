@@ -29,7 +29,7 @@ def choose_nodes(
     need, rooms = _need(request), _rooms(state, request)
     if not held and (single := _single_node(state, request, tiers, rooms, need)):
         return single
-    width = _width(state.allocatable, request)
+    width = 1 if request.numa is NumaPolicy.SINGLE else _width(state.allocatable, request)
     if width is None:
         return Refusal(Reason.NUMA, lambda: _explain(state, request, len(rooms), rooms, held))
     nodes = _closest(state.allocatable, rooms, need, width, held)
@@ -50,7 +50,7 @@ def _single_node(
 ) -> NumaSet:
     # Filling the tightest node keeps the roomy ones for larger requests. A node that is
     # taken whole should hold no reserved CPU, and that is the roomiest.
-    sign = -1 if request.numa is NumaPolicy.EXCLUSIVE else 1
+    sign = -1 if request.numa is NumaPolicy.EXCLUSIVE and request.rounds_up else 1
     ranked = sorted([(sign * r[0], r, node) for node, r in rooms.items() if r[0] >= need[0]])
     for cpus in _open_in(state, request, tiers) if ranked else ():
         for _, room, node in ranked:
@@ -80,6 +80,8 @@ def _millicores_in(state: NodeState, request: Request, cpus: int, node: int) -> 
 
 def check_nodes(state: NodeState, request: Request, nodes: NumaSet) -> Refusal | None:
     """Say why these very nodes do not hold the request, if they do not."""
+    if request.numa is NumaPolicy.SINGLE and len(nodes) > 1:
+        return Refusal(Reason.NUMA, lambda: f"needs one NUMA node, not {where_is(request, nodes)}")
     rooms = _rooms(state, request)
     if all(node in rooms for node in nodes) and set_cover.covers(
         set_cover.total(rooms, nodes), _need(request)

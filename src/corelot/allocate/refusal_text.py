@@ -55,8 +55,22 @@ def too_few_cpus(state: NodeState, request: Request, count: int) -> Refusal:
         spare = min(len(takeable(state, request)), state.spare_for(request))
         if request.pins_vcpus and not state.demand.floor:
             wanted += ", and a shared one for QEMU's other threads"
+        elif request.shared_millicores:
+            wanted += f", and {format_millicores(request.shared_millicores)} in a shared pool"
         account = _account_of_isolated(state) if request.isolated else _account(state)
         return f"needs {wanted}; {max(spare, 0)} can be had: {account}"
+
+    return Refusal(Reason.CPU, explain)
+
+
+def unrequested_cpus(request: Request, count: int) -> Refusal:
+    def explain() -> str:
+        whole = "NUMA nodes" if request.numa is NumaPolicy.EXCLUSIVE else "cores"
+        asked = counted(format_millicores(request.millicores), "dedicated CPU")
+        return (
+            f"requests {asked}, and whole {whole} come to {count} here; "
+            f"a pod gets no more than it requests, so request {count}"
+        )
 
     return Refusal(Reason.CPU, explain)
 

@@ -15,7 +15,7 @@ from corelot.allocate.node_state import Allocation, NodeState
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal, counted
-from corelot.model.workload import NumaPolicy, Qos, Request
+from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
 
 CPU = "cpu"
 
@@ -31,12 +31,14 @@ def assignment_of(allocation: Allocation) -> NumaAssignment:
 
 
 def admit_assigned(
-    state: NodeState, request: Request, assigned: NumaAssignment
+    state: NodeState, request: Request, assigned: NumaAssignment, held: CpuSet = EMPTY
 ) -> Allocation | Refusal:
-    """Admit a request on the NUMA nodes that were assigned, and on no others."""
+    """Admit a request on the assigned NUMA nodes and no others. `held` are CPUs that it has."""
     if absent := sorted(assigned.keys() - state.numa_free.keys()):
         return _refusal(f"was assigned NUMA node {absent[0]}, which the machine does not have")
     nodes = EMPTY if request.numa is NumaPolicy.ANY else NumaSet.of(assigned)
+    if request.numa is NumaPolicy.SINGLE and len(nodes) > 1:
+        return _refusal(f"was assigned {len(nodes)} NUMA nodes, and may have only one")
     if request.numa is NumaPolicy.EXCLUSIVE:
         least = admit(NodeState.empty(state.allocatable), request)
         if isinstance(least, Allocation) and len(nodes) > len(least.numa_nodes):
@@ -44,13 +46,25 @@ def admit_assigned(
                 f"was assigned {len(nodes)} whole NUMA nodes, and needs {len(least.numa_nodes)}"
             )
     picks = request.qos is Qos.DEDICATED and request.numa is not NumaPolicy.EXCLUSIVE
-    cpus = _assigned_cpus(state, request, assigned) if picks else EMPTY
+    cpus = held or _assigned_cpus(state, request, assigned) if picks else EMPTY
     if isinstance(cpus, Refusal):
         return cpus
     allocation = readmit(state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request)
     if isinstance(allocation, Refusal) or len(nodes) < 2 or request.numa is NumaPolicy.EXCLUSIVE:
         return allocation
     return _split_as_assigned(state, allocation, assigned)
+
+
+def admit_near(state: NodeState, request: Request, nodes: NumaSet) -> Allocation | Refusal:
+    """Admit a request on the NUMA nodes of its devices: on all of them, or else on one."""
+    bound = request
+    if request.numa is NumaPolicy.ANY:  # Only its CPUs follow.
+        bound = replace(request, numa=NumaPolicy.BIND, memory=0, hugepages=())
+    for chosen in (nodes, *(NumaSet.of([node]) for node in nodes)):
+        found = admit(state, replace(bound, explicit=ExplicitPlacement(numa_nodes=chosen)))
+        if isinstance(found, Allocation):
+            return admit_assigned(state, request, assignment_of(found))
+    return found
 
 
 def _assigned_cpus(

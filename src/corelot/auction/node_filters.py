@@ -9,9 +9,18 @@ from operator import and_, or_
 from typing import Any, NamedTuple, Protocol
 
 from corelot.model.node import HOSTNAME_LABEL, NodeAttributes
-from corelot.model.node_constraints import NodeConstraints, NodeTerms, Operator, Requirement, Taint
+from corelot.model.node_constraints import (
+    CORDON,
+    NodeConstraints,
+    NodeTerms,
+    Operator,
+    Requirement,
+    Taint,
+)
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.tsc import Tsc, format_rate, whole_khz
+
+NO_AGENT = "needs pinning; no corelot agent enforces there"
 
 PerNode = Any
 """A bool or an int for one node, and an array of them for many. Combine them with `&` and `|`."""
@@ -102,11 +111,21 @@ def _no_term_met(terms: NodeTerms) -> str:
     return f"needs a machine with {either}" if either else "its node affinity matches nothing"
 
 
-def _untolerated(taints: tuple[Taint, ...], wanted: NodeConstraints) -> Taint | None:
+def untolerated(taints: tuple[Taint, ...], wanted: NodeConstraints) -> Taint | None:
     for taint in taints:
         if not any(each.covers(taint) for each in wanted.tolerations):
             return taint
     return None
+
+
+def is_cordoned(attributes: NodeAttributes, wanted: NodeConstraints) -> bool:
+    return CORDON in attributes.taints and bool(untolerated((CORDON,), wanted))
+
+
+def _not_tolerated(node: SingleNode, wanted: NodeConstraints) -> str:
+    if is_cordoned(node.attributes, wanted):
+        return "the machine is cordoned"
+    return f"does not tolerate the machine's taint {untolerated(node.attributes.taints, wanted)}"
 
 
 def _reaches_volumes(nodes: Nodes, wanted: NodeConstraints) -> PerNode:
@@ -155,16 +174,14 @@ FILTERS = (
     NodeFilter(
         Reason.TAINTS,
         "tainted",
-        lambda nodes, wanted: nodes.where("taints", lambda has: not _untolerated(has, wanted)),
-        lambda node, wanted: (
-            f"does not tolerate the machine's taint {_untolerated(node.attributes.taints, wanted)}"
-        ),
+        lambda nodes, wanted: nodes.where("taints", lambda has: not untolerated(has, wanted)),
+        _not_tolerated,
     ),
     NodeFilter(
         Reason.AGENT,
         "without an agent",
         lambda nodes, wanted: not wanted.agent or nodes.where("agent", bool),
-        lambda *_: "needs pinning; no corelot agent enforces there",
+        lambda *_: NO_AGENT,
     ),
     NodeFilter(Reason.VOLUMES, "without its volumes", _reaches_volumes, _volume_out_of_reach),
     NodeFilter(

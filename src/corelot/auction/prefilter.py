@@ -90,7 +90,7 @@ class ResourcePrefilter:
             yield Reason.POWER, self._read((Reason.POWER, profile), measure), request.millicores
         if request.qos is not Qos.RECLAIMED and not isolated:
             # Half a millicore stands for a request of none, which still needs an open CPU.
-            measure = _for_vcpus if request.pins_vcpus else _CPU[request.qos]
+            measure = _beside_share if request.also_shares else _CPU[request.qos]
             yield Reason.CPU, self._read(measure, measure), request.millicores or 0.5
         for name, amount in request.amounts.items():
             yield reason_for(name), self._read(("amount", name), _amount(name)), float(amount)
@@ -183,7 +183,7 @@ def _for_shared(state: NodeState) -> float:
     return max(state.free_millicores, 0.5) if state.unallocated else 0
 
 
-def _for_vcpus(state: NodeState) -> int:
+def _beside_share(state: NodeState) -> int:
     return (len(state.unallocated) - max(state.demand.floor, 1)) * MILLI
 
 

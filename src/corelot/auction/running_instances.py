@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from corelot.allocate.admission import admit, readmit
 from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.node_state import Allocation, NodeState
-from corelot.allocate.scheduler_assignment import admit_assigned
+from corelot.allocate.scheduler_assignment import CPU, admit_assigned
 from corelot.auction.node_filters import SingleNode, explain_rate, supports_tsc
 from corelot.auction.types import NodeInfo, RunningInstance
 from corelot.model.cpuset import EMPTY, NumaSet
@@ -68,6 +68,7 @@ def _least_free_to_choose(running: RunningInstance) -> tuple[int, ...]:
         not running.cpus,
         not request.named_cpus,
         not (running.numa_nodes or running.numa_assignment or request.explicit),
+        not (running.numa_assignment and request.whole_cores),
         unbound,
         in_a_pool,
         -request.millicores,
@@ -76,6 +77,8 @@ def _least_free_to_choose(running: RunningInstance) -> tuple[int, ...]:
 
 
 def _allocation(state: NodeState, running: RunningInstance) -> tuple[Allocation, str]:
+    if running.numa_assignment and not running.cpus <= state.unallocated:
+        running = replace(running, cpus=EMPTY)  # An annotation says so, and anyone can edit that.
     request = _as_it_runs(running)
     allocatable = state.allocatable.seen_by(request)
     cpus, nodes = running.cpus, running.numa_nodes
@@ -85,7 +88,7 @@ def _allocation(state: NodeState, running: RunningInstance) -> tuple[Allocation,
     if cpus and not nodes and request.numa is not NumaPolicy.ANY:
         nodes = allocatable.topology.nodes_of(cpus)
     if running.numa_assignment:
-        answer = admit_assigned(state, request, running.numa_assignment)
+        answer = admit_assigned(state, request, running.numa_assignment, cpus)
     elif cpus or nodes:
         answer = readmit(state, Allocation(request=request, cpus=cpus, numa_nodes=nodes), request)
     else:
@@ -106,6 +109,8 @@ def _all_that_is_left(state: NodeState, _: RunningInstance) -> tuple[Allocation,
 def _as_it_runs(running: RunningInstance) -> Request:
     """Where it is known to be counts for more than where its workload asks to be."""
     request = running.item.workload.request
+    if not request.rounds_up and _has_more_than_requested(running):
+        request = replace(request, rounds_up=True)
     if not (explicit := request.explicit):
         return request
     if running.cpus:
@@ -119,6 +124,12 @@ def _as_it_runs(running: RunningInstance) -> Request:
     return replace(request, explicit=explicit)
 
 
+def _has_more_than_requested(running: RunningInstance) -> bool:
+    """A pod keeps what an earlier release rounded its request up to."""
+    assigned = (running.numa_assignment or {}).values()
+    return sum(each.get(CPU, 0) for each in assigned) > running.item.workload.request.millicores
+
+
 def _forced(state: NodeState, request: Request, running: RunningInstance) -> Allocation:
     """Count work that runs although it does not fit, so that nothing else is given its room."""
     cpus, nodes = running.cpus, running.numa_nodes
@@ -127,8 +138,9 @@ def _forced(state: NodeState, request: Request, running: RunningInstance) -> All
         nodes = nodes or state.topology.nodes_of(cpus)
     request = replace(request, numa=NumaPolicy.BIND if nodes else NumaPolicy.ANY)
     if request.qos is Qos.DEDICATED and not cpus:
-        pooled = 0 if request.isolated else request.millicores
+        pooled = 0 if request.isolated else request.millicores + request.shared_millicores
         request = replace(request, qos=Qos.SHARED, millicores=pooled, explicit=None)
+        request = replace(request, shared_millicores=0, power_parts=())
         request = replace(request, whole_cores=False, lend=False, power="", pins_vcpus=False)
     parts = len(nodes)
     amounts = {n: {k: size // parts for k, size in request.numa_amounts.items()} for n in nodes}

@@ -8,7 +8,7 @@ import numpy as np
 
 from corelot.allocate.node_state import Allocation
 from corelot.auction.filter_masks import FilterMasks
-from corelot.auction.node_filters import FILTERS, unsupported
+from corelot.auction.node_filters import FILTERS, is_cordoned, unsupported
 from corelot.auction.node_fit import try_node
 from corelot.auction.pod_filters import FilterResult
 from corelot.auction.prefilter import Floats, ResourcePrefilter
@@ -114,10 +114,19 @@ class ClusterSnapshot:
         found = {reason: count for reason, count in counts.most_common() if count}
 
         def explain() -> str:
-            parts = (f"{n:,} {_SUMMARIES.get(why, f'short of {why}')}" for why, n in found.items())
+            texts = Counter({_SUMMARIES.get(why, f"short of {why}"): n for why, n in found.items()})
+            cordoned = self._cordoned(constraints) if Reason.TAINTS in found else 0
+            texts.update({"cordoned": cordoned, _SUMMARIES[Reason.TAINTS]: -cordoned})
+            parts = (f"{count:,} {text}" for text, count in texts.most_common() if count)
             return (
                 f"fits none of {sum(found.values()):,} nodes ({', '.join(parts)}); "
                 f"on the nearest miss, {info.name}: {nearest.message}"
             )
 
         return Unschedulable(nearest.reason, explain, found, info.name)
+
+    def _cordoned(self, constraints: NodeConstraints) -> int:
+        """Count those that no earlier filter has ruled out."""
+        selected = dict(self.masks.steps(constraints))[Reason.SELECTOR]
+        infos = (self.node_infos[node] for node in np.flatnonzero(selected).tolist())
+        return sum(is_cordoned(each.attributes, constraints) for each in infos)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Protocol
@@ -16,6 +16,7 @@ from corelot.auction.types import (
     PendingInstance,
     Unschedulable,
 )
+from corelot.model.pod_constraints import PodIdentity
 from corelot.model.refusal import Reason, Refusal, counted
 from corelot.model.settings import AuctionConfig
 
@@ -103,24 +104,24 @@ def place_all(
 def pod_filter_for(
     ordered: Iterable[list[PendingInstance]], node_infos: Sequence[NodeInfo]
 ) -> PodFilter | None:
-    """Return None if no pod's place depends on another's, as in most batches."""
+    """Return None if nothing is preferred, and no pod's place depends on another's."""
     pods = {item.pod for item in chain.from_iterable(ordered) if item.pod}
-    if not pods:
-        return None
-    anti_affinity = {
-        term.pod_selector
-        for each in node_infos
-        for pod in each.pods
-        for term in pod.pod_constraints.anti_affinity
-    }
-    if not any(
-        pod.pod_constraints or any(pod_selector.includes(pod) for pod_selector in anti_affinity)
-        for pod in pods
+    if not (
+        any(each.attributes.soft_taints for each in node_infos) or _has_rules(pods, node_infos)
     ):
         return None
     from corelot.auction.pod_filters import PodFilter
 
     return PodFilter(node_infos)
+
+
+def _has_rules(pods: Set[PodIdentity], node_infos: Sequence[NodeInfo]) -> bool:
+    if not pods or any(pod.pod_constraints for pod in pods):
+        return bool(pods)
+    present = {pod.pod_constraints for each in node_infos for pod in each.pods}
+    terms = {term for each in present for term in each.anti_affinity}
+    terms |= {term for each in present if each.preferences for _, term in each.preferences.pods}
+    return any(term.pod_selector.includes(pod) for term in terms for pod in pods)
 
 
 def pod_refusal(pod_results: Iterable[FilterResult], node: int) -> Refusal | None:
@@ -143,7 +144,9 @@ class _WithPodFilter:
     def find(
         self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
-        return self._strategy.find(item, [*pod_results, *self._pod_filter.results(item)])
+        return self._pod_filter.find(
+            item, lambda more: self._strategy.find(item, [*pod_results, *more])
+        )
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
         self._strategy.give(item, node, allocation)

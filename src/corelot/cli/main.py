@@ -32,8 +32,9 @@ _COMMANDS = {
     "schema": ("schema", ""),
 }
 _KUBE_COMMANDS = {
-    "scheduler": ("kube", ""),
     "agent": ("kube_agent", "[FILE...]"),
+    "extender": ("kube", ""),
+    "scheduler": ("kube", ""),
     "manifests": ("kube", ""),
     "release": ("kube_agent", ""),
 }

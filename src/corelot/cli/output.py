@@ -13,9 +13,7 @@ OK, FAILED, BAD_INPUT, RUN_FAILED = 0, 1, 2, 125
 
 Kubeconfig = Annotated[
     Path | None,
-    Parameter(
-        help="The credentials. By default the pod's own, or else the file that kubectl uses."
-    ),
+    Parameter(help="The credentials. By default $KUBECONFIG, the pod's own, or ~/.kube/config."),
 ]
 Repeated = Annotated[list[str] | None, Parameter(consume_multiple=False, json_list=False)]
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON document.")]

@@ -1,5 +1,6 @@
 """Serve a daemon's metrics and health, on a TCP port if one is configured."""
 
+import ssl
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
@@ -9,6 +10,21 @@ from corelot.daemon.metrics import Metric, exposition
 from corelot.model.errors import InputError
 
 Address = tuple[str, int]
+
+
+async def serve_at(
+    address: Address, application: web.Application, key: str, tls: ssl.SSLContext | None = None
+) -> web.AppRunner:
+    """The host `::` stands for all addresses, of IPv4 too. `key` is what gave the address."""
+    server, (host, port) = web.AppRunner(application, access_log=None), address
+    await server.setup()
+    try:
+        await web.TCPSite(server, None if host == "::" else host, port, ssl_context=tls).start()
+    except OSError as error:
+        await server.cleanup()
+        cause = f"cannot listen on {host}:{port} ({error.strerror})"
+        raise InputError(f"{key}: {cause}; choose another address") from None
+    return server
 
 
 class Monitoring:
@@ -54,15 +70,8 @@ class Monitoring:
             return
         application = web.Application()
         application.add_routes(self.routes)
-        server = web.AppRunner(application, access_log=None)
-        await server.setup()
-        try:
-            await web.TCPSite(server, *address).start()
-        except OSError as error:
-            await server.cleanup()
-            cause = f"cannot listen on {address[0]}:{address[1]} ({error.strerror})"
-            raise InputError(f"{self._key}: {cause}; choose another address") from None
-        self._address, self._server = address, server
+        self._server = await serve_at(address, application, self._key)
+        self._address = address
 
     async def _scrape(self, _: web.Request) -> web.Response:
         return web.Response(body=exposition(self._metrics()), content_type="text/plain")

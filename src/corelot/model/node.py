@@ -52,6 +52,10 @@ class NodeAttributes(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """None when it is not known."""
     agent: bool = False
     """Whether it is a Kubernetes node on which our agent enforces."""
+    soft_taints: tuple[Taint, ...] = ()
+    """Those with the effect PreferNoSchedule."""
+    volume_limits: tuple[tuple[str, int], ...] = ()
+    """How many volumes each CSI driver can attach to it."""
 
 
 class Node(Struct, frozen=True):

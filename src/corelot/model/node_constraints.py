@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+NO_SCHEDULE, NO_EXECUTE, PREFER_NO_SCHEDULE = "NoSchedule", "NoExecute", "PreferNoSchedule"
+
 
 class OperatingSystem(StrEnum):
     """What a node runs."""
@@ -24,6 +26,9 @@ class Taint(Struct, frozen=True, omit_defaults=True):
         return self.key + value + (f":{self.effect}" if self.effect else "")
 
 
+CORDON = Taint("node.kubernetes.io/unschedulable", "", NO_SCHEDULE)
+
+
 class Toleration(Struct, frozen=True, omit_defaults=True):
     """An empty key or effect, or a value of None, stands for any."""
 
@@ -32,10 +37,11 @@ class Toleration(Struct, frozen=True, omit_defaults=True):
     effect: str = ""
 
     def covers(self, taint: Taint) -> bool:
+        is_hard = self.effect != PREFER_NO_SCHEDULE
         return (
             self.key in ("", taint.key)
             and self.value in (None, taint.value)
-            and (self.effect in ("", taint.effect) or not taint.effect)
+            and (self.effect in ("", taint.effect) or (is_hard and not taint.effect))
         )
 
 

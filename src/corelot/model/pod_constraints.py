@@ -5,7 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from corelot.model.node_constraints import Requirement
 from corelot.model.selectors import Labels, Selector, selects
 
 ANY_ADDRESS = "0.0.0.0"
@@ -49,7 +51,7 @@ class PodAffinityTerm(Struct, frozen=True):
 
 
 class TopologySpread(Struct, frozen=True):
-    """A `topologySpreadConstraint` that must hold."""
+    """A `topologySpreadConstraint`."""
 
     term: PodAffinityTerm
     max_skew: int = 1
@@ -58,8 +60,17 @@ class TopologySpread(Struct, frozen=True):
     honours_taints: bool = False
 
 
+class Preferences(Struct, frozen=True, kw_only=True):
+    """Where a pod would rather be. Each term comes with its weight."""
+
+    nodes: tuple[tuple[int, tuple[Requirement, ...]], ...] = ()
+    pods: tuple[tuple[int, PodAffinityTerm], ...] = ()
+    """Anti-affinity has a negative weight."""
+    spreads: tuple[TopologySpread, ...] = ()
+
+
 class PodConstraints(Struct, frozen=True, kw_only=True):
-    """A pod's hard constraints that depend on other pods."""
+    """A pod's constraints that depend on other pods, and its preferences."""
 
     ports: tuple[HostPort, ...] = ()
     sole_claims: tuple[str, ...] = ()
@@ -67,11 +78,12 @@ class PodConstraints(Struct, frozen=True, kw_only=True):
     affinity: tuple[PodAffinityTerm, ...] = ()
     anti_affinity: tuple[PodAffinityTerm, ...] = ()
     spreads: tuple[TopologySpread, ...] = ()
+    attachments: tuple[tuple[str, str], ...] = ()
+    """The CSI driver and the handle of each volume whose driver has a limit on some node."""
+    preferences: Preferences | None = None
 
     def __bool__(self) -> bool:
-        return bool(
-            self.ports or self.sole_claims or self.affinity or self.anti_affinity or self.spreads
-        )
+        return any(astuple(self))
 
 
 class PodIdentity(Struct, frozen=True, kw_only=True, dict=True, cache_hash=True):

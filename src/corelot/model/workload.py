@@ -30,10 +30,11 @@ class Qos(StrEnum):
 
 
 class NumaPolicy(StrEnum):
-    """Whether work is bound to NUMA nodes, or has them whole."""
+    """Whether work is bound to NUMA nodes, to only one, or has them whole."""
 
     ANY = "any"
     BIND = "bind"
+    SINGLE = "single"
     EXCLUSIVE = "exclusive"
 
 
@@ -109,6 +110,17 @@ class Request(
     """None, and never an empty one: most work has none, and admission then checks nothing more."""
     memory_policy: MemoryPolicy | None = None
     """None stands for the kernel's own; for bound work, `bind` with `memory`, else `preferred`."""
+    shared_millicores: int = 0
+    """What a pod with exclusive CPUs requests beside them, for its containers in `share`."""
+    rounds_up: bool = True
+    """Whole cores and whole NUMA nodes may come to more than it requests. A pod's may not."""
+    power_parts: tuple[tuple[str, int], ...] = ()
+    """The profile and number of CPUs of each container, in a pod where the profiles differ."""
+
+    @property
+    def also_shares(self) -> bool:
+        """Whether dedicated work has a part that runs in `share`."""
+        return self.pins_vcpus or bool(self.shared_millicores)
 
     @property
     def isolated(self) -> bool:

@@ -1,13 +1,19 @@
 """What the agent reads on a node, from folders that stand in for it."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
+from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup.files import NO_QUOTA
 from corelot.kube.agent import enforcer
 from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.cgroups import PodCgroups, cgroup_path
 from corelot.kube.agent.container_resources import Container, ContainerResources
-from corelot.kube.agent.kubelet import conflicting_policy
+from corelot.kube.agent.kubelet import conflicting_policy, reserved_cpus
+from corelot.kube.agent.options import NodeAgentOptions
 from corelot.model.errors import CorelotError
 from tests.formats.topology.made_up import write_folder
 from tests.support.kube_node import Machine
@@ -52,25 +58,51 @@ def test_cgroup_version_1(tmp_path):
     assert cgroups.drift("kubepods/p", wanted) == "its CPU quota is 100000, and should be -1"
 
 
-def test_an_update_that_fails_in_silence_is_sent_again_and_then_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(enforcer, "_APPLIED_WITHIN_SECONDS", 0)
+def test_a_change_is_written_at_once_and_the_runtime_is_told_of_it_later(tmp_path, monkeypatch):
+    monkeypatch.setattr(pseudofs, "write", lambda file, text: Path(file).write_text(text))
     files = {"cgroup.controllers": "", "c/cpuset.cpus": "0-15", "c/cpuset.mems": "0-1"}
-    cgroup = write_folder(tmp_path / "sys/fs/cgroup", files) / "c"
+    cpuset = write_folder(tmp_path / "sys/fs/cgroup", files) / "c/cpuset.cpus"
     machine = Machine().bind(pod("p", container("app", 1)), {0: 1000})
-    cache, wanted = NodeCache(), machine.state.resource_specs()
+    cache, wanted = NodeCache({}), machine.state.resource_specs()
     cache.set_pod("p", machine.pods["p"])
     cache.add_container(Container("c", "app", "s", "p", "c", "", ContainerResources()))
     pods = enforcer.PodEnforcer(PodCgroups(tmp_path), cache)
     pods.follow(machine.state)
-    problems = []
-    for _ in range(3):
-        assert list(pods.take_updates()) == ["c"]
-        problems.append(pods.converge(wanted).problems.get("default/p"))
-    cause = "the runtime does not update app: its cpuset.cpus is 0-15, and should be 1"
-    assert problems == [None, None, cause]
-    (cgroup / "cpuset.cpus").write_text(str(pods.take_updates()["c"].cpus))
-    assert not pods.converge(wanted).problems
-    assert not pods.take_updates()
+    for _ in range(2):
+        assert cpuset.read_text() == "1"
+        assert pods.take_updates() == {"c": ContainerResources(cpus("1"))}
+        assert not pods.take_updates()
+        cpuset.write_text("0-15")
+        assert not pods.converge(wanted).problems
+
+
+def test_the_kubelets_reserved_cpus_come_from_its_flags_and_files(tmp_path):
+    options = NodeAgentOptions(node="n", kubeconfig=None, nri_socket=tmp_path, kubelet_dir=tmp_path)
+    assert not reserved_cpus(options)
+    files = {
+        "config.yaml": "reservedSystemCPUs: 0",
+        "own.yaml": "reservedSystemCPUs: 1",
+        "more/a.conf": "reservedSystemCPUs: 2",
+    }
+    write_folder(tmp_path, files | {"pod-resources/other": ""})
+    assert reserved_cpus(options) == cpus("0")
+    listen = "from socket import *; s = socket(AF_UNIX); s.bind('k'); s.listen(); input('\\n')"
+    flags = []
+    for expected, more in enumerate(
+        (
+            [f"--config={tmp_path}/own.yaml"],
+            ["--config-dir", f"{tmp_path}/more"],
+            ["--reserved-cpus=3"],
+        ),
+        1,
+    ):
+        flags += more
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": tmp_path}
+        with subprocess.Popen([sys.executable, "-uc", listen, *flags], **pipes) as kubelet:
+            kubelet.stdout.readline()
+            (tmp_path / "k").rename(options.pod_resources_socket)
+            assert reserved_cpus(options) == cpus(str(expected))
+            kubelet.communicate(b"\n")
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_the_scheduler_sees_what_the_node_state_can_give(allocatable):
         machine.state, TOPOLOGY, AgentSettings(node_config=node_config)
     )
     state = machine.bind(pod("p", container("app", 3), numa="bind"), {1: 3000}).state
-    zones = read_zones(decode(json.encode(topology_object(state, 1500, enforcing=True))))
+    zones = read_zones(decode(json.encode(topology_object(state, "enforcing", 1500, "", {}))))
     assert (zones.agent, zones.headroom) == (True, 1500)
     assert zones.in_use == {0: {}, 1: {"cpu": 3000, "memory": 32 * MIB}}
     ours, seen = (
@@ -43,10 +43,10 @@ def test_the_scheduler_sees_what_the_node_state_can_give(allocatable):
         Allocatable.of(*zoned_machine(zones.zones, tuple(allocatable.items()))),
     )
     assert seen.node_config.reserved_millicores == ours.node_config.reserved_millicores
-    assert seen.topology.threads_per_core == 2
+    assert set(seen.topology.cores) == set(TOPOLOGY.cores)
     for node, cell in ours.numa.items():
-        assert (len(seen.numa[node].cpus), seen.numa[node].amounts) == (
-            len(cell.cpus),
+        assert (seen.numa[node].cpus, seen.numa[node].amounts) == (
+            cell.cpus,
             cell.amounts,
         )
 

@@ -9,6 +9,7 @@ from corelot.daemon.problems import Problems
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup.hierarchies import UNIFIED
 from corelot.host.undo_journal import UndoJournal
+from corelot.kube.agent import pod_limits
 from corelot.kube.agent.pod_limits import PodLimitsFeature
 from corelot.model.workload import Limits
 
@@ -33,15 +34,16 @@ def test_the_next_agent_puts_back_what_a_pod_had(tmp_path, monkeypatch, files, d
     monkeypatch.setattr(pseudofs, "write", lambda file, text: Path(file).write_text(text))
     store, controller = Mock(), Mock(problems=Problems())
     store.undo_journal.return_value = UndoJournal()
-    controller.state = Mock(job_limits=["p"], demoted=[])
+    controller.state = Mock(job_limits=["p"], demoted=[], reclaimed=[])
     controller.wanted = {
-        "p": Mock(demoted=demoted, limits=Limits(millicores=None if demoted else 50))
+        "p": Mock(demoted=demoted, paused=False, limits=Limits(millicores=None if demoted else 50))
     }
     controller.enforcer.cgroup_folders = lambda _: {
         "cpu" if QUOTA in files else UNIFIED: str(tmp_path)
     }
 
-    PodLimitsFeature(store, "boot").start(controller)
+    monkeypatch.setattr(pod_limits, "RestoreOnExit", Mock)
+    PodLimitsFeature(store, "boot", observe=False).start(controller)
     assert {file: (tmp_path / file).read_text() for file in files} == files | changed
-    assert PodLimitsFeature(store, "boot").restore() == []
+    assert PodLimitsFeature(store, "boot", observe=False).restore() == []
     assert {file: (tmp_path / file).read_text() for file in files} == files

@@ -5,17 +5,21 @@ from itertools import combinations
 
 import pytest
 from hypothesis import given, settings, strategies as st
-from msgspec.structs import replace
 
 from corelot.advise.usage import Sample, Usage
-from corelot.agent.state import reclaim
 from corelot.agent.state.advice_step import AdviceStep
 from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store
-from corelot.allocate.pools.reclaim import ReclaimSuppression
-from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, OPT_OUT, write_assignment
+from corelot.allocate.power.admission import profile_parts
+from corelot.formats.kubernetes.scheduler_contract import (
+    NUMA_ASSIGNMENT,
+    OPT_OUT,
+    PRIVILEGED,
+    write_assignment,
+)
 from corelot.host.linux.cgroup.files import NO_QUOTA
-from corelot.kube.agent.container_resources import ContainerResources
+from corelot.kube.agent.container_resources import ContainerResources, Namespaces
+from corelot.kube.agent.transitions import is_held_back
 from corelot.model.cpuset import CpuSet
 from tests.support.kube_node import NOTHING_RESERVED, Machine
 from tests.support.machines import cpus, even
@@ -51,10 +55,31 @@ def test_two_bound_pods_with_init_containers_both_run():
         assert (len(resources.cpus), resources.mems) == (26, cpus(str(node)))
 
 
-def test_whole_cpus_are_a_containers_own_and_fractions_share_the_rest():
+def test_whole_cpus_are_a_containers_own_and_the_others_share():
+    value = pod(
+        "p",
+        container("app", 4),
+        container("log", "100m"),
+        init=[sidecar("proxy", 1)],
+        scheduler="other",
+    )
+    value["spec"]["overhead"] = {"cpu": "250m"}
+    machine = Machine().bind(value)
+    got = {
+        name: machine.start("p", name, quota=10_000).resources
+        for name in ("proxy", "app", "log", "debug")
+    }
+    assert [len(got[name].cpus) for name in ("proxy", "app")] == [1, 4]
+    assert got["proxy"].cpus | got["app"].cpus == machine.held("p")
+    assert got["log"].cpus == got["debug"].cpus == cpus("0-15") - machine.held("p")
+    assert (got["app"].quota, got["log"].quota) == (NO_QUOTA, 10_000)
+    assert machine.state.node_state.demand.millicores == 350
+
+
+def test_in_a_pod_that_asks_to_be_dedicated_fractions_share_the_rest_of_its_own():
     parts = container("app", 2), container("log", "500m")
     init = sidecar("proxy", 1), container("setup", 3), sidecar("stats", "500m")
-    machine = Machine().bind(pod("p", *parts, init=init), {0: 4000})
+    machine = Machine().bind(pod("p", *parts, init=init, qos="dedicated"), {0: 4000})
     got = {
         n: machine.start("p", n).resources.cpus
         for n in ("proxy", "setup", "stats", "app", "log", "debug")
@@ -65,9 +90,68 @@ def test_whole_cpus_are_a_containers_own_and_fractions_share_the_rest():
     assert got["setup"] == machine.held("p") - got["proxy"]
 
 
-def test_the_first_container_gets_what_rounding_adds():
-    machine = Machine().bind(pod("p", container("app", 1), numa="exclusive"), {1: 8000})
-    assert machine.start("p").resources.cpus == cpus("4-7,12-15")
+def test_each_container_gets_the_power_profile_that_it_requests():
+    parts = container("plain", 3), container("fast", 2), container("log", "100m")
+    parts[1]["resources"]["limits"] = {
+        **parts[1]["resources"]["limits"],
+        "power.intel.com/performance": "2",
+    }
+    machine = Machine(resources=(("power.intel.com/performance", 8),)).bind(pod("p", *parts))
+    state = machine.state.node_state
+    profiled = profile_parts(state, state.allocations["default/p"])
+    assert profiled == [("performance", machine.start("p", "fast").resources.cpus)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "enough"), [({"numa": "exclusive"}, 8), ({"whole_cores": "true"}, 2)]
+)
+def test_a_pod_must_request_all_of_its_whole_cores_or_nodes(keys, enough):
+    machine = Machine().bind(pod("small", container("app", 1), **keys))
+    assert machine.message("small").endswith(f"so request {enough}")
+    assert len(machine.bind(pod("p", container("app", enough), **keys)).held("p")) == enough
+
+
+def test_cpus_follow_the_devices_until_a_container_runs():
+    machine = Machine().bind(pod("p", container("app", 2)), {0: 2000})
+    machine.devices = {"p": cpus("1")}
+    app = machine.settle().start("p")
+    machine.devices = {"p": cpus("0")}
+    assert machine.settle().held("p") == app.resources.cpus <= cpus("4-7,12-15")
+
+
+def test_single_never_spans_numa_nodes():
+    machine = Machine().bind(pod("p", container("app", 10), numa="single"), {0: 8000, 1: 2000})
+    assert "10 free CPUs and 32Mi of memory on one NUMA node" in machine.message("p")
+
+
+def test_a_plain_guaranteed_pod_runs_in_share_until_there_is_room():
+    machine = Machine().bind(pod("a", container("app", 10))).bind(pod("b", container("app", 10)))
+    app = machine.start("b")
+    assert not is_held_back(machine.state.instances["default/b"], machine.pods["b"])
+    assert (app.resources.cpus, machine.message("b")[:8]) == (
+        cpus("0-15") - machine.held("a"),
+        "needs 10",
+    )
+    del machine.pods["a"]
+    assert len(machine.settle().held("b")) == len(app.resources.cpus) == 10
+
+
+def test_system_and_opting_out_take_the_administrators_label():
+    machine = Machine().bind(pod("db", container("app", 4))).bind(pod("p", qos="system"))
+    free = machine.bind(pod("free", annotations={OPT_OUT: "true"})).start("free", opts_out=True)
+    assert PRIVILEGED in machine.message("p")
+    assert free.resources.cpus == cpus("0-15") - machine.held("db")
+    machine.namespaces.labels["default"] = {PRIVILEGED: "true"}
+    assert not machine.settle().message("p")
+    assert not machine.start("free", "other", opts_out=True).resources.cpus
+
+
+def test_only_the_selected_namespaces_are_pinned():
+    machine = Machine()
+    machine.namespaces = Namespaces({}, {"pin": "yes"})
+    assert not machine.bind(pod("p", container("app", 2)), {0: 2000}).held("p")
+    machine.namespaces.labels["default"] = {"pin": "yes"}
+    assert len(machine.settle().held("p")) == 2
 
 
 @settings(max_examples=30)
@@ -113,7 +197,7 @@ def test_a_pod_that_was_deleted_by_force_keeps_its_cpus_from_its_successor():
     del machine.pods["first"]
     machine.bind(pod("db", container("app", 6)), {0: 6000}, uid="second")
     assert len(old.resources.cpus) == 6
-    assert "has 2 free" in machine.message("db~second")
+    assert machine.held("db~second").isdisjoint(old.resources.cpus)
     machine.stop(old)
     assert [
         len(allocation.cpus) for allocation in machine.state.node_state.allocations.values()
@@ -132,18 +216,19 @@ def test_a_pod_holds_its_cpus_between_restarts_and_not_after_it_has_ended():
 @pytest.mark.parametrize(
     ("annotations", "cause"),
     [
-        ({NUMA_ASSIGNMENT: "{"}, "is not the scheduler's"),
-        ({NUMA_ASSIGNMENT: write_assignment("n", {9: {"cpu": 2000}})}, "NUMA node 9"),
-        ({"corelot/cpu": "12"}, "ask for 12 dedicated CPUs, and its containers request 2"),
+        ({"corelot/cpu": "12"}, "ask for 12 CPUs, which is more than its containers request"),
+        ({"corelot/cpu": "2.5"}, "ask for 2.5 CPUs"),
+        ({"corelot/memory": "1Gi"}, "ask for 1Gi"),
+        ({"corelot/power": "performance"}, "power.intel.com/performance"),
         ({"corelot/numa": "bnid"}, "corelot/numa"),
     ],
 )
-def test_forged_annotations_get_nothing(annotations, cause):
+def test_annotations_that_ask_for_too_much_get_nothing(annotations, cause):
     machine = Machine().bind(pod("p", container("app", 2), annotations=annotations), {0: 2000})
     assert cause in machine.message("p")
     assert not machine.state.node_state.allocations
     assert machine.start("p", quota=200_000).resources == ContainerResources(
-        cpus("0-15"), cpus("0-1"), 1024, 200_000
+        cpus("0-15"), cpus(""), 1024, 200_000
     )
 
 
@@ -185,23 +270,18 @@ def test_a_promise_for_more_than_the_request_gets_the_request():
     assert len(Machine().bind(pod("p", container("app", 2)), {0: 8000}).held("p")) == 2
 
 
-@pytest.mark.parametrize(("scheduler", "node"), [("other", "n"), ("corelot", "elsewhere")])
-def test_without_our_promise_for_this_node_a_pod_is_in_share(scheduler, node):
-    annotations = {NUMA_ASSIGNMENT: write_assignment(node, {0: {"cpu": 2000}}), "corelot/junk": ""}
-    value = pod(
-        "p", container("app", 2), scheduler=scheduler, annotations=annotations, qos="reclaimed"
-    )
-    machine = Machine().bind(value)
-    assert machine.start("p", quota=200_000).resources == ContainerResources(
-        cpus("0-15"), cpus("0-1"), 1024, 200_000
-    )
-    assert machine.state.node_state.demand.millicores == 2000
+@pytest.mark.parametrize(
+    "text", ["{", write_assignment("n", {9: {"cpu": 2000}}), write_assignment("other", {})]
+)
+def test_an_assignment_that_cannot_be_kept_is_made_anew(text):
+    value = pod("p", container("app", 2), annotations={NUMA_ASSIGNMENT: text}, numa="bind")
+    assert len(Machine().bind(value).held("p")) == 2
 
 
 @pytest.mark.parametrize(
     ("scheduler", "pool"), [("corelot", "isolation-default/noisy"), ("other", "share")]
 )
-def test_only_our_own_pods_are_isolated(scheduler, pool):
+def test_only_pods_that_ask_for_corelot_are_isolated(scheduler, pool):
     machine, advice_step = Machine().bind(pod("noisy", scheduler=scheduler)), AdviceStep()
     state = machine.bind(pod("quiet", container("app", 1, limit=False))).state
     usage = {"default/noisy": Usage(15, 5), "default/quiet": Usage(0.5, 0.5)}
@@ -210,19 +290,10 @@ def test_only_our_own_pods_are_isolated(scheduler, pool):
     assert state.placement("default/noisy").pool == pool
 
 
-def test_a_pause_is_the_least_quota_and_ends_with_the_pods_own():
-    value = pod("batch", container("app", "500m"), qos="reclaimed")
-    machine = Machine().bind(value)
-    app = machine.start("batch", quota=50_000)
+def test_a_pause_that_the_last_release_left_in_the_runtime_ends():
+    machine = Machine().bind(pod("batch", container("app", "500m"), qos="reclaimed"))
+    app = machine.start("batch", quota=1000)
     assert (app.resources.shares, app.resources.quota) == (2, 50_000)
-    machine.state = reclaim.laid_out(
-        replace(machine.state, suppression=ReclaimSuppression(pause="x", pause_all=True))
-    )
-    machine.settle()
-    assert (app.resources.quota, app.resources.cpus) == (1000, cpus("0-15"))
-    value["metadata"]["deletionTimestamp"] = "2025-01-01T00:00:00Z"
-    machine.bind(value)
-    assert app.resources.quota == 50_000
 
 
 def test_a_new_agent_has_the_same_allocations_and_nothing_to_change(tmp_path):

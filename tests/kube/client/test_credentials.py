@@ -110,3 +110,10 @@ def test_a_password_becomes_basic_authentication_unless_there_is_a_token(load, t
     (tmp_path / "token").write_text("t")
     assert header(load({"username": "a", "password": "b", "tokenFile": "token"})) == "Bearer t"
     assert header(load({"username": "a", "password": "b"})) == "Basic YTpi"
+
+
+def test_the_kubeconfig_variable_goes_before_the_pods_account(load, tmp_path, monkeypatch):
+    load({"token": "mine"})
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    assert header(asyncio.run(credentials.load_credentials(None))) == "Bearer mine"

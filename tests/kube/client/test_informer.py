@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from corelot.kube.client.api import ApiError, connect
+from corelot.kube.client.api import ApiError, connect, proxy_for
 from corelot.kube.client.informer import Informer
 
 
@@ -95,3 +95,34 @@ def test_lasting_overload_is_an_error_with_the_servers_words(tmp_path):
             await api.get("/things")
 
     assert len(against(tmp_path, lambda: [busy() for _ in range(9)], use)[0]) == 5
+
+
+def test_an_absent_crd_is_watched_for_and_not_polled(tmp_path):
+    def replies():
+        absent = web.json_response({"message": "not found"}, status=404)
+        return [absent, stream(("ADDED", thing("crd"))), page(thing("a")), stream()]
+
+    async def use(api, is_over):
+        seen = []
+        informer = Informer(
+            api, "/apis/x.io/v1/things", lambda uid, _: seen.append(uid), optional=True
+        )
+        task = asyncio.create_task(informer.run())
+        while not is_over():
+            await asyncio.sleep(0.02)
+        task.cancel()
+        return seen
+
+    queries, seen = against(tmp_path, replies, use)
+    assert (queries[1]["fieldSelector"], seen) == ("metadata.name=things.x.io", ["a"])
+    assert int(queries[3]["timeoutSeconds"]) <= 30  # So that a dropped watch is soon missed.
+
+
+@pytest.mark.parametrize(
+    ("server", "proxy"),
+    [("10.96.0.1:443", None), ("[fd00::1]", None), ("k.internal", None), ("192.0.2.1", "http://p")],
+)
+def test_no_proxy_takes_names_and_ranges(monkeypatch, server, proxy):
+    monkeypatch.setenv("https_proxy", "http://p")
+    monkeypatch.setenv("no_proxy", ".internal, 10.96.0.0/12,fd00::/8")
+    assert proxy_for(f"https://{server}") == proxy

@@ -4,10 +4,14 @@ import asyncio
 
 import pytest
 
-from corelot.kube.client.api import ApiError
+from corelot.daemon.metrics import exposition
+from corelot.kube.client.api import ApiError, now
 from corelot.kube.scheduler.scheduler import Scheduler, SchedulerOptions
 from tests.lab.kube_cluster import (
+    batch,
     bound_to_numa,
+    budget,
+    gang,
     node,
     node_of,
     numa_assignment_of,
@@ -121,13 +125,104 @@ def test_metrics_count_binds_and_waiting_pods(cluster):
     cluster.wait()
     values = {each.name: each.value for each in cluster.scheduler.metrics()}
     assert values["scheduler_binds_total"] == {"bound": 1, "failed": 0}
-    assert values["scheduler_waiting"] == 1
+    assert (values["scheduler_waiting"], values["scheduler_pending_pods"]) == (1, {"cpu": 1})
+    assert b"corelot_scheduler_latency_seconds_count 1.0" in exposition(cluster.scheduler.metrics())
 
 
 def test_a_bound_pod_keeps_what_its_valid_annotations_gave_it(cluster):
-    whole = pod("whole", 2, guaranteed=True, annotations={"corelot/numa": "exclusive"})
+    whole = pod("whole", 8, guaranteed=True, annotations={"corelot/numa": "exclusive"})
     cluster.put(node("a", 8), topology("a", 8), whole)
     assert cluster.outcomes("whole") == ["a"]
     cluster.pod("whole")["metadata"]["annotations"]["corelot/limits"] = "{cpu: 1}"
     cluster.put(cluster.pod("whole"), pod("web", 2))
     assert cluster.outcomes("web")[0].startswith("cpu: ")
+
+
+def test_room_that_preemption_has_freed_is_kept_for_the_nominated_pod(cluster):
+    daemon = pod("daemon", 1, scheduler="other") | {"status": {"nominatedNodeName": "a"}}
+    cluster.put(node("a", 4), pod("old", 3, nodeName="a"), daemon, pod("web"))
+    assert cluster.outcomes("web")[0].startswith("cpu: ")
+    cluster.delete_pod("daemon")
+    assert cluster.outcomes("web") == ["a"]
+
+
+def test_a_node_whose_agent_is_silent_takes_no_pod_to_pin(cluster):
+    cluster.put(node("a"), topology("a", 8, heartbeat=now()), bound_to_numa("one", 1))
+    cluster.put(node("b"), topology("b", 8, heartbeat="2020-01-01T00:00:00Z"))
+    assert cluster.outcomes("one") == ["a"]
+    for _ in range(3):
+        cluster.wait()
+    cluster.put(bound_to_numa("two", 1))
+    assert "2 without an agent" in cluster.outcomes("two")[0]
+    cluster.put(topology("b", 8, heartbeat="2020-01-01T00:00:10Z"))  # Its clock is wrong.
+    assert cluster.outcomes("two") == ["b"]
+
+
+def test_whole_cores_are_counted_as_the_agent_has_split_them(cluster):
+    published = topology("a", 4, threads_per_core=2)
+    published["zones"][0]["attributes"] = [{"name": "corelot/cores", "value": "0,2 1,3"}]
+    promise = '{"node": "a", "numa": {"0": {"cpu": 2000}}, "cpus": "0-1"}'
+    split = pod(
+        "split",
+        2,
+        guaranteed=True,
+        annotations={"scheduler.corelot/promise": promise},
+        nodeName="a",
+    )
+    whole = pod("whole", 2, guaranteed=True, annotations={"corelot/whole-cores": "true"})
+    cluster.put(node("a", 4), published, split, whole)
+    assert "in whole cores; 0 can be had" in cluster.outcomes("whole")[0]
+    split["metadata"]["annotations"]["scheduler.corelot/promise"] = promise.replace("0-1", "0,2")
+    cluster.put(split)
+    assert cluster.outcomes("whole") == ["a"]
+
+
+def test_a_plain_guaranteed_pod_may_use_nodes_without_an_agent(cluster):
+    cluster.put(node("a", 2), topology("a", 2), node("plain", 2))
+    cluster.put(*(pod(name, 2, guaranteed=True) for name in "xy"))
+    assert sorted(cluster.outcomes("x", "y")) == ["a", "plain"]
+
+
+def test_a_gang_is_bound_whole_or_not_at_all(cluster):
+    members = gang(4, 6, 5)
+    names = [each["metadata"]["name"] for each in members]
+    cluster.put(node("a"), node("b"), node("c"), *members[:3])
+    assert set(cluster.outcomes(*names[:3])) == {"gang: only 3 pods of its gang of 4 are there"}
+    cluster.put(*members[3:])
+    cluster.wait()
+    assert "only 3 of its gang of 4 fit" in cluster.outcomes("mpi3")[0]
+    cluster.barred = {"mpi2"}
+    cluster.put(node("d"))
+    cluster.wait()
+    assert cluster.binds == 0
+    cluster.barred = set()
+    cluster.wait()
+    cluster.wait()
+    assert sorted(cluster.outcomes(*names[:4])) == list("abcd")
+    cluster.put(node("e"))
+    assert cluster.outcomes("mpi4") == ["e"]
+
+
+def test_a_gang_takes_its_size_from_its_pod_group(cluster):
+    cluster.put(node("a"), *gang("", 1, 2))
+    assert "there is no PodGroup mpi" in cluster.outcomes("mpi0")[0]
+    cluster.put({"kind": "PodGroup", "metadata": {"name": "mpi"}, "spec": {"minMember": 2}})
+    assert cluster.outcomes("mpi0", "mpi1") == ["a", "a"]
+
+
+def test_reclaimed_pods_are_evicted_for_others_within_their_budget(cluster):
+    def ending():
+        return [n for n in "xyz" if "deletionTimestamp" in cluster.pod(n)["metadata"]]
+
+    db = pod("db", 2, guaranteed=True)
+    db["spec"]["containers"][0]["resources"]["limits"]["memory"] = "15Gi"
+    cluster.put(node("a", memory="32Gi"), topology("a", 8), budget(1), db)
+    cluster.put(*(batch(name, "10Gi", nodeName="a") for name in "xyz"))
+    assert (cluster.outcomes("db")[0][:7], ending()) == ("memory:", [])
+    cluster.put(budget(3), batch("next", "10Gi"))
+    cluster.wait()
+    first, second = ending()
+    cluster.delete_pod(first)
+    assert cluster.outcomes("next")[0].startswith("memory:")
+    cluster.delete_pod(second)
+    assert cluster.outcomes("db") == ["a"]

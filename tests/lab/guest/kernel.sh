@@ -39,7 +39,7 @@ fetch() {
     # Numbered, so that a glob loads them in the order of their dependencies.
     number=10
     modprobe -d "$work/linux" -S "$version" -a --show-depends \
-        virtio_pci 9pnet_virtio 9p overlay virtio_net loop |
+        virtio_pci 9pnet_virtio 9p overlay virtio_net loop veth |
         awk '$1 == "insmod" && !seen[$2]++ {print $2}' |
         while read -r module; do
             number=$((number + 1))

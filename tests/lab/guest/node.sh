@@ -1,8 +1,9 @@
 #!/bin/bash
 # Make the guest a Kubernetes node. It refuses to run anywhere else.
 #
-#   node.sh up DRIVER KUBECONFIG IMAGE   start containerd and the kubelet; DRIVER is for cgroups
-#   node.sh containerd                   kill containerd, and start it again
+#   node.sh up DRIVER KUBECONFIG FOLDER   start containerd and the kubelet; DRIVER is for cgroups,
+#                                         and FOLDER is what runtime.sh has made
+#   node.sh containerd                    kill containerd, and start it again
 #
 # containerd, runc and kubelet must be on PATH. The logs are in /run/node.
 set -euo pipefail
@@ -33,12 +34,20 @@ up() {
     $busybox ip link set eth0 up
     $busybox ip address add 10.0.2.15/24 dev eth0
     printf '127.0.0.1 localhost\n10.0.2.15 guest\n' >/etc/hosts
+    # Pods have addresses of the guest's own network, so they reach the server without NAT.
+    echo 1 | tee /proc/sys/net/ipv4/{ip_forward,conf/eth0/proxy_arp} >/dev/null
+    mkdir -p $run/cni
+    cat >$run/cni/pods.conf <<END
+{"cniVersion": "1.0.0", "name": "pods", "type": "ptp", "ipam": {"type": "host-local",
+ "subnet": "10.0.2.128/25", "dataDir": "$run/addresses", "routes": [{"dst": "0.0.0.0/0"}]}}
+END
     cat >$run/containerd.toml <<END
 version = 2
 root = "$run/containerd"
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "localhost/busybox:1"
   disable_apparmor = true
+  cni = {bin_dir = "$3/cni", conf_dir = "$run/cni"}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
   runtime_type = "io.containerd.runc.v2"
   options = {SystemdCgroup = $([ "$1" = systemd ] && echo true || echo false)}
@@ -61,9 +70,10 @@ makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 evictionHard: {memory.available: 50Mi}
 imageGCHighThresholdPercent: 100
+reservedSystemCPUs: "0-1"
 END
     start_containerd
-    ctr --namespace k8s.io images import "$3" >/dev/null
+    ctr --namespace k8s.io images import "$3/image.tar" >/dev/null
     start kubelet --config $run/kubelet.yaml --cert-dir $run/pki \
         --kubeconfig "$2" --hostname-override guest --node-ip 10.0.2.15
 }

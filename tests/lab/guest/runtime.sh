@@ -1,10 +1,10 @@
 #!/bin/bash
-# containerd, runc and an image for the guest, of Debian packages that are unpacked, not installed.
+# containerd, runc, CNI plugins and an image for the guest, of Debian packages that are unpacked.
 #
 #   runtime.sh fetch    make them, unless they are in the cache
 #   runtime.sh find     print their folder, or fail if they are not there
 #
-# CONTAINERD_SUITE names the Debian release that containerd comes from.
+# CONTAINERD_SUITE names the Debian release that containerd comes from: trixie has 1.7, and forky 2.
 set -euo pipefail
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/corelot-lab
 suite=${CONTAINERD_SUITE:-trixie} # The first whose containerd has NRI.
@@ -51,7 +51,9 @@ fetch() {
     unpack_containerd
     unpack runc # That of the other suite would need a newer libc.
     unpack busybox-static
-    mkdir -p made/bin
+    unpack containernetworking-plugins
+    mkdir -p made/bin made/cni
+    cp unpacked/usr/lib/cni/{ptp,host-local,loopback} made/cni
     for program in containerd containerd-shim-runc-v2 ctr runc busybox; do
         find unpacked -type f -path "*bin/$program" -exec cp {} made/bin/ \;
     done

@@ -35,7 +35,7 @@ def laid_out(state: State) -> State:
         lenders = {
             advice.members.get(n, r.pool) for n, r in requests.items() if node_state.shares(r)
         }
-        lenders |= {SHARE for request in requests.values() if request.pins_vcpus}
+        lenders |= {SHARE for request in requests.values() if request.also_shares}
         lendable = without_lenders(node_state, pools, lendable, lenders)
     pools[RECLAIM] = suppressed(node_state, pools, lendable, state.suppression)
     return replace(state, pools=pools, advice=advice, lendable=lendable)

@@ -76,8 +76,8 @@ def _requests(
             for node, millicores in allocation.millicores.items():
                 if node in state.numa_free:
                     bound[pool][node] = bound[pool].get(node, SharedDemand()).plus(millicores)
-        elif allocation.request.pins_vcpus:
-            overall[SHARE] = overall[SHARE].plus(0)
+        elif allocation.request.also_shares:
+            overall[SHARE] = overall[SHARE].plus(allocation.request.shared_millicores)
     return overall, bound
 
 

@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 from corelot.allocate.allocatable import Allocatable
-from corelot.allocate.node_state import NodeState
+from corelot.allocate.cpu_selection import some_cpus
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.power.resolve_profile import ResolvedProfile, resolve
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.power import RESOURCE_PREFIX, PowerProfile
@@ -37,6 +38,16 @@ def allowed_cpus(allocatable: Allocatable, name: str) -> CpuSet:
     """Return the CPUs that work with this profile may be given."""
     found = offered(allocatable, name)
     return allocatable.eligible if found.profile.optional else allocatable.eligible & found.able
+
+
+def profile_parts(state: NodeState, allocation: Allocation) -> list[tuple[str, CpuSet]]:
+    """Return the CPUs for each profile that it names. Containers get theirs in the same order."""
+    request, rest, parts = allocation.request, state.kept_for(allocation), []
+    for profile, count in request.power_parts:
+        cpus = some_cpus(state.allocatable.masks, rest, count)
+        parts.append((profile, cpus))
+        rest -= cpus
+    return [(name, cpus) for name, cpus in parts or [(request.power, rest)] if name and cpus]
 
 
 def impossibility(allocatable: Allocatable, name: str) -> str:

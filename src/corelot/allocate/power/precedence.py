@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corelot.allocate.node_state import NodeState
-from corelot.allocate.power.admission import offered
+from corelot.allocate.power.admission import offered, profile_parts
 from corelot.allocate.power.node_config import NodePowerConfig
 from corelot.allocate.power.resolve_profile import ResolvedProfile
 from corelot.model.cpuset import EMPTY, CpuSet
@@ -61,11 +61,9 @@ def _in_order(
 ) -> Iterator[ProfileRequest]:
     allocatable = state.allocatable
     for _, allocation in sorted(state.allocations.items()) if state.profiled else ():
-        if allocation.request.power and allocation.cpus:
-            found = offered(allocatable, allocation.request.power)
-            yield ProfileRequest(
-                DEDICATED, state.kept_for(allocation) & found.able, found, Rank.DEDICATED
-            )
+        for profile, cpus in profile_parts(state, allocation) if allocation.cpus else ():
+            found = offered(allocatable, profile)
+            yield ProfileRequest(DEDICATED, cpus & found.able, found, Rank.DEDICATED)
     for cpus, pinned in config.pinned:
         yield ProfileRequest(DEDICATED, cpus, pinned, Rank.DEDICATED)
     if own := config.pools.get(RESERVE):

@@ -66,9 +66,9 @@ def divide(
     largest = [max(rooms) for rooms in zip(*cells, strict=True)] or [-1] * len(scale.cell_axes)
 
     def is_regular(request: Request) -> bool:
-        if request.power or request.pins_vcpus or request.explicit:
+        if request.power or request.also_shares or request.explicit:
             return False
-        if request.numa is not NumaPolicy.BIND:
+        if request.numa in (NumaPolicy.ANY, NumaPolicy.EXCLUSIVE):
             return request.numa is NumaPolicy.ANY
         size = scale.size(request)
         return all(size[axis] <= most for axis, most in zip(scale.cell_axes, largest, strict=True))
@@ -93,7 +93,7 @@ def classify(items: Sequence[PendingInstance], strategy: BestFit) -> ItemClasses
     choosiness = len(strategy.node_states) / np.maximum(allowed.sum(axis=1), 1)
     shapes = Shapes(
         sizes=sizes,
-        bound=np.array([request.numa is NumaPolicy.BIND for _, request in equals]),
+        bound=np.array([request.numa is not NumaPolicy.ANY for _, request in equals]),
         constraints=kinds,
         prices=strategy.scale.bulk(sizes) ** _LARGE_FIRST * choosiness[kinds],
     )

@@ -33,14 +33,18 @@ def cluster_status(kubeconfig: Path | None) -> Json:
     for note in (*notes, *more):
         complain(note)
     document = plan_document(make_plan(replace(given, items={})), 0.0)
-    for info in given.node_infos:  # Only the node's own agent knows the ids of CPUs.
+    for info in given.node_infos:
         document["nodes"][info.name] |= {"agent": info.attributes.agent, "pools": {}}
-    for entry in document["placed"].values():
-        entry["cpus"] = ""
+    values: list[Any] = [each.value for each in documents]
+    pods = {
+        pod.key.title: pod
+        for pod in (read_served_pod(each) for each in values if each["kind"] == Kind.POD)
+    }
+    for name, entry in document["placed"].items():  # Only what an agent has reported is known.
+        entry["cpus"] = str(pods[name].assigned_cpus) if name in pods and pods[name].pinned else ""
         if not document["nodes"][entry["node"]]["agent"]:
             entry |= {"pool": SHARE, "qos": "shared", "numa": ""}
-    values: list[Any] = [each.value for each in documents]
-    for pod in (read_served_pod(each) for each in values if each["kind"] == Kind.POD):
+    for pod in pods.values():
         if pod.schedulable and not pod.finished:
             document["unplaced"][pod.key.title] = _why_waiting(pod.unschedulable)
     return document

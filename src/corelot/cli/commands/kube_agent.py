@@ -1,5 +1,7 @@
 """`corelot kube agent` and `corelot kube release`."""
 
+import asyncio
+import dataclasses
 import os
 import re
 import socket
@@ -11,8 +13,18 @@ from msgspec.structs import replace
 
 from corelot.agent.client import Client
 from corelot.agent.home import Home
+from corelot.cli.commands.kube import read_selector
 from corelot.cli.load_files import read_to_run
-from corelot.cli.output import FAILED, OK, File, JsonFlag, Kubeconfig, complain, print_json
+from corelot.cli.output import (
+    FAILED,
+    OK,
+    File,
+    JsonFlag,
+    Kubeconfig,
+    Repeated,
+    complain,
+    print_json,
+)
 from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.settings import read_address
 from corelot.formats.text.fields import under
@@ -25,6 +37,8 @@ from corelot.model.refusal import counted
 
 _NRI_SOCKET, _KUBELET_DIR = Path("/var/run/nri/nri.sock"), Path("/var/lib/kubelet")
 _NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_NAMESPACES = "KEY=VALUE: pin only the pods of namespaces with this label. Repeatable."
+_UNLESS = "NAMESPACE/NAME: do nothing if this DaemonSet will start another agent here."
 
 _NodeName = Annotated[str | None, Parameter(help="By default $NODE_NAME, or else the host name.")]
 _NriSocket = Annotated[Path, Parameter(help=f"The runtime's; {_NRI_SOCKET} by default.")]
@@ -37,6 +51,7 @@ def agent(
     node_name: _NodeName = None,
     nri_socket: _NriSocket = _NRI_SOCKET,
     kubelet_dir: _KubeletDir = _KUBELET_DIR,
+    namespace_selector: Annotated[Repeated, Parameter(help=_NAMESPACES)] = None,
     metrics: Annotated[str | None, Parameter(help="HOST:PORT for /healthz and /metrics.")] = None,
     observe: Annotated[bool, Parameter(help="Decide and report, but change nothing.")] = False,
 ) -> int:
@@ -47,10 +62,12 @@ def agent(
 
     For example:
 
-      corelot kube agent --metrics 0.0.0.0:9464
+      corelot kube agent --metrics '[::]:9464'
       corelot kube agent /etc/corelot/node.yaml --observe
     """
     options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe)
+    selector = read_selector("--namespace-selector", namespace_selector)
+    options = dataclasses.replace(options, namespace_selector=selector)
     settings = _settings(files, metrics)
     with requires_extra("kube"):
         from corelot.kube.agent.daemon import serve
@@ -64,6 +81,7 @@ def release(
     node_name: _NodeName = None,
     nri_socket: _NriSocket = _NRI_SOCKET,
     kubelet_dir: _KubeletDir = _KUBELET_DIR,
+    unless_daemonset: Annotated[str | None, Parameter(help=_UNLESS)] = None,
     json: JsonFlag = False,
 ) -> int:
     """Unpin this node's containers, and restore their quotas and the power settings.
@@ -75,17 +93,20 @@ def release(
 
       kubectl exec -n NAMESPACE AGENT-POD -- corelot kube release
     """
+    options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe=False)
+    if unless_daemonset is not None and _is_still_installed(options, unless_daemonset):
+        complain(f"{unless_daemonset} still runs on {options.node}, so that stays as it is")
+        return OK
     client = Client(Home.from_environment())
     if client.is_running():
         if client.status()["agent"]["enforcement"] not in ("nri", "none"):
             raise CorelotError("the agent here is not for Kubernetes; `corelot down` stops it")
         done = client.request("POST", RELEASE)
     else:
-        options = _options(kubeconfig, node_name, nri_socket, kubelet_dir, observe=False)
         with requires_extra("kube"):
             from corelot.kube.agent.daemon import release_alone
         done = release_alone(client.home, options)
-    for problem in done["problems"]:
+    for problem in (*done["problems"], *done["notes"]):
         complain(problem)
     if json:
         print_json(done)
@@ -93,6 +114,15 @@ def release(
         outcome = "is not fully released; run this again" if done["problems"] else "is released"
         print(f"unpinned {counted(done['containers'], 'container')}; {done['node']} {outcome}")
     return FAILED if done["problems"] else OK
+
+
+def _is_still_installed(options: NodeAgentOptions, daemonset: str) -> bool:
+    namespace, _, name = daemonset.partition("/")
+    if not (_NODE_NAME.fullmatch(namespace) and _NODE_NAME.fullmatch(name)):
+        raise InputError("--unless-daemonset: write NAMESPACE/NAME")
+    with requires_extra("kube"):
+        from corelot.kube.agent.release import is_still_installed
+    return asyncio.run(is_still_installed(options.kubeconfig, options.node, namespace, name))
 
 
 def _options(

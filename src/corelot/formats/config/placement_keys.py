@@ -81,6 +81,8 @@ def with_explicit_placement(found: Mapping[str, Any]) -> Mapping[str, Any]:
 def _check_binding(found: Mapping[str, Any]) -> None:
     if "near" in found and "numa_nodes" in found:
         raise FieldError("numa_nodes names the nodes already; keep one of the two", "near")
+    if found.get("numa") is NumaPolicy.SINGLE and len(found.get("numa_nodes", ())) > 1:
+        raise FieldError("work with `numa: single` has one node; name only one", "numa_nodes")
     for key in ("numa_nodes", "near", "memory_policy"):
         if key not in found or found[key] is MemoryPolicy.INTERLEAVE:
             continue

@@ -296,7 +296,8 @@ KEYS = {
     "tolerations": ConfigKey(fields.list_of(_toleration), "Taints that the node may have."),
     "numa": ConfigKey(
         fields.choice(NumaPolicy),
-        "bind takes CPUs and memory from the fewest NUMA nodes; exclusive takes those whole.",
+        "bind takes CPUs and memory from the fewest NUMA nodes, and single from only one; "
+        "exclusive takes the nodes whole.",
     ),
     "pool": ConfigKey(_pool, "A named pool, for shared work."),
     "lend": ConfigKey(

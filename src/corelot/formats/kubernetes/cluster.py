@@ -24,9 +24,10 @@ from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
 from corelot.formats.kubernetes.nodes.nrt_usage import PodUsage, attribute_use
 from corelot.formats.kubernetes.pods.controllers import PodOwner, read_controller
 from corelot.formats.kubernetes.pods.expand import InstanceExpander, Lacking
+from corelot.formats.kubernetes.pods.pinning import as_seen_by_agent, is_selected
 from corelot.formats.kubernetes.pods.pod import Pod, read_pod
+from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.power_objects import PowerObjectSource, read_power_objects
-from corelot.formats.kubernetes.scheduler_contract import as_seen_by_agent
 from corelot.formats.text import fields, limits
 from corelot.formats.text.documents import Document
 from corelot.model.node import Node
@@ -71,7 +72,11 @@ def read_objects(
     if stand_in and not nodes:
         nodes = [stand_in()]  # DaemonSets need to know of it.
     counter = instance_counter or limits.plan_instances()
-    running, pending = _read_work(objects, [*nodes, *other_nodes], zones, notes, counter)
+    volume_index = _read_volume_objects(objects)
+    nodes = [*map(volume_index.with_volume_limits, nodes)]
+    running, pending = _read_work(
+        objects, [*nodes, *other_nodes], zones, volume_index, notes, counter
+    )
     power = list(read_power_objects(objects, notes))
     return ClusterObjects(
         nodes, running, pending, skipped, notes.lines(), power, cluster_rate(objects)
@@ -125,10 +130,10 @@ def _read_work(
     objects: Sequence[Object],
     nodes: Sequence[Node],
     zones: dict[str, NrtZones],
+    volume_index: volumes.VolumeIndex,
     notes: Notes,
     counter: limits.LimitCounter,
 ) -> tuple[list[RunningInstance], list[PendingInstance]]:
-    volume_index = _read_volume_objects(objects)
     work = {
         each: _read_pod_or_controller(each) for each in objects if each.key.kind not in _NOT_WORK
     }
@@ -139,15 +144,16 @@ def _read_work(
     work = {source: each for source, each in work.items() if each not in launchers}
     pods = {source: each for source, each in work.items() if isinstance(each, Pod)}
     controllers = [each for each in work.values() if isinstance(each, PodOwner)]
-    instances, names = (
-        InstanceExpander(list(pods.values()), controllers, volume_index, notes),
-        _Names(),
+    names, has_agents = _Names(), any(each.agent for each in zones.values())
+    instances = InstanceExpander(
+        list(pods.values()), controllers, volume_index, notes, has_agents=has_agents
     )
+    usage = partial(_usage_of, zones, volume_index)
     lacking = _count(work, instances, nodes, counter)
     on_nodes: defaultdict[str, list[PodUsage]] = defaultdict(list)
     for source, pod in pods.items():
         if pod.template.node and not pod.finished:
-            pod_usage = PodUsage(instances.running(pod), pod.template.requests)
+            pod_usage = usage(instances.running(pod), pod, pod.template.requests)
             names.claim(pod_usage.running.item, source)
             on_nodes[pod.template.node].append(pod_usage)
     pending = []
@@ -162,10 +168,25 @@ def _read_work(
         item = replace(vm.item, pod=vm.item.pod and volume_index.with_namespace_labels(vm.item.pod))
         names.claim(item, vm.source)
         if vm.node:
-            on_nodes[vm.node].append(PodUsage(vm.running(item), vm.requests))
+            on_nodes[vm.node].append(usage(vm.running(item), vm.launcher, vm.requests))
         elif not vm.ending:
             pending.append(item)
     return _running_on(nodes, on_nodes, zones, notes), pending
+
+
+def _usage_of(
+    zones: dict[str, NrtZones],
+    volume_index: volumes.VolumeIndex,
+    running: RunningInstance,
+    pod: Pod | None,
+    requests: PodRequests,
+) -> PodUsage:
+    if pod and (published := zones.get(running.node)) and published.agent:
+        labels = volume_index.namespace_labels(pod.key.namespace)
+        running = as_seen_by_agent(
+            running, pod, selected=is_selected(published.namespace_selector, labels)
+        )
+    return PodUsage(running, requests)
 
 
 def _count(
@@ -206,9 +227,7 @@ def _running_on(
     running = []
     for node in nodes:
         here = on_nodes.pop(node.name, [])
-        if node.name in zones and zones[node.name].agent:
-            running += [as_seen_by_agent(*pod_usage) for pod_usage in here]
-        elif node.name in zones:
+        if node.name in zones and not zones[node.name].agent:
             running += attribute_use(node, zones[node.name].in_use, here)
         else:
             running += [pod_usage.running for pod_usage in here]

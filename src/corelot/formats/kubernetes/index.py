@@ -35,6 +35,7 @@ class Kind(StrEnum):
     NAMESPACE = "Namespace"
     CLAIM = "PersistentVolumeClaim"
     VOLUME = "PersistentVolume"
+    CSI_NODE = "CSINode"
     VM = "VirtualMachine"
     VM_INSTANCE = "VirtualMachineInstance"
     KUBEVIRT = "KubeVirt"
@@ -57,6 +58,7 @@ KUBEVIRT_KINDS = frozenset({Kind.VM, Kind.VM_INSTANCE, Kind.KUBEVIRT})
 _API_VERSIONS = dict.fromkeys(Kind, "apps/v1") | {
     **dict.fromkeys((Kind.NODE, Kind.POD, Kind.NAMESPACE, Kind.CLAIM, Kind.VOLUME), "v1"),
     Kind.JOB: "batch/v1",
+    Kind.CSI_NODE: "storage.k8s.io/v1",
     Kind.TOPOLOGY: "topology.node.k8s.io/v1alpha2",
     **dict.fromkeys(POWER_KINDS, POWER_API),
     **dict.fromkeys(KUBEVIRT_KINDS, "kubevirt.io/v1"),
@@ -223,7 +225,7 @@ def _read_key(kind: Kind, generated: Counter[str], value: Value) -> Key:
             name = f"{prefix}{generated[prefix]}"
         else:
             name = required(metadata, "name", fields.word, "web")
-        if kind in (Kind.NODE, Kind.TOPOLOGY, Kind.NAMESPACE, Kind.VOLUME):
+        if kind in (Kind.NODE, Kind.TOPOLOGY, Kind.NAMESPACE, Kind.VOLUME, Kind.CSI_NODE):
             return Key(kind, "", name)
         return Key(kind, optional(metadata, "namespace", _namespace, DEFAULT_NAMESPACE), name)
 

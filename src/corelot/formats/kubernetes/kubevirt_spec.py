@@ -30,11 +30,11 @@ def read_domain(value: Value, launcher: PodRequests | None) -> Workload:
     if (architecture := optional(value, "spec.architecture", fields.word, "amd64")) != "amd64":
         selector = *constraints.selector, ("kubernetes.io/arch", architecture)
         constraints = replace(constraints, selector=selector)
-    amounts = launcher.amounts if launcher else tuple(sorted(domain["amounts"].items()))
+    requests = launcher or PodRequests(tuple(sorted(domain["amounts"].items())))
     annotations = optional(value, "metadata.annotations", read_annotations, ())
     try:
         workload = describe(
-            PodRequests(amounts, domain["dedicated"], 0), constraints, 0, annotations
+            replace(requests, guaranteed=domain["dedicated"]), constraints, 0, annotations
         )
     except FieldError as error:
         raise FieldError(error.cause, "metadata", "annotations", *error.path) from None

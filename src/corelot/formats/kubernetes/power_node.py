@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from corelot.allocate.node_state import NodeState
-from corelot.allocate.power.admission import offered
+from corelot.allocate.power.admission import offered, profile_parts
 from corelot.allocate.power.plan import PowerPlan
 from corelot.allocate.power.resolve_profile import PolicySettings, resolve
 from corelot.formats.kubernetes.index import POWER_API, Kind
@@ -54,12 +54,13 @@ def _profiles(node_state: NodeState, in_use: set[str]) -> Iterator[str]:
 
 def _containers(node: str, node_state: NodeState) -> Iterator[Json]:
     for name, allocation in sorted(node_state.allocations.items()):
-        profile = allocation.request.power
-        if profile and allocation.cpus & offered(node_state.allocatable, profile).able:
+        for profile, cpus in profile_parts(node_state, allocation):
+            if not cpus & offered(node_state.allocatable, profile).able:
+                continue
             yield {
                 "name": name,
                 "pod": name,
-                "exclusiveCpus": list(allocation.cpus),
+                "exclusiveCpus": list(cpus),
                 "powerProfile": profile,
                 "workload": f"{profile}-{node}",
             }

@@ -7,19 +7,21 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from corelot.formats.config.workloads import read_label_pairs
-from corelot.formats.kubernetes.fields import REMEMBERED, optional
+from corelot.formats.kubernetes.fields import REMEMBERED, optional, required
 from corelot.formats.kubernetes.index import Key, Kind, is_terminating
 from corelot.formats.kubernetes.pods.node_constraints import read_terms
+from corelot.formats.kubernetes.pods.pinning import NAMESPACE_NAME
 from corelot.formats.kubernetes.pods.pod import Template
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
+from corelot.model.node import Node
 from corelot.model.node_constraints import NodeTerms, Operator, Requirement
 from corelot.model.pod_constraints import PodIdentity
+from corelot.model.selectors import Labels
 from corelot.model.workload import Workload
 
-KINDS = frozenset({Kind.NAMESPACE, Kind.CLAIM, Kind.VOLUME})
+KINDS = frozenset({Kind.NAMESPACE, Kind.CLAIM, Kind.VOLUME, Kind.CSI_NODE})
 
-_NAME_LABEL = "kubernetes.io/metadata.name"
 _ZONE_LABELS = tuple(
     f"{prefix}.kubernetes.io/{level}"
     for prefix in ("topology", "failure-domain.beta")
@@ -34,6 +36,15 @@ class _VolumeClaim(NamedTuple):
     """Empty until it is bound."""
     sole: bool
     terminating: bool
+    selected_node: str = ""
+    """Where kube-scheduler has asked for its volume to be made."""
+
+
+class _Volume(NamedTuple):
+    reach: tuple[NodeTerms, ...]
+    """What a node must meet to reach it."""
+    driver: str
+    handle: str
 
 
 @dataclass
@@ -42,7 +53,9 @@ class VolumeIndex:
 
     _namespaces: dict[Key, _Pairs] = field(default_factory=dict)
     _claims: dict[Key, _VolumeClaim] = field(default_factory=dict)
-    _volumes: dict[Key, tuple[NodeTerms, ...]] = field(default_factory=dict)
+    _volumes: dict[Key, _Volume] = field(default_factory=dict)
+    _limits: dict[Key, tuple[tuple[str, int], ...]] = field(default_factory=dict)
+    _limited_drivers: set[str] = field(default_factory=set)
 
     def learn(self, key: Key, value: Value) -> bool:
         """Tell whether that was news."""
@@ -51,12 +64,15 @@ class VolumeIndex:
             self._namespaces[key] = _labels(value)
         elif key.kind == Kind.CLAIM:
             self._claims[key] = _read_claim(value)
+        elif key.kind == Kind.CSI_NODE:
+            self._limits[key] = _read_limits(value)
+            self._limited_drivers.update(dict(self._limits[key]))
         else:
             self._volumes[key] = _read_volume(value)
         return self._of(key) != before
 
     def forget(self, key: Key) -> None:
-        for known in (self._namespaces, self._claims, self._volumes):
+        for known in (self._namespaces, self._claims, self._volumes, self._limits):
             known.pop(key, None)
 
     def identity(
@@ -65,6 +81,8 @@ class VolumeIndex:
         own, labels = template.pod_constraints, tuple(sorted(template.labels.items()))
         if sole := [name for name in template.claims if self._claim(namespace, name).sole]:
             own = replace(own, sole_claims=tuple(f"{namespace}/{name}" for name in sole))
+        if template.claims and (attachments := self._attachments(namespace, template.claims)):
+            own = replace(own, attachments=attachments)
         pod = PodIdentity(
             namespace=namespace, labels=labels, terminating=terminating, pod_constraints=own
         )
@@ -74,16 +92,40 @@ class VolumeIndex:
         labels = self._namespaces.get(Key(Kind.NAMESPACE, "", pod.namespace), ())
         return _with_namespace(pod, labels)
 
+    def namespace_labels(self, namespace: str) -> Labels:
+        labels = self._namespaces.get(Key(Kind.NAMESPACE, "", namespace), ())
+        return {**dict(labels), NAMESPACE_NAME: namespace}
+
+    def with_volume_limits(self, node: Node) -> Node:
+        limits = self._limits.get(Key(Kind.CSI_NODE, "", node.name))
+        return (
+            replace(node, attributes=replace(node.attributes, volume_limits=limits))
+            if limits
+            else node
+        )
+
     def with_volumes(self, workload: Workload, namespace: str, claims: tuple[str, ...]) -> Workload:
         for name in claims:
             claim = self._claim(namespace, name)
-            reach = self._volumes.get(Key(Kind.VOLUME, "", claim.volume))
-            if reach is not None and not claim.terminating:
-                workload = workload.constrained(volumes=workload.constraints.volumes + reach)
+            volume = self._volumes.get(Key(Kind.VOLUME, "", claim.volume))
+            if volume and not claim.terminating:
+                workload = workload.constrained(volumes=workload.constraints.volumes + volume.reach)
             else:
                 why = self._why_unusable(namespace, name)
                 workload = workload.barred(f"volumes.persistentVolumeClaim, since {why}")
         return workload
+
+    def selected_nodes(self, namespace: str, claims: tuple[str, ...]) -> list[str]:
+        """Return the node of each claim that is not bound yet, or nothing where it has none."""
+        found = (self._claim(namespace, name) for name in claims)
+        return [claim.selected_node for claim in found if not claim.volume]
+
+    def _attachments(self, namespace: str, claims: tuple[str, ...]) -> _Pairs:
+        keys = (Key(Kind.VOLUME, "", self._claim(namespace, name).volume) for name in claims)
+        volumes = filter(None, map(self._volumes.get, keys))
+        return tuple(
+            sorted({(v.driver, v.handle) for v in volumes if v.driver in self._limited_drivers})
+        )
 
     def _why_unusable(self, namespace: str, name: str) -> str:
         if (claim := self._claims.get(Key(Kind.CLAIM, namespace, name))) is None:
@@ -96,12 +138,12 @@ class VolumeIndex:
         return self._claims.get(Key(Kind.CLAIM, namespace, name), _VolumeClaim("", False, False))
 
     def _of(self, key: Key) -> object:
-        return self._namespaces.get(key), self._claims.get(key), self._volumes.get(key)
+        return [e.get(key) for e in (self._namespaces, self._claims, self._volumes, self._limits)]
 
 
 @lru_cache(maxsize=REMEMBERED)  # Replicas share one result.
 def _with_namespace(pod: PodIdentity, labels: _Pairs) -> PodIdentity:
-    return replace(pod, namespace_labels=(*labels, (_NAME_LABEL, pod.namespace)))
+    return replace(pod, namespace_labels=(*labels, (NAMESPACE_NAME, pod.namespace)))
 
 
 def _labels(value: Value) -> _Pairs:
@@ -117,18 +159,30 @@ def _read_claim(value: Value) -> _VolumeClaim:
         optional(value, "spec.volumeName", fields.text, "") * bound,
         "ReadWriteOncePod" in optional(value, "spec.accessModes", fields.list_of(fields.text), ()),
         optional(value, "metadata", is_terminating, False),
+        str(dict(annotations).get("volume.kubernetes.io/selected-node", "")),
     )
 
 
-def _read_volume(value: Value) -> tuple[NodeTerms, ...]:
-    """Return what a node must meet to reach it."""
+def _read_limits(csi_node: Value) -> tuple[tuple[str, int], ...]:
+    def read_driver(driver: Value) -> tuple[str, int | None]:
+        name = required(driver, "name", fields.word, "disk.example.com")
+        return name, optional(driver, "allocatable.count", fields.count, None)
+
+    drivers = optional(csi_node, "spec.drivers", fields.list_of(read_driver), ())
+    return tuple((name, count) for name, count in drivers if count is not None)
+
+
+def _read_volume(value: Value) -> _Volume:
     reach = [
         _in_zones(key, tuple(zones.split("__")))
         for key, zones in _labels(value)
         if key in _ZONE_LABELS
     ]
     terms = optional(value, "spec.nodeAffinity.required", read_terms, None)
-    return (*reach, *([] if terms is None else [terms]))
+    driver, handle = (
+        optional(value, f"spec.csi.{k}", fields.text, "") for k in ("driver", "volumeHandle")
+    )
+    return _Volume((*reach, *([] if terms is None else [terms])), driver, handle)
 
 
 def _in_zones(key: str, zones: tuple[str, ...]) -> NodeTerms:

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from corelot.formats.kubernetes.pods.pod import Pod
-from corelot.kube.agent.container_resources import Container, ContainerResources
+from corelot.kube.agent.container_resources import Container, ContainerResources, Namespaces
+from corelot.model.selectors import Labels
 
 
 class NodeCache:
     """The informer and the NRI plugin write here. The rest of the agent only reads."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespace_selector: Labels) -> None:
+        self.namespaces = Namespaces({}, namespace_selector)
         self._pods: dict[str, Pod] = {}
         self._containers: dict[str, Container] = {}
         self.pods: Mapping[str, Pod] = self._pods
@@ -20,7 +22,7 @@ class NodeCache:
 
     def by_pod(self) -> dict[str, list[Container]]:
         """Group the containers by the uid that their pod has in the API server."""
-        mirrors = {pod.mirrors: uid for uid, pod in self.pods.items() if not pod.ours}
+        mirrors = {pod.mirrors: uid for uid, pod in self.pods.items() if pod.mirrors}
         grouped = defaultdict(list)
         for each in self.containers.values():
             uid = each.pod if each.pod in self.pods else mirrors.get(each.pod, each.pod)

@@ -1,20 +1,25 @@
-"""The cgroups of pods. They are the runtime's to write, apart from the quota of a whole pod."""
+"""The cgroups of pods and their containers."""
 
+import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 
 from corelot.host.enforcer import Meter
-from corelot.host.linux import pseudofs
+from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
-from corelot.host.linux.cgroup.files import LEAST_QUOTA, NO_QUOTA
+from corelot.host.linux.cgroup.files import LEAST_QUOTA, LEAST_SHARES, NO_QUOTA, Setting, shares_of
 from corelot.host.linux.cgroup.hierarchies import BLKIO, UNIFIED, V1_CONTROLLERS
 from corelot.host.linux.usage.free_resources import FreeMemory
 from corelot.host.linux.usage.meters import cgroup_meter
 from corelot.kube.agent.container_resources import ContainerResources
 from corelot.model.cpuset import CpuSet, NumaSet
+from corelot.model.quantity import MILLI
 
 _SLICE = ".slice"
+_MOST_SHARES, _MOST_WEIGHT = 262_144, 10_000
 
 
 def cgroup_path(named: str) -> str:
@@ -73,12 +78,50 @@ class PodCgroups:
                     return f"its cpuset.{kind} is {found or 'not set'}, and should be {due}"
             if wanted.quota:
                 quota, _ = self._quota(path)
-                # systemd rounds a quota, so only the two that are ours are compared.
-                if quota != wanted.quota and {quota, wanted.quota} & {NO_QUOTA, LEAST_QUOTA}:
+                if _differs(quota, wanted.quota):
                     return f"its CPU quota is {quota}, and should be {wanted.quota}"
         except OSError:  # It has not started, or has just ended.
             pass
         return ""
+
+    def cpus(self, path: str) -> CpuSet:
+        return CpuSet.parse(pseudofs.read_or_empty(f"{self._folder('cpuset', path)}/cpuset.cpus"))
+
+    def write(self, path: str, resources: ContainerResources) -> None:
+        """Change a container's cgroup, without the runtime's knowledge."""
+        if not path:
+            return
+        with _unless_gone():
+            for kind, due in (("mems", resources.mems), ("cpus", resources.cpus)):
+                if due:
+                    cgroup_files.apply(
+                        self._folder("cpuset", path), Setting("cpuset", f"cpuset.{kind}", str(due))
+                    )
+        with _unless_gone():
+            if resources.quota:
+                quota, period = self._quota(path)
+                if _differs(quota, resources.quota):
+                    millicores = max(resources.quota, 0) * MILLI // period
+                    setting = cgroup_files.quota(millicores, period, unified=self._unified)
+                    cgroup_files.apply(self._folder("cpu", path), setting)
+            if resources.shares:
+                cgroup_files.apply(self._folder("cpu", path), self._weight(resources.shares))
+
+    def make_idle(self, path: str) -> None:
+        """Have a whole pod yield to all others. Some kernels go only by each thread's policy."""
+        with _unless_gone():
+            folder = self._folder("cpu", path)
+            cgroup_files.apply(folder, cgroup_files.idle(folder, unified=self._unified))
+            _set_idle(folder, True)
+
+    def end_idle(self, path: str, millicores: int) -> None:
+        """Give a pod the weight that the kubelet would, for a request of so much."""
+        with _unless_gone():
+            folder = self._folder("cpu", path)
+            if pseudofs.read_or_empty(f"{folder}/cpu.idle") == "1":
+                pseudofs.write(f"{folder}/cpu.idle", 0)
+            cgroup_files.apply(folder, self._weight(shares_of(millicores)))
+            _set_idle(folder, False)
 
     def limit_pod(self, path: str, millicores: int) -> bool:
         """Lift a pod's quota with 0, or put a lifted one back. Tell whether that took a write."""
@@ -92,6 +135,12 @@ class PodCgroups:
             return False
         return True
 
+    def _weight(self, shares: int) -> Setting:
+        if not self._unified:
+            return Setting("cpu", "cpu.shares", str(shares))
+        weight = 1 + (shares - LEAST_SHARES) * (_MOST_WEIGHT - 1) // (_MOST_SHARES - LEAST_SHARES)
+        return Setting("cpu", "cpu.weight", str(weight))
+
     def _quota(self, path: str) -> tuple[int, int]:
         folder = self._folder("cpu", path)
         if self._unified:
@@ -102,3 +151,25 @@ class PodCgroups:
 
     def _folder(self, controller: str, path: str) -> str:
         return f"{self._mount}/{path}" if self._unified else f"{self._mount}/{controller}/{path}"
+
+
+def _differs(quota: int, wanted: int) -> bool:
+    """systemd rounds a quota, so only the two that corelot sets are compared."""
+    return quota != wanted and bool({quota, wanted} & {NO_QUOTA, LEAST_QUOTA})
+
+
+def _set_idle(folder: str, idle: bool) -> None:
+    for pid in cgroup_files.members([folder]):
+        for thread in procfs.threads(pid):
+            with suppress(ProcessLookupError, PermissionError):
+                procfs.set_idle(thread, idle)
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A cgroup is there only from its container's start to its end."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise

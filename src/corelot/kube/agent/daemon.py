@@ -10,13 +10,12 @@ from aiohttp import web
 from corelot.agent.api.server import listen, reading_routes
 from corelot.agent.api.status import StatusService
 from corelot.agent.controller import BaseController
-from corelot.agent.features.interference import latency_features
+from corelot.agent.features.interference import InterferenceFeature, latency_features
 from corelot.agent.features.power import PowerFeature
 from corelot.agent.home import Home
 from corelot.agent.locks import lock_home
 from corelot.agent.loops.advice import AdviceLoop
 from corelot.agent.loops.reconcile import Reconciler
-from corelot.agent.state import reclaim
 from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.daemon.loops import Loop, Loops
@@ -45,7 +44,7 @@ from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
 
-_ROUND_SECONDS, _LAST_UPDATE_SECONDS = 1.0, 5.0
+_ROUND_SECONDS, _LAST_UPDATE_SECONDS = 1.0, 3.0
 
 
 def serve(home: Home, settings: AgentSettings, options: NodeAgentOptions) -> None:
@@ -86,7 +85,7 @@ def _host_features(
     cpus, boot = str(options.root / CPUS.lstrip("/")), procfs.boot_id()
     power = PowerFeature(store, boot, cpus, observe=observe)
     latency = latency_features(home, store, boot, observe=observe, root=options.root)
-    return [power, PodLimitsFeature(store, boot), *latency]
+    return [power, PodLimitsFeature(store, boot, observe=observe), *latency]
 
 
 class _Daemon:
@@ -100,10 +99,13 @@ class _Daemon:
         stored, boot = _load(home, store), procfs.boot_id()
         if stored.header.boot != boot:  # No container is left, and each pod has its assignment.
             stored = Stored()
-        self._cache, machine = NodeCache(), LiveMachine(options.root)
+        self._cache, machine = NodeCache(options.namespace_selector), LiveMachine(options.root)
         self._enforcer = enforcer = PodEnforcer(PodCgroups(options.root), self._cache)
         enforcer.observing = self._why_observing()
         self._features = _host_features(home, store, options, observe=bool(enforcer.observing))
+        for feature in self._features:  # No pause or cap may wait for the API server.
+            if isinstance(feature, PodLimitsFeature | InterferenceFeature):
+                feature.restore()
         topology = machine.topology(*enforcer.usable())
         # The stored settings hold until the API server has been heard.
         first = stored.header.settings if stored.header.boot else settings
@@ -111,8 +113,9 @@ class _Daemon:
         self._controller = controller = BaseController(state, store, enforcer, machine)
         controller.commit(state)
         self._pods = PodController(api, self._cache, controller, enforcer, options)
-        self._node = NodeController(api, controller, enforcer.warning_by_subject, settings)
+        self._node = NodeController(api, controller, enforcer.warning_by_subject, settings, options)
         self._plugin = NriPlugin(self._cache, self._pods, enforcer, controller.problems, options)
+        self._publisher = Publisher(api, controller, enforcer, self._node, self._plugin, options)
         self._reconciler, self._advice_loop = Reconciler(controller, home), AdviceLoop(controller)
         self._loops, self._until_release = Loops(), Loops()
         self._releasing = asyncio.Lock()
@@ -127,7 +130,7 @@ class _Daemon:
 
         async def end_at_signal() -> None:
             await signalled.wait()
-            await self._end_pauses()
+            await self._say_stopped()
             self._loops.finish()
 
         async with monitoring.serving(self._settings.metrics), AsyncExitStack() as stack:
@@ -152,26 +155,26 @@ class _Daemon:
                 for loop in loops:
                     group.create_task(loop())
 
-            informers = pods.informer, node.node_informer, *node.power_informers
-            start(*(each.run for each in informers), self._keep_checking, pods.events.run)
-            await pods.informer.synced.wait()
-            await node.node_informer.synced.wait()
+            needed = pods.informer, pods.namespace_informer, node.node_informer
+            start(*(each.run for each in (*needed, *node.power_informers)))
+            start(self._keep_checking, pods.events.run)
+            for informer in needed:
+                await informer.synced.wait()
             node.sync()
             pods.start()
             start(node.run, node.await_power, pods.run, pods.keep_evicting)
-            start(plugin.run, plugin.keep_updating, self._advice_loop.run)
+            start(plugin.run, pods.status_writer.run, self._advice_loop.run)
             for feature in self._features:
                 feature.start(self._controller)
                 start(feature.run)
             found = self._settings.attributes.tsc or (await asyncio.to_thread(tsc.discover)).tsc
-            parts = self._controller, self._enforcer, node, plugin
-            await Publisher(self._api, *parts, self._options).run(found)
+            await self._publisher.run(found)
 
     async def _keep_checking(self) -> None:
         pods, node = self._pods.informer, self._node.node_informer
         while True:
             absent = node.synced.is_set() and self._node.node is None
-            problem = pods.problem or node.problem
+            problem = pods.problem or node.problem or self._pods.namespace_informer.problem
             if absent:
                 problem = f"it has no Node {self._options.node}; name this one with --node-name"
             elif not problem and not pods.synced.is_set():
@@ -192,15 +195,13 @@ class _Daemon:
         except CorelotError as error:
             return str(error)
 
-    async def _end_pauses(self) -> None:
-        """With no agent to end it, a short pause would last for ever."""
-        state = self._controller.state
-        if self._enforcer.observing or not (state.suppression.pause or state.job_limits):
+    async def _say_stopped(self) -> None:
+        if self._until_release.finished.is_set():
             return
-        with suppress(CorelotError, TimeoutError):
-            self._controller.commit(reclaim.unsuppressed(self._controller.state))
+        await self._until_release.stop()
+        with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_UPDATE_SECONDS):
-                await self._enforcer.applied()
+                await self._publisher.say_stopped()
 
     async def _release(self, _: web.Request) -> web.Response:
         """The agent stays, and does nothing more: a DaemonSet would only start another."""
@@ -208,8 +209,12 @@ class _Daemon:
             await self._until_release.stop()
             self._enforcer.observing = "the node has been released"
             self._cache.replace_containers(())
-            self._controller.commit(transitions.sync_pods(self._controller.state, {}, {}))
-            report = await release(self._api, self._store, self._features, self._options)
+            self._controller.commit(
+                transitions.sync_pods(self._controller.state, {}, {}, self._cache.namespaces)
+            )
+            report = await release(
+                self._api, self._store, self._features, self._options, self._cache
+            )
             return web.json_response(report)
 
 

@@ -1,14 +1,18 @@
-"""The containers of a node: what they have, what they should have, and what is still to send."""
+"""Give the containers of a node what they should have.
 
-import asyncio
+A change goes into the cgroups at once. The runtime hears of it in the reply to its next event,
+because each way to tell it sooner can freeze the node.
+"""
+
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
 from corelot.daemon.problems import Problems
-from corelot.formats.kubernetes.pods.pod import Pod
+from corelot.formats.kubernetes.pods.pinning import kubelet_request
 from corelot.host.enforcer import EnforceResult, Meter, ResourceSpec
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.files import NO_QUOTA
@@ -19,12 +23,11 @@ from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import explain
 from corelot.model.workload import Qos
 
-_APPLIED_WITHIN_SECONDS, _LOOK_SECONDS = 3.0, 0.05
-_TRIES_BEFORE_COMPLAINT = 3
+_APPLIED_WITHIN_SECONDS = 3.0
 
 
 class PodEnforcer:
-    """Works out the updates that the runtime needs, and checks them against the cgroups."""
+    """Writes the cgroups, reads them back, and keeps what the runtime has yet to be told."""
 
     def __init__(self, cgroups: PodCgroups, cache: NodeCache) -> None:
         self._cgroups, self._cache = cgroups, cache
@@ -32,15 +35,13 @@ class PodEnforcer:
         """Why it changes nothing, if it does not."""
         self.warning_by_subject = Problems(log_subjects=False)
         """What is missing or passed over, by subject. Unlike a problem, it fails no probe."""
-        self.due = asyncio.Event()
-        """Set when there may be updates to take."""
         self._uids: dict[str, str] = {}
         self._by_pod: dict[str, list[Container]] = {}
         self._wanted: dict[str, ContainerResources] = {}
         self._dedicated: set[str] = set()
-        self._drifted: set[str] = set()
+        self._idle: set[str] = set()
+        self._untold: set[str] = set()
         self._sent: dict[str, float] = {}
-        self._tries: Counter[str] = Counter()
 
     @property
     def method(self) -> str:
@@ -73,93 +74,91 @@ class PodEnforcer:
         return self._cgroups.meter(containers[0].pod_cgroup) if containers else None
 
     def follow(self, state: State) -> None:
-        """Work out what is wanted, after any change of the state, the pods or the containers."""
+        """Apply what is wanted, after any change of the state, the pods or the containers."""
+        cache, before = self._cache, self._wanted
         self._uids = {name: each.pod for name, each in state.instances.items()}
-        self._by_pod = self._cache.by_pod()
-        self._wanted = (
-            {} if self.observing else wanted_resources(state, self._cache.pods, self._by_pod)
-        )
-        allocations = () if self.observing else state.allocations.items()
-        self._dedicated = {
-            self._uids[n] for n, each in allocations if each.request.qos is Qos.DEDICATED
-        }
-        self._drifted &= self._wanted.keys()
-        for gone in self._sent.keys() - self._wanted.keys():
-            del self._sent[gone], self._tries[gone]
-        if self.pending():
-            self.due.set()
-
-    def pending(self) -> dict[str, ContainerResources]:
-        return {key: resources for key, resources in self._wanted.items() if self._is_pending(key)}
+        self._by_pod = cache.by_pod()
+        if self.observing:
+            self._wanted, self._dedicated, self._idle, self._untold = {}, set(), set(), set()
+            return
+        self._wanted = wanted_resources(state, cache.pods, self._by_pod, cache.namespaces)
+        for key, each in self._wanted.items():
+            if key in before and before[key].mems and not each.mems:  # It is no longer bound.
+                self._wanted[key] = replace(each, mems=state.allocatable.memory_nodes)
+        classes = {self._uids[name]: each.request.qos for name, each in state.allocations.items()}
+        self._dedicated = {uid for uid, qos in classes.items() if qos is Qos.DEDICATED}
+        self._untold &= self._wanted.keys()
+        self._sent = {key: when for key, when in self._sent.items() if key in self._wanted}
+        self._follow_idle({uid for uid, qos in classes.items() if qos is Qos.RECLAIMED})
+        owners = {each.id: uid for uid, listed in self._by_pod.items() for each in listed}
+        for key, resources in self._wanted.items():
+            container = cache.containers[key]
+            if resources.over(container.resources) != container.resources:
+                with suppress(OSError):  # `converge` tries again, and reports it.
+                    self._limit_pod(owners[key])
+                    self._cgroups.write(container.cgroup, resources)
+                cache.update_container(key, resources)
+                self._untold.add(key)
 
     def take_updates(self) -> dict[str, ContainerResources]:
-        """Return what the caller must now tell the runtime. Quotas of pods are set at once."""
-        updates, now = self.pending(), time.monotonic()
-        for uid, containers in self._by_pod.items():
-            if any(each.id in updates for each in containers):
-                with suppress(OSError):  # `converge` tries again, and reports it.
-                    self._limit_pod(uid)
-        for key, resources in updates.items():
-            self._cache.update_container(key, resources)
-            self._sent[key] = now
-        self._drifted.clear()
-        return updates
+        """Return what the caller must now tell the runtime, which else would put back its own."""
+        containers = self._cache.containers
+        due = [key for key in self._wanted if key in self._untold and key in containers]
+        self._untold.clear()
+        self._sent |= dict.fromkeys(due, time.monotonic())
+        # A weight or a quota that was put back is wanted no more, but may still be news.
+        return {key: replace(containers[key].resources, mems=self._wanted[key].mems) for key in due}
 
     def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
-        """Read the cgroups back, and have whatever differs sent again."""
+        """Read the cgroups back, and repair whatever differs."""
         outcome, long_ago = EnforceResult(), time.monotonic() - _APPLIED_WITHIN_SECONDS
         for name in wanted:
-            for each in self._containers_of(name):
-                fresh = self._sent.get(each.id, long_ago) > long_ago or self._is_pending(each.id)
-                if drift := not fresh and self.check(each):
-                    outcome.changed.add(name)
-                if self._tries[each.id] >= _TRIES_BEFORE_COMPLAINT:
-                    cause = drift or self._drift(each)
-                    outcome.problems[name] = f"the runtime does not update {each.name}: {cause}"
+            uid = self._uids.get(name, "")
             try:
-                if self._uids.get(name) in self._dedicated and self._limit_pod(self._uids[name]):
+                for each in self._containers_of(name):
+                    if self.repair(each) and self._sent.get(each.id, long_ago) <= long_ago:
+                        outcome.changed.add(name)
+                if uid in self._dedicated and self._limit_pod(uid):
                     outcome.changed.add(name)
+                if uid in self._idle and (path := self._by_pod[uid][0].pod_cgroup):
+                    self._cgroups.make_idle(path)
             except OSError as error:
                 outcome.problems[name] = explain(error)
         return outcome
 
-    async def applied(self) -> None:
-        """Wait until every cgroup has what is wanted."""
-        while self.pending() or any(map(self._drift, self._cache.containers.values())):
-            await asyncio.sleep(_LOOK_SECONDS)
-
-    def check(self, container: Container) -> str:
-        """Return how its cgroup differs from what is wanted, and have that repaired."""
-        if drift := self._drift(container):
-            self._drifted.add(container.id)
-            self._tries[container.id] += 1
-            self.due.set()
-        else:
-            del self._tries[container.id]
-        return drift
-
-    def _drift(self, container: Container) -> str:
+    def repair(self, container: Container) -> bool:
+        """Tell whether its cgroup differed from what is wanted."""
         wanted = self._wanted.get(container.id)
-        return self._cgroups.drift(container.cgroup, wanted) if wanted else ""
-
-    def _is_pending(self, key: str) -> bool:
-        if key not in self._wanted or key not in self._cache.containers:
+        if not wanted or not self._cgroups.drift(container.cgroup, wanted):
             return False
-        has = self._cache.containers[key].resources
-        return key in self._drifted or self._wanted[key].over(has) != has
+        self._untold.add(container.id)
+        self._cgroups.write(container.cgroup, wanted)
+        return True
+
+    def _follow_idle(self, reclaimed: set[str]) -> None:
+        """An idle cgroup refuses the weight that the kubelet writes during a resize."""
+        pods, before = self._cache.pods, self._idle
+        self._idle = {
+            u for u in reclaimed & self._by_pod.keys() if not (u in pods and pods[u].resizing)
+        }
+        for uid in (before ^ self._idle) & self._by_pod.keys():
+            path = self._by_pod[uid][0].pod_cgroup
+            with suppress(OSError):
+                if path and uid in self._idle:
+                    self._cgroups.make_idle(path)
+                elif path and uid in pods:
+                    self._cgroups.end_idle(
+                        path, kubelet_request(pods[uid].template.requests).millicores
+                    )
 
     def _limit_pod(self, uid: str) -> bool:
         containers, pod = self._by_pod.get(uid, []), self._cache.pods.get(uid)
         if containers and uid in self._dedicated:
             return self._cgroups.limit_pod(containers[0].pod_cgroup, 0)
-        return pod is not None and restore_quota(self._cgroups, pod, containers)
+        # A pod's quota was lifted with those of its containers, and is put back before them.
+        lifted = [each for each in containers if each.resources.quota == NO_QUOTA]
+        limit = pod.template.requests.cpu_limit if pod else 0
+        return bool(lifted and limit) and self._cgroups.limit_pod(lifted[0].pod_cgroup, limit)
 
     def _containers_of(self, name: str) -> list[Container]:
         return self._by_pod.get(self._uids.get(name, ""), [])
-
-
-def restore_quota(cgroups: PodCgroups, pod: Pod, containers: Iterable[Container]) -> bool:
-    """A pod's quota was lifted with those of its containers, and is put back before them."""
-    lifted = [each for each in containers if each.resources.quota == NO_QUOTA]
-    limit = pod.template.requests.cpu_limit if pod.ours else 0
-    return bool(lifted and limit) and cgroups.limit_pod(lifted[0].pod_cgroup, limit)

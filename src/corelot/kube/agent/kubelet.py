@@ -1,8 +1,19 @@
-"""Whether the kubelet pins containers itself."""
+"""The kubelet's settings: whether it pins containers itself, and which CPUs it keeps back."""
 
 import json
+import os
+import socket
+import struct
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
+from corelot.formats.kubernetes.fields import optional
+from corelot.formats.text import fields
+from corelot.formats.text.documents import read_documents
+from corelot.kube.agent.options import NodeAgentOptions
+from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 
 _MANAGERS = {"cpu_manager_state": "cpuManagerPolicy", "memory_manager_state": "memoryManagerPolicy"}
@@ -25,3 +36,44 @@ def conflicting_policy(folder: Path) -> str:
             if policy.lower() != "none":
                 return f"the kubelet's {setting} is {policy}, and it would undo the agent's cpusets"
     return ""
+
+
+def reserved_cpus(options: NodeAgentOptions) -> CpuSet:
+    """Return its `reservedSystemCPUs`. A flag overrides the drop-ins, and those the main file."""
+    flags, root = _flags(options.pod_resources_socket)
+    if "reserved-cpus" in flags:
+        return fields.under(
+            "the kubelet's --reserved-cpus", fields.cpu_list, flags["reserved-cpus"]
+        )
+    main, more = (
+        root / flags[n].lstrip("/") if n in flags else None for n in ("config", "config-dir")
+    )
+    files = [
+        main or options.kubelet_dir / "config.yaml",
+        *sorted(more.rglob("*.conf") if more else ()),
+    ]
+    found = EMPTY
+    for file in filter(os.path.exists, files):
+        for document in read_documents(str(file))[:1]:
+            found = document.read(
+                partial(optional, path="reservedSystemCPUs", read=fields.cpu_list, default=found)
+            )
+    return found
+
+
+def _flags(own_socket: Path) -> tuple[dict[str, str], Path]:
+    """Return those of whoever listens there, and its root folder. Any pod could take its name."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(1)
+        connection.connect(str(own_socket))
+        [pid] = struct.unpack_from(
+            "i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+        pairs = (
+            word[2:].split("=", 1) if "=" in word else (word[2:], after)
+            for word, after in pairwise(words)
+            if word.startswith("--")
+        )
+        return {name: value for name, value in pairs if value}, Path(f"/proc/{pid}/root")
+    return {}, Path("/")

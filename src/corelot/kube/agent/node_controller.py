@@ -19,8 +19,11 @@ from corelot.formats.kubernetes.index import POWER_API, Kind, path_of
 from corelot.formats.kubernetes.power_objects import NAMESPACE
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader
+from corelot.kube.agent import kubelet
+from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.client.api import Api, Object
-from corelot.kube.client.informer import Informer
+from corelot.kube.client.informer import LONG_WATCH, Informer
+from corelot.model.cpuset import EMPTY
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings, Node, NodeConfig
 from corelot.model.power import PowerObject, PowerObjects
@@ -40,9 +43,15 @@ class NodeController:
     """Watches the Node and the power objects, and commits the settings that they give."""
 
     def __init__(
-        self, api: Api, controller: BaseController, warnings: Problems, configured: AgentSettings
+        self,
+        api: Api,
+        controller: BaseController,
+        warnings: Problems,
+        configured: AgentSettings,
+        options: NodeAgentOptions,
     ) -> None:
         self._controller, self._warnings, self._configured = controller, warnings, configured
+        self._options, self._kubelet_reserved = options, EMPTY
         self.node: Object | None = None
         self.resources: dict[str, int] | None = None
         """The `power.intel.com/PROFILE` that pods can have here; None until that is known."""
@@ -52,9 +61,17 @@ class NodeController:
         self._index: PowerObjectIndex | None = None
         self._stale = asyncio.Event()
         own = f"metadata.name={controller.state.node}"
-        self.node_informer = Informer(api, "/api/v1/nodes", self._take_node, fieldSelector=own)
+        self.node_informer = Informer(
+            api, "/api/v1/nodes", self._take_node, watch_seconds=LONG_WATCH, fieldSelector=own
+        )
         self.power_informers = [
-            Informer(api, power_path(Kind(k)), partial(self._take_power, k), optional=True)
+            Informer(
+                api,
+                power_path(Kind(k)),
+                partial(self._take_power, k),
+                optional=True,
+                watch_seconds=LONG_WATCH,
+            )
             for k in READERS
         ]
 
@@ -84,7 +101,10 @@ class NodeController:
         attributes = replace(
             self._configured.attributes, labels={**self._configured.attributes.labels, **labels}
         )
-        config = within_allocatable(state, self._configured.node_config, _allocatable(self.node))
+        config = self._configured.node_config
+        if theirs := self._kubelet_reserved & topology.cpus:
+            config = replace(config, reserved_cpus=theirs | (config.reserved_cpus or EMPTY))
+        config = within_allocatable(state, config, _allocatable(self.node))
         # Until every kind has been listed, the stored objects hold, or clocks would flap.
         objects = state.settings.power_objects
         if all(informer.synced.is_set() for informer in self.power_informers):
@@ -103,6 +123,11 @@ class NodeController:
         self.changed.set()
 
     def _take_node(self, uid: str, value: Object | None) -> None:
+        if value and not (self.node and _allocatable(self.node) == _allocatable(value)):
+            with self._warnings.recording(
+                "the kubelet", "cannot read the kubelet's reserved CPUs: "
+            ):
+                self._kubelet_reserved = kubelet.reserved_cpus(self._options)
         if value or (self.node and self.node["metadata"]["uid"] == uid):
             self.node = value
             self._stale.set()

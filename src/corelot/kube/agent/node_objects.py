@@ -11,6 +11,7 @@ from corelot.formats.kubernetes.tsc_labels import RATE
 from corelot.kube.client.api import Object
 from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
+from corelot.model.selectors import Labels
 from corelot.model.tsc import Tsc
 from corelot.model.workload import MEMORY, hugepages_name
 
@@ -20,20 +21,24 @@ _OUR_RATE = "agent.corelot/tsc-frequency"
 """The annotation that tells our labels from KubeVirt's: the rate that we last wrote."""
 
 
-def topology_object(state: State, headroom: int, *, enforcing: bool) -> Object:
+def topology_object(
+    state: State, mode: str, headroom: int, heartbeat: str, namespace_selector: Labels
+) -> Object:
     node_state = state.node_state
     attributes = {
-        scheduler_contract.AGENT: scheduler_contract.ENFORCING
-        if enforcing
-        else scheduler_contract.OBSERVING,
+        scheduler_contract.AGENT: mode,
         scheduler_contract.THREADS_PER_CORE: node_state.topology.threads_per_core,
         scheduler_contract.HEADROOM: headroom,
+        scheduler_contract.HEARTBEAT: heartbeat,
     }
+    if namespace_selector:
+        pairs = map("=".join, namespace_selector.items())
+        attributes[scheduler_contract.NAMESPACE_SELECTOR] = ",".join(pairs)
     return {
         "apiVersion": _TOPOLOGY_API,
         "kind": Kind.TOPOLOGY.value,
         "metadata": {"name": state.node},
-        "attributes": [{"name": name, "value": str(value)} for name, value in attributes.items()],
+        "attributes": _listed(attributes),
         "zones": [_zone(node_state, node) for node in node_state.numa_free],
     }
 
@@ -71,6 +76,10 @@ def _changes(has: Mapping[str, str], wanted: Mapping[str, str | None]) -> dict[s
     return {key: value for key, value in wanted.items() if has.get(key) != value}
 
 
+def _listed(attributes: Mapping[str, object]) -> list[Object]:
+    return [{"name": name, "value": str(value)} for name, value in attributes.items()]
+
+
 def _zone(node_state: NodeState, node: int) -> Object:
     cell, room = node_state.allocatable.numa[node], node_state.numa_free[node]
     pages = {hugepages_name(page): size for page, size in cell.numa_node.hugepages.items()}
@@ -82,9 +91,14 @@ def _zone(node_state: NodeState, node: int) -> Object:
         left = 0 if room.closed else max(room.amounts[name], 0)
         resources.append((name, max(present.get(name, 0), amount), amount, left))
     fields = "name", "capacity", "allocatable", "available"
+    cpus = cell.numa_node.cpus
+    cores = " ".join(str(core & cpus) for core in node_state.topology.cores if core & cpus)
     return {
         "name": f"node-{node}",
         "type": "Node",
+        "attributes": _listed(
+            {scheduler_contract.CORES: cores, scheduler_contract.RESERVED: cpus - cell.cpus}
+        ),
         "costs": [
             {"name": f"node-{n}", "value": cell.numa_node.distance_to(n)}
             for n in node_state.numa_free

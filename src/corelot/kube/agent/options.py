@@ -1,7 +1,9 @@
 """Where the agent of a node finds what it works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from corelot.model.selectors import Labels
 
 RELEASE = "/v1/release"
 """The route on the agent's socket."""
@@ -16,12 +18,17 @@ class NodeAgentOptions:
     nri_socket: Path
     kubelet_dir: Path
     observe: bool = False
+    namespace_selector: Labels = field(default_factory=dict)
     root: Path = Path("/")
     """The folder that holds sys/ and proc/."""
 
     @property
     def node_path(self) -> str:
         return f"/api/v1/nodes/{self.node}"
+
+    @property
+    def pod_resources_socket(self) -> Path:
+        return self.kubelet_dir / "pod-resources/kubelet.sock"
 
     @property
     def own_pods(self) -> str:

@@ -1,7 +1,4 @@
-"""Throttle and demote whole pods, in their own cgroups.
-
-A trial changes a quota several times a second, which is too often to go through the runtime.
-"""
+"""Pause, throttle and demote whole pods, in their own cgroups. None of it outlasts the agent."""
 
 import errno
 import glob
@@ -13,6 +10,7 @@ from corelot.agent.store.state_store import Store
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
 from corelot.host.linux.cgroup.hierarchies import UNIFIED
+from corelot.host.linux.restore_on_exit import RestoreOnExit
 from corelot.model.errors import CorelotError, explain
 from corelot.model.quantity import MILLI
 
@@ -20,9 +18,11 @@ from corelot.model.quantity import MILLI
 class PodLimitsFeature(HostFeature[BaseController]):
     """A value that the kubelet writes meanwhile becomes the one to restore."""
 
-    def __init__(self, store: Store, boot: str) -> None:
+    def __init__(self, store: Store, boot: str, *, observe: bool) -> None:
+        self._only_observes = observe
         self._journal = store.undo_journal("pod_limits", boot, str)
         self._written: dict[str, str] = {}
+        self._on_exit = RestoreOnExit()
 
     def start(self, controller: BaseController) -> None:
         self._controller = controller
@@ -36,6 +36,7 @@ class PodLimitsFeature(HostFeature[BaseController]):
                 self._follow()
         finally:
             self.restore()
+            self._on_exit.close()
 
     def restore(self) -> list[str]:
         try:
@@ -53,19 +54,21 @@ class PodLimitsFeature(HostFeature[BaseController]):
                     if (now := pseudofs.read_or_empty(file)) not in ("", ours)
                 }
             )
-            self._apply(dict(self._wanted()))
+            self._apply({} if self._only_observes else dict(self._wanted()))
 
     def _wanted(self) -> Iterator[tuple[str, str]]:
-        state = self._controller.state
-        for name in (*state.job_limits, *state.demoted):
+        state, specs = self._controller.state, self._controller.wanted
+        paused = (name for name in state.reclaimed if name in specs and specs[name].paused)
+        for name in {*state.job_limits, *state.demoted, *paused}:
             folders = self._controller.enforcer.cgroup_folders(name)
             folder, unified = folders.get(UNIFIED) or folders.get("cpu"), UNIFIED in folders
-            if not folder or not (wanted := self._controller.wanted.get(name)):
+            if not folder or not (wanted := specs.get(name)):
                 continue
             if wanted.demoted:  # Not cpu.idle, under which the kubelet could write no weight.
                 weight = cgroup_files.weight(0, unified=unified)
                 yield f"{folder}/{weight.file}", weight.value
-            if millicores := wanted.limits.millicores:
+            # A frozen container would fail its probes and its stop, so a pause is the least quota.
+            if millicores := 1 if wanted.paused else wanted.limits.millicores:
                 # Under a lowered quota, version 1 would refuse the runtime a container's own.
                 containers = () if unified else glob.glob(f"{glob.escape(folder)}/*/")
                 limited = [each for each in containers if self._own_quota(each, unified)[0]]
@@ -86,6 +89,8 @@ class PodLimitsFeature(HostFeature[BaseController]):
         self._journal.record(
             {file: pseudofs.read_or_empty(file) or None for file in wanted.keys() - self._journal}
         )
+        if wanted:
+            self._on_exit.set(dict(self._journal.items()))
         for file, own in self._journal.items():
             try:
                 if pseudofs.read(file) != (value := wanted.get(file, own)):
@@ -95,4 +100,5 @@ class PodLimitsFeature(HostFeature[BaseController]):
                 if error.errno not in (errno.ENOENT, errno.ENODEV):  # The pod has gone.
                     raise
         self._journal.record(dict.fromkeys(self._journal.keys() - wanted.keys()))
+        self._on_exit.set(dict(self._journal.items()))
         self._written = {file: ours for file, ours in self._written.items() if file in wanted}

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -11,20 +12,36 @@ from corelot.agent.controller import BaseController
 from corelot.auction.node_fit import headroom
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.formats.kubernetes.power_node import power_node
+from corelot.formats.kubernetes.scheduler_contract import (
+    ENFORCING,
+    HEARTBEAT_SECONDS,
+    OBSERVING,
+    STOPPED,
+)
 from corelot.kube.agent import node_objects
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.node_controller import NodeController, power_path
 from corelot.kube.agent.nri.plugin import NriPlugin
 from corelot.kube.agent.options import NodeAgentOptions
-from corelot.kube.client.api import CONFLICT, MERGE, NOT_FOUND, Api, ApiError, Object, decode
+from corelot.kube.client.api import CONFLICT, MERGE, NOT_FOUND, Api, ApiError, Object, decode, now
+from corelot.kube.client.informer import until_defined
+from corelot.kube.manifests.parts import MANAGED
+from corelot.model.backoff import Backoff
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import MILLI
 from corelot.model.tsc import Tsc
 
-_OURS = {"app.kubernetes.io/managed-by": "corelot"}
 _WRITTEN = {"name", "namespace", "resourceVersion", "labels", "annotations", "ownerReferences"}
-_BETWEEN_ROUNDS_SECONDS, _HEADROOM_SECONDS = 0.5, 10.0
-_RETRY_SECONDS, _CHECK_SECONDS = 5.0, 60.0
+_BETWEEN_ROUNDS_SECONDS, _RETRY_SECONDS, _CHECK_SECONDS = 0.5, 5.0, 60.0
+_WHILE_ABSENT = Backoff(0.5, 300.0)
+
+_Step = Callable[[Object], Awaitable[None]]
+
+
+class _NoCrdError(CorelotError):
+    def __init__(self, message: str, collection: str) -> None:
+        super().__init__(message)
+        self.collection = collection
 
 
 class OwnObject:
@@ -37,12 +54,12 @@ class OwnObject:
 
     async def keep(self, wanted: Object | None, node: Object) -> None:
         """Look again now and then, since someone may have deleted it."""
-        now = time.monotonic()
-        if self._last and self._last[0] == wanted and now - self._last[1] < _CHECK_SECONDS:
+        began = time.monotonic()
+        if self._last and self._last[0] == wanted and began - self._last[1] < _CHECK_SECONDS:
             return
         self._last = None
         await (self._put(wanted, node) if wanted else self.remove())
-        self._last = wanted, now
+        self._last = wanted, began
 
     async def remove(self) -> None:
         if (found := await self._api.find(self._path)) and _is_ours(found):
@@ -54,7 +71,7 @@ class OwnObject:
             raise CorelotError(f"another program writes {self._path}; stop that, and delete it")
         metadata = (found or wanted)["metadata"]
         owner = {"apiVersion": "v1", "kind": "Node", "name": metadata["name"], "uid": uid}
-        labels = {**metadata.get("labels", {}), **_OURS}
+        labels = {**metadata.get("labels", {}), **MANAGED}
         body = {**wanted, "metadata": {**metadata, "labels": labels, "ownerReferences": [owner]}}
         if found and decode(msgspec.json.encode(body)) == found:
             return
@@ -67,17 +84,19 @@ class OwnObject:
             )
         except ApiError as error:
             if error.status == NOT_FOUND:
-                raise CorelotError(self._missing) from None
+                raise _NoCrdError(self._missing, self._collection) from None
             raise
 
 
 def _is_ours(found: Object) -> bool:
-    return all(found["metadata"].get("labels", {}).get(key) == mark for key, mark in _OURS.items())
+    return all(
+        found["metadata"].get("labels", {}).get(key) == mark for key, mark in MANAGED.items()
+    )
 
 
 def own_objects(api: Api, node: str) -> tuple[OwnObject, OwnObject]:
     """Return the NodeResourceTopology and the PowerNode."""
-    no_topology = "its CRD is not installed, so the scheduler sends no pod here to be pinned"
+    no_topology = "its CRD is not installed, so no scheduler knows that pods can be pinned here"
     return (
         OwnObject(api, path_of(Kind.TOPOLOGY), node, no_topology),
         OwnObject(api, power_path(Kind.POWER_NODE), node, "its CRD is not installed"),
@@ -104,53 +123,63 @@ class Publisher:
         self._api, self._controller, self._enforcer = api, controller, enforcer
         self._node_controller, self._plugin, self._options = node_controller, plugin, options
         self._topology, self._power_node = own_objects(api, options.node)
-        self._headroom, self._headroom_since = 0, float("-inf")
+        self._headroom, self._heartbeat, self._last_beat = 0, "", float("-inf")
         self._allocations: object = None
         controller.listeners.append(lambda *_: node_controller.changed.set())
 
     async def run(self, tsc: Tsc | None) -> None:
         await self._plugin.tried.wait()
-        steps: dict[str, Callable[[Object], Awaitable[None]]] = {
-            "the NodeResourceTopology": self._write_topology
-        }
+        steps: dict[str, _Step] = {"the NodeResourceTopology": self._write_topology}
         if not self._enforcer.observing:
             steps["the PowerNode"] = self._write_power_node
             steps["the Node's power resources and TSC"] = partial(self._write_node, tsc)
-        not_before = dict.fromkeys(steps, 0.0)
-        while True:
-            self._node_controller.changed.clear()
+        due = {what: asyncio.Event() for what in steps}
+        async with asyncio.TaskGroup() as group:
             for what, step in steps.items():
-                node = self._node_controller.node
-                due = time.monotonic() >= not_before[what]
-                if node and due and not await self._attempt(what, step(node)):
-                    not_before[what] = time.monotonic() + _RETRY_SECONDS
-            await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
-            await self._node_controller.changed.wait()
+                group.create_task(self._keep_writing(what, step, due[what]))
+            while True:
+                self._node_controller.changed.clear()
+                for event in due.values():
+                    event.set()
+                await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
+                await self._node_controller.changed.wait()
 
-    async def _attempt(self, what: str, step: Awaitable[None]) -> bool:
-        try:
-            await step
-        except CorelotError as error:
-            if isinstance(error, ApiError) and error.status == CONFLICT:
-                return True  # The next round has the newer version.
-            self._enforcer.warning_by_subject.set(what, f"cannot publish {what}: {error}")
-            return False
-        self._enforcer.warning_by_subject.set(what, None)
-        return True
+    async def say_stopped(self) -> None:
+        """Spare the schedulers the wait for a heartbeat that will not come."""
+        if self._heartbeat and (node := self._node_controller.node):
+            with suppress(CorelotError):
+                await self._write_topology(node, STOPPED)
 
-    async def _write_topology(self, node: Object) -> None:
-        node_state, now = self._controller.state.node_state, time.monotonic()
+    async def _keep_writing(self, what: str, step: _Step, due: asyncio.Event) -> None:
+        warnings, while_absent = self._enforcer.warning_by_subject, _WHILE_ABSENT.delays()
+        while await due.wait():
+            due.clear()
+            try:
+                if node := self._node_controller.node:
+                    await step(node)
+                    warnings.set(what, None)
+            except CorelotError as error:
+                if isinstance(error, ApiError) and error.status == CONFLICT:
+                    continue  # The next round has the newer version.
+                warnings.set(what, f"cannot publish {what}: {error}")
+                if isinstance(error, _NoCrdError):
+                    await until_defined(self._api, error.collection)
+                    await asyncio.sleep(next(while_absent))
+                else:
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _write_topology(self, node: Object, mode: str = "") -> None:
+        state, began = self._controller.state, time.monotonic()
+        spare = headroom(state.node_state)
         # Headroom moves with every sample, and a large cluster has many agents.
-        urgent = (
-            node_state.allocations is not self._allocations
-            or headroom(node_state) <= self._headroom - MILLI
-        )
-        if urgent or now - self._headroom_since >= _HEADROOM_SECONDS:
-            self._headroom, self._headroom_since = headroom(node_state), now
-            self._allocations = node_state.allocations
-        enforcing = self._plugin.is_reachable and not self._enforcer.observing
+        urgent = state.allocations is not self._allocations or spare <= self._headroom - MILLI
+        if urgent or began - self._last_beat >= HEARTBEAT_SECONDS:
+            self._headroom, self._heartbeat, self._last_beat = spare, now(), began
+            self._allocations = state.allocations
+        is_enforcing = self._plugin.is_reachable and not self._enforcer.observing
+        mode = mode or (ENFORCING if is_enforcing else OBSERVING)
         wanted = node_objects.topology_object(
-            self._controller.state, self._headroom, enforcing=enforcing
+            state, mode, self._headroom, self._heartbeat, self._options.namespace_selector
         )
         await self._topology.keep(wanted, node)
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,10 +24,12 @@ Object = dict[str, Any]
 
 JSON = "application/json"
 MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
-FORBIDDEN, NOT_FOUND, CONFLICT, GONE = 403, 404, 409, 410
+UNAUTHORIZED, FORBIDDEN, NOT_FOUND, CONFLICT, GONE = 401, 403, 404, 409, 410
 
 _DEADLINE = aiohttp.ClientTimeout(total=30)
 _MOST_TRIES, _LONGEST_RETRY_AFTER = 5, 30
+# Seconds until the first probe of an idle connection and between probes, and their number.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _decoder = json.JSONDecoder(parse_int=str, parse_float=str)
 
 
@@ -132,17 +136,32 @@ class Api:
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
     credentials = await load_credentials(kubeconfig)
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=credentials.tls),
+        connector=aiohttp.TCPConnector(ssl=credentials.tls, socket_factory=_probing_socket),
         cookie_jar=aiohttp.DummyCookieJar(),
         # Left to aiohttp, the environment is searched in a thread for every request.
-        proxy=credentials.proxy or _proxy_for(credentials.server),
+        proxy=credentials.proxy or proxy_for(credentials.server),
     ) as session:
         yield Api(credentials, session)
 
 
-def _proxy_for(server: str) -> str | None:
-    url = urlsplit(server)
-    return None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A watch sends nothing, so only probes can find that its connection was dropped."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
+
+
+def proxy_for(server: str) -> str | None:
+    """As for kubectl, NO_PROXY may list ranges of addresses."""
+    url, proxies = urlsplit(server), getproxies()
+    for entry in proxies.get("no", "").split(","):
+        with suppress(ValueError):
+            if ip_address(url.hostname or "") in ip_network(entry.strip(), strict=False):
+                return None
+    return None if proxy_bypass(url.netloc) else proxies.get(url.scheme)
 
 
 def decode(text: bytes) -> Object:

@@ -43,8 +43,9 @@ class Credentials(NamedTuple):
 
 
 async def load_credentials(kubeconfig: Path | None) -> Credentials:
-    """Without a file, use the pod's service account, or else look where kubectl does."""
-    host, listed = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBECONFIG")
+    """Without a file, use $KUBECONFIG, or else the pod's service account, or else kubectl's."""
+    listed = os.environ.get("KUBECONFIG")
+    host = None if listed else os.environ.get("KUBERNETES_SERVICE_HOST")
     source = str(kubeconfig or (_ACCOUNT if host else listed or Path.home() / ".kube/config"))
     try:
         if host and not kubeconfig:

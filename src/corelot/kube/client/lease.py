@@ -24,6 +24,8 @@ class Lease:
         """The last record of another holder, and since when it has been the same."""
         self._held_until = 0.0
         self.problem = ""
+        self.was_taken_over = False
+        """Whoever held it before this term did not give it up, and may still be writing."""
 
     def is_held(self) -> bool:
         return time.monotonic() < self._held_until
@@ -76,6 +78,8 @@ class Lease:
                 self._seen = spec, time.monotonic()
             if time.monotonic() - self._seen[1] < int(spec.get("leaseDurationSeconds", 0)):
                 return False
+        if not self.is_held():
+            self.was_taken_over = bool(spec.get("holderIdentity"))
         await self._api.call("PUT", path, self._record(found, self._identity))
         return True
 

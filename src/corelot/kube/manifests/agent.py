@@ -2,9 +2,19 @@
 
 from collections.abc import Mapping
 
-from corelot.formats.kubernetes.scheduler_contract import SCHEDULER_NAME
+from corelot.formats.kubernetes.pods.annotations import CLASS_KEYS
+from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, PINNED
 from corelot.formats.kubernetes.tsc_labels import RATE
-from corelot.kube.manifests.parts import METRICS_PORT, Component, Manifest, probe, rule
+from corelot.kube.manifests.parts import (
+    MANAGED,
+    METRICS,
+    METRICS_PORT,
+    WATCH_CRDS,
+    Component,
+    Manifest,
+    probe,
+    rule,
+)
 from corelot.model.power import GROUP as POWER
 
 _ADMISSION = "admissionregistration.k8s.io/v1"
@@ -19,16 +29,28 @@ _FOLDERS = (
 
 
 def agent_objects(
-    *, namespace: str, image: str, node_selector: Mapping[str, str], observe: bool
+    *,
+    namespace: str,
+    image: str,
+    node_selector: Mapping[str, str],
+    namespace_selector: Mapping[str, str],
+    observe: bool,
 ) -> list[Manifest]:
     """The policies come before the rights that they limit."""
     component = Component("agent", namespace)
+    flags = [f"--namespace-selector={key}={value}" for key, value in namespace_selector.items()]
     return [
         component.namespaced("v1", "ServiceAccount"),
         *_own_node_policy(component),
-        *_own_pods_policy(component),
+        *_pod_status_policy(component),
+        *_eviction_policies(component),
         *component.granted("ClusterRole", _rules(observe)),
-        component.running("DaemonSet", _pod(image, node_selector, observe)),
+        *component.granted(
+            "Role", [{**rule("apps", "daemonsets", "get"), "resourceNames": [component.name]}]
+        ),
+        component.running(
+            "DaemonSet", _pod(component, image, node_selector, flags + ["--observe"] * observe)
+        ),
     ]
 
 
@@ -36,17 +58,18 @@ def _rules(observe: bool) -> list[Manifest]:
     rules = [
         ("", "pods", "get list watch"),
         ("", "nodes", "get list watch"),
+        ("", "namespaces", "list watch"),
         (POWER, "powerconfigs powerprofiles powerworkloads cstates uncores", "list watch"),
         (_TOPOLOGY, "noderesourcetopologies", "get create update delete"),
         (POWER, "powernodes", "get" if observe else "get create update delete"),
     ]
     if not observe:
         rules += [
-            ("", "nodes/status", "patch"),
+            ("", "nodes/status pods/status", "patch"),
             ("", "pods/eviction", "create"),
             ("events.k8s.io", "events", "create patch"),
         ]
-    return [rule(*each) for each in rules]
+    return [*(rule(*each) for each in rules), WATCH_CRDS]
 
 
 def _own_node_policy(component: Component) -> list[Manifest]:
@@ -65,18 +88,56 @@ def _own_node_policy(component: Component) -> list[Manifest]:
     return _policy(component, "-own-node", resources, checks, {}, {})
 
 
-def _own_pods_policy(component: Component) -> list[Manifest]:
-    """An Eviction does not name the node, so the pods of its namespace are the parameters."""
+def _pod_status_policy(component: Component) -> list[Manifest]:
+    new, old = (f"{each}.metadata.?annotations.orValue({{}})" for each in ("object", "oldObject"))
+    same = f"k == '{NUMA_ASSIGNMENT}' || {new}[?k] == {old}[?k]"
+    others = f"status.?conditions.orValue([]).filter(c, c.type != '{PINNED}')"
+    kept = "metadata.?labels", "metadata.?finalizers", "status.?phase", "status.?podIPs", others
     checks = {
-        "an agent may evict only the pods that corelot put on its own node": (
+        "an agent may write only to the pods on its own node": (
+            f"oldObject.spec.?nodeName.orValue('?') == {_OWN_NODE}"
+        ),
+        "an agent may change only its own condition and annotation of a pod": " && ".join(
+            [
+                *(f"object.{each} == oldObject.{each}" for each in kept),
+                f"{new}.all(k, {same})",
+                f"{old}.all(k, {same})",
+            ]
+        ),
+    }
+    return _policy(component, "-pod-status", {"": "pods/status"}, checks, {}, {})
+
+
+def _eviction_policies(component: Component) -> list[Manifest]:
+    """An Eviction does not name the node, so the pods of its namespace are the parameters.
+
+    That is slow, whoever evicts. So an agent must label its Evictions, and only those pay for it.
+    """
+    [(key, value)], resources = MANAGED.items(), {"": "pods/eviction"}
+    labelled = {
+        f"an agent may evict only with the label {key}={value}": (
+            f"object.metadata.?labels.orValue({{}})[?'{key}'].orValue('') == '{value}'"
+        )
+    }
+    classes = (
+        f"params.metadata.?annotations.orValue({{}})[?'{each}'].orValue('').startsWith('reclaimed')"
+        for each in CLASS_KEYS
+    )
+    checks = {
+        "an agent may evict only the reclaimed pods on its own node": (
             "params == null || params.metadata.name != request.name || "
-            f"params.spec.?nodeName.orValue('?') == {_OWN_NODE} && "
-            f"params.spec.schedulerName == '{SCHEDULER_NAME}'"
+            f"params.spec.?nodeName.orValue('?') == {_OWN_NODE} && ({' || '.join(classes)})"
         )
     }
     kind: Manifest = {"paramKind": {"apiVersion": "v1", "kind": "Pod"}}
-    which: Manifest = {"paramRef": {"selector": {}, "parameterNotFoundAction": "Allow"}}
-    return _policy(component, "-own-pods", {"": "pods/eviction"}, checks, kind, which)
+    which: Manifest = {
+        "paramRef": {"selector": {}, "parameterNotFoundAction": "Allow"},
+        "matchResources": {"objectSelector": {"matchLabels": MANAGED}},
+    }
+    return [
+        *_policy(component, "-evictions", resources, labelled, {}, {}),
+        *_policy(component, "-own-pods", resources, checks, kind, which),
+    ]
 
 
 def _policy(
@@ -110,11 +171,19 @@ def _policy(
     ]
 
 
-def _pod(image: str, node_selector: Mapping[str, str], observe: bool) -> Manifest:
+def _pod(
+    component: Component, image: str, node_selector: Mapping[str, str], flags: list[str]
+) -> Manifest:
+    release = [
+        "corelot",
+        "kube",
+        "release",
+        f"--unless-daemonset={component.namespace}/{component.name}",
+    ]
     container = {
         "name": "agent",
         "image": image,
-        "args": ["kube", "agent", f"--metrics=0.0.0.0:{METRICS_PORT}", *["--observe"] * observe],
+        "args": ["kube", "agent", METRICS, *flags],
         "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
         # No CPU limit: the runtime waits only two seconds for an answer.
@@ -122,8 +191,11 @@ def _pod(image: str, node_selector: Mapping[str, str], observe: bool) -> Manifes
         # This gives it the node's cgroups, a writable /sys, and /dev/kvm for the TSC rate.
         "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
         # A restart would not mend what /healthz reports, so that decides only on readiness.
+        "startupProbe": probe("/metrics", seconds=5, failures=30),
         "livenessProbe": probe("/metrics", seconds=5, failures=6),
         "readinessProbe": probe("/healthz", seconds=5, failures=3),
+        # Once the runtime is stopping this container, it takes no updates from a new plugin.
+        "lifecycle": {"preStop": {"exec": {"command": release}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {"name": "tmp", "mountPath": "/tmp"},  # For the certificates of a kubeconfig.
@@ -132,6 +204,7 @@ def _pod(image: str, node_selector: Mapping[str, str], observe: bool) -> Manifes
     }
     return {
         "priorityClassName": "system-node-critical",
+        "terminationGracePeriodSeconds": 120,
         "hostPID": True,  # To read how long the threads of pods wait for a CPU.
         "nodeSelector": {"kubernetes.io/os": "linux", **node_selector},
         "tolerations": [{"operator": "Exists"}],

@@ -2,7 +2,18 @@
 
 from collections.abc import Mapping
 
-from corelot.kube.manifests.parts import METRICS_PORT, Component, Manifest, probe, rule
+from corelot.kube.manifests.parts import (
+    METRICS,
+    METRICS_PORT,
+    UNPRIVILEGED,
+    Component,
+    Manifest,
+    lease_rules,
+    probe,
+    replicated_pod,
+    rule,
+    watching_rules,
+)
 
 NAME = "corelot-scheduler"
 
@@ -12,33 +23,30 @@ def scheduler_objects(
 ) -> list[Manifest]:
     component = Component("scheduler", namespace)
     rules = [
-        rule("", "pods", "get list watch"),
-        rule("", "nodes namespaces persistentvolumes persistentvolumeclaims", "list watch"),
-        rule("topology.node.k8s.io", "noderesourcetopologies", "list watch"),
-        rule("", "pods/binding", "create"),
-        rule("", "pods/status", "patch"),
+        *watching_rules(),
+        rule("", "persistentvolumes", "list watch"),
+        rule("storage.k8s.io", "csinodes", "list watch"),
+        rule("scheduling.x-k8s.io", "podgroups", "list watch"),
+        rule("scheduling.volcano.sh", "podgroups", "list watch"),
+        rule("", "pods/eviction", "create"),
         rule("events.k8s.io", "events", "create patch"),
     ]
-    arguments = [f"--namespace={namespace}", f"--metrics=0.0.0.0:{METRICS_PORT}"]
+    arguments = [f"--namespace={namespace}", METRICS]
     arguments += [f"--node-selector={key}={value}" for key, value in node_selector.items()]
     if tsc_labels:
         arguments.append("--tsc-labels")
         rules.append(rule("", "nodes", "patch"))
         rules.append(rule("kubevirt.io", "virtualmachineinstances kubevirts", "list watch"))
-    lease = [
-        rule("coordination.k8s.io", "leases", "create"),
-        {**rule("coordination.k8s.io", "leases", "get update"), "resourceNames": [NAME]},
-    ]
     return [
         component.namespaced("v1", "ServiceAccount"),
         *component.granted("ClusterRole", rules),
-        *component.granted("Role", lease),
+        *component.granted("Role", lease_rules(NAME)),
         component.running("Deployment", _pod(image, arguments, component.labels), replicas=2),
     ]
 
 
 def _pod(image: str, arguments: list[str], labels: Mapping[str, str]) -> Manifest:
-    container = {
+    container: Manifest = {
         "name": "scheduler",
         "image": image,
         "args": ["kube", "scheduler", *arguments],
@@ -46,25 +54,6 @@ def _pod(image: str, arguments: list[str], labels: Mapping[str, str]) -> Manifes
         # A large round holds the process for seconds.
         "livenessProbe": probe("/livez", seconds=10, failures=6),
         "readinessProbe": probe("/healthz", seconds=10, failures=3),
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": 65534,
-            "readOnlyRootFilesystem": True,
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        **UNPRIVILEGED,
     }
-    apart = {"labelSelector": {"matchLabels": labels}, "topologyKey": "kubernetes.io/hostname"}
-    preferred = {
-        "preferredDuringSchedulingIgnoredDuringExecution": [
-            {"weight": 100, "podAffinityTerm": apart}
-        ]
-    }
-    return {
-        "priorityClassName": "system-cluster-critical",
-        "nodeSelector": {"kubernetes.io/os": "linux"},
-        "affinity": {"podAntiAffinity": preferred},
-        "containers": [container],
-    }
+    return replicated_pod([container], labels)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from corelot.kube.client.api import STRATEGIC, Api, ApiError, now
 from corelot.kube.client.events import Event, Events
 from corelot.kube.scheduler.cache import Cache
-from corelot.model.refusal import Refusal
+from corelot.model.refusal import Reason, Refusal
 
 _WRITES_AT_ONCE = 8
 _SWEEP_SECONDS = 0.2
@@ -22,13 +22,16 @@ class ConditionWriter:
         self._api, self._cache, self._events = api, cache, events
         self._untold: dict[str, Refusal] = {}
         self._quiet_until: dict[str, float] = {}
+        self.reasons: dict[str, Reason] = {}
+        """That of the last refusal of each pod."""
 
     def refuse(self, uid: str, refusal: Refusal) -> None:
-        self._untold[uid] = refusal
+        self._untold[uid], self.reasons[uid] = refusal, refusal.reason
 
     def forget(self, uid: str) -> None:
         self._untold.pop(uid, None)
         self._quiet_until.pop(uid, None)
+        self.reasons.pop(uid, None)
 
     async def run(self) -> None:
         while True:

@@ -16,6 +16,7 @@ from corelot.kube.client.api import Api, connect
 from corelot.kube.client.lease import Lease
 from corelot.kube.manifests.scheduler import NAME
 from corelot.kube.scheduler.scheduler import Scheduler, SchedulerOptions
+from corelot.kube.scheduler.takeover import void_earlier_binds
 from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
@@ -81,8 +82,13 @@ class _Daemon:
                 self._api, self._options, self._identity, self._lease.is_held
             )
             async with asyncio.TaskGroup() as group:
-                work = group.create_task(self.scheduler.run())
+                work = group.create_task(self._lead(self.scheduler))
                 await self._lease.keep()
                 work.cancel()
             self.scheduler = None
             log.warning("no longer leading")
+
+    async def _lead(self, scheduler: Scheduler) -> None:
+        if self._lease.was_taken_over:
+            await void_earlier_binds(self._api)
+        await scheduler.run()

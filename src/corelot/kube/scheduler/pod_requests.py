@@ -8,13 +8,12 @@ from msgspec.structs import replace
 from corelot.auction.types import PendingInstance
 from corelot.formats.kubernetes.fields import REMEMBERED
 from corelot.formats.kubernetes.index import Kind
-from corelot.formats.kubernetes.pods.annotations import KATALYST, OURS
+from corelot.formats.kubernetes.pods.pinning import kubelet_request, unmanaged, within_requests
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.resource_list import CPU
-from corelot.formats.kubernetes.scheduler_contract import unmanaged
 from corelot.formats.kubernetes.volumes import VolumeIndex
-from corelot.model.workload import SHARE, NumaPolicy, Qos, Request, Workload, WorkloadType
+from corelot.model.workload import Request, WorkloadType
 
 Name = TypeVar("Name", int, str)
 
@@ -25,7 +24,11 @@ KUBELET_CPU = "allocatable millicores"
 def item_of(pod: Pod, volume_index: VolumeIndex, *, managed: bool) -> PendingInstance:
     """`managed` is whether its annotations count. Pods are known by uid, since names recur."""
     template = pod.template
-    workload = template.workload if managed else unmanaged(template.workload, template.requests)
+    workload = (
+        within_requests(template.workload)
+        if managed
+        else unmanaged(template.workload, template.requests)
+    )
     owner = pod.owner or pod.key
     workload = replace(
         workload,
@@ -37,23 +40,10 @@ def item_of(pod: Pod, volume_index: VolumeIndex, *, managed: bool) -> PendingIns
     return PendingInstance(pod.uid, workload, 0, pod=identity)
 
 
-def needs_pinning(request: Request) -> bool:
-    return (request.qos, request.numa, request.pool) != (Qos.SHARED, NumaPolicy.ANY, SHARE)
-
-
-def is_dedicated_unasked(pod: Pod) -> bool:
-    """A Guaranteed pod of whole CPUs gets its own where it can, but has not asked for them."""
-    template = pod.template
-    if any(name in (f"{OURS}qos", f"{KATALYST}qos_level") for name, _ in template.annotations):
-        return False
-    plain = unmanaged(template.workload, template.requests).request
-    return template.workload.request == replace(plain, qos=Qos.DEDICATED)
-
-
 @lru_cache(maxsize=REMEMBERED)
 def _for_kubelet(request: Request, requests: PodRequests) -> Request:
-    """Annotations can ask for more than the pod's requests, but never hide those."""
-    own = unmanaged(Workload(name=""), requests).request
+    """Annotations never hide what the pod requests."""
+    own = kubelet_request(requests)
 
     def most(*amounts: tuple[tuple[Name, int], ...]) -> tuple[tuple[Name, int], ...]:
         return tuple(dict(sorted(pair for each in amounts for pair in each if pair[1])).items())

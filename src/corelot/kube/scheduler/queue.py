@@ -166,7 +166,7 @@ class SchedulingQueue:
         if result.refusals:
             self._report(RoundResult(trace, refused=result.refusals))
         await self.poller.wait_for_commits(won)
-        if len(items) == self._most_in_round:
+        if self._most_in_round and len(items) >= self._most_in_round:
             await asyncio.sleep(self._timeouts.retry.first)
 
     def _drain(
@@ -187,7 +187,10 @@ class SchedulingQueue:
             # New work first, or what fits nowhere could fill every round.
             ranked = sorted(items.items(), key=lambda e: (e[0] not in fresh, *rank(e[1].workload)))
             items = dict(ranked[: self._most_in_round])
-            self._batch = dict(ranked[self._most_in_round :])
+            gangs = {item.workload.name for item in items.values() if item.workload.gang}
+            for name, item in ranked[self._most_in_round :]:
+                goes_now = item.workload.gang and item.workload.name in gangs
+                (items if goes_now else self._batch)[name] = item
         return items, still_missed
 
     async def _deliver(self, commit: Commit) -> None:

@@ -61,7 +61,7 @@ def test_a_burstable_pod_explains_no_exclusive_cpus():
 def test_a_guaranteed_pod_with_a_small_sidecar_explains_its_whole_cpus():
     mixed = pod(nodeName="a", containers=[guaranteed(4), guaranteed("100m", name="side")])
     [only] = read(node(), cpu_zones(8, 4), mixed).running
-    assert (only.item.name, str(only.numa_nodes)) == ("p", "1")
+    assert (only.item.name, str(only.cpus)) == ("p", "8-11")
 
 
 def test_a_pod_that_has_its_numa_node_whole_explains_all_of_it():

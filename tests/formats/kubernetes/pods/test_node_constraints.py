@@ -68,7 +68,6 @@ def test_which_nodes_match(spec, nodes):
             {"volumes": [{"persistentVolumeClaim": {"claimName": "a"}}]},
             "volumes.persistentVolumeClaim, since there is no claim a",
         ),
-        ({"volumes": [{"ephemeral": {}}, {"ephemeral": {}}]}, "volumes.ephemeral"),
         ({"volumes": [{"iscsi": {"lun": 0}}]}, "volumes.iscsi"),
         ({"resourceClaims": [{"name": "gpu"}]}, "resourceClaims"),
         ({"schedulingGates": [{"name": "quota"}]}, "schedulingGates"),
@@ -89,12 +88,6 @@ def test_other_hard_constraints_are_named_for_pending_and_running_pods(spec, fie
         {"containers": [container(ports=[{"containerPort": 80, "hostPort": 0}])]},
         {"initContainers": [container(ports=HOST_PORT)]},
         {"hostNetwork": True},
-        {"topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}]},
-        {
-            "affinity": {
-                "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{}]}
-            }
-        },
         {"volumes": [{"emptyDir": {}, "ephemeral": None}], "schedulingGates": []},
         {"fieldOfTheFuture": 1},
     ],

@@ -94,7 +94,9 @@ def test_a_sidecar_is_resized_too():
         ({"containers": [guaranteed(2)], "initContainers": [guaranteed(1)]}, Qos.DEDICATED),
         ({"resources": {"limits": {"cpu": 2, "memory": "1Gi"}}}, Qos.DEDICATED),
         ({"containers": [guaranteed("1500m")]}, Qos.SHARED),
-        ({"containers": [guaranteed(2)], "overhead": {"cpu": "250m"}}, Qos.SHARED),
+        ({"containers": [guaranteed(2)], "overhead": {"cpu": "250m"}}, Qos.DEDICATED),
+        ({"containers": [guaranteed(2), guaranteed("100m", name="side")]}, Qos.DEDICATED),
+        ({"containers": [guaranteed("500m"), guaranteed("500m", name="side")]}, Qos.SHARED),
         ({"containers": [guaranteed(2)], "initContainers": [container()]}, Qos.SHARED),
         ({"containers": [guaranteed(2, requests={"cpu": 1})]}, Qos.SHARED),
         ({"containers": [container(limits={"cpu": 2})]}, Qos.SHARED),
@@ -132,3 +134,10 @@ def test_millibytes_are_refused_in_a_manifest_and_noted_in_a_dump():
 )
 def test_bad_requests(requests, remedy):
     assert remedy in refusal(pod(containers=[container(requests=requests)]))
+
+
+def test_during_a_resize_of_the_whole_pod_its_larger_size_counts():
+    shrinking = pod(resources={"requests": {"cpu": 2}}) | {
+        "status": {"resources": {"requests": {"cpu": 4}}}
+    }
+    assert read(shrinking).pending[0].workload.request.millicores == 4000

@@ -9,21 +9,22 @@ from corelot.formats.kubernetes.nodes.synthetic_topology import (
     plain_machine,
     zoned_machine,
 )
-from corelot.formats.kubernetes.pods.node_constraints import (
-    NO_SCHEDULE,
-    PREFER_NO_SCHEDULE,
-    read_effect,
-)
+from corelot.formats.kubernetes.pods.node_constraints import read_effect
 from corelot.formats.kubernetes.resource_list import CPU, read_amounts
 from corelot.formats.kubernetes.tsc_labels import RATE, tsc_in
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.node import Node, NodeAttributes
-from corelot.model.node_constraints import OperatingSystem, Taint
+from corelot.model.node_constraints import (
+    CORDON,
+    NO_SCHEDULE,
+    PREFER_NO_SCHEDULE,
+    OperatingSystem,
+    Taint,
+)
 from corelot.model.quantity import MILLI
 from corelot.model.selectors import Labels
 
-_CORDON = Taint("node.kubernetes.io/unschedulable", "", NO_SCHEDULE)
 _ZONE_LABELS = ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone")
 _OS_LABELS = ("kubernetes.io/os", "beta.kubernetes.io/os")
 
@@ -59,8 +60,8 @@ def _read_amounts(value: Value) -> tuple[tuple[str, int], ...]:
 def _read_attributes(value: Value) -> NodeAttributes:
     labels: dict[str, str] = optional(value, "metadata.labels", read_labels, {})
     taints = optional(value, "spec.taints", fields.list_of(_read_taint), ())
-    if optional(value, "spec.unschedulable", fields.boolean, False) and _CORDON not in taints:
-        taints += (_CORDON,)
+    if optional(value, "spec.unschedulable", fields.boolean, False) and CORDON not in taints:
+        taints += (CORDON,)
     reported = optional(value, "status.nodeInfo.operatingSystem", fields.text, "")
     windows = (_first(labels, _OS_LABELS) or reported) == OperatingSystem.WINDOWS
     return NodeAttributes(
@@ -69,6 +70,7 @@ def _read_attributes(value: Value) -> NodeAttributes:
         labels=labels,
         tsc=tsc_in(labels),
         taints=tuple(taint for taint in taints if taint.effect != PREFER_NO_SCHEDULE),
+        soft_taints=tuple(taint for taint in taints if taint.effect == PREFER_NO_SCHEDULE),
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
@@ -10,15 +11,20 @@ from corelot.formats.kubernetes.fields import memoize, optional, required
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader, is_memory, resource_name
 from corelot.formats.kubernetes.scheduler_contract import (
     AGENT,
+    CORES,
     ENFORCING,
     HEADROOM,
+    HEARTBEAT,
+    NAMESPACE_SELECTOR,
+    RESERVED,
     THREADS_PER_CORE,
 )
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.formats.text.limits import MAX_NUMA_NODES
-from corelot.model.cpuset import MAX_ID
+from corelot.model.cpuset import EMPTY, MAX_ID, CpuSet
 from corelot.model.quantity import whole_cpus
+from corelot.model.selectors import Labels
 
 _NUMBERED = re.compile(r".*?([0-9]{1,3})")
 _STRICT_POLICIES = ("single-numa-node", "restricted", "SingleNUMANode", "Restricted")
@@ -32,7 +38,9 @@ class NrtZone(Struct, frozen=True):
     allocatable: tuple[tuple[str, int], ...]
     distances: tuple[tuple[int, int], ...] = ()
     threads: int = 1
-    """In each core. Only our own agent tells."""
+    """In each core. Only our own agent tells this and the following."""
+    cores: tuple[CpuSet, ...] = ()
+    reserved: CpuSet = EMPTY
 
 
 class NrtZones(NamedTuple):
@@ -46,6 +54,9 @@ class NrtZones(NamedTuple):
     agent: bool = False
     """Our agent has published it, and enforces."""
     headroom: int | None = None
+    heartbeat: str = ""
+    namespace_selector: Labels = MappingProxyType({})
+    """The namespaces whose pods the agent manages."""
 
 
 class _Resource(NamedTuple):
@@ -59,6 +70,8 @@ class _Listed(NamedTuple):
     name: str
     resources: dict[str, _Resource]
     costs: dict[str, int]
+    cores: tuple[CpuSet, ...]
+    reserved: CpuSet
 
 
 class _ZoneFields(TypedDict, total=False):
@@ -66,6 +79,7 @@ class _ZoneFields(TypedDict, total=False):
     type: Any
     resources: Any
     costs: Any
+    attributes: Any
 
 
 def read_zones(value: Value) -> NrtZones:
@@ -77,23 +91,26 @@ def read_zones(value: Value) -> NrtZones:
     attributes = dict(optional(value, "attributes", fields.list_of(_read_attribute), ()))
     threads = max(_number_in(attributes, THREADS_PER_CORE) or 1, 1)
     zones, in_use = [], {}
-    for name, resources, costs in sorted(listed, key=lambda each: ids[each.name]):
+    for name, resources, costs, cores, reserved in sorted(listed, key=lambda each: ids[each.name]):
         cpus = whole_cpus(resources[CPU].capacity) if CPU in resources else 0
         allocatable = tuple(sorted((r.name, r.allocatable) for r in resources.values()))
         distances = tuple(sorted((ids[to], cost) for to, cost in costs.items() if to in ids))
-        zones.append(NrtZone(ids[name], cpus, allocatable, distances, threads))
+        zones.append(NrtZone(ids[name], cpus, allocatable, distances, threads, cores, reserved))
         used = {each.name: each.allocatable - each.available for each in resources.values()}
         in_use[ids[name]] = {kind: amount for kind, amount in used.items() if amount > 0}
     if sum(zone.cpus for zone in zones) > MAX_ID + 1:
         raise FieldError(f"a machine has at most {MAX_ID + 1} CPUs; check the units", "zones")
     policies = optional(value, "topologyPolicies", fields.list_of(fields.text), ())
     policies += (attributes.get("topologyManagerPolicy", ""),)
+    selector = attributes.get(NAMESPACE_SELECTOR, "").split(",")
     return NrtZones(
         tuple(zones),
         in_use,
         strict=any(policy.startswith(_STRICT_POLICIES) for policy in policies),
         agent=attributes.get(AGENT) == ENFORCING,
         headroom=_number_in(attributes, HEADROOM),
+        heartbeat=attributes.get(HEARTBEAT, ""),
+        namespace_selector=dict(pair.partition("=")[::2] for pair in selector if pair),
     )
 
 
@@ -110,10 +127,14 @@ def _read_zone(zone: Value) -> _Listed | None:
     if optional(zone, "type", fields.text, "Node") != "Node":
         return None
     resources = optional(zone, "resources", fields.list_of(_read_resource), ())
+    attributes = dict(optional(zone, "attributes", fields.list_of(_read_attribute), ()))
+    cores = attributes.get(CORES, "").split()
     return _Listed(
         required(zone, "name", fields.word, "node-0"),
         {each.name: each for each in resources if each},
         dict(optional(zone, "costs", fields.list_of(_read_cost), ())),
+        tuple(fields.under("attributes", CpuSet.parse, each) for each in cores),
+        fields.under("attributes", CpuSet.parse, attributes.get(RESERVED, "")),
     )
 
 

@@ -1,7 +1,7 @@
 """Make up a machine that offers what a Node and its zones say is allocatable.
 
-Kubernetes publishes no CPU ids, cores or sockets. So the CPUs are numbered zone by zone, with
-siblings adjacent. Each zone is a socket, and a zone's first CPUs are the reserved ones.
+Each zone is a socket. Only our own agent publishes CPU ids and cores. Without those, the CPUs are
+numbered zone by zone with siblings adjacent, and a zone's first CPUs are the reserved ones.
 """
 
 from collections.abc import Sequence
@@ -61,11 +61,15 @@ def zoned_machine(zones: tuple[NrtZone, ...], allocatable: _Pairs) -> tuple[Topo
     offered = dict(allocatable)
     amounts = _by_zone(zones, offered)
     numa, reserved, first = [], CpuSet(), 0
+    cores = _published_cores(zones)
     for zone, own in zip(zones, amounts, strict=True):
         pages = dict(hugepages_in(own))
         memory = own[MEMORY] + sum(pages.values()) if MEMORY in own else None
-        numa.append(NumaNode(zone.id, _run(first, zone.cpus), memory, pages, dict(zone.distances)))
-        reserved |= _run(first, zone.cpus - whole_cpus(own.get(CPU, 0)))
+        cpus = CpuSet.union(zone.cores) if cores else _run(first, zone.cpus)
+        numa.append(NumaNode(zone.id, cpus, memory, pages, dict(zone.distances)))
+        reserved |= (
+            zone.reserved & cpus if cores else _run(first, zone.cpus - whole_cpus(own.get(CPU, 0)))
+        )
         first += zone.cpus
     in_zones = {name: sum(own.get(name, 0) for own in amounts) for name in (CPU, MEMORY)}
     on_offer = {name: min(amount, offered.get(name, amount)) for name, amount in in_zones.items()}
@@ -75,7 +79,14 @@ def zoned_machine(zones: tuple[NrtZone, ...], allocatable: _Pairs) -> tuple[Topo
         reserved_millicores=(first - len(reserved)) * MILLI - on_offer[CPU],
         reserved_memory=in_zones[MEMORY] - on_offer[MEMORY],
     )
-    return _topology(numa, zones[0].threads), config
+    return _topology(numa, zones[0].threads, cores), config
+
+
+def _published_cores(zones: Sequence[NrtZone]) -> tuple[CpuSet, ...]:
+    """Return none unless they agree with the amounts."""
+    cores = tuple(sorted((core for zone in zones for core in zone.cores if core), key=min))
+    agree = all(sum(map(len, zone.cores)) == zone.cpus for zone in zones)
+    return cores if agree and len(CpuSet.union(cores)) == sum(map(len, cores)) else ()
 
 
 def _by_zone(zones: Sequence[NrtZone], offered: Amounts) -> list[dict[str, int]]:
@@ -107,11 +118,15 @@ def _one_numa_node(cpus: int) -> Topology:
     return _topology([NumaNode(0, _run(0, cpus))])
 
 
-def _topology(numa: Sequence[NumaNode], threads: int = 1) -> Topology:
+def _topology(
+    numa: Sequence[NumaNode], threads: int = 1, cores: tuple[CpuSet, ...] = ()
+) -> Topology:
     cpus = CpuSet.union(node.cpus for node in numa)
     sockets = tuple(node.cpus for node in numa if node.cpus)
     clocks = Clocks(scalings=(Scaling(cpus, None),))  # It may well have cpufreq, but does not say.
-    return Topology(cpus, _cores(sockets, threads), sockets, numa=tuple(numa), clocks=clocks)
+    return Topology(
+        cpus, cores or _cores(sockets, threads), sockets, numa=tuple(numa), clocks=clocks
+    )
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS, build_workload
 from corelot.formats.kubernetes.fields import REMEMBERED, optional
 from corelot.formats.kubernetes.pods.latency_source import check_host
-from corelot.formats.kubernetes.pods.requests import PodRequests
+from corelot.formats.kubernetes.pods.requests import PodRequests, profile_in
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
@@ -19,7 +19,6 @@ from corelot.formats.text.json_tree import parse_json_value
 from corelot.formats.text.yaml_tree import parse_yaml
 from corelot.model.errors import InputError, suggest
 from corelot.model.node_constraints import NodeConstraints
-from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY, NumaPolicy, Qos, Selection, Workload, WorkloadType
 
@@ -28,6 +27,7 @@ Annotations: TypeAlias = tuple[tuple[str, str], ...]
 OURS, KATALYST = "corelot/", "katalyst.kubewharf.io/"
 
 _QOS_LEVEL = f"{KATALYST}qos_level"
+CLASS_KEYS = f"{OURS}qos", _QOS_LEVEL
 _MEMORY_ENHANCEMENT = f"{KATALYST}memory_enhancement"
 _CPU_ENHANCEMENT = f"{KATALYST}cpu_enhancement"
 _RECLAIMED_NAMES = {
@@ -54,20 +54,24 @@ def describe(
     written = dict(annotations)
     ours = dict(_our_settings(written))
     qos = ours.get("qos") or _katalyst_qos(written)
-    found = {"priority": priority, **_requests(requests, reclaimed=qos is Qos.RECLAIMED), **ours}
-    whole_cpus = found["cpu"] > 0 and found["cpu"] % MILLI == 0
-    found["qos"] = qos or (Qos.DEDICATED if requests.guaranteed and whole_cpus else Qos.SHARED)
+    found = {"priority": priority, **_requests(requests, reclaimed=qos is Qos.RECLAIMED)}
+    total, exclusive = found["cpu"], requests.exclusive_millicores(asked=qos is Qos.DEDICATED)
+    if "cpu" in ours and not qos:
+        exclusive = ours["cpu"] * (requests.guaranteed and ours["cpu"] % MILLI == 0)
+    found |= {"qos": qos or (Qos.DEDICATED if exclusive else Qos.SHARED), **ours}
     if ours.keys() & VM_KEYS.keys():
         found.setdefault("type", WorkloadType.VM)
     if found["qos"] is Qos.DEDICATED:
-        found.setdefault("power", _profile_asked_for(dict(found["resources"]), found["cpu"]))
+        found["cpu"] = ours.get("cpu", exclusive or total)
+        found["shared_millicores"] = max(total - found["cpu"], 0)
+        found |= {} if "power" in ours else _profiles(requests, found["cpu"])
     try:
         workload = build_workload("", {**_enhancements(written, found["qos"]), **found}, None)
         if workload.latency:
             check_host(workload.latency)
     except FieldError as error:
         suspects = [name for name, key in POD_KEYS.items() if key == error.path[0]]
-        suspects += [f"{OURS}qos", _QOS_LEVEL, *written]
+        suspects += [*CLASS_KEYS, *written]
         raise FieldError(error.cause, next(each for each in suspects if each in written)) from None
     request = _shared(workload.request)
     return replace(
@@ -104,11 +108,14 @@ def _requests(requests: PodRequests, *, reclaimed: bool) -> dict[str, Any]:
     }
 
 
-def _profile_asked_for(resources: Mapping[str, int], millicores: int) -> str:
-    """As in Intel's Power Manager, it takes one profile, in the amount of the CPUs."""
-    asked = [name for name in resources if name.startswith(RESOURCE_PREFIX)]
-    matches = len(asked) == 1 and resources[asked[0]] * MILLI == millicores
-    return asked[0].removeprefix(RESOURCE_PREFIX) if matches else ""
+def _profiles(requests: PodRequests, millicores: int) -> dict[str, Any]:
+    """A profile is for all the exclusive CPUs, or for those of the container that requests it."""
+    if profile := profile_in({**dict(requests.amounts), CPU: millicores}):
+        return {"power": profile}
+    own = (each for each in requests.containers if each.whole_cpus and not each.init)
+    parts = tuple((each.profile, each.whole_cpus) for each in own)
+    first = next((profile for profile, _ in parts if profile), "")
+    return {"power": first, "power_parts": parts} if first else {}
 
 
 def _our_settings(written: Mapping[str, str]) -> Iterator[tuple[str, Any]]:

@@ -11,17 +11,12 @@ from corelot.formats.config.workloads import read_labels, read_replica_count
 from corelot.formats.kubernetes.fields import optional, read_selector, required, selector_of
 from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
 from corelot.formats.kubernetes.pods.annotations import read_annotations
-from corelot.formats.kubernetes.pods.node_constraints import (
-    NO_EXECUTE,
-    NO_SCHEDULE,
-    assigned_to,
-    only_node,
-)
+from corelot.formats.kubernetes.pods.node_constraints import assigned_to, only_node
 from corelot.formats.kubernetes.pods.pod import Pod, Template, read_template
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value
 from corelot.model.node import Node
-from corelot.model.node_constraints import Toleration
+from corelot.model.node_constraints import NO_EXECUTE, NO_SCHEDULE, Toleration
 from corelot.model.selectors import Labels, Selector
 from corelot.model.workload import Workload
 

@@ -12,6 +12,7 @@ from corelot.formats.kubernetes.index import Key, Kind
 from corelot.formats.kubernetes.pods.controllers import PodOwner
 from corelot.formats.kubernetes.pods.node_constraints import named
 from corelot.formats.kubernetes.pods.ownership import Ownership
+from corelot.formats.kubernetes.pods.pinning import unrequested, within_requests
 from corelot.formats.kubernetes.pods.pod import Pod, Template
 from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.model.node import Node
@@ -36,8 +37,11 @@ class InstanceExpander:
         controllers: Sequence[PodOwner],
         volume_index: VolumeIndex,
         notes: Notes,
+        *,
+        has_agents: bool,
     ) -> None:
-        self._volumes, self._notes = volume_index, notes
+        """Where our agents run, a pod gets no more than it requests."""
+        self._volumes, self._notes, self._has_agents = volume_index, notes, has_agents
         self._ownership = Ownership(controllers)
         self._owners: dict[Pod, Key] = {}
         self._pods_of: defaultdict[PodOwner | None, list[Pod]] = defaultdict(list)
@@ -120,6 +124,9 @@ class InstanceExpander:
         if variant not in self._workloads:
             kind = WorkloadType.TASK if top.kind == Kind.JOB else nameless.type
             workload = replace(nameless, name=top.title, type=kind, priority=priority)
+            if self._has_agents:
+                excess = [f"what it needs, since {why}" for why in [unrequested(template)] if why]
+                workload = within_requests(workload).barred(*excess)
             self._workloads[variant] = self._volumes.with_volumes(
                 workload, top.namespace, template.claims
             )

@@ -10,6 +10,9 @@ from corelot.formats.kubernetes.fields import memoize, one_of, optional, read_re
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
 from corelot.model.node_constraints import (
+    NO_EXECUTE,
+    NO_SCHEDULE,
+    PREFER_NO_SCHEDULE,
     NodeConstraints,
     NodeTerms,
     Operator,
@@ -17,7 +20,6 @@ from corelot.model.node_constraints import (
     Toleration,
 )
 
-NO_SCHEDULE, NO_EXECUTE, PREFER_NO_SCHEDULE = "NoSchedule", "NoExecute", "PreferNoSchedule"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 _UNSUPPORTED_LISTS = ("resourceClaims", "schedulingGates")
@@ -29,9 +31,8 @@ class _Present(TypedDict):
 
 
 class _BindingVolumes(TypedDict, total=False):
-    """Claims yet to be made, and disks that attach to only so many nodes, or only within a zone."""
+    """Disks that attach to only so many nodes, or only within a zone."""
 
-    ephemeral: _Present
     awsElasticBlockStore: _Present
     azureDisk: _Present
     cinder: _Present
@@ -63,7 +64,7 @@ def read_node_constraints(spec: Value) -> NodeConstraints:
     return NodeConstraints(
         selector=optional(spec, "nodeSelector", read_label_pairs, ()),
         terms=optional(spec, f"affinity.nodeAffinity.{REQUIRED}", read_terms, None),
-        tolerations=tuple(t for t in tolerations if t and t.effect != PREFER_NO_SCHEDULE),
+        tolerations=tuple(filter(None, tolerations)),
         os=optional(spec, "os.name", KEYS["os"], None),
         unsupported=tuple(dict.fromkeys(unsupported)),
     )
@@ -96,16 +97,17 @@ def assigned_to(node: str, constraints: NodeConstraints) -> NodeConstraints:
 
 
 def read_terms(value: Value) -> NodeTerms:
-    def read_term(term: Value) -> tuple[Requirement, ...]:
-        on_labels = optional(term, "matchExpressions", fields.list_of(read_requirement), ())
-        return on_labels + optional(term, "matchFields", fields.list_of(read_field), ())
+    example = "[{matchExpressions: [...]}]"
+    return required(value, "nodeSelectorTerms", fields.list_of(read_node_term), example)
 
+
+def read_node_term(term: Value) -> tuple[Requirement, ...]:
     def read_field(field: Value) -> Requirement:
         required(field, "key", one_of("metadata.name"), "metadata.name")
         return replace(read_requirement(field), key=None)
 
-    example = "[{matchExpressions: [...]}]"
-    return required(value, "nodeSelectorTerms", fields.list_of(read_term), example)
+    on_labels = optional(term, "matchExpressions", fields.list_of(read_requirement), ())
+    return on_labels + optional(term, "matchFields", fields.list_of(read_field), ())
 
 
 @memoize()

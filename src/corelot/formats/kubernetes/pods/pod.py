@@ -18,6 +18,7 @@ from corelot.formats.kubernetes.pods.annotations import (
     describe,
     read_annotations,
 )
+from corelot.formats.kubernetes.pods.gang import Gang, read_gang
 from corelot.formats.kubernetes.pods.node_constraints import read_node_constraints
 from corelot.formats.kubernetes.pods.pod_constraints import read_pod_constraints
 from corelot.formats.kubernetes.pods.requests import (
@@ -25,10 +26,16 @@ from corelot.formats.kubernetes.pods.requests import (
     read_requests,
     read_requests_leniently,
 )
-from corelot.formats.kubernetes.scheduler_contract import SCHEDULER_NAME, read_assignment
+from corelot.formats.kubernetes.scheduler_contract import (
+    OPT_OUT,
+    PINNED,
+    REQUIRED_PLUGINS,
+    SCHEDULER_NAME,
+    read_assignment,
+)
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Value
-from corelot.model.errors import InputError
+from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.pod_constraints import PodConstraints
 from corelot.model.selectors import Labels
@@ -89,13 +96,25 @@ class Pod(Struct, frozen=True, eq=False, gc=False):
     mirrors: str
     """The uid under which the runtime knows a static pod."""
     ours: bool
-    """Its scheduler is corelot. Only then are the fields below read."""
+    """Its scheduler is corelot."""
+    opts_out: bool = False
     gated: bool = False
     unschedulable: str = ""
     """The message of its PodScheduled condition, if that is false."""
+    nominated: str = ""
+    """The node on which a scheduler has preempted others for it."""
+    gang: Gang | None = None
+    requires_plugins: bool = False
+    """It names NRI plugins that it must not start without."""
     numa_assignment: NumaAssignment | None = None
-    """What our scheduler fixed for it. None if its node's agent is to treat it as any pod."""
-    assignment_fault: str = ""
+    assigned_cpus: CpuSet = EMPTY
+    pinned: bool | None = None
+    pinned_message: str = ""
+    """These two are its agent's condition."""
+    preempted: bool = False
+    resizing: bool = False
+    killed_at: str = ""
+    """When its grace period ends, if it is terminating."""
     addresses: tuple[str, ...] = ()
     """Its IP addresses. They are read only if it has a latency target."""
 
@@ -123,7 +142,7 @@ def read_pod(key: Key, value: Value) -> Pod:
     stored = is_stored(metadata)
     try:
         owner = fields.under("metadata", partial(read_owner, namespace=key.namespace), metadata)
-        template = read_template(value, namespace=key.namespace, stored=stored)
+        template = read_template(value, namespace=key.namespace, stored=stored, pod=key.name)
     except FieldError as error:
         if not stored:
             raise
@@ -142,25 +161,46 @@ def read_pod(key: Key, value: Value) -> Pod:
         mirrors=str(annotations.get(_MIRROR, "")),
         ours=optional(value, "spec.schedulerName", fields.text, "") == SCHEDULER_NAME,
     )
-    return _with_scheduling(pod, value, annotations) if pod.ours else pod
-
-
-def _with_scheduling(pod: Pod, value: Value, annotations: dict[str, Value]) -> Pod:
-    if pod.template.node:
-        if pod.template.workload.latency:
-            listed = optional(value, "status.podIPs", fields.list_of(fields.mapping), ())
-            pod = replace(pod, addresses=tuple(str(each.get("ip")) for each in listed))
-        try:
-            return replace(pod, numa_assignment=read_assignment(annotations, pod.template.node))
-        except InputError as error:
-            return replace(pod, assignment_fault=str(error))
-    messages = (
-        optional(each, "message", fields.text, "")
-        for each in optional(value, "status.conditions", fields.list_of(fields.mapping), ())
-        if (each.get("type"), each.get("status")) == ("PodScheduled", "False")
+    # Only what a cluster has stored has conditions, and most plans have many other pods.
+    if not (stored or annotations or pod.ours):
+        return pod
+    listed = optional(value, "status.conditions", fields.list_of(fields.mapping), ())
+    conditions = {str(each.get("type")): each for each in listed}
+    pod = replace(
+        pod,
+        opts_out=annotations.get(OPT_OUT) == "true",
+        requires_plugins=REQUIRED_PLUGINS in annotations,
+        gang=read_gang(pod.owner or key, template.labels, annotations) if pod.ours else None,
     )
-    gated = optional(value, "spec.schedulingGates", bool, False)
-    return replace(pod, gated=gated, unschedulable=next(messages, ""))
+    if template.node:
+        return _as_bound(pod, value, annotations, conditions)
+    scheduled = conditions.get("PodScheduled", {})
+    return replace(
+        pod,
+        gated=optional(value, "spec.schedulingGates", bool, False),
+        unschedulable=str(scheduled.get("message", "")) * (scheduled.get("status") == "False"),
+        nominated=optional(value, "status.nominatedNodeName", fields.text, ""),
+    )
+
+
+def _as_bound(
+    pod: Pod, value: Value, annotations: dict[str, Value], conditions: dict[str, dict[str, Value]]
+) -> Pod:
+    if pod.template.workload.latency:
+        listed = optional(value, "status.podIPs", fields.list_of(fields.mapping), ())
+        pod = replace(pod, addresses=tuple(str(each.get("ip")) for each in listed))
+    assigned, cpus = read_assignment(annotations, pod.template.node)
+    pinned = conditions.get(PINNED, {})
+    return replace(
+        pod,
+        numa_assignment=assigned,
+        assigned_cpus=cpus,
+        pinned=pinned.get("status") == "True" if pinned else None,
+        pinned_message=str(pinned.get("message", "")),
+        preempted=conditions.get("DisruptionTarget", {}).get("reason") == "PreemptionByScheduler",
+        resizing="PodResizeInProgress" in conditions,
+        killed_at=optional(value, "metadata.deletionTimestamp", fields.text, ""),
+    )
 
 
 def _readable_part(value: Value, namespace: str) -> Template:
@@ -178,7 +218,8 @@ def _barred(template: Template, fault: str) -> Template:
     return replace(template, workload=template.workload.barred(fault), fault=fault)
 
 
-def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
+def read_template(value: Value, *, namespace: str, stored: bool, pod: str = "") -> Template:
+    """`pod` is the name of the pod, unless this is a controller's template."""
     try:
         requests, milli_bytes = read_requests(value), False
     except FieldError:
@@ -199,6 +240,12 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
         read = partial(describe, requests, constraints, priority or 0)
         workload = _with_valid_annotations(read, annotations).barred(fault)
     labels: Labels = optional(value, "metadata.labels", _read_labels, {})
+    volumes = optional(value, "spec.volumes", fields.list_of(partial(_claim, pod)), ())
+    if not pod and any(is_ephemeral for _, is_ephemeral in volumes):
+        workload, volumes = (
+            workload.barred("volumes.ephemeral"),
+            tuple(v for v in volumes if not v[1]),
+        )
     overridden = f"{OURS}priority" in dict(annotations)
     return Template(
         workload=workload,
@@ -208,7 +255,7 @@ def read_template(value: Value, *, namespace: str, stored: bool) -> Template:
         pod_constraints=required(
             value, "spec", partial(read_pod_constraints, namespace, labels), "{containers: [...]}"
         ),
-        claims=tuple(filter(None, optional(value, "spec.volumes", fields.list_of(_claim), ()))),
+        claims=tuple(name for name, _ in volumes if name),
         annotations=annotations,
         fault=fault,
         priority_class="" if overridden else optional(value, "spec.priorityClassName", _name, ""),
@@ -229,8 +276,11 @@ def _with_valid_annotations(
         return _with_valid_annotations(read, rest) if len(rest) < len(given) else read(())
 
 
-def _claim(volume: Value) -> str:
-    return optional(volume, "persistentVolumeClaim.claimName", fields.word, "")
+def _claim(pod: str, volume: Value) -> tuple[str, bool]:
+    """Return the name of a volume's claim, and whether that is made for the pod."""
+    if optional(volume, "ephemeral", fields.mapping, None) is not None:
+        return f"{pod}-{required(volume, 'name', fields.word, 'scratch')}", True
+    return optional(volume, "persistentVolumeClaim.claimName", fields.word, ""), False
 
 
 def _name(value: Value) -> str:

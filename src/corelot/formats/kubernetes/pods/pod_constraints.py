@@ -1,14 +1,14 @@
-"""A pod's hard constraints that depend on other pods: host ports, affinity and spread."""
+"""A pod's constraints that depend on other pods, and its preferences."""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from corelot.formats.kubernetes.fields import memoize, one_of, optional, read_selector, required
-from corelot.formats.kubernetes.pods.node_constraints import REQUIRED
+from corelot.formats.kubernetes.pods.node_constraints import REQUIRED, read_node_term
 from corelot.formats.kubernetes.pods.requests import is_sidecar
 from corelot.formats.text import fields
-from corelot.formats.text.fields import Value
+from corelot.formats.text.fields import Reader, Value
 from corelot.model.node_constraints import Operator, Requirement
 from corelot.model.pod_constraints import (
     ANY_ADDRESS,
@@ -16,11 +16,15 @@ from corelot.model.pod_constraints import (
     PodAffinityTerm,
     PodConstraints,
     PodSelector,
+    Preferences,
     TopologySpread,
 )
 from corelot.model.selectors import Labels, Selector
 
-_NO_POD_CONSTRAINTS = PodConstraints()
+T = TypeVar("T")
+
+_NO_POD_CONSTRAINTS, _NO_PREFERENCES = PodConstraints(), Preferences()
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _POLICY = one_of("Honor", "Ignore")
 _EXAMPLE_KEY = "kubernetes.io/hostname"
 
@@ -40,14 +44,37 @@ def read_pod_constraints(namespace: str, labels: Labels, spec: Value) -> PodCons
     ports, found = _read_ports(spec), fields.mapping(spec)
     if not (ports or found.get("affinity") or found.get("topologySpreadConstraints")):
         return _NO_POD_CONSTRAINTS
-    terms = fields.list_of(partial(_read_term, namespace, labels))
-    spreads = fields.list_of(partial(_read_spread, namespace, labels))
+    read_term = partial(_read_term, namespace, labels)
+    terms, read_spreads = (
+        fields.list_of(read_term),
+        fields.list_of(partial(_read_spread, namespace, labels)),
+    )
+    spreads = optional(spec, "topologySpreadConstraints", read_spreads, ())
+    avoided = _weighted(spec, "podAntiAffinity", "podAffinityTerm", read_term)
+    preferences = Preferences(
+        nodes=tuple(
+            e for e in _weighted(spec, "nodeAffinity", "preference", read_node_term) if e[1]
+        ),
+        pods=(
+            *_weighted(spec, "podAffinity", "podAffinityTerm", read_term),
+            *((-weight, term) for weight, term in avoided),
+        ),
+        spreads=tuple(each for each, is_hard in spreads if not is_hard),
+    )
     return PodConstraints(
         ports=ports,
         affinity=optional(spec, f"affinity.podAffinity.{REQUIRED}", terms, ()),
         anti_affinity=optional(spec, f"affinity.podAntiAffinity.{REQUIRED}", terms, ()),
-        spreads=tuple(filter(None, optional(spec, "topologySpreadConstraints", spreads, ()))),
+        spreads=tuple(each for each, is_hard in spreads if is_hard),
+        preferences=None if preferences == _NO_PREFERENCES else preferences,
     )
+
+
+def _weighted(spec: Value, kind: str, key: str, read: Reader[T]) -> tuple[tuple[int, T], ...]:
+    def read_entry(entry: Value) -> tuple[int, T]:
+        return required(entry, "weight", fields.count, "100"), required(entry, key, read, "{...}")
+
+    return optional(spec, f"affinity.{kind}.{_PREFERRED}", fields.list_of(read_entry), ())
 
 
 def _read_term(namespace: str, labels: Labels, term: Value) -> PodAffinityTerm:
@@ -58,18 +85,18 @@ def _read_term(namespace: str, labels: Labels, term: Value) -> PodAffinityTerm:
     return PodAffinityTerm(pod_selector, required(term, "topologyKey", fields.word, _EXAMPLE_KEY))
 
 
-def _read_spread(namespace: str, labels: Labels, value: Value) -> TopologySpread | None:
+def _read_spread(namespace: str, labels: Labels, value: Value) -> tuple[TopologySpread, bool]:
+    """Also tell whether it must hold."""
     known = one_of("DoNotSchedule", "ScheduleAnyway")
-    if optional(value, "whenUnsatisfiable", known, None) == "ScheduleAnyway":
-        return None
     pod_selector = PodSelector(_read_pod_selector(labels, value), (namespace,))
-    return TopologySpread(
+    spread = TopologySpread(
         PodAffinityTerm(pod_selector, required(value, "topologyKey", fields.word, _EXAMPLE_KEY)),
         max_skew=optional(value, "maxSkew", fields.count, 1),
         min_domains=optional(value, "minDomains", fields.count, 1),
         honours_affinity=optional(value, "nodeAffinityPolicy", _POLICY, "Honor") == "Honor",
         honours_taints=optional(value, "nodeTaintsPolicy", _POLICY, "Ignore") == "Honor",
     )
+    return spread, optional(value, "whenUnsatisfiable", known, None) != "ScheduleAnyway"
 
 
 def _read_pod_selector(labels: Labels, rule: Value) -> Selector | None:

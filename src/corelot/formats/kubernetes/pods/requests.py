@@ -17,6 +17,7 @@ from corelot.formats.kubernetes.resource_list import (
 )
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Reader, Value
+from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY
 
@@ -30,6 +31,13 @@ class ContainerCpu(NamedTuple):
     """Its own or else its pod's; 0 for none."""
     init: bool
     """It has ended before the next one starts, which a sidecar has not."""
+    profile: str = ""
+    """The power profile of which it requests as many as it requests CPUs."""
+
+    @property
+    def whole_cpus(self) -> int:
+        """Those that it can have to itself."""
+        return 0 if self.millicores % MILLI else self.millicores // MILLI
 
 
 class PodRequests(Struct, frozen=True):
@@ -47,6 +55,24 @@ class PodRequests(Struct, frozen=True):
     """The millicores to which the kubelet limits the whole pod; 0 for none."""
     known: bool = True
     """False for a pod in a cluster whose requests cannot be read."""
+    overhead: int = 0
+    """The millicores that its runtime class adds."""
+    pod_level: bool = False
+    """It states resources for the pod as a whole."""
+
+    def exclusive_millicores(self, *, asked: bool) -> int:
+        """Return what it gets as CPUs of its own, if it has `asked` for those or has not."""
+        total = dict(self.amounts).get(CPU, 0) - self.overhead
+        as_a_whole = asked or self.pod_level or not self.containers
+        if not (asked or self.guaranteed):
+            return 0
+        if as_a_whole and total % MILLI == 0:
+            return total
+        lasting = peak = 0
+        for each in self.containers if asked or not self.pod_level else ():
+            peak = max(peak, lasting + each.whole_cpus)
+            lasting += 0 if each.init else each.whole_cpus
+        return peak * MILLI if lasting else 0
 
 
 class _ContainerFields(TypedDict, total=False):
@@ -72,6 +98,8 @@ class _StatusFields(TypedDict, total=False):
     containerStatuses: list[_ContainerFields]
     initContainerStatuses: list[_ContainerFields]
     conditions: list[_ConditionFields]
+    resources: Any
+    allocatedResources: Any
 
 
 class _PodFields(TypedDict, total=False):
@@ -100,7 +128,7 @@ class _Container(NamedTuple):
 
 class _Status(NamedTuple):
     held: dict[str, Amounts]
-    """By container: what the kubelet has granted or put into effect."""
+    """By container, and for the whole pod: what the kubelet has granted or put into effect."""
     infeasible: bool
 
     def charge(self, container: str, requests: Amounts) -> Amounts:
@@ -110,6 +138,7 @@ class _Status(NamedTuple):
         return held if self.infeasible else largest(requests, held)
 
 
+_WHOLE_POD = "/"  # No container has this name.
 _NO_RESOURCES = _Resources({}, {})
 _NO_STATUS = _Status({}, infeasible=False)
 
@@ -141,20 +170,23 @@ def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> PodReq
     init = optional(spec, "initContainers", read_containers, ())
     total = _peak(main, init)
     whole_pod = optional(spec, "resources", partial(_read_resources, amounts), _NO_RESOURCES)
-    if whole_pod.requests or whole_pod.limits:
+    overhead: Amounts = optional(spec, "overhead", amounts, {})
+    if pod_level := bool(whole_pod.requests or whole_pod.limits):
         requests = _pod_level_requests(whole_pod, total)
-        total = {**total, **requests}
-        guaranteed, pinned = _Resources(total, whole_pod.limits).guaranteed, 0
+        guaranteed, pinned = _Resources({**total, **requests}, whole_pod.limits).guaranteed, 0
+        charged = status.charge(_WHOLE_POD, requests)
+        total = {**total, **{name: charged.get(name, each) for name, each in requests.items()}}
     else:
         guaranteed = all(each.guaranteed for each in main + init)
         lasting = [*main, *(each for each in init if each.restarts)]
         sizes = [each.charge.get(CPU, 0) for each in lasting if guaranteed]
         pinned = sum(size for size in sizes if size % MILLI == 0)
-    overhead: Amounts = optional(spec, "overhead", amounts, {})
     limit = whole_pod.limits.get(CPU, 0)
     ordered = [*((each, not each.restarts) for each in init), *((each, False) for each in main)]
     containers = tuple(
-        ContainerCpu(each.name, each.charge.get(CPU, 0), each.limit or limit, ends)
+        ContainerCpu(
+            each.name, each.charge.get(CPU, 0), each.limit or limit, ends, profile_in(each.charge)
+        )
         for each, ends in ordered
     )
     if not limit and all(each.limit for each in main + init):
@@ -166,7 +198,16 @@ def _read_spec(amounts: Reader[Amounts], status: _Status, spec: Value) -> PodReq
         containers,
         main=main[0].name if main else "",
         cpu_limit=limit and limit + overhead.get(CPU, 0),
+        overhead=overhead.get(CPU, 0),
+        pod_level=pod_level,
     )
+
+
+def profile_in(amounts: Amounts) -> str:
+    """As in Intel's Power Manager, it takes one profile, in the amount of the CPUs."""
+    asked = [name for name in amounts if name.startswith(RESOURCE_PREFIX)]
+    matches = len(asked) == 1 and amounts[asked[0]] * MILLI == amounts.get(CPU)
+    return asked[0].removeprefix(RESOURCE_PREFIX) if matches else ""
 
 
 def _at_limits(containers: tuple[_Container, ...]) -> tuple[_Container, ...]:
@@ -222,6 +263,7 @@ def _read_status(amounts: Reader[Amounts], status: Value) -> _Status:
 
     held = optional(status, "containerStatuses", fields.list_of(read_held), ())
     held += optional(status, "initContainerStatuses", fields.list_of(read_held), ())
+    held += ((_WHOLE_POD, read_held(status)[1]),)
     return _Status(
         dict(held), any(optional(status, "conditions", fields.list_of(is_infeasible), ()))
     )

@@ -1,17 +1,16 @@
-"""Update containers at a time of our own choosing.
-
-The runtime lists its containers to each new plugin, and takes updates in the reply. On that path
-it takes its locks in the safe order, so each delivery is a new connection.
-"""
+"""Register with the runtime, which then lists its containers and takes updates in the reply."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from corelot.formats.kubernetes.pods.pod import Pod
+from corelot.formats.kubernetes.scheduler_contract import seconds_since
 from corelot.kube.agent.nri.messages import Empty, Event, Message, Subscription, Updates
 from corelot.kube.agent.nri.ttrpc import Handlers, NriError, converse
 
+TOLERATED_WAIT_SECONDS = 5.0
 _HANDSHAKE_SECONDS = 60
 
 
@@ -33,7 +32,7 @@ async def join(
             synchronized.set_result(None)
         return reply
 
-    handshake = {"Configure": configure, "Synchronize": take_listing, "Shutdown": _ignore}
+    handshake = {"Configure": configure, "Synchronize": take_listing, "Shutdown": ignore}
     talk = asyncio.create_task(converse(socket, index, {**handshake, **handlers}))
     try:
         either = [talk, synchronized]
@@ -48,27 +47,16 @@ async def join(
     return talk
 
 
-class UpdateConnection:
-    """The second connection to the runtime, which only carries updates."""
+def slow_to_stop(pods: Iterable[Pod], seconds: float) -> Pod | None:
+    """Return a pod that may take longer than this to stop.
 
-    def __init__(self, socket: Path) -> None:
-        self._socket = socket
-        self._last: asyncio.Task[None] | None = None
-
-    async def deliver(self, synchronize: Callable[[bytes], Updates]) -> None:
-        """Nothing says when the runtime has read a reply, so a connection lasts until the next."""
-        # No events at all would mean all of them.
-        events, handlers = [Event.REMOVE_POD], {"StateChange": _ignore}
-        talk = await join(self._socket, "51", events, synchronize, handlers)
-        self.close()
-        self._last = talk
-
-    def close(self) -> None:
-        last, self._last = self._last, None
-        if last and not last.cancel():
-            with suppress(NriError):
-                last.result()
+    containerd has a new plugin wait for every container that is stopping, and meanwhile starts
+    and stops no other.
+    """
+    then = time.time() + seconds
+    stopping = (pod for pod in pods if pod.killed_at and pod.phase == "Running")
+    return next((pod for pod in stopping if not seconds_since(pod.killed_at, then)), None)
 
 
-async def _ignore(_: bytes) -> Message:
+async def ignore(_: bytes) -> Message:
     return Empty()

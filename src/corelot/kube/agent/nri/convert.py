@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
-from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, OPT_OUT
+from corelot.formats.kubernetes.pods.annotations import KATALYST, OURS
+from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
 from corelot.host.linux.cgroup.files import DEFAULT_PERIOD
 from corelot.kube.agent.cgroups import cgroup_path
 from corelot.kube.agent.container_resources import Container, ContainerResources
 from corelot.kube.agent.nri import messages as nri
 from corelot.model.cpuset import CpuSet
+
+_SHARES_PER_CPU = 1024
+_PINNING_KEYS = frozenset(
+    {
+        f"{KATALYST}qos_level",
+        *(OURS + key for key in ("qos", "numa", "pool", "whole-cores", "power")),
+    }
+)
 
 
 def container_of(pod: nri.Pod, container: nri.Container) -> Container:
@@ -22,11 +31,24 @@ def container_of(pod: nri.Pod, container: nri.Container) -> Container:
         resources=container_resources_of(resources),
         period=_value(resources.cpu.period) or DEFAULT_PERIOD,
         opts_out=pod.annotations.get(OPT_OUT) == "true",
+        namespace=pod.namespace,
     )
 
 
-def is_assigned(pod: nri.Pod) -> bool:
-    return NUMA_ASSIGNMENT in pod.annotations
+def asks_for_pinning(pod: nri.Pod) -> bool:
+    """Judge by the annotations alone, for a pod that the API server has not shown yet."""
+    return not _PINNING_KEYS.isdisjoint(pod.annotations) and not is_static(pod)
+
+
+def may_be_pinned(pod: nri.Pod, container: Container) -> bool:
+    is_guaranteed = not any(each in container.pod_cgroup for each in ("burstable", "besteffort"))
+    is_whole = container.resources.shares % _SHARES_PER_CPU == 0
+    is_ours = any(key.startswith(OURS) for key in pod.annotations)
+    return (is_guaranteed and is_whole) or is_ours or asks_for_pinning(pod)
+
+
+def is_static(pod: nri.Pod) -> bool:
+    return pod.annotations.get("kubernetes.io/config.source", "api") != "api"
 
 
 def live_containers(parts: Sequence[nri.Listing]) -> list[Container]:

@@ -155,12 +155,6 @@ class Listing(Message, frozen=True):
     more: Annotated[bool, 3] = False
 
 
-class ListingEnd(Message, frozen=True):
-    """The same, for a reader who needs nothing of it."""
-
-    more: Annotated[bool, 3] = False
-
-
 class ContainerRequest(Message, frozen=True):
     """The request of CreateContainer, UpdateContainer and StopContainer."""
 

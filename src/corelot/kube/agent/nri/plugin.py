@@ -1,16 +1,16 @@
-"""The agent as the runtime's plugin: it answers the events of containers, and sends updates."""
+"""The agent as the runtime's plugin: it answers the events of containers."""
 
 import asyncio
 import logging
 import time
-from contextlib import closing
+from contextlib import suppress
 
 from corelot.daemon.problems import Problems
 from corelot.formats.kubernetes.pods.pod import PodRef
 from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.nri import convert, messages as nri
-from corelot.kube.agent.nri.connection import UpdateConnection, join
+from corelot.kube.agent.nri.connection import TOLERATED_WAIT_SECONDS, join, slow_to_stop
 from corelot.kube.agent.nri.ttrpc import NriError
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.agent.pod_controller import PodController
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 
 _SUBJECT = "the container runtime"
 _RETRIES = Backoff(0.1, 1.0)
-_BETWEEN_DELIVERIES_SECONDS = 0.1
 _RESTART_SECONDS = 30.0
+_TOLERANCE_PER_WAIT = 0.25  # A node on which some pod is always stopping must get its plugin too.
 
 
 class NriPlugin:
@@ -37,7 +37,7 @@ class NriPlugin:
     ) -> None:
         self._cache, self._pod_controller = cache, pod_controller
         self._enforcer, self._problems = enforcer, problems
-        self._socket, self._updater = options.nri_socket, UpdateConnection(options.nri_socket)
+        self._socket = options.nri_socket
         self._parts: list[nri.Listing] = []
         self._connected = asyncio.Event()
         self._lost = float("-inf")
@@ -62,21 +62,18 @@ class NriPlugin:
             self.tried.set()
             await asyncio.sleep(next(retries))
 
-    async def keep_updating(self) -> None:
-        with closing(self._updater):
-            while True:
-                await self._enforcer.due.wait()
-                await self._connected.wait()
-                self._enforcer.due.clear()
-                try:
-                    if self._enforcer.pending():
-                        await self._updater.deliver(self._hand_over)
-                    self._problems.set("updating containers", None)
-                except NriError as error:
-                    self._problems.set("updating containers", str(error))
-                    self._enforcer.due.set()
-                    await asyncio.sleep(_RETRIES.longest)
-                await asyncio.sleep(_BETWEEN_DELIVERIES_SECONDS)
+    async def _until_no_pod_stops_slowly(self) -> None:
+        began = time.monotonic()
+        while True:
+            tolerated = TOLERATED_WAIT_SECONDS + _TOLERANCE_PER_WAIT * (time.monotonic() - began)
+            if not (pod := slow_to_stop(self._cache.pods.values(), tolerated)):
+                return
+            cause = "to connect now would hold up all other containers"
+            self._problems.set(
+                _SUBJECT, f"waiting until {pod.key.title} has stopped, since {cause}"
+            )
+            self.tried.set()
+            await asyncio.sleep(_RETRIES.longest)
 
     async def _serve(self) -> None:
         handlers = {
@@ -85,6 +82,7 @@ class NriPlugin:
             "StopContainer": self._stop,
             "StateChange": self._change,
         }
+        await self._until_no_pod_stops_slowly()
         self._parts = []
         connection = await join(self._socket, "50", list(nri.Event), self._synchronize, handlers)
         log.info("the runtime has listed %d containers", len(self._cache.containers))
@@ -99,20 +97,24 @@ class NriPlugin:
             return nri.Updates(more=True)
         parts, self._parts = self._parts, []
         self._cache.replace_containers(convert.live_containers(parts))
-        return self._synced_updates()
-
-    def _hand_over(self, payload: bytes) -> nri.Updates:
-        """This listing is not used: the events on the other connection may be newer."""
-        if nri.decode(nri.ListingEnd, payload).more:
-            return nri.Updates(more=True)
-        return nri.Updates(convert.updates_of(self._enforcer.take_updates()))
+        unpinned = {
+            uid
+            for uid, own in self._cache.by_pod().items()
+            if not all(e.resources.cpus for e in own)
+        }
+        updates = self._synced_updates()
+        self._pod_controller.tell_pinned_late(unpinned)
+        return updates
 
     async def _create(self, payload: bytes) -> nri.Creation:
         request, enforcer = nri.decode(nri.ContainerRequest, payload), self._enforcer
-        pod, known = request.pod, self._cache.pods.get(request.pod.uid)
-        if convert.is_assigned(pod) and (not known or known.ours) and not enforcer.observing:
-            await self._pod_controller.require_allocation(PodRef(pod.namespace, pod.name, pod.uid))
-        container = convert.container_of(pod, request.container)
+        pod, container = request.pod, convert.container_of(request.pod, request.container)
+        is_known = pod.uid in self._cache.pods
+        if not enforcer.observing and (
+            is_known or (convert.may_be_pinned(pod, container) and not convert.is_static(pod))
+        ):
+            ref = PodRef(pod.namespace, pod.name, pod.uid)
+            await self._pod_controller.prepare(ref, asks_for_pinning=convert.asks_for_pinning(pod))
         self._cache.add_container(container)
         self._pod_controller.sync()
         updates = enforcer.take_updates()
@@ -136,7 +138,8 @@ class NriPlugin:
         if change.event == nri.Event.POST_START:
             # An update that came while it was being made has been lost without a word.
             if container := self._cache.containers.get(change.container.id):
-                self._enforcer.check(container)
+                with suppress(OSError):  # The next check reports it.
+                    self._enforcer.repair(container)
             return nri.Empty()
         if change.event == nri.Event.REMOVE:
             self._cache.remove_container(change.container.id)

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, closing
 from pathlib import Path
 
+from corelot.formats.kubernetes.scheduler_contract import PLUGIN_NAME
 from corelot.kube.agent.nri.messages import (
     Answer,
     Call,
@@ -43,7 +44,7 @@ async def converse(socket: Path, index: str, handlers: Handlers) -> None:
     try:
         reader, writer = await asyncio.open_unix_connection(socket)
         with closing(writer):
-            hello = encode(Registration("corelot", index))
+            hello = encode(Registration(PLUGIN_NAME, index))
             call = Call("nri.pkg.api.v1alpha1.Runtime", "RegisterPlugin", hello)
             writer.write(framed(CALLED, 1, REQUEST, call))
             async with aclosing(messages(reader)) as arriving:

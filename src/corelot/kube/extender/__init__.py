@@ -1,0 +1,1 @@
+"""The extender, through which kube-scheduler gets exact NUMA fit."""

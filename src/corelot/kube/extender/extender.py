@@ -1,0 +1,217 @@
+"""Answer kube-scheduler's calls: filter, prioritize, preempt and bind.
+
+If a bind is refused, kube-scheduler binds the pod by itself, as it does while the extender is down.
+So the filter passes only nodes on which the bind will still succeed.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import NamedTuple
+
+from corelot.allocate.scheduler_assignment import assignment_of
+from corelot.daemon.metrics import Metric
+from corelot.formats.kubernetes.index import Kind
+from corelot.formats.kubernetes.pods.pinning import wants_pinning
+from corelot.formats.kubernetes.pods.pod import Pod, PodRef
+from corelot.kube.client.api import Api, ApiError
+from corelot.kube.client.pods import touch
+from corelot.kube.extender.fit import ANYTHING_GOES, Answer, NodeFit, Rival, is_required, request_of
+from corelot.kube.scheduler.binder import Binder
+from corelot.kube.scheduler.cache import AssumedBinding, Cache
+from corelot.kube.scheduler.cluster_watch import ClusterWatch
+
+_BIND_EXPECTED_SECONDS = 0.5  # kube-scheduler filters the next pod while it binds the last.
+_ADMITTED_SECONDS, _ADMITTED_WITH_VOLUME_SECONDS = 60.0, 660.0  # It waits 600 s for a volume.
+_SWEEP_SECONDS, _MOST_CHECKED, _MOST_RETRIED = 1.0, 200, 20
+_RETRY = "scheduler.corelot/retry"
+_BEST, _UNPINNED, _PER_NUMA_NODE = 10, 8, 3  # Scores.
+_OUT_OF_DATE = Answer(
+    refusal="agent: corelot's extender has no current view of the cluster", is_final=True
+)
+
+
+class _Admitted(NamedTuple):
+    pod: Pod
+    nodes: frozenset[str]
+    until: float
+
+
+class Extender:
+    """It remembers what each filter passed, and binds nothing else."""
+
+    def __init__(self, api: Api) -> None:
+        self._api, self.cache = api, Cache({})
+        self.watch = ClusterWatch(
+            api, self.cache, (Kind.NAMESPACE, Kind.CLAIM), self._on_pod, lambda: None
+        )
+        self._fit, self._binder = NodeFit(self.cache), Binder(api, self.cache)
+        self._admitted: dict[str, _Admitted] = {}
+        self._expected: dict[str, float] = {}
+        """The pods whose bind should come any moment, and until when."""
+        self._awaiting_volumes: set[str] = set()
+        self._refused: dict[str, Sequence[str]] = {}
+        """The pods that passed on no node, with the nodes that they were offered."""
+        self._bind_came = asyncio.Event()
+        self._filtered: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.watch.run())
+            group.create_task(self._binder.run())
+            while True:
+                await asyncio.sleep(_SWEEP_SECONDS)
+                for uid in [
+                    u for u, each in self._admitted.items() if each.until < time.monotonic()
+                ]:
+                    self._drop(uid)
+                await self._retry_refused()
+
+    def metrics(self) -> Iterator[Metric]:
+        binds = {outcome: self._binder.outcomes[outcome] for outcome in ("bound", "failed")}
+        filtered = {outcome: self._filtered[outcome] for outcome in ("fits", "refused")}
+        yield Metric("extender_nodes", "Nodes known.", len(self.cache.nodes))
+        yield Metric("extender_filters_total", "Pods filtered.", filtered, ("outcome",))
+        yield Metric("extender_binds_total", "Binds.", binds, ("outcome",))
+
+    async def filter(self, pod: Pod, nodes: Sequence[str]) -> list[Answer]:
+        self._drop(pod.uid)
+        if wants_pinning(request_of(pod)):
+            await self._until_expected_binds()
+        answers = self._answers(pod, nodes)
+        passed = frozenset(
+            node for node, each in zip(nodes, answers, strict=True) if not each.refusal
+        )
+        self._filtered["fits" if passed else "refused"] += 1
+        if passed:
+            now, is_slow = time.monotonic(), bool(self._selected_nodes(pod))
+            seconds = _ADMITTED_WITH_VOLUME_SECONDS if is_slow else _ADMITTED_SECONDS
+            self._admitted[pod.uid] = _Admitted(pod, passed, now + seconds)
+            if not is_slow:
+                self._expected[pod.uid] = now + _BIND_EXPECTED_SECONDS
+            elif wants_pinning(request_of(pod)):
+                self._awaiting_volumes.add(pod.uid)
+        else:
+            self._refused[pod.uid] = nodes
+        return answers
+
+    def prioritize(self, pod: Pod, nodes: Sequence[str]) -> list[int]:
+        """Prefer few NUMA nodes. Return nothing for a pod to which all nodes are alike."""
+        if not wants_pinning(request_of(pod)):
+            return []
+        return [_score(each) for each in self._answers(pod, nodes)]
+
+    def preempt(self, pod: Pod, victims: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+        """Keep the nodes on which the pod would fit, with any more victims that this takes."""
+        if not self.watch.is_current:
+            return {} if is_required(pod) else {node: list(uids) for node, uids in victims.items()}
+        with self._without_nomination(pod):
+            more = {
+                n: self._fit.more_victims(pod, n, uids, self.watch.budgets)
+                for n, uids in victims.items()
+            }
+        return {node: [*victims[node], *uids] for node, uids in more.items() if uids is not None}
+
+    async def bind(self, ref: PodRef, node: str) -> str:
+        """Return why the pod was not bound."""
+        admitted = self._admitted.get(ref.uid)
+        if not admitted or admitted.pod.ref != ref or node not in admitted.nodes:
+            return f"corelot has not just admitted {ref.namespace}/{ref.name} on {node}"
+        try:
+            pod = await self._find(ref)
+            if pod is None or pod.template.node or ref.uid not in self._admitted:
+                return f"{ref.namespace}/{ref.name} is gone, or has a node already"
+            answer = self._last_answer(pod, node)
+            if answer.refusal:
+                return answer.refusal
+            done = asyncio.get_running_loop().create_future()
+            assigned = assignment_of(answer.allocation) if answer.allocation else None
+            self._binder.bind(ref.uid, AssumedBinding(node, assigned), done.set_result)
+        finally:
+            self._drop(ref.uid)
+        return str(await asyncio.shield(done))
+
+    async def _retry_refused(self) -> None:
+        """kube-scheduler watches no agent, but it tries a pod again when that changes."""
+        due: list[PodRef] = []
+        for uid in list(islice(self._refused, _MOST_CHECKED)):
+            nodes, pod = self._refused.pop(uid), self.cache.pods.get(uid)
+            if (
+                pod
+                and len(due) < _MOST_RETRIED
+                and not all(e.refusal for e in self._answers(pod, nodes))
+            ):
+                due.append(pod.ref)
+            elif pod or not self.watch.is_current:
+                self._refused[uid] = nodes
+        for ref in due:
+            with suppress(ApiError):  # It also tries by itself, within five minutes.
+                await touch(self._api, ref, _RETRY)
+
+    def _last_answer(self, pod: Pod, node: str) -> Answer:
+        """Its rivals had to leave it room, though it leaves them theirs if it can."""
+        if not (wants_pinning(request_of(pod)) or pod.template.annotations):
+            return ANYTHING_GOES
+        [answer] = self._answers(pod, [node])
+        return self._answers(pod, [node], with_rivals=False)[0] if answer.refusal else answer
+
+    def _answers(self, pod: Pod, nodes: Sequence[str], *, with_rivals: bool = True) -> list[Answer]:
+        if not self.watch.is_current:
+            return [_OUT_OF_DATE if is_required(pod) else ANYTHING_GOES] * len(nodes)
+        others = sorted(self._awaiting_volumes - {pod.uid}) if with_rivals else []
+        with self._without_nomination(pod):
+            return self._fit.answers(pod, nodes, [*map(self._rival, others)])
+
+    @contextmanager
+    def _without_nomination(self, pod: Pod) -> Iterator[None]:
+        """The room that is kept for a pod is open to itself."""
+        known = self.cache.pods.get(pod.uid)
+        is_nominee = known is not None and self.cache.is_nominee(pod.uid)
+        if is_nominee:
+            self.cache.forget(pod.uid)
+        yield
+        if is_nominee:
+            self.cache.take_pod(pod.uid, known)
+
+    def _rival(self, uid: str) -> Rival:
+        pod, nodes, _ = self._admitted[uid]
+        return Rival(uid, request_of(pod), nodes & frozenset(self._selected_nodes(pod)) or nodes)
+
+    def _selected_nodes(self, pod: Pod) -> list[str]:
+        return self.cache.volume_index.selected_nodes(pod.key.namespace, pod.template.claims)
+
+    async def _until_expected_binds(self) -> None:
+        while (left := max(self._expected.values(), default=0) - time.monotonic()) > 0:
+            self._bind_came.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._bind_came.wait()
+
+    async def _find(self, ref: PodRef) -> Pod | None:
+        """What a caller says of a pod does not count for its bind."""
+        if ref.uid not in self.cache.pods:
+            with suppress(ApiError):
+                self.watch.pods.add(await self._api.get(ref.path))
+        found = self.cache.pods.get(ref.uid)
+        return found if found and found.ref == ref else None
+
+    def _on_pod(self, uid: str, pod: Pod | None, _: bool) -> None:
+        if pod is None or pod.template.node:
+            self._drop(uid)
+
+    def _drop(self, uid: str) -> None:
+        self._admitted.pop(uid, None)
+        self._refused.pop(uid, None)
+        self._awaiting_volumes.discard(uid)
+        if self._expected.pop(uid, None):
+            self._bind_came.set()
+
+
+def _score(answer: Answer) -> int:
+    if not answer.allocation:
+        return 0 if answer.refusal else _UNPINNED
+    spanned = len(assignment_of(answer.allocation)) or 1
+    return max(_BEST - _PER_NUMA_NODE * (spanned - 1), 1)

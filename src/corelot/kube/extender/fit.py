@@ -1,0 +1,153 @@
+"""Whether a pod that kube-scheduler would put on a node can be pinned there. No I/O."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from corelot.allocate.node_state import Allocation, NodeState
+from corelot.allocate.preemption import admitting, choose_victims
+from corelot.auction.node_filters import NO_AGENT
+from corelot.auction.node_fit import fit
+from corelot.formats.kubernetes.index import Kind
+from corelot.formats.kubernetes.pods.pinning import (
+    kubelet_request,
+    needs_pinning,
+    wants_pinning,
+    within_requests,
+)
+from corelot.formats.kubernetes.pods.pod import Pod
+from corelot.kube.scheduler.budgets import Budgets
+from corelot.kube.scheduler.cache import Cache
+from corelot.model.refusal import Reason, Refusal
+from corelot.model.workload import NumaPolicy, Qos, Request
+
+_REMEMBERED_KINDS = 64
+
+
+class Answer(NamedTuple):
+    """What one node says to a pod."""
+
+    allocation: Allocation | None = None
+    """None if the pod is not to be pinned there."""
+    refusal: str = ""
+    is_final: bool = False
+    """No preemption could help."""
+
+
+class Rival(NamedTuple):
+    """A pod that kube-scheduler has chosen a node for, and has yet to say which."""
+
+    uid: str
+    request: Request
+    nodes: frozenset[str]
+
+
+ANYTHING_GOES = Answer()
+
+
+def request_of(pod: Pod) -> Request:
+    """kube-scheduler counts disk and devices. Of a plain pod, only the room in `share` is ours."""
+    request = within_requests(pod.template.workload).request
+    if pod.opts_out or not wants_pinning(request):
+        is_daemon = pod.owner and pod.owner.kind == Kind.DAEMON_SET  # It has no other node.
+        return Request(
+            millicores=0 if is_daemon else kubelet_request(pod.template.requests).millicores
+        )
+    return replace(request, disk=0, resources=())
+
+
+def is_required(pod: Pod) -> bool:
+    """Tell whether a pod can only go to a node that pins it."""
+    return needs_pinning(pod.template) and not pod.opts_out
+
+
+class NodeFit:
+    """It remembers each node's answer to the recent kinds of pod, until that node changes."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._answers: dict[object, dict[str, Answer]] = {}
+        cache.listeners.append(self._forget)
+
+    def answers(self, pod: Pod, nodes: Sequence[str], rivals: Sequence[Rival] = ()) -> list[Answer]:
+        """Each rival counts as if it were on all of its nodes."""
+        if objection := self._cache.objection(pod):
+            return [_refused(Refusal(Reason.UNSUPPORTED, lambda: objection), is_final=True)] * len(
+                nodes
+            )
+        request = request_of(pod)
+        kind = request, is_required(pod), pod.key.namespace * wants_pinning(request), tuple(rivals)
+        known = self._answers[kind] = self._answers.pop(kind, {})
+        if len(self._answers) > _REMEMBERED_KINDS:
+            del self._answers[next(iter(self._answers))]
+        for node in nodes:
+            if node not in known:
+                known[node] = self._answer(pod, request, node, rivals)
+        return [known[node] for node in nodes]
+
+    def more_victims(
+        self, pod: Pod, node: str, victims: Collection[str], budgets: Budgets
+    ) -> Sequence[str] | None:
+        """Return who else must go from a node for the pod to fit, or None if nothing would do."""
+        [answer], request = self.answers(pod, [node]), request_of(pod)
+        if not answer.refusal or answer.is_final:
+            return None if answer.is_final else ()
+        there = sorted(self._cache.pods_on(node), key=lambda each: each.template.workload.priority)
+        going = [each for each in there if each.uid in victims or each.terminating]
+        state = self._state(node, request)
+        state = state.without_all(each.uid for each in going if each.uid in state.allocations)
+        if isinstance(fit(state, request), Allocation):
+            return ()
+        priority = pod.template.workload.priority
+        lower = [
+            e
+            for e in there
+            if e.uid in state.allocations and e.template.workload.priority < priority
+        ]
+        allowed = (each for each in budgets.evictable([*going, *lower]) if each in lower)
+        evictable = {each.uid: replace(each.template.workload, gang=False) for each in allowed}
+        return choose_victims(state, evictable, admitting({pod.uid: request})) or None
+
+    def _answer(self, pod: Pod, request: Request, node: str, rivals: Sequence[Rival]) -> Answer:
+        cache = self._cache
+        has_agent = node in cache.nodes and cache.nodes[node].attributes.agent
+        if not (has_agent and cache.is_pinned_on(node, pod)) and is_required(pod):
+            return _refused(Refusal(Reason.AGENT, lambda: NO_AGENT), is_final=True)
+        if not has_agent or request == Request():
+            return ANYTHING_GOES
+        if not cache.is_pinned_on(node, pod) and wants_pinning(request):
+            return ANYTHING_GOES
+        state = self._state(node, request)
+        found = fit(state, request)
+        if isinstance(found, Allocation) and (others := [r for r in rivals if node in r.nodes]):
+            for rival in others:
+                if isinstance(theirs := fit(state, rival.request), Allocation):
+                    state = state.with_allocation(rival.uid, theirs)
+            if isinstance(found := fit(state, request), Refusal):
+                return Answer(
+                    refusal=f"{found.reason}: its room may go to a pod that waits for a volume"
+                )
+        if isinstance(found, Refusal):
+            return _refused(found, is_final=False)
+        return Answer(found) if wants_pinning(request) else ANYTHING_GOES
+
+    def _state(self, node: str, request: Request) -> NodeState:
+        """What reclaimed pods only state in annotations keeps out no other class."""
+        state = self._cache.node_info(node).node_state
+        yielding = [
+            uid
+            for uid, each in state.allocations.items()
+            if each.request.qos is Qos.RECLAIMED and each.request.numa is NumaPolicy.ANY
+        ]
+        return (
+            state.without_all(yielding) if yielding and request.qos is not Qos.RECLAIMED else state
+        )
+
+    def _forget(self, node: str) -> None:
+        for known in self._answers.values():
+            known.pop(node, None)
+
+
+def _refused(refusal: Refusal, *, is_final: bool) -> Answer:
+    return Answer(refusal=f"{refusal.reason}: {refusal.message}", is_final=is_final)
