@@ -1,6 +1,7 @@
 """The public surface as it is, in the lines of docs/surface.txt."""
 
 import inspect
+import re
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -14,7 +15,7 @@ from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.schema import file_schema
 from corelot.formats.kubernetes import scheduler_contract
 from corelot.formats.kubernetes.pods import annotations
-from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
+from corelot.formats.kubernetes.pods.gang import GANG_SIZE
 from corelot.host.environment import OWN_VARIABLES
 from corelot.kube.agent.options import RELEASE
 from corelot.model.refusal import Reason
@@ -57,13 +58,9 @@ def routes():
 
 def annotation_names():
     yield from annotations.POD_KEYS
-    yield from (
-        scheduler_contract.NUMA_ASSIGNMENT,
-        scheduler_contract.AGENT,
-        scheduler_contract.THREADS_PER_CORE,
-        scheduler_contract.HEADROOM,
-        OPT_OUT,
-    )
+    names = (each for each in vars(scheduler_contract).values() if isinstance(each, str))
+    yield from (name for name in names if re.fullmatch(r"(\w+\.)?corelot/[\w-]+", name))
+    yield GANG_SIZE
     yield constants.PID
 
 
