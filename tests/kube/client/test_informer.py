@@ -97,6 +97,23 @@ def test_lasting_overload_is_an_error_with_the_servers_words(tmp_path):
     assert len(against(tmp_path, lambda: [busy() for _ in range(9)], use)[0]) == 5
 
 
+def test_a_watch_that_misses_its_end_ends_the_others(tmp_path):
+    def replies():
+        async def silence():
+            yield b"\n"
+            await asyncio.sleep(1)
+            yield b"late\n"
+
+        return [web.Response(body=silence()) for _ in range(2)]
+
+    async def use(api, _):
+        watches = (anext(api.lines("/things", {}, s, lambda: None)) for s in (0.3, 600))
+        return await asyncio.gather(*watches, return_exceptions=True)
+
+    _, ends = against(tmp_path, replies, use)
+    assert [type(each) for each in ends] == [ApiError, ApiError]
+
+
 def test_an_absent_crd_is_watched_for_and_not_polled(tmp_path):
     def replies():
         absent = web.json_response({"message": "not found"}, status=404)

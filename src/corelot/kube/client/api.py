@@ -52,6 +52,7 @@ class Api:
 
     def __init__(self, credentials: Credentials, session: aiohttp.ClientSession) -> None:
         self._credentials, self._session = credentials, session
+        self._streams: set[aiohttp.ClientResponse] = set()
         self.server = credentials.server
 
     async def get(self, path: str, **query: str) -> Object:
@@ -91,10 +92,18 @@ class Api:
         deadline, pending = aiohttp.ClientTimeout(total=seconds, connect=30), b""
         async with self._request("GET", path, None, JSON, query, deadline) as reply:
             connected()
-            async for chunk in reply.content.iter_any():
-                *whole, pending = (pending + chunk).split(b"\n")
-                for line in filter(None, whole):
-                    yield line
+            self._streams.add(reply)
+            try:
+                async for chunk in reply.content.iter_any():
+                    *whole, pending = (pending + chunk).split(b"\n")
+                    for line in filter(None, whole):
+                        yield line
+            except TimeoutError:
+                for stream in self._streams:  # What dropped this one has dropped longer ones too.
+                    stream.close()
+                raise
+            finally:
+                self._streams.discard(reply)
 
     @asynccontextmanager
     async def _request(
