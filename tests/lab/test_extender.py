@@ -92,10 +92,12 @@ def test_it_binds_only_what_it_has_just_admitted(cluster):
         return call(cluster.port, "bind", asked | {"Node": to})["Error"]
 
     assert "has not just admitted" in bind("x", "a")
-    for each in pods.values():
-        assert call(cluster.port, "filter", {"Pod": each, "NodeNames": ["a"]})["NodeNames"] == ["a"]
+    # No bind comes in time, so the first two keep their room.
+    asked = ({"Pod": pods[name], "NodeNames": ["a"]} for name in "xyz")
+    assert [call(cluster.port, "filter", each)["NodeNames"] for each in asked] == [["a"], ["a"], []]
     assert "has not just admitted" in bind("x", "b")
-    assert [bind("x", "a"), bind("y", "a"), bind("z", "a")[:4]] == ["", "", "cpu:"]
+    assert "has not just admitted" in bind("z", "a")
+    assert [bind("y", "a"), bind("x", "a")] == ["", ""]
     assert cluster.load() == {"a": 2}
 
 
@@ -117,6 +119,30 @@ def test_preemption_frees_a_whole_numa_node(cluster):
     assert numa_assignment_of(cluster.pods()["urgent"]).keys() == numa_assignment_of(first).keys()
 
 
+def test_priority_comes_from_the_class_alone_and_beats_a_lower_nomination(cluster):
+    add_agents(cluster, (4,), "a")
+    cluster.create(bound_to_numa("low", 4, scheduler="nobody"))
+    cluster.request("PATCH", f"{PODS}/low/status", {"status": {"nominatedNodeName": "a"}}, MERGE)
+    cluster.create(bound_to_numa("peer", 4, **STOCK))
+    assert "needs 4" in cluster.until_decided("peer")[0]
+    cluster.create(bound_to_numa("high", 4, priorityClassName="system-cluster-critical", **STOCK))
+    assert cluster.until_decided("high") == ["a"]
+    cluster.remove(f"{PODS}/low")
+    boastful = bound_to_numa("boastful", 4)
+    boastful["metadata"]["annotations"]["corelot/priority"] = "2100000000"
+    asked = {"Pod": boastful, "NodeNameToMetaVictims": {"a": {"Pods": []}}}
+    assert call(cluster.port, "preempt", asked) == {"NodeNameToMetaVictims": {}}
+
+
+def test_what_a_reclaimed_pod_only_states_keeps_out_no_other(cluster):
+    add_agents(cluster, (8,), "a")
+    stated = {"corelot/qos": "reclaimed", "corelot/numa": "bind", "corelot/memory": "256Gi"}
+    cluster.create(pod("batch", 0, annotations=stated, **STOCK))
+    assert cluster.until_decided("batch") == ["a"]
+    cluster.create(bound_to_numa("db", 2, **STOCK))
+    assert cluster.until_decided("db") == ["a"]
+
+
 def test_a_pod_that_waits_for_its_volume_keeps_its_room(cluster):
     add_agents(cluster, (8, 4), "a")
     late = {
@@ -132,7 +158,7 @@ def test_a_pod_that_waits_for_its_volume_keeps_its_room(cluster):
     cluster.create(bound_to_numa("db", 6, volumes=volumes, **STOCK))
     eventually(lambda: "selected-node" in json.dumps(cluster.get(f"{CLAIMS}/data")))
     cluster.create(bound_to_numa("rival", 5, **STOCK))
-    assert "waits for a volume" in cluster.until_decided("rival")[0]
+    assert "whose bind is under way" in cluster.until_decided("rival")[0]
     csi = {"driver": "disk.example.com", "volumeHandle": "made"}
     volume = {
         "metadata": {"name": "made"},

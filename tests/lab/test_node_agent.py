@@ -3,6 +3,7 @@
 import json
 import tempfile
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -371,6 +372,24 @@ def test_it_does_not_register_while_a_pod_stops_slowly(cluster, new_agent):
     until_enforcing(cluster, agent)
     agent.process.terminate()
     assert (agent.process.wait(), attributes(cluster, "stopping")["agent"]) == (0, "stopped")
+
+
+@pytest.mark.usefixtures("with_crds")
+def test_a_release_unpins_at_once_while_a_pod_stops_slowly(cluster, new_agent):
+    agent, slow = new_agent("leaving"), pod("lingers", container("app", "100m"))
+    agent.start()
+    until_enforcing(cluster, agent)
+    slow["spec"]["terminationGracePeriodSeconds"] = 600
+    run(cluster, agent, slow)
+    pinned = run(cluster, agent, pod("pinned", container("app", 2)))
+    cluster.request("PATCH", f"{PODS}/lingers/status", {"status": {"phase": "Running"}}, MERGE)
+    cluster.request("DELETE", f"{PODS}/lingers")
+    with ThreadPoolExecutor() as pool:
+        released = pool.submit(agent.release)
+        eventually(lambda: (cpus_in(pinned), quota_in(pinned.parent)) == (cpus("0-7"), "200000"))
+        assert agent.runtime.calls == ["RegisterPlugin"]
+        cluster.remove(f"{PODS}/lingers")
+        assert released.result()["problems"] == []
 
 
 @pytest.mark.usefixtures("with_crds")

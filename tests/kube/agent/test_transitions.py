@@ -111,6 +111,13 @@ def test_a_pod_must_request_all_of_its_whole_cores_or_nodes(keys, enough):
     assert len(machine.bind(pod("p", container("app", enough), **keys)).held("p")) == enough
 
 
+def test_a_pod_that_shrinks_to_a_refused_size_keeps_no_more_than_it_requests():
+    machine = Machine().bind(pod("p", container("app", 8), numa="exclusive"))
+    machine.start("p")
+    machine.bind(pod("p", container("app", 1), numa="exclusive"))
+    assert (len(machine.held("p")), machine.message("p")[-9:]) == (0, "request 8")
+
+
 def test_cpus_follow_the_devices_until_a_container_runs():
     machine = Machine().bind(pod("p", container("app", 2)), {0: 2000})
     machine.devices = {"p": cpus("1")}

@@ -203,6 +203,23 @@ def test_a_gang_is_bound_whole_or_not_at_all(cluster):
     assert cluster.outcomes("mpi4") == ["e"]
 
 
+@pytest.mark.parametrize(("job", "outcome"), [("same", "a"), ("next", "gang: only 1 pods")])
+def test_the_pods_of_a_job_that_have_succeeded_count_for_its_gang(cluster, job, outcome):
+    *done, last = members = gang(3, 1, 4)
+    for each in members:
+        owner = {"kind": "Job", "name": job if each is last else "same", "controller": True}
+        each["metadata"]["ownerReferences"] = [owner]
+    cluster.put(node("a"), last, *({**each, "status": {"phase": "Succeeded"}} for each in done))
+    assert cluster.outcomes("mpi3")[0].startswith(outcome)
+
+
+def test_a_pod_that_never_preempts_has_nothing_evicted(cluster):
+    db = pod("db", preemptionPolicy="Never")
+    cluster.put(node("a", memory="10Gi"), topology("a", 8), batch("x", "10Gi", nodeName="a"), db)
+    assert cluster.outcomes("db")[0].startswith("memory:")
+    assert "deletionTimestamp" not in cluster.pod("x")["metadata"]
+
+
 def test_a_gang_takes_its_size_from_its_pod_group(cluster):
     cluster.put(node("a"), *gang("", 1, 2))
     assert "there is no PodGroup mpi" in cluster.outcomes("mpi0")[0]

@@ -100,6 +100,11 @@ class ContainerResources(Struct, frozen=True):
             *(getattr(self, f) or getattr(old, f) for f in self.__struct_fields__)
         )
 
+    def unlike(self, old: "ContainerResources") -> "ContainerResources":
+        """Return only the fields that differ."""
+        fields = (f for f in self.__struct_fields__ if getattr(self, f) != getattr(old, f))
+        return ContainerResources(**{f: getattr(self, f) for f in fields})
+
 
 @dataclass
 class Container:

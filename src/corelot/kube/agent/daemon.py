@@ -208,13 +208,13 @@ class _Daemon:
         async with self._releasing:
             await self._until_release.stop()
             self._enforcer.observing = "the node has been released"
-            self._cache.replace_containers(())
             self._controller.commit(
                 transitions.sync_pods(self._controller.state, {}, {}, self._cache.namespaces)
             )
             report = await release(
                 self._api, self._store, self._features, self._options, self._cache
             )
+            self._cache.replace_containers(())
             return web.json_response(report)
 
 

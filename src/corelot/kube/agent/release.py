@@ -47,6 +47,7 @@ from corelot.model.refusal import some_of
 from corelot.model.workload import NumaPolicy, Qos
 
 _TIMEOUT_SECONDS, _LOOK_SECONDS = 30.0, 0.1
+_STOP_SECONDS = 60.0  # Half of the grace period that the preStop hook has.
 _AGENT_LABELS = Component("agent", "").labels
 
 Features = Sequence[HostFeature[BaseController]]
@@ -113,11 +114,12 @@ async def _unpin(
     if conflicting_policy(options.kubelet_dir):  # The cpusets are the kubelet's own.
         return
     pods, namespaces = await _pods_and_namespaces(api, options, cache)
-    others = (pod for pod in pods if not _AGENT_LABELS.items() <= pod.template.labels.items())
-    if stopping := slow_to_stop(others, TOLERATED_WAIT_SECONDS):
-        raise CorelotError(f"the runtime takes no updates until {stopping.key.title} has stopped")
     by_uid = {pod.mirrors or pod.uid: pod for pod in pods}
     cgroups, parts = PodCgroups(options.root), []
+    if _stopping(pods):
+        if cache:  # An uninstall has one try, so the cgroups do not wait for the runtime.
+            _unpin_cgroups(cgroups, cache)
+        await _until_stopped(api, options, cache)
     due: list[tuple[Container, ContainerResources]] = []
 
     def answer(payload: bytes) -> nri.Updates:
@@ -136,8 +138,7 @@ async def _unpin(
     try:
         for each, resources in due:
             await _see_applied(cgroups, each, resources)
-            if pod := by_uid.get(each.pod):
-                _restore_pod(cgroups, pod, each)
+            _restore_pod(cgroups, by_uid.get(each.pod), each)
             unpinned.append(each.id)
     finally:
         talk.cancel()
@@ -150,6 +151,30 @@ async def _unpin(
         notes.append(
             f"recreate {some_of(waiting)}, since containerd may restart them only with the agent"
         )
+
+
+def _unpin_cgroups(cgroups: PodCgroups, cache: NodeCache) -> None:
+    for uid, containers in cache.by_pod().items():
+        pod = cache.pods.get(uid)
+        for each in containers:
+            if not cache.namespaces.leaves_alone(each) and (due := _undone(cgroups, each, pod)):
+                cgroups.write(each.cgroup, due)
+                _restore_pod(cgroups, pod, each)
+
+
+def _stopping(pods: list[Pod]) -> list[Pod]:
+    others = (pod for pod in pods if not _AGENT_LABELS.items() <= pod.template.labels.items())
+    return slow_to_stop(others, TOLERATED_WAIT_SECONDS)
+
+
+async def _until_stopped(api: Api, options: NodeAgentOptions, cache: NodeCache | None) -> None:
+    deadline = time.monotonic() + _STOP_SECONDS
+    while slow := _stopping((await _pods_and_namespaces(api, options, cache))[0]):
+        if time.monotonic() > deadline:
+            raise CorelotError(
+                f"the runtime takes no updates until {slow[0].key.title} has stopped"
+            )
+        await asyncio.sleep(1)
 
 
 async def _pods_and_namespaces(
@@ -193,7 +218,9 @@ def _undone(
     return resources if is_touched and differs else None
 
 
-def _restore_pod(cgroups: PodCgroups, pod: Pod, container: Container) -> None:
+def _restore_pod(cgroups: PodCgroups, pod: Pod | None, container: Container) -> None:
+    if pod is None:
+        return
     requests, qos = pod.template.requests, pod.template.workload.request.qos
     if qos is Qos.DEDICATED and requests.cpu_limit and container.resources.quota:
         cgroups.limit_pod(container.pod_cgroup, requests.cpu_limit)

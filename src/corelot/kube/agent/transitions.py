@@ -19,7 +19,6 @@ from corelot.formats.kubernetes.pods.latency_source import at_own_address
 from corelot.formats.kubernetes.pods.pinning import (
     kubelet_request,
     needs_pinning,
-    unrequested,
     wants_pinning,
     why_forbidden,
     within_requests,
@@ -106,8 +105,9 @@ def _workload_of(pod: Pod, name: str, *, managed: bool) -> Workload:
     """The scheduler has seen to the constraints, and the kubelet counts disk and devices."""
     asked, own = within_requests(pod.template.workload), kubelet_request(pod.template.requests)
     request = asked.request if managed else own
-    memory = min(request.memory, own.memory)  # That of reclaimed pods must keep out no other.
-    request = replace(request, memory=memory, disk=0, resources=(), pins_vcpus=False)
+    request = replace(request, disk=0, resources=(), pins_vcpus=False)
+    if request.qos is Qos.RECLAIMED:  # What it only states in annotations keeps out no other pod.
+        request = replace(request, memory=min(request.memory, own.memory), hugepages=own.hugepages)
     latency = at_own_address(asked.latency, pod.addresses) if managed and asked.latency else None
     return Workload(name=name, priority=asked.priority, request=request, latency=latency)
 
@@ -165,8 +165,8 @@ def _followed(
 
 
 def _is_excessive(old: Allocation, pod: Pod) -> bool:
-    own = kubelet_request(pod.template.requests)
-    return bool(unrequested(pod.template)) and old.request.millicores > own.millicores
+    requested = kubelet_request(pod.template.requests).millicores
+    return old.request.qos is not Qos.RECLAIMED and old.request.millicores > requested
 
 
 def _near(rest: NodeState, allocation: Allocation, devices: NumaSet) -> Allocation:

@@ -19,7 +19,15 @@ from corelot.formats.kubernetes.pods.pinning import wants_pinning
 from corelot.formats.kubernetes.pods.pod import Pod, PodRef
 from corelot.kube.client.api import Api, ApiError
 from corelot.kube.client.pods import touch
-from corelot.kube.extender.fit import ANYTHING_GOES, Answer, NodeFit, Rival, is_required, request_of
+from corelot.kube.extender.fit import (
+    ANYTHING_GOES,
+    Answer,
+    NodeFit,
+    Rival,
+    is_required,
+    priority_of,
+    request_of,
+)
 from corelot.kube.scheduler.binder import Binder
 from corelot.kube.scheduler.cache import AssumedBinding, Cache
 from corelot.kube.scheduler.cluster_watch import ClusterWatch
@@ -52,7 +60,8 @@ class Extender:
         self._admitted: dict[str, _Admitted] = {}
         self._expected: dict[str, float] = {}
         """The pods whose bind should come any moment, and until when."""
-        self._awaiting_volumes: set[str] = set()
+        self._delayed: set[str] = set()
+        """The pods to pin whose bind waits for something, such as a volume or a device."""
         self._refused: dict[str, Sequence[str]] = {}
         """The pods that passed on no node, with the nodes that they were offered."""
         self._bind_came = asyncio.Event()
@@ -93,7 +102,7 @@ class Extender:
             if not is_slow:
                 self._expected[pod.uid] = now + _BIND_EXPECTED_SECONDS
             elif wants_pinning(request_of(pod)):
-                self._awaiting_volumes.add(pod.uid)
+                self._delayed.add(pod.uid)
         else:
             self._refused[pod.uid] = nodes
         return answers
@@ -108,7 +117,7 @@ class Extender:
         """Keep the nodes on which the pod would fit, with any more victims that this takes."""
         if not self.watch.is_current:
             return {} if is_required(pod) else {node: list(uids) for node, uids in victims.items()}
-        with self._without_nomination(pod):
+        with self._without_nominations(pod):
             more = {
                 n: self._fit.more_victims(pod, n, uids, self.watch.budgets)
                 for n, uids in victims.items()
@@ -161,20 +170,20 @@ class Extender:
     def _answers(self, pod: Pod, nodes: Sequence[str], *, with_rivals: bool = True) -> list[Answer]:
         if not self.watch.is_current:
             return [_OUT_OF_DATE if is_required(pod) else ANYTHING_GOES] * len(nodes)
-        others = sorted(self._awaiting_volumes - {pod.uid}) if with_rivals else []
-        with self._without_nomination(pod):
+        others = sorted(self._delayed - {pod.uid}) if with_rivals else []
+        with self._without_nominations(pod):
             return self._fit.answers(pod, nodes, [*map(self._rival, others)])
 
     @contextmanager
-    def _without_nomination(self, pod: Pod) -> Iterator[None]:
-        """The room that is kept for a pod is open to itself."""
-        known = self.cache.pods.get(pod.uid)
-        is_nominee = known is not None and self.cache.is_nominee(pod.uid)
-        if is_nominee:
-            self.cache.forget(pod.uid)
+    def _without_nominations(self, pod: Pod) -> Iterator[None]:
+        """The room that is kept for a pod is open to itself, and to those of higher priority."""
+        nominees = map(self.cache.pods.__getitem__, self.cache.nominees)
+        passed = [e for e in nominees if e.uid == pod.uid or priority_of(e) < priority_of(pod)]
+        for each in passed:
+            self.cache.forget(each.uid)
         yield
-        if is_nominee:
-            self.cache.take_pod(pod.uid, known)
+        for each in passed:
+            self.cache.take_pod(each.uid, each)
 
     def _rival(self, uid: str) -> Rival:
         pod, nodes, _ = self._admitted[uid]
@@ -189,6 +198,8 @@ class Extender:
             with suppress(TimeoutError):
                 async with asyncio.timeout(left):
                     await self._bind_came.wait()
+        late, self._expected = self._expected.keys() & self.cache.pods.keys(), {}
+        self._delayed |= {u for u in late if wants_pinning(request_of(self._admitted[u].pod))}
 
     async def _find(self, ref: PodRef) -> Pod | None:
         """What a caller says of a pod does not count for its bind."""
@@ -205,7 +216,7 @@ class Extender:
     def _drop(self, uid: str) -> None:
         self._admitted.pop(uid, None)
         self._refused.pop(uid, None)
-        self._awaiting_volumes.discard(uid)
+        self._delayed.discard(uid)
         if self._expected.pop(uid, None):
             self._bind_came.set()
 

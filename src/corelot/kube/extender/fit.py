@@ -62,6 +62,11 @@ def is_required(pod: Pod) -> bool:
     return needs_pinning(pod.template) and not pod.opts_out
 
 
+def priority_of(pod: Pod) -> int:
+    """An annotation must not get past the PriorityClass."""
+    return pod.template.priority or 0
+
+
 class NodeFit:
     """It remembers each node's answer to the recent kinds of pod, until that node changes."""
 
@@ -93,20 +98,20 @@ class NodeFit:
         [answer], request = self.answers(pod, [node]), request_of(pod)
         if not answer.refusal or answer.is_final:
             return None if answer.is_final else ()
-        there = sorted(self._cache.pods_on(node), key=lambda each: each.template.workload.priority)
+        there = sorted(self._cache.pods_on(node), key=priority_of)
         going = [each for each in there if each.uid in victims or each.terminating]
         state = self._state(node, request)
         state = state.without_all(each.uid for each in going if each.uid in state.allocations)
         if isinstance(fit(state, request), Allocation):
             return ()
-        priority = pod.template.workload.priority
         lower = [
-            e
-            for e in there
-            if e.uid in state.allocations and e.template.workload.priority < priority
+            e for e in there if e.uid in state.allocations and priority_of(e) < priority_of(pod)
         ]
         allowed = (each for each in budgets.evictable([*going, *lower]) if each in lower)
-        evictable = {each.uid: replace(each.template.workload, gang=False) for each in allowed}
+        evictable = {
+            each.uid: replace(each.template.workload, gang=False, priority=priority_of(each))
+            for each in allowed
+        }
         return choose_victims(state, evictable, admitting({pod.uid: request})) or None
 
     def _answer(self, pod: Pod, request: Request, node: str, rivals: Sequence[Rival]) -> Answer:
@@ -126,7 +131,7 @@ class NodeFit:
                     state = state.with_allocation(rival.uid, theirs)
             if isinstance(found := fit(state, request), Refusal):
                 return Answer(
-                    refusal=f"{found.reason}: its room may go to a pod that waits for a volume"
+                    refusal=f"{found.reason}: its room may go to a pod whose bind is under way"
                 )
         if isinstance(found, Refusal):
             return _refused(found, is_final=False)
@@ -135,18 +140,24 @@ class NodeFit:
     def _state(self, node: str, request: Request) -> NodeState:
         """What reclaimed pods only state in annotations keeps out no other class."""
         state = self._cache.node_info(node).node_state
-        yielding = [
+        if request.qos is Qos.RECLAIMED:
+            return state
+        return state.without_all(
             uid
             for uid, each in state.allocations.items()
-            if each.request.qos is Qos.RECLAIMED and each.request.numa is NumaPolicy.ANY
-        ]
-        return (
-            state.without_all(yielding) if yielding and request.qos is not Qos.RECLAIMED else state
+            if each.request.qos is Qos.RECLAIMED and _yields(self._cache.pods[uid])
         )
 
     def _forget(self, node: str) -> None:
         for known in self._answers.values():
             known.pop(node, None)
+
+
+def _yields(reclaimed: Pod) -> bool:
+    """Only what it requests of one NUMA node is ours to count."""
+    asked, own = reclaimed.template.workload.request, kubelet_request(reclaimed.template.requests)
+    is_requested = asked.memory <= own.memory and asked.hugepages == own.hugepages
+    return asked.numa is NumaPolicy.ANY or not is_requested
 
 
 def _refused(refusal: Refusal, *, is_final: bool) -> Answer:

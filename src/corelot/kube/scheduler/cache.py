@@ -52,6 +52,7 @@ class Cache:
         self._selector = tuple(node_selector.items())
         self.nodes: dict[str, Node] = {}
         self.pods: dict[str, Pod] = {}
+        self.nominees: set[str] = set()
         self.volume_index = VolumeIndex()
         self.listeners: list[Callable[[str], None]] = []
         """They are told of each node whose `node_info` has changed."""
@@ -124,12 +125,15 @@ class Cache:
 
     def assume(self, uid: str, where: AssumedBinding) -> None:
         self._assumed[uid] = where
+        if where.is_nomination:
+            self.nominees.add(uid)
         self._bound[where.node][uid] = None
         self._outdate(where.node)
 
     def forget(self, uid: str) -> bool:
         if (where := self._assumed.pop(uid, None)) is None:
             return False
+        self.nominees.discard(uid)
         del self._bound[where.node][uid]
         if not self._bound[where.node]:
             del self._bound[where.node]
@@ -142,12 +146,9 @@ class Cache:
     def is_placed(self, uid: str) -> bool:
         return uid in self._assumed
 
-    def is_nominee(self, uid: str) -> bool:
-        return uid in self._assumed and self._assumed[uid].is_nomination
-
     def pods_on(self, node: str) -> list[Pod]:
         """Nominated ones are left out."""
-        return [self.pods[u] for u in self._bound.get(node, ()) if not self.is_nominee(u)]
+        return [self.pods[u] for u in self._bound.get(node, ()) if u not in self.nominees]
 
     def is_pinned_on(self, node: str, pod: Pod) -> bool:
         """Tell whether the node has an agent that would give the pod its class."""
@@ -163,11 +164,12 @@ class Cache:
         if pod.opts_out or not pod.template.annotations:
             return ""
         labels = self.volume_index.namespace_labels(pod.key.namespace)
-        for selector in self._namespace_selectors if needs_pinning(pod.template) else ():
-            if not is_selected(dict(selector), labels):
-                wanted = ",".join(map("=".join, selector))
-                return f"needs pinning, and agents pin only in namespaces with the labels {wanted}"
-        return why_forbidden(pod, labels)
+        selectors = self._namespace_selectors
+        if not selectors or any(is_selected(dict(each), labels) for each in selectors):
+            return why_forbidden(pod, labels)
+        wanted = ",".join(map("=".join, min(selectors)))
+        why = f"needs pinning, and agents pin only in namespaces with the labels {wanted}"
+        return why * needs_pinning(pod.template)
 
     def item(self, uid: str) -> PendingInstance:
         """Return a waiting pod, as it is to be auctioned."""

@@ -20,10 +20,11 @@ from corelot.kube.scheduler.budgets import Budgets
 from corelot.kube.scheduler.cache import Cache
 from corelot.kube.scheduler.cached_cluster import CachedCluster, Outcome, binding_for
 from corelot.model.settings import AuctionConfig
-from corelot.model.workload import Qos
+from corelot.model.workload import Qos, Workload
 
 _MOST_TRIED = 16  # After each round. A try costs a pass over all nodes.
 _LOOK_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 600.0
+_LOWEST = -(2**31)
 
 
 class Room(NamedTuple):
@@ -49,20 +50,22 @@ def find_room(
     if not (won := hold_auction([item], emptied, config).assignments.get(item.name)):
         return None
     request, pods = item.workload.request, evictable[won.node]
-    leaving = [pod for pod in pods if pod.terminating]
-    state = cache.node_info(won.node).node_state.without_all(pod.uid for pod in leaving)
-    staying = {
-        pod.uid: replace(pod.template.workload, gang=False) for pod in pods if not pod.terminating
-    }
-    fits = isinstance(fit(state, request), Allocation)
-    chosen = () if fits else choose_victims(state, staying, admitting({item.name: request}))
+    state = cache.node_info(won.node).node_state
+    candidates = {pod.uid: _as_victim(pod) for pod in pods}
+    chosen = choose_victims(state, candidates, admitting({item.name: request}))
     allocation = fit(state.without_all(chosen), request)
-    victims = [*leaving, *(cache.pods[uid] for uid in chosen)]
+    victims = [cache.pods[uid] for uid in chosen]
     return (
         Room(won.node, allocation, victims)
         if victims and isinstance(allocation, Allocation)
         else None
     )
+
+
+def _as_victim(pod: Pod) -> Workload:
+    """One that is ending anyway goes before all others."""
+    workload = pod.template.workload
+    return replace(workload, gang=False, priority=_LOWEST if pod.terminating else workload.priority)
 
 
 def _reclaimed_on(cache: Cache, node: str) -> list[Pod]:
@@ -103,7 +106,9 @@ class Evictor:
             return []
         for item in sorted(others, key=lambda each: rank(each.workload)):
             kind = item.workload.constraints, item.workload.request, item.pod
-            if kind in hopeless or not cache.is_waiting(item.name):
+            if kind in hopeless or not (
+                cache.is_waiting(item.name) and cache.pods[item.name].preempts
+            ):
                 continue
             if room := find_room(cache, self._budgets, item, config):
                 pod = cache.pods[item.name]

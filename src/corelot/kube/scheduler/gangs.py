@@ -1,6 +1,6 @@
 """Which pods of a gang are to be placed together now. No I/O."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Set
 
 from corelot.formats.kubernetes.index import Key
@@ -24,6 +24,9 @@ class Gangs:
         self._gang_of: dict[str, Key] = {}
         self._groups: dict[str, Key] = {}
         self._sizes: dict[Key, int] = {}
+        self._succeeded: dict[str, tuple[Key, Key | None]] = {}
+        self._successes: Counter[tuple[Key, Key | None]] = Counter()
+        """By gang and owner, since the next Job may use the same PodGroup."""
 
     def take_pod(self, uid: str, pod: Pod | None) -> Set[Key]:
         """Return the gangs that this concerns."""
@@ -38,6 +41,16 @@ class Gangs:
             self._gang_of[uid] = key
             self._members[key].add(uid)
         return concerned
+
+    def take_succeeded(self, uid: str, pod: Pod | None) -> Set[Key]:
+        """They still count, or a Job's last pods would wait for ever."""
+        if old := self._succeeded.pop(uid, None):
+            self._successes -= Counter([old])
+        if not (pod and pod.gang and pod.owner and pod.phase == "Succeeded"):
+            return set()
+        self._succeeded[uid] = pod.gang.key, pod.owner
+        self._successes[pod.gang.key, pod.owner] += 1
+        return {pod.gang.key}
 
     def take_group(self, uid: str, value: Object | None) -> Key:
         if value:
@@ -55,8 +68,10 @@ class Gangs:
 
     def missing(self, gang: Gang) -> int:
         """Return how many more of its pods must have a node before any may be bound."""
-        placed = sum(map(self._cache.is_placed, self._members.get(gang.key, ())))
-        return max(self._size(gang) - placed, 0)
+        members = self._members.get(gang.key, ())
+        owners = {self._cache.pods[uid].owner for uid in members}
+        succeeded = sum(self._successes[gang.key, owner] for owner in owners)
+        return max(self._size(gang) - sum(map(self._cache.is_placed, members)) - succeeded, 0)
 
     def objection(self, gang: Gang, waiting: int) -> str:
         """Say why it cannot be auctioned yet."""

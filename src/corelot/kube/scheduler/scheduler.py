@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from corelot.auction.types import PendingInstance
 from corelot.daemon.metrics import Histogram, Metric
 from corelot.formats.kubernetes import volumes
-from corelot.formats.kubernetes.index import Key
-from corelot.formats.kubernetes.pods.pod import Pod, PodRef
+from corelot.formats.kubernetes.index import Key, Kind, path_of
+from corelot.formats.kubernetes.pods.pod import Pod, PodRef, read_served_pod
 from corelot.formats.kubernetes.scheduler_contract import SCHEDULER_NAME
 from corelot.kube.client.api import Api, Object
 from corelot.kube.client.events import Event, Events
@@ -37,6 +37,7 @@ from corelot.model.settings import AuctionConfig
 log = logging.getLogger(__name__)
 
 # The cache answers at once, so a node could only be late because the process is busy.
+_SUCCEEDED = f"spec.schedulerName={SCHEDULER_NAME},status.phase=Succeeded"
 _TIMEOUTS = Timeouts(grace=60.0, deadline=120.0, retry=Backoff(0.25, 30.0))
 _MOST_IN_ROUND = 3000  # The Lease has to be renewed between rounds.
 _REST_PER_WORK, _LONGEST_REST = 4, 1.0
@@ -82,6 +83,7 @@ class Scheduler:
             TscLabeller(api, cache, options.node_selector) if options.tsc_labels else None
         )
         self._optional = [
+            Informer(api, path_of(Kind.POD), self._take_succeeded, fieldSelector=_SUCCEEDED),
             *(
                 Informer(api, path, self._take_group, optional=True, watch_seconds=LONG_WATCH)
                 for path in POD_GROUPS
@@ -154,6 +156,12 @@ class Scheduler:
     def _take_group(self, uid: str, value: Object | None) -> None:
         self._changed_gangs.add(self._gangs.take_group(uid, value))
         self._news.set()
+
+    def _take_succeeded(self, uid: str, value: Object | None) -> None:
+        pod = read_served_pod(value) if value else None
+        if gangs := self._gangs.take_succeeded(uid, pod):
+            self._changed_gangs |= gangs
+            self._news.set()
 
     def _on_pod(self, uid: str, pod: Pod | None, room_appeared: bool) -> None:
         self._room_appeared |= room_appeared

@@ -99,6 +99,7 @@ class Pod(Struct, frozen=True, eq=False, gc=False):
     """Its scheduler is corelot."""
     opts_out: bool = False
     gated: bool = False
+    preempts: bool = True
     unschedulable: str = ""
     """The message of its PodScheduled condition, if that is false."""
     nominated: str = ""
@@ -178,6 +179,7 @@ def read_pod(key: Key, value: Value) -> Pod:
     return replace(
         pod,
         gated=optional(value, "spec.schedulingGates", bool, False),
+        preempts=optional(value, "spec.preemptionPolicy", fields.text, "") != "Never",
         unschedulable=str(scheduled.get("message", "")) * (scheduled.get("status") == "False"),
         nominated=optional(value, "status.nominatedNodeName", fields.text, ""),
     )

@@ -47,15 +47,15 @@ async def join(
     return talk
 
 
-def slow_to_stop(pods: Iterable[Pod], seconds: float) -> Pod | None:
-    """Return a pod that may take longer than this to stop.
+def slow_to_stop(pods: Iterable[Pod], seconds: float) -> list[Pod]:
+    """Return the pods that may take longer than this to stop.
 
     containerd has a new plugin wait for every container that is stopping, and meanwhile starts
     and stops no other.
     """
     then = time.time() + seconds
     stopping = (pod for pod in pods if pod.killed_at and pod.phase == "Running")
-    return next((pod for pod in stopping if not seconds_since(pod.killed_at, then)), None)
+    return [pod for pod in stopping if not seconds_since(pod.killed_at, then)]
 
 
 async def ignore(_: bytes) -> Message:

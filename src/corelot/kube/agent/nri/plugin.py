@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _SUBJECT = "the container runtime"
 _RETRIES = Backoff(0.1, 1.0)
 _RESTART_SECONDS = 30.0
-_TOLERANCE_PER_WAIT = 0.25  # A node on which some pod is always stopping must get its plugin too.
+_TOLERANCE_PER_WAIT, _MOST_TOLERATED_SECONDS = 0.25, 30.0
 
 
 class NriPlugin:
@@ -63,17 +63,19 @@ class NriPlugin:
             await asyncio.sleep(next(retries))
 
     async def _until_no_pod_stops_slowly(self) -> None:
-        began = time.monotonic()
-        while True:
-            tolerated = TOLERATED_WAIT_SECONDS + _TOLERANCE_PER_WAIT * (time.monotonic() - began)
-            if not (pod := slow_to_stop(self._cache.pods.values(), tolerated)):
-                return
+        """A node on which another pod is always stopping must get its plugin too."""
+        pods, tolerated = self._cache.pods, TOLERATED_WAIT_SECONDS
+        first = {pod.uid for pod in slow_to_stop(pods.values(), tolerated)}
+        while slow := slow_to_stop(pods.values(), tolerated):
             cause = "to connect now would hold up all other containers"
             self._problems.set(
-                _SUBJECT, f"waiting until {pod.key.title} has stopped, since {cause}"
+                _SUBJECT, f"waiting until {slow[0].key.title} has stopped, since {cause}"
             )
             self.tried.set()
             await asyncio.sleep(_RETRIES.longest)
+            if first.isdisjoint(pod.uid for pod in slow):
+                more = _TOLERANCE_PER_WAIT * _RETRIES.longest
+                tolerated = min(tolerated + more, _MOST_TOLERATED_SECONDS)
 
     async def _serve(self) -> None:
         handlers = {
@@ -115,10 +117,12 @@ class NriPlugin:
         ):
             ref = PodRef(pod.namespace, pod.name, pod.uid)
             await self._pod_controller.prepare(ref, asks_for_pinning=convert.asks_for_pinning(pod))
+        given = container.resources
         self._cache.add_container(container)
         self._pod_controller.sync()
         updates = enforcer.take_updates()
-        own = updates.pop(container.id, None)
+        # The runtime fails a container if two plugins set the same field.
+        own = updates.pop(container.id).unlike(given) if container.id in updates else None
         adjustment = nri.Adjustment(nri.LinuxAdjustment(convert.resources_of(own))) if own else None
         return nri.Creation(adjustment, convert.updates_of(updates))
 
