@@ -3,9 +3,11 @@
 import errno
 import random
 import statistics
+import subprocess
+import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from tests.lab.kube_cluster import (
 
 NODES, PENDING, ROUNDS = 1000, 3000, 3
 THEIRS, EXTENDED, OURS = "kube-scheduler", "with the extender", "corelot"
+NULL = "with an extender that does nothing"
 _EVENTS = "/apis/events.k8s.io/v1/namespaces/default/events"
 _CELL, _FRAGMENTED, _ALIGNED = 8, 100, 100
 
@@ -42,34 +45,19 @@ class Run(NamedTuple):
 def measure() -> list[Figure]:
     if not (PROGRAMS / "kube-scheduler").exists():
         raise FileNotFoundError(errno.ENOENT, "", "Kubernetes, from `make test-lab`")
-    runs = defaultdict(list)
+    plain, mixed = defaultdict(list), defaultdict(list)
     for _ in range(ROUNDS):
-        for scheduler in (THEIRS, EXTENDED, OURS):
-            runs[scheduler].append(_throughput(scheduler))
-    figures = []
-    kinds = (
-        ("rate", "pods/s", {"at_least": 1.3}),
-        ("cpu", "ms/pod", {"at_most": 0.5}),
-        ("memory", "MiB", {"at_most": 1}),
-    )
-    for field, unit, bound in kinds:
-        values = {name: [getattr(run, field) for run in each] for name, each in runs.items()}
-        medians = {name: statistics.median(each) for name, each in values.items()}
-        figures += [
-            Figure(f"{n}: {field}", medians[n], unit, spread=(min(v), max(v)))
-            for n, v in values.items()
-        ]
-        figures.append(
-            Figure(f"corelot: {field}", medians[OURS] / medians[THEIRS], "x theirs", **bound)
-        )
-    kept = [
-        ours.rate / theirs.rate for ours, theirs in zip(runs[EXTENDED], runs[THEIRS], strict=True)
+        for scheduler in (THEIRS, OURS):
+            plain[scheduler].append(_throughput(scheduler, pinned=False))
+        for scheduler in (THEIRS, NULL, EXTENDED, OURS):
+            mixed[scheduler].append(_throughput(scheduler, pinned=True))
+    figures = [
+        *_compared("plain", plain, "rate", "pods/s", {OURS: {"at_least": 1.3}}),
+        *_compared("plain", plain, "cpu", "ms/pod", {OURS: {"at_most": 0.5}}),
+        *_compared("plain", plain, "memory", "MiB", {OURS: {"at_most": 1}}),
+        *_compared("half pinned", mixed, "rate", "pods/s", {EXTENDED: {"at_least": 0.8}}),
     ]
-    spread = min(kept), max(kept)
-    figures.append(
-        Figure(f"{EXTENDED}: rate", statistics.median(kept), "x alone", at_least=0.8, spread=spread)
-    )
-    for title in runs:
+    for title in (THEIRS, EXTENDED, OURS):
         bound, misplaced = _alignment(title)
         figures.append(Figure(f"{title}, fragmented: bound, of {_ALIGNED}", bound, "pods"))
         most = None if title == THEIRS else 0
@@ -79,13 +67,32 @@ def measure() -> list[Figure]:
     return figures
 
 
+def _compared(
+    load: str, runs: dict[str, list[Run]], field: str, unit: str, targets: dict[str, Any]
+) -> Iterator[Figure]:
+    values = {name: [getattr(run, field) for run in each] for name, each in runs.items()}
+    for name, each in values.items():
+        title, median = f"{load}, {name}: {field}", statistics.median(each)
+        yield Figure(title, median, unit, spread=(min(each), max(each)))
+        if name != THEIRS:
+            ratio = median / statistics.median(values[THEIRS])
+            yield Figure(title, ratio, "x theirs", **targets.get(name, {}))
+
+
 def _start(cluster: Cluster, scheduler: str) -> int:
     """Return the process to measure."""
     if scheduler == OURS:
         return cluster.start_scheduler().pid
     if scheduler == THEIRS:
         return cluster.start_kube_scheduler("--kube-api-qps=10000", "--kube-api-burst=10000").pid
-    extender = cluster.start_extender(port := free_port())
+    port = free_port()
+    if scheduler == NULL:
+        command = [sys.executable, "-m", "benchmarks.null_extender", str(port)]
+        extender = cluster.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        cluster.callback(extender.kill)
+        cluster.start_extended_scheduler(port, bindVerb="", preemptVerb="")
+        return extender.pid
+    extender = cluster.start_extender(port)
     cluster.start_extended_scheduler(port)
     return extender.pid
 
@@ -94,15 +101,15 @@ def _name_of(scheduler: str) -> str:
     return "corelot" if scheduler == OURS else "default-scheduler"
 
 
-def _throughput(scheduler: str) -> Run:
+def _throughput(scheduler: str, *, pinned: bool) -> Run:
     chance = random.Random(1)
     with Cluster() as cluster:
         cluster.install("--crds", "topology")
         names, sizes = [f"n{n}" for n in range(NODES)], chance.choices([1, 2, 4], k=PENDING)
-        cluster.create(
-            *(node(name, 64) for name in names), *(topology(name, 32, 32) for name in names)
-        )
-        made = zip(cycle((pod, bound_to_numa)), sizes)
+        cluster.create(*(node(name, 64) for name in names))
+        if pinned:
+            cluster.create(*(topology(name, 32, 32) for name in names))
+        made = zip(cycle((pod, bound_to_numa if pinned else pod)), sizes)
         cluster.create(
             *(
                 make(f"p{n}", cpu, scheduler=_name_of(scheduler))

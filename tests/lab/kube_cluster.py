@@ -32,11 +32,12 @@ class Cluster(ControlPlane):
         eventually(lambda: "extends kube-scheduler" in process.log())
         return process
 
-    def start_extended_scheduler(self, port):
+    def start_extended_scheduler(self, port, **changes):
         """Start kube-scheduler with the configuration that the manifests have."""
         kubeconfig = self.kubeconfig_with(self._token + "s", "kube-scheduler")
         connection = {"kubeconfig": str(kubeconfig), "qps": 10_000, "burst": 10_000}
         config = scheduler_config(f"127.0.0.1:{port}") | {"clientConnection": connection}
+        config["extenders"][0] |= changes
         (file := self.folder / "kube-scheduler.json").write_text(json.dumps(config))
         return self.start_kube_scheduler("--config", file)
 

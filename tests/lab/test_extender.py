@@ -204,6 +204,14 @@ def test_a_waiting_pod_is_tried_again_when_an_agent_appears(cluster):
     assert cluster.until_bound("db") == "a"
 
 
+def test_a_pod_reaches_the_one_agent_of_a_cluster_that_kube_scheduler_only_samples(cluster):
+    cluster.create(*(node(f"plain{number}") for number in range(400)))
+    add_agents(cluster, (8,), "a")
+    for name in "xyz":
+        cluster.create(bound_to_numa(name, 1, **STOCK))
+    eventually(lambda: cluster.load() == {"a": 3}, patience=60)
+
+
 def test_annotations_get_past_no_quota(cluster):
     add_agents(cluster, (8, 8), "a")
     asked = {"hog": {"corelot/cpu": "15.5"}, "whole": {"corelot/numa": "exclusive"}}

@@ -35,8 +35,8 @@ from corelot.kube.scheduler.cluster_watch import ClusterWatch
 _BIND_EXPECTED_SECONDS = 0.5  # kube-scheduler filters the next pod while it binds the last.
 _ADMITTED_SECONDS, _ADMITTED_WITH_VOLUME_SECONDS = 60.0, 660.0  # It waits 600 s for a volume.
 _SWEEP_SECONDS, _MOST_CHECKED, _MOST_RETRIED = 1.0, 200, 20
+_LEAST_SAMPLE = 100
 _RETRY = "scheduler.corelot/retry"
-_BEST, _UNPINNED, _PER_NUMA_NODE = 10, 8, 3  # Scores.
 _OUT_OF_DATE = Answer(
     refusal="agent: corelot's extender has no current view of the cluster", is_final=True
 )
@@ -63,7 +63,8 @@ class Extender:
         self._delayed: set[str] = set()
         """The pods to pin whose bind waits for something, such as a volume or a device."""
         self._refused: dict[str, Sequence[str]] = {}
-        """The pods that passed on no node, with the nodes that they were offered."""
+        """The pods that passed on no node, with the nodes that they may be offered."""
+        self._offered: dict[str, frozenset[str]] = {}
         self._bind_came = asyncio.Event()
         self._filtered: Counter[str] = Counter()
 
@@ -86,14 +87,15 @@ class Extender:
         yield Metric("extender_filters_total", "Pods filtered.", filtered, ("outcome",))
         yield Metric("extender_binds_total", "Binds.", binds, ("outcome",))
 
-    async def filter(self, pod: Pod, nodes: Sequence[str]) -> list[Answer]:
+    async def filter(self, pod: Pod, nodes: Sequence[str]) -> dict[str, Answer]:
+        """Return the nodes that refuse the pod."""
+        offered = self._offered.get(pod.uid, frozenset())
         self._drop(pod.uid)
         if wants_pinning(request_of(pod)):
             await self._until_expected_binds()
-        answers = self._answers(pod, nodes)
-        passed = frozenset(
-            node for node, each in zip(nodes, answers, strict=True) if not each.refusal
-        )
+        answers = zip(nodes, self._answers(pod, nodes), strict=True)
+        refusing = {node: each for node, each in answers if each.refusal}
+        passed = frozenset(nodes).difference(refusing)
         self._filtered["fits" if passed else "refused"] += 1
         if passed:
             now, is_slow = time.monotonic(), bool(self._selected_nodes(pod))
@@ -104,14 +106,19 @@ class Extender:
             elif wants_pinning(request_of(pod)):
                 self._delayed.add(pod.uid)
         else:
-            self._refused[pod.uid] = nodes
-        return answers
+            # On a large cluster it offers a sample, and the next one at each try.
+            self._offered[pod.uid] = offered.union(nodes)
+            may_be_more = len(nodes) >= _LEAST_SAMPLE and not offered.issuperset(nodes)
+            self._refused[pod.uid] = [*(self.cache.nodes if may_be_more else nodes)]
+        return refusing
 
-    def prioritize(self, pod: Pod, nodes: Sequence[str]) -> list[int]:
-        """Prefer few NUMA nodes. Return nothing for a pod to which all nodes are alike."""
+    def prioritize(self, pod: Pod, nodes: Sequence[str]) -> dict[str, int]:
+        """Prefer few NUMA nodes. Only differences count, so the worst nodes are left out."""
         if not wants_pinning(request_of(pod)):
-            return []
-        return [_score(each) for each in self._answers(pod, nodes)]
+            return {}
+        scores = [0 if each.refusal else each.score for each in self._answers(pod, nodes)]
+        least = min(scores, default=0)
+        return {node: n - least for node, n in zip(nodes, scores, strict=True) if n > least}
 
     def preempt(self, pod: Pod, victims: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
         """Keep the nodes on which the pod would fit, with any more victims that this takes."""
@@ -216,13 +223,7 @@ class Extender:
     def _drop(self, uid: str) -> None:
         self._admitted.pop(uid, None)
         self._refused.pop(uid, None)
+        self._offered.pop(uid, None)
         self._delayed.discard(uid)
         if self._expected.pop(uid, None):
             self._bind_came.set()
-
-
-def _score(answer: Answer) -> int:
-    if not answer.allocation:
-        return 0 if answer.refusal else _UNPINNED
-    spanned = len(assignment_of(answer.allocation)) or 1
-    return max(_BEST - _PER_NUMA_NODE * (spanned - 1), 1)

@@ -1,12 +1,14 @@
 """Whether a pod that kube-scheduler would put on a node can be pinned there. No I/O."""
 
 from collections.abc import Collection, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.preemption import admitting, choose_victims
+from corelot.allocate.scheduler_assignment import assignment_of
 from corelot.auction.node_filters import NO_AGENT
 from corelot.auction.node_fit import fit
 from corelot.formats.kubernetes.index import Kind
@@ -23,6 +25,7 @@ from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import NumaPolicy, Qos, Request
 
 _REMEMBERED_KINDS = 64
+_BEST, _UNPINNED, _PER_NUMA_NODE = 10, 8, 3  # Scores.
 
 
 class Answer(NamedTuple):
@@ -33,6 +36,7 @@ class Answer(NamedTuple):
     refusal: str = ""
     is_final: bool = False
     """No preemption could help."""
+    score: int = _UNPINNED
 
 
 class Rival(NamedTuple):
@@ -86,10 +90,9 @@ class NodeFit:
         known = self._answers[kind] = self._answers.pop(kind, {})
         if len(self._answers) > _REMEMBERED_KINDS:
             del self._answers[next(iter(self._answers))]
-        for node in nodes:
-            if node not in known:
-                known[node] = self._answer(pod, request, node, rivals)
-        return [known[node] for node in nodes]
+        for node in filterfalse(known.__contains__, nodes):
+            known[node] = self._answer(pod, request, node, rivals)
+        return [*map(known.__getitem__, nodes)]
 
     def more_victims(
         self, pod: Pod, node: str, victims: Collection[str], budgets: Budgets
@@ -135,7 +138,7 @@ class NodeFit:
                 )
         if isinstance(found, Refusal):
             return _refused(found, is_final=False)
-        return Answer(found) if wants_pinning(request) else ANYTHING_GOES
+        return Answer(found, score=_score(found)) if wants_pinning(request) else ANYTHING_GOES
 
     def _state(self, node: str, request: Request) -> NodeState:
         """What reclaimed pods only state in annotations keeps out no other class."""
@@ -151,6 +154,11 @@ class NodeFit:
     def _forget(self, node: str) -> None:
         for known in self._answers.values():
             known.pop(node, None)
+
+
+def _score(allocation: Allocation) -> int:
+    spanned = len(assignment_of(allocation)) or 1
+    return max(_BEST - _PER_NUMA_NODE * (spanned - 1), 1)
 
 
 def _yields(reclaimed: Pod) -> bool:

@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import TypeVar
 
@@ -80,17 +81,11 @@ class _Arguments:
 
 async def _filter(extender: Extender, given: _Arguments) -> object:
     nodes = given.get("NodeNames", list[str])
-    answers = await extender.filter(given.pod(extender), nodes)
-    passed, failed = [], (dict[str, str](), dict[str, str]())
-    for node, answer in zip(nodes, answers, strict=True):
-        if answer.refusal:
-            failed[answer.is_final][node] = answer.refusal
-        else:
-            passed.append(node)
+    refusing = await extender.filter(given.pod(extender), nodes)
     return {
-        "NodeNames": passed,
-        "FailedNodes": failed[False],
-        "FailedAndUnresolvableNodes": failed[True],
+        "NodeNames": [*filterfalse(refusing.__contains__, nodes)],
+        "FailedNodes": {n: each.refusal for n, each in refusing.items() if not each.is_final},
+        "FailedAndUnresolvableNodes": {n: e.refusal for n, e in refusing.items() if e.is_final},
         "Error": "",
     }
 
@@ -98,7 +93,7 @@ async def _filter(extender: Extender, given: _Arguments) -> object:
 async def _prioritize(extender: Extender, given: _Arguments) -> object:
     nodes = given.get("NodeNames", list[str])
     scores = extender.prioritize(given.pod(extender), nodes)
-    return [{"Host": node, "Score": score} for node, score in zip(nodes, scores, strict=False)]
+    return [{"Host": node, "Score": score} for node, score in scores.items()]
 
 
 async def _preempt(extender: Extender, given: _Arguments) -> object:
