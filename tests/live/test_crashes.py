@@ -12,7 +12,7 @@ from corelot.agent.client import Client
 from corelot.agent.home import Home
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError
-from tests.support.live import cpus_of, eventually, is_alive, until_agent_ends
+from tests.support.live import cpus_of, eventually, is_alive, parent_of, proc, until_agent_ends
 
 MOMENTS = 25  # With each of the two ways of enforcing.
 
@@ -138,3 +138,13 @@ def test_an_agent_that_a_workload_started_is_no_part_of_it(affinity):
         affinity("stop", "shell")
     assert is_alive(web)
     assert os.geteuid() != 0 or os.sched_getscheduler(web) == os.SCHED_OTHER
+
+
+def test_down_ends_a_late_process_that_was_to_resume_paused_work(affinity):
+    batch = affinity.send({"name": "batch", "qos": "reclaimed"})["placed"]["batch.0"]["pid"]
+    shim = parent_of(batch)
+    affinity.kill_agent()
+    [late] = eventually(lambda: {*proc(shim, f"task/{shim}/children").split()} - {str(batch)})
+    os.kill(int(late), signal.SIGSTOP)  # As if it were slow to start.
+    affinity("down")
+    assert not is_alive(late)

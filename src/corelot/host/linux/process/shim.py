@@ -119,6 +119,8 @@ class _Children:
         self._folder = folder
         self.started: dict[int, int] = {}
         self.unwritten: dict[str, int] = {}
+        self.resumer: int | None = None
+        """The process that resumes paused work. It is no workload."""
 
     def spawn(self, command: list[str], descriptors: dict[int, int]) -> tuple[int, int]:
         """`descriptors` has ours by the number that each is to have."""
@@ -143,7 +145,14 @@ class _Children:
                     by_signal = ended.si_code != os.CLD_EXITED
                     self.unwritten[f"{ended.si_pid}-{started}"] = ended.si_status + 128 * by_signal
                     self._write()
-                os.waitpid(ended.si_pid, 0)
+                if os.waitpid(ended.si_pid, 0)[0] == self.resumer:
+                    self.resumer = None
+
+    def kill_resumer(self) -> None:
+        if self.resumer:
+            os.kill(self.resumer, signal.SIGKILL)
+            os.waitpid(self.resumer, 0)
+            self.resumer = None
 
     def _write(self) -> None:
         for name, status in list(self.unwritten.items()):
@@ -210,7 +219,7 @@ class _Shim:
         if self._is_due() and now >= self._agent_is_gone_at:
             command, self._on_agent_exit = self._on_agent_exit, []
             with suppress(OSError):
-                os.posix_spawn(command[0], command, os.environ)
+                self._children.resumer = os.posix_spawn(command[0], command, os.environ)
 
     def _wait(self) -> list[int]:
         now, poll = time.monotonic(), select.poll()
@@ -244,6 +253,8 @@ class _Shim:
         reply: tuple[int, int] | str | None = None
         if kind == ON_AGENT_EXIT:  # The agent keeps this connection open, and awaits no reply.
             self._agent, [self._on_agent_exit] = connection, arguments
+            if _peer_of(connection) != self._children.resumer:
+                self._children.kill_resumer()  # It came too late, and would outlast `down`.
             return
         if kind == SPAWN:
             command, name, numbers = arguments
@@ -274,6 +285,10 @@ class _Shim:
             self._agent, self._agent_is_gone_at = None, time.monotonic() + _NEXT_AGENT_SECONDS
         del self._connections[connection.fileno()]
         connection.close()
+
+
+def _peer_of(connection: socket.socket) -> int:
+    return connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # The pid comes first.
 
 
 def _enlarge(pipe: int) -> None:
