@@ -34,7 +34,8 @@ def setting_of(pid, file):
 def is_frozen(pid):
     cgroup = cgroup_of(pid, "freezer")
     if (cgroup / "freezer.state").exists():
-        return read(cgroup / "freezer.state") == "FROZEN"
+        # While it is FREEZING, a task that sleeps in the kernel freezes before it returns.
+        return read(cgroup / "freezer.state") != "THAWED"
     return "frozen 1" in read(cgroup / "cgroup.events")
 
 

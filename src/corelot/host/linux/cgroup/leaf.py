@@ -164,11 +164,11 @@ class Leaf:
 
     def _freeze(self, frozen: bool) -> bool | None:
         """Tell whether that changed anything, or return None without a freezer."""
-        if frozen and self.is_frozen():  # Version 1 says FREEZING until all have had a turn.
-            return False
         if "freezer" in self._of:
+            changes = frozen != self.is_frozen()
             with suppress(FileNotFoundError):  # Version 2 has had one since Linux 5.2.
-                return self._set(cgroup_files.frozen(frozen, unified=self._unified))
+                # Version 1 can miss a task, and then says FREEZING until it is told again.
+                return self._set(cgroup_files.frozen(frozen, unified=self._unified)) and changes
         return None
 
     def _read(self, controller: str, file: str) -> str:
