@@ -8,6 +8,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -76,6 +77,10 @@ def await_end(root: CgroupRoot) -> None:
             lambda: all(cgroup_files.is_populated(s) or not os.path.isdir(s) for s in scopes)
         )
         systemd.drain_queue()
+        # systemd can make the cgroup of an earlier scope anew, and then forget that unit.
+        for earlier in Path(_top()).glob(f"{root.name}-*.scope"):
+            if not cgroup_files.is_populated(str(earlier)):
+                cgroup_root.remove_group(str(earlier))
 
 
 def _top() -> str:
