@@ -15,6 +15,7 @@ NAMES = (
     "reclaimed",
     "auction",
     "inputs",
+    "growth",
     "packing",
     "sizing",
     "scheduler",

@@ -1,4 +1,4 @@
-"""`corelot plan` on 5,000 nodes, from JSON files, beside a full scan."""
+"""`corelot plan` on 5,000 nodes, from JSON files, beside a full scan and an earlier commit."""
 
 import json
 import os
@@ -14,8 +14,10 @@ from benchmarks.figures import Figure
 from corelot.formats.config.inputs import read_inputs
 from corelot.formats.config.plan_input import read_plan_input
 from tests.support.full_scan import full_scan
+from tests.support.needs import REPOSITORY
 
 NODES, INSTANCES, SCANNED = 5000, 50_000, 40
+EARLIER = "c809895"
 MACHINES = [
     ("sockets=2 cores=16 threads=2", 256),
     ("sockets=2 cores=24 threads=2", 384),
@@ -59,12 +61,13 @@ def workloads(chance: random.Random, count: int, replicas: int, keys: dict[str, 
     ]
 
 
-def plan(file: Path) -> tuple[float, float, float]:
+def plan(file: Path, source: Path = REPOSITORY / "src") -> tuple[float, float, float]:
     """Return the seconds of the auction and of the command, and the command's peak in MB."""
     began = time.perf_counter()
     command = [sys.executable, "-m", "corelot", "plan", str(file), "--json"]
+    env = {**os.environ, "PYTHONPATH": str(source)}
     with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, env=env)
         _, status, resources = os.wait4(process.pid, 0)
         process.returncode, seconds = status, time.perf_counter() - began
         assert status == 0, "not everything was placed"
@@ -72,6 +75,12 @@ def plan(file: Path) -> tuple[float, float, float]:
         # Only the end is parsed: a child's peak memory starts from that of its parent.
         stats = json.loads(output.read().rpartition(b'"stats": ')[2].strip()[:-1])
     return stats["auction_seconds"], seconds, resources.ru_maxrss * 1024 / 1e6
+
+
+def earlier_source(folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", EARLIER, "src"], cwd=REPOSITORY)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder / "src"
 
 
 def scan_rate(file: Path) -> float:
@@ -97,14 +106,18 @@ def measure() -> list[Figure]:
             )
             return file
 
+        earlier = earlier_source(Path(folder))
         for name, (replicas, keys, target) in CASES.items():
             file = write(INSTANCES // replicas, replicas, keys)
-            auction, whole, peak = sorted(plan(file) for _ in range(3))[1]
+            pairs = [(plan(file), plan(file, earlier)) for _ in range(3)]
+            auction, whole, peak = sorted(now for now, _ in pairs)[1]
+            speed_up = sorted(before[0] / now[0] for now, before in pairs)[1]
             file = write(INSTANCES // replicas // 10, replicas, keys)
             tenth = sorted(plan(file) for _ in range(3))[1][0]
             figures += [
                 Figure(f"{name}: baseline, full scan", scan_rate(file), "/s"),
                 Figure(f"{name}: auction", INSTANCES / auction, "/s", at_least=target),
+                Figure(f"{name}: rate beside {EARLIER}", speed_up, "times", at_least=1.5),
                 Figure(f"{name}: whole command", whole, "s", at_most=10),
                 Figure(f"{name}: peak memory", peak, "MB", at_most=500),
                 Figure(

@@ -89,6 +89,10 @@ def test_a_core_is_shared_only_when_no_other_is_free(topology, asked):
         if isinstance(allocation, Allocation):
             others = CpuSet.union(each.cpus for each in node_state.allocations.values())
             apart = node_state.unallocated - topology.with_siblings(others)
-            assert allocation.cpus <= apart or apart <= allocation.cpus
-            assert 0 not in allocation.cpus or apart <= allocation.cpus
+            local = node_state.unallocated - node_state.allocatable.memoryless
+            assert allocation.cpus <= local or local <= allocation.cpus
+            if allocation.cpus <= local:
+                apart &= local
+                assert allocation.cpus <= apart or apart <= allocation.cpus
+                assert 0 not in allocation.cpus or apart <= allocation.cpus or selection == "spread"
             node_state = node_state.with_allocation(str(number), allocation)

@@ -1,10 +1,13 @@
 from collections import Counter
+from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 
 from corelot.allocate.admission import admit
 from corelot.auction.batch import hold_auction
 from corelot.auction.explain import explain_placement
+from corelot.auction.spread import scorer
 from corelot.auction.types import RunningInstance, Unschedulable, items_of
 from corelot.model.node_constraints import NodeConstraints, Toleration
 from corelot.model.quantity import GIB
@@ -59,6 +62,27 @@ def test_the_explanation_ranks_the_winner_best(drawn):
         assert winner.node == result.assignments[name].node
         assert all((winner.in_zone, winner.score - 1e-9) <= (c.in_zone, c.score) for c in others)
         assert len(turn.candidates) + turn.refused.total() == len(node_infos)
+
+
+@thorough
+@given(auctions())
+def test_the_queues_of_a_large_cluster_choose_as_scoring_all_nodes_does(drawn):
+    expected = hold_auction(*drawn)
+    with patch.object(scorer, "QUEUED_FROM", 0):
+        assert hold_auction(*drawn).assignments == expected.assignments
+
+
+@pytest.mark.parametrize("strategy", ["spread", "pack"])
+def test_bound_work_goes_where_it_needs_fewer_numa_nodes(plan, strategy):
+    shapes = {"a": "sockets=4 cores=8", "b": "sockets=2 cores=12"}
+    found = plan(
+        {
+            "auction": {"strategy": strategy},
+            "nodes": [{"name": name, "machine": shape} for name, shape in shapes.items()],
+            "workloads": [{"name": "db", "qos": "dedicated", "cpu": 10, "numa": "bind"}],
+        }
+    )
+    assert found["placed"]["db.0"]["node"] == "b"
 
 
 def test_replicas_spread_over_zones_before_nodes():

@@ -78,8 +78,8 @@ NODE = "nodes:\n  - name: a\n    machine: cores=8\n"
         ),
         ("nodes:\n  - {name: a, machine: absent.xml}", "f.yaml:2: nodes[0].machine: "),
         (
-            NODE + "    running:\n      - {instance: w.0, cpus: 0}",
-            "f.yaml:5: nodes[0].running[0].cpus: CPU 0 is reserved",
+            NODE + "    running:\n      - {instance: w.0, cpus: 99}",
+            "f.yaml:5: nodes[0].running[0].cpus: the machine has no CPU 99",
         ),
         (
             NODE + "    running: [{instance: w.0, cpus: 1}, {instance: w.1, cpus: 1-2}]",

@@ -197,3 +197,31 @@ def test_the_examples_fit_a_server(plan, example):
 def test_an_empty_file_is_pointed_out(cli, tmp_path):
     (tmp_path / "dump.yaml").touch()
     assert cli("plan", {"nodes": [SERVER]}, "dump.yaml").err == "corelot: dump.yaml is empty\n"
+
+
+def test_a_folder_is_taken_as_its_manifests(cli, plan, tmp_path):
+    for path, text in {
+        "app/nodes.yml": "nodes: [{name: a, machine: cores=8}]",
+        "app/web/web.json": '{"workloads": [{"name": "web"}]}',
+        "app/README.md": "# Not a manifest",
+        "app/.github/ci.yaml": "on: push",
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert plan("app")["placed"]["web.0"]["node"] == "a"
+    (tmp_path / "empty").mkdir()
+    assert "no file in it ends in .yaml" in cli("plan", "empty", status=2).err
+
+
+def test_a_running_pin_on_reserved_cpus_counts_with_a_warning(plan):
+    running = [{"instance": "x.0", "cpus": "0-1"}]
+    found = plan(
+        {
+            "nodes": [{"name": "a", "machine": "cores=3", "reserved_cpus": 0, "running": running}],
+            "workloads": [{"name": "db", "qos": "dedicated", "cpu": 1}],
+        }
+    )["placed"]
+    assert (found["x.0"]["message"], found["db.0"]["cpus"]) == (
+        "runs here, but CPU 0 is reserved",
+        "2",
+    )

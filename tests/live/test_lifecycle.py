@@ -141,3 +141,20 @@ def test_one_agent_per_home_and_a_foreground_one_leaves_its_work_running(either)
     assert either.json("status")["agent"]["pid"] is None
     either("down")
     assert not is_alive(pid)
+
+
+def test_plan_takes_a_status_as_a_node_with_its_work(affinity):
+    affinity.send(
+        {"name": "db", "qos": "dedicated", "cpu": 1, "memory": "64Mi", "numa": "bind"},
+        {"name": "web", "cpu": "700m", "pool": "front"},
+    )
+    status = affinity("status", "--json").stdout
+    [(host, _)] = json.loads(status)["nodes"].items()
+    (affinity.folder / "a.json").write_text(status)
+    (affinity.folder / "b.json").write_text(status.replace(f'"{host}"', '"twin"'))
+    new = affinity.write({"name": "api", "cpu": "300m", "replicas": 3})
+    found = affinity.json("plan", "a.json", "b.json", new, status=1)
+    assert [*found["unplaced"]] == ["api.2"]
+    assert (
+        found["placed"]["db.0"]["cpus"] == found["placed"]["twin.db.0"]["cpus"] == affinity.pair[0]
+    )

@@ -8,7 +8,6 @@ from msgspec import json
 
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.kube.client.api import ApiError, decode
-from corelot.kube.scheduler.budgets import BUDGETS
 from corelot.kube.scheduler.gangs import POD_GROUPS
 
 PODS = path_of(Kind.POD)
@@ -22,7 +21,7 @@ NAMESPACED = {
 
 
 def collection_of(value):
-    others = {"PodDisruptionBudget": BUDGETS, "PodGroup": POD_GROUPS[0]}
+    others = {"PodGroup": POD_GROUPS[0]}
     return others.get(value["kind"]) or path_of(Kind(value["kind"]))
 
 

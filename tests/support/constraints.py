@@ -113,8 +113,6 @@ TAINTS = (
     ("b", taint("NoExecute")),
     ("c", taint("PreferNoSchedule")),
 )
-UNBOUND = storage()[1] | {"metadata": {"name": "data", "namespace": "ns@"}}
-UNBOUND["spec"] = {key: value for key, value in UNBOUND["spec"].items() if key != "volumeName"}
 BY_NAME = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["a@"]}]}
 WEB_ON_A = (pod("web", "a"),)
 
@@ -239,7 +237,6 @@ CASES = {
         pod(volumes=DATA), "", (*storage("ReadWriteOncePod"), pod(on="a", volumes=DATA))
     ),
     "ReadWriteOncePod, free": Case(pod(volumes=DATA), "abcd", storage("ReadWriteOncePod")),
-    "unbound claim": Case(pod(volumes=DATA), "", (UNBOUND,)),
     "missing claim": Case(pod(volumes=DATA), ""),
 }
 

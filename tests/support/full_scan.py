@@ -34,6 +34,7 @@ def full_scan(items, node_infos, rules):
             if not bids:
                 refused[item.name] = reasons
                 break
+            bids = [((zone, _spanned(got)), score, node, got) for zone, score, node, got in bids]
             fewest, lowest = min(bid[:2] for bid in bids)
             *_, winner, allocation = next(
                 b for b in bids if b[0] == fewest and b[1] <= lowest + 1e-10
@@ -53,6 +54,10 @@ def full_scan(items, node_infos, rules):
         elif before:
             node_states, counts = before
     return placed, refused
+
+
+def _spanned(allocation):
+    return 1 if allocation.request.explicit else max(len(allocation.numa_nodes), 1)
 
 
 def _bids(workload, node_infos, node_states, counts, rules):
@@ -95,7 +100,7 @@ def _used(node_state, request):
         (free_cpu, cpu),
         (
             node_state.amounts["memory"] - request.memory,
-            allocatable.amounts["memory"] + node_config.reserved_memory,
+            allocatable.amounts["memory"] + allocatable.reserved_memory,
         ),
         (node_state.amounts["disk"] - request.disk, allocatable.amounts["disk"]),
         (node_state.amounts["slots"] - 1, allocatable.amounts["slots"]),

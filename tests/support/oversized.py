@@ -80,6 +80,27 @@ CASES = {
         lambda: _entries("nodes", "count: 60000, machine: cores=2"),
         "nodes[1]: that makes 120,000 nodes",
     ),
+    "labels of many nodes": Case(
+        "plan",
+        lambda: (
+            "nodes:\n- name: a\n  count: 20000\n  machine: cores=2\n  labels:\n"
+            + "".join(f"    l{n}: v\n" for n in range(20_000))
+        ),
+        "400,000,000 labels",
+    ),
+    "large machines": Case(
+        "plan",
+        lambda: (
+            "nodes:\n"
+            + "".join(f"- {{name: a{n}, machine: cores=8192 mhz=1-{n + 1}}}\n" for n in range(1000))
+        ),
+        "CPUs in different machines",
+    ),
+    "NUMA nodes of many nodes": Case(
+        "plan",
+        lambda: _entries("nodes", "count: 50, machine: cores=1024 numa=1024"),
+        "NUMA nodes, if each",
+    ),
     "CPUs": Case("plan", lambda: _entries("nodes", "machine: cores=999999999"), "most is 8192"),
     "NUMA nodes": Case(
         "plan", lambda: _entries("nodes", "machine: cores=2048 numa=2048"), "most is 1,024"

@@ -47,7 +47,7 @@ def relied_on(state: NodeState) -> list[NumaSet]:
     """
     everywhere = state.allocatable.memory_nodes
     found = {
-        each.numa_nodes & everywhere
+        each.memory_nodes & everywhere
         for each in state.allocations.values()
         if each.numa_nodes
         and (each.request.qos is not Qos.RECLAIMED or policy_of(each) != MemoryPolicy.PREFERRED)

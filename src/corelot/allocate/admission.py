@@ -4,6 +4,8 @@ The answer depends on what is allocatable, the exclusive CPUs and the requests, 
 pools lie. So whoever has the same node state gets the same answer.
 """
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from corelot.allocate import explicit_placement, numa_selection
@@ -30,7 +32,14 @@ from corelot.allocate.refusal_text import (
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Reason, Refusal
-from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
+from corelot.model.workload import (
+    NUMA_ANY,
+    NUMA_EXCLUSIVE,
+    QOS_DEDICATED,
+    QOS_SHARED,
+    ExplicitPlacement,
+    Request,
+)
 
 
 def admit(state: NodeState, request: Request) -> Allocation | Refusal:
@@ -88,11 +97,11 @@ def _allocation(
     """It keeps what it can of `cpus`, and all `nodes`, to which it adds none if `exact`."""
     if refusal := _check_machine(state, request):
         return refusal
-    if request.qos is not Qos.DEDICATED:
+    if request.qos is not QOS_DEDICATED:
         return _place(state, request, cpus, nodes, NO_TIERS, exact=exact)
-    allocation = _place(state, request, cpus, nodes, tiers_of(state), exact=exact)
-    rounds_up = request.whole_cores or request.numa is NumaPolicy.EXCLUSIVE
-    if isinstance(allocation, Refusal) and rounds_up:  # The better core may be a larger one.
+    allocation = _place(state, request, cpus, nodes, tiers_of(state, request, cpus), exact=exact)
+    rounds_up = request.whole_cores or request.numa is NUMA_EXCLUSIVE
+    if rounds_up and isinstance(allocation, Refusal):  # The better core may be a larger one.
         return _place(state, request, cpus, nodes, NO_TIERS, exact=exact)
     return allocation
 
@@ -101,24 +110,24 @@ def _place(
     state: NodeState, request: Request, cpus: CpuSet, nodes: NumaSet, tiers: Tiers, *, exact: bool
 ) -> Allocation | Refusal:
     if exact:
-        if refusal := numa_selection.check_nodes(state, request, nodes):
-            return refusal
-        chosen, amounts = nodes, numa_selection.split_amounts(state, request, nodes)
-    elif request.numa is NumaPolicy.ANY:
-        if request.qos is not Qos.DEDICATED:
+        if isinstance(homes := numa_selection.memory_nodes_for(state, request, nodes), Refusal):
+            return homes
+        chosen, amounts = nodes, numa_selection.split_amounts(state, request, homes)
+    elif request.numa is NUMA_ANY:
+        if request.qos is not QOS_DEDICATED:
             return Allocation(request=request)
         chosen, amounts = EMPTY, {}
     elif isinstance(found := _choose_nodes(state, request, nodes, tiers), Refusal):
         return found
     else:
         chosen, amounts = found, numa_selection.split_amounts(state, request, found)
-    if request.qos is Qos.DEDICATED:
+    if request.qos is QOS_DEDICATED:
         exclusive = _exclusive_cpus(state, request, chosen, cpus, tiers)
         if isinstance(exclusive, Refusal):
             return exclusive
         due = state.allocatable.millicores_by_node(exclusive)
     else:
-        exclusive, shared = EMPTY, request.qos is Qos.SHARED
+        exclusive, shared = EMPTY, request.qos is QOS_SHARED
         due = numa_selection.split_millicores(state, request, chosen) if shared else {}
     return Allocation(
         request=request,
@@ -134,7 +143,7 @@ def _choose_nodes(
     state: NodeState, request: Request, held: NumaSet, tiers: Tiers
 ) -> NumaSet | Refusal:
     """Prefer the nodes that have the room without mixing power profiles."""
-    if (request.power or state.profiled.mask) and request.qos is Qos.DEDICATED and not held:
+    if (request.power or state.profiled.mask) and request.qos is QOS_DEDICATED and not held:
         for cpus in unmixed_cpus(state, request):
             unmixed = replace(state, unallocated=state.unallocated & cpus)
             found = numa_selection.choose_nodes(unmixed, request, tiers=tiers)
@@ -144,7 +153,7 @@ def _choose_nodes(
 
 
 def _check_machine(state: NodeState, request: Request) -> Refusal | None:
-    if request.qos is Qos.DEDICATED:
+    if request.qos is QOS_DEDICATED:
         if request.power and (refusal := check_profile(state, request)):
             return refusal
         if request.millicores > state.spare_for(request) * MILLI:
@@ -152,7 +161,7 @@ def _check_machine(state: NodeState, request: Request) -> Refusal | None:
     elif state.shares(request) and (
         not state.unallocated.mask or request.millicores > max(state.free_millicores, 0)
     ):
-        return Refusal(Reason.CPU, lambda: explain_shared(state, request))
+        return Refusal(Reason.CPU, partial(explain_shared, state, request))
     for name, amount in request.amounts.items():
         if amount > state.amounts.get(name, 0):
             return too_little(state, name, amount)
@@ -163,13 +172,13 @@ def _exclusive_cpus(
     state: NodeState, request: Request, nodes: NumaSet, held: CpuSet, tiers: Tiers
 ) -> CpuSet | Refusal:
     count = request.millicores // MILLI
-    if request.numa is NumaPolicy.EXCLUSIVE:
+    if request.numa is NUMA_EXCLUSIVE:
         if request.rounds_up and (refusal := _check_whole_nodes(state, nodes)):
             return refusal
         cpus = state.allocatable.cpus_on(nodes)
     else:
         free = takeable(state, request, nodes=nodes, keeping=held)
-        if len(free) < count:
+        if free.mask.bit_count() < count:
             return too_few_cpus(state, request, count)
         free, held = narrowed(state.allocatable, request, tiers, free, count, held)
         if request.power or state.profiled.mask or state.allocatable.node_config.power.share:
@@ -177,7 +186,7 @@ def _exclusive_cpus(
         else:
             cpus = choose_cpus(state.allocatable, request, free, count, held=held)
     # Whole cores and whole nodes can be more than was asked for.
-    if (size := len(cpus)) > count and not request.rounds_up:
+    if (size := cpus.mask.bit_count()) > count and not request.rounds_up:
         return unrequested_cpus(request, size)
     if size > count and size > state.spare_for(request):
         return too_few_cpus(state, request, size)

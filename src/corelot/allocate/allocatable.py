@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -28,7 +28,7 @@ class NumaAllocatable:
     numa_node: NumaNode
     cpus: CpuSet
     """Neither reserved nor isolated by the kernel."""
-    amounts: Mapping[str, int]
+    amounts: dict[str, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +42,16 @@ class Allocatable:
     """The CPUs for dedicated work and shared pools."""
     numa: Mapping[int, NumaAllocatable]
     memory_nodes: NumaSet
-    amounts: Mapping[str, int]
+    """The nodes with RAM to give."""
+    any_memory: NumaSet
+    """Those and the nodes of GPUs. Their drivers fail in a cpuset that lacks them."""
+    reserved_memory: int
+    amounts: dict[str, int]
     node_config: NodeConfig
     isolated: CpuSet = EMPTY
     """The CPUs for work that asks for isolated ones."""
+    memoryless: CpuSet = EMPTY
+    """The CPUs whose own NUMA node has no RAM to give."""
 
     @classmethod
     def of(cls, topology: Topology, config: NodeConfig) -> Allocatable:
@@ -54,26 +60,31 @@ class Allocatable:
         if (asked := config.reserved_cpus) is None:
             asked = default_reserved(topology)
         eligible = balanced - asked - config.neighbour_cpus
-        # A kernel without NUMA support still calls its memory node 0.
-        nodes = topology.numa or (NumaNode(0, topology.cpus),)
-        sizes = _memory_sizes(topology, nodes, config)
-        memory_nodes = [node for node in nodes if sizes[node.id]] or nodes
-        kept_back = _split(config.reserved_memory, memory_nodes)
-        cells = {}
+        nodes, sizes = _nodes_of(topology), memory_sizes(topology, config)
+        kept_back = _kept_back(topology, sizes, config)
+        memory_nodes = [node for node in nodes if sizes[node.id] > kept_back.get(node.id, 0)]
+        memory_nodes = memory_nodes or list(nodes)
+        if isinstance(config.reserved_memory, int):
+            kept_back |= in_proportion(config.reserved_memory, _evenly(memory_nodes))
+        cells, hugepages = {}, _hugepages(topology, memory_nodes, config)
         totals: Counter[str] = Counter()
         for node in nodes:
-            pages = _hugepages(node, topology, memory_nodes, config)
+            pages = hugepages[node.id]
             ordinary = sizes[node.id] - sum(pages.values()) - kept_back.get(node.id, 0)
             amounts = {MEMORY: max(ordinary, 0), **pages}
-            cells[node.id] = NumaAllocatable(node, node.cpus & eligible, amounts)
             totals.update(amounts)
+            amounts |= {name: count for at, name, count in config.numa_resources if at == node.id}
+            cells[node.id] = NumaAllocatable(node, node.cpus & eligible, amounts)
+        with_ram = NumaSet.of(node.id for node in memory_nodes)
         return cls(
             topology=topology,
             masks=_masks_of(topology),
             reserved=balanced & asked,
             eligible=eligible,
             numa=cells,
-            memory_nodes=NumaSet.of(node.id for node in memory_nodes),
+            memory_nodes=with_ram,
+            any_memory=with_ram | NumaSet.of(node for node in topology.gpu_nodes if sizes[node]),
+            reserved_memory=sum(kept_back.get(node, 0) for node in with_ram),
             amounts={
                 **totals,
                 **dict(config.resources),
@@ -82,6 +93,7 @@ class Allocatable:
             },
             node_config=config,
             isolated=(topology.cpus & topology.isolated) - asked - config.neighbour_cpus,
+            memoryless=CpuSet.union(node.cpus for node in nodes if node.id not in with_ram),
         )
 
     @cached_property
@@ -90,12 +102,30 @@ class Allocatable:
         cells = {n: replace(c, cpus=c.numa_node.cpus & self.isolated) for n, c in self.numa.items()}
         return replace(self, eligible=self.isolated, numa=cells)
 
+    @cached_property
+    def cpuless_nodes(self) -> NumaSet:
+        return NumaSet.of(node for node, cell in self.numa.items() if not cell.numa_node.cpus)
+
     def seen_by(self, request: Request) -> Allocatable:
         return self.among_isolated if request.isolated else self
 
+    def numa_amounts(self, request: Request) -> dict[str, int]:
+        """Return what bound work takes from its NUMA nodes: memory, and devices where known."""
+        if not (request.resources and self.node_config.numa_resources):
+            return request.numa_amounts
+        by_node = {name for _, name, _ in self.node_config.numa_resources}
+        return request.numa_amounts | {name: n for name, n in request.resources if name in by_node}
+
+    def cpuset_mems(self, nodes: NumaSet) -> NumaSet:
+        """Work that may use all RAM may use the memory of GPUs too."""
+        return self.any_memory if nodes == self.memory_nodes else nodes
+
+    def distance(self, one: int, other: int) -> int:
+        return self.topology.distance(self.numa[one].numa_node, self.numa[other].numa_node)
+
     def cpus_on(self, nodes: NumaSet) -> CpuSet:
-        if len(nodes) == 1:
-            return self.cpus_of(nodes.first)
+        if nodes.mask.bit_count() == 1:
+            return self.cpus_of(nodes.mask.bit_length() - 1)
         return CpuSet.union(map(self.cpus_of, nodes))
 
     def cpus_of(self, node: int) -> CpuSet:
@@ -122,31 +152,58 @@ def default_reserved(topology: Topology) -> CpuSet:
     return next((core for core in topology.cores if core.isdisjoint(topology.isolated)), EMPTY)
 
 
-def _memory_sizes(
-    topology: Topology, nodes: Sequence[NumaNode], config: NodeConfig
-) -> dict[int, int]:
+def in_proportion(amount: int, weights: Mapping[int, int]) -> dict[int, int]:
+    """Split an amount over NUMA nodes. Those that get nothing are left out."""
+    parts, left = {}, sum(weight for weight in weights.values() if weight > 0)
+    for node, weight in weights.items():
+        if weight > 0 and amount:
+            parts[node] = -(-amount * weight // left)
+            amount, left = amount - parts[node], left - weight
+    return parts
+
+
+def _nodes_of(topology: Topology) -> Sequence[NumaNode]:
+    """A kernel without NUMA support still calls its memory node 0."""
+    return topology.numa or (NumaNode(0, topology.cpus),)
+
+
+def memory_sizes(topology: Topology, config: NodeConfig) -> dict[int, int]:
+    """A `memory` that is given is all the RAM, and keeps the machine's proportions."""
+    nodes = _nodes_of(topology)
+    sizes = {node.id: node.memory or 0 for node in nodes}
+    ram = [node for node in nodes if node.id not in topology.gpu_nodes]
+    unknown = [node for node in ram if node.memory is None]
     if config.memory is not None:
-        return _split(config.memory, nodes)
-    unknown = [node for node in nodes if node.memory is None]
-    known = {node.id: node.memory for node in nodes if node.memory is not None}
+        known = {node.id: node.memory for node in ram if node.memory}
+        if unknown or not known:
+            known = _evenly([node for node in ram if node.memory != 0] or ram)
+        return sizes | in_proportion(config.memory, known)
     if topology.memory is None:
-        return known | {node.id: UNLIMITED for node in unknown}
-    return known | _split(max(topology.memory - sum(known.values()), 0), unknown)
+        return sizes | {node.id: UNLIMITED for node in unknown}
+    return sizes | in_proportion(max(topology.memory - sum(sizes.values()), 0), _evenly(unknown))
+
+
+def _kept_back(topology: Topology, sizes: Mapping[int, int], config: NodeConfig) -> dict[int, int]:
+    """Return what is reserved of particular nodes: by default, all of a GPU's."""
+    stated = () if isinstance(config.reserved_memory, int) else config.reserved_memory
+    return {node: sizes[node] for node in topology.gpu_nodes} | dict(stated)
 
 
 def _hugepages(
-    node: NumaNode, topology: Topology, memory_nodes: Sequence[NumaNode], config: NodeConfig
-) -> dict[str, int]:
-    by_node = not config.hugepages and any(each.hugepages for each in memory_nodes)
-    sizes = dict(node.hugepages) if by_node else {}
-    if not by_node:
-        for page, size in config.hugepages or topology.hugepages.items():
-            sizes[page] = _split(size // page, memory_nodes).get(node.id, 0) * page
-    return {hugepages_name(page): size for page, size in sizes.items()}
+    topology: Topology, memory_nodes: Sequence[NumaNode], config: NodeConfig
+) -> defaultdict[int, dict[str, int]]:
+    """Return the bytes of each size of page, by NUMA node."""
+    found: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    if not config.hugepages and any(each.hugepages for each in memory_nodes):
+        for node in memory_nodes:
+            found[node.id] = {hugepages_name(page): size for page, size in node.hugepages.items()}
+        return found
+    for page, size in config.hugepages or topology.hugepages.items():
+        counts = in_proportion(size // page, _evenly(memory_nodes))
+        for node in _nodes_of(topology):
+            found[node.id][hugepages_name(page)] = counts.get(node.id, 0) * page
+    return found
 
 
-def _split(amount: int, nodes: Sequence[NumaNode]) -> dict[int, int]:
-    return {
-        node.id: amount // len(nodes) + (position < amount % len(nodes))
-        for position, node in enumerate(nodes)
-    }
+def _evenly(nodes: Sequence[NumaNode]) -> dict[int, int]:
+    return {node.id: 1 for node in nodes}

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import product
+from itertools import accumulate, pairwise, product
+from operator import or_
 
 from corelot.allocate import cpu_selection
 from corelot.allocate.allocatable import Allocatable
@@ -22,19 +23,41 @@ Tiers = Sequence[int]
 """Ever wider masks of CPUs. Dedicated work uses one up before it takes from the next."""
 
 NO_TIERS: Tiers = ()
-_CPU_ZERO = 1
+_CPU_ZERO, _SPREAD = 1, Selection.SPREAD
 
 
-def tiers_of(state: NodeState, own: CpuSet = EMPTY) -> Tiers:
+def tiers_of(state: NodeState, request: Request, own: CpuSet = EMPTY) -> Tiers:
     """Rank the CPUs: free cores, then the core of CPU 0, then siblings of other dedicated work.
 
     Siblings share execution units, and the kernel keeps timers and interrupts on CPU 0 that it
-    cannot move. `own` has those of the node state's exclusive CPUs that are the workload's itself.
+    cannot move. CPUs without local memory come after all of those. `own` has the workload's CPUs.
     """
     allocatable = state.allocatable
     others = (state.held.mask & ~own.mask) | allocatable.node_config.neighbour_cpus.mask
-    apart = ~allocatable.topology.with_siblings(CpuSet(others)).mask if others else -1
-    return apart & ~allocatable.masks.core_zero, apart & ~_CPU_ZERO, apart, apart | ~_CPU_ZERO
+    apart = ~allocatable.topology.cores_touched(others) if others else -1
+    tiers: Tiers = ~allocatable.masks.core_zero, ~_CPU_ZERO
+    if request.selection is _SPREAD:
+        tiers = _nested(_threads_in_turn(state, own), tiers)
+        tiers = _nested([apart], tiers)
+    else:
+        tiers = apart & tiers[0], apart & tiers[1], apart, apart | tiers[1]
+    return _nested([~allocatable.memoryless.mask], tiers) if allocatable.memoryless.mask else tiers
+
+
+def _nested(outer: Tiers, inner: Tiers) -> Tiers:
+    """Rank by the outer tiers, and within each by the inner ones."""
+    steps = pairwise((0, *outer, -1))
+    return [before | (tier & part) for before, tier in steps for part in (*inner, -1)]
+
+
+def _threads_in_turn(state: NodeState, own: CpuSet) -> Tiers:
+    """Return one thread of each core, then two, and so on. Those that it has come first."""
+    usable, tiers = state.unallocated | own, [0] * state.topology.threads_per_core
+    for core in state.topology.cores:
+        threads = sorted(core & usable, key=lambda cpu: (cpu not in own, cpu == 0))
+        for turn, cpu in enumerate(threads):
+            tiers[turn] |= 1 << cpu
+    return list(accumulate(tiers[:-1], or_))
 
 
 def narrowed(
@@ -53,10 +76,10 @@ def narrowed(
             choice = wider
             break
         sure = wider
-    best = CpuSet(choice)
+    best = free if choice == free.mask else CpuSet(choice)
     if request.whole_cores:
         best = allocatable.topology.with_siblings(best) & free
-    return best, CpuSet(sure or (choice if shrinks else 0))
+    return best, CpuSet(sure or choice) if sure or shrinks else EMPTY
 
 
 def takeable(
@@ -67,12 +90,12 @@ def takeable(
     Shared work is left the last tier's CPUs, of those the slowest, and those in `keeping` only if
     there are no others.
     """
-    allocatable, topology = state.allocatable, state.topology
-    usable = state.unallocated & allocatable.cpus_on(nodes) if nodes else state.unallocated
+    allocatable = state.allocatable
+    usable = state.unallocated & allocatable.cpus_on(nodes) if nodes.mask else state.unallocated
     if request.power:
         usable &= allowed_cpus(allocatable, request.power)
     if request.whole_cores:
-        usable = topology.whole_cores(usable)
+        usable = allocatable.topology.whole_cores(usable)
     if not state.demand.members:
         return usable
     return _less_floors(state, request, usable, nodes, keeping)
@@ -105,7 +128,7 @@ def _less_floors(
 def _worst_first(state: NodeState, request: Request, keeping: CpuSet) -> list[int]:
     topology = state.topology
     kept = topology.with_siblings(keeping) if request.whole_cores else keeping
-    outside = [*(~tier for tier in reversed(tiers_of(state, keeping))), -1]
+    outside = [*(~tier for tier in reversed(tiers_of(state, request, keeping))), -1]
     kinds = [*(kind.mask for kind in reversed(topology.core_types)), -1]
     return [*(part & kind & ~kept.mask for part in outside for kind in kinds), -1]
 
@@ -116,7 +139,7 @@ def choose_cpus(
     """Return `count` of the free CPUs: those `held` already, then the nearest and fastest."""
     topology = allocatable.topology
     way = allocatable.masks, request.selection, request.whole_cores
-    if held or topology.core_types:
+    if held.mask or topology.core_types:
         chosen = EMPTY
         rings = _rings(allocatable, request, held) if held else ()
         for ring, kind in product((*rings, free), (*topology.core_types, free)):

@@ -10,7 +10,7 @@ from corelot.allocate.dedicated_cpus import choose_cpus, narrowed, takeable, tie
 from corelot.allocate.node_state import Allocation, NodeState
 from corelot.model.cpuset import CpuSet
 from corelot.model.quantity import MILLI
-from corelot.model.workload import NumaPolicy, Qos
+from corelot.model.workload import NUMA_EXCLUSIVE, QOS_DEDICATED
 
 
 def refit(allocatable: Allocatable, allocations: Mapping[str, Allocation]) -> NodeState:
@@ -37,7 +37,7 @@ def refit_after_reboot(
 def heal(state: NodeState) -> NodeState:
     """Give dedicated work the CPUs that it is short of, each on the node of the one it lost."""
     for name, allocation in sorted(state.allocations.items()):
-        if allocation.request.numa is NumaPolicy.EXCLUSIVE:
+        if allocation.request.numa is NUMA_EXCLUSIVE:
             if (cpus := state.kept_for(allocation)) != allocation.cpus:
                 state = state.with_allocation(name, replace(allocation, cpus=cpus))
         elif is_short(allocation):
@@ -49,9 +49,9 @@ def heal(state: NodeState) -> NodeState:
 def is_short(allocation: Allocation) -> bool:
     """Tell whether dedicated work has fewer CPUs than it is due."""
     request = allocation.request
-    whole_nodes = request.numa is NumaPolicy.EXCLUSIVE
+    whole_nodes = request.numa is NUMA_EXCLUSIVE
     due = request.millicores if whole_nodes else sum(allocation.millicores.values())
-    return request.qos is Qos.DEDICATED and len(allocation.cpus) * MILLI < due
+    return request.qos is QOS_DEDICATED and allocation.cpus.mask.bit_count() * MILLI < due
 
 
 def _top_up(state: NodeState, name: str, node: int) -> NodeState:
@@ -71,7 +71,7 @@ def _top_up(state: NodeState, name: str, node: int) -> NodeState:
         free = idle or takeable(seen, request, keeping=named) & on_node
         if not free:
             return state
-        tiers, count = tiers_of(state, state.kept_for(allocation)), len(held) + 1
+        tiers, count = tiers_of(state, request, state.kept_for(allocation)), len(held) + 1
         best, _ = narrowed(allocatable, request, tiers, free | held, count, held)
         nearest = choose_cpus(allocatable, request, best, count, held=held) - held
         grown = state.with_allocation(

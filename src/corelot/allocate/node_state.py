@@ -9,9 +9,16 @@ from msgspec.structs import replace
 
 from corelot.allocate.allocatable import Allocatable
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
-from corelot.model.quantity import MILLI, whole_cpus
+from corelot.model.quantity import MILLI
 from corelot.model.topology import Topology
-from corelot.model.workload import NumaPolicy, Qos, Request
+from corelot.model.workload import (
+    NUMA_EXCLUSIVE,
+    QOS_DEDICATED,
+    QOS_RECLAIMED,
+    QOS_SHARED,
+    Qos,
+    Request,
+)
 
 
 class Allocation(
@@ -27,13 +34,25 @@ class Allocation(
     millicores: dict[int, int] = {}
     """CPU due on each node: for dedicated work, and for shared work that is bound."""
     amounts: dict[int, dict[str, int]] = {}
-    """Memory due on each node, for bound work."""
+    """Memory and devices due on each node, for bound work."""
     spills: bool = False
     """It is bound and states neither memory nor a policy, so it only prefers its nodes.
 
     False for as long as a process runs that was started with the policy `bind`: the kernel would
     shift that policy to another node if its cpuset grew.
     """
+
+    @property
+    def borrowed_nodes(self) -> NumaSet:
+        """The NUMA nodes whose memory it uses because its own have none."""
+        return self.memory_nodes - self.numa_nodes
+
+    @property
+    def memory_nodes(self) -> NumaSet:
+        for node in self.amounts:
+            if not self.numa_nodes.mask >> node & 1:
+                return NumaSet.of(self.amounts)
+        return self.numa_nodes
 
 
 def may_spill(request: Request, nodes: NumaSet) -> bool:
@@ -49,7 +68,7 @@ class SharedDemand(Struct, frozen=True):
     @property
     def floor(self) -> int:
         """The CPUs that must stay open for them."""
-        return whole_cpus(self.millicores) or min(self.members, 1)
+        return -(-self.millicores // MILLI) or (1 if self.members > 0 else 0)
 
     def plus(self, millicores: int, sign: int = 1) -> SharedDemand:
         return SharedDemand(self.millicores + sign * millicores, self.members + sign)
@@ -58,7 +77,7 @@ class SharedDemand(Struct, frozen=True):
 class NumaFree(Struct, frozen=True):
     """What one NUMA node has left."""
 
-    amounts: Mapping[str, int]
+    amounts: dict[str, int]
     demand: SharedDemand = SharedDemand()
     bound: int = 0
     """Instances that are bound to it."""
@@ -74,9 +93,9 @@ class NodeState(Struct, frozen=True, eq=False):
     unallocated: CpuSet
     """Eligible CPUs that nobody holds: the shared pools, and what dedicated work may take."""
     demand: SharedDemand
-    amounts: Mapping[str, int]
+    amounts: dict[str, int]
     """What is left of each of the allocatable amounts."""
-    numa_free: Mapping[int, NumaFree]
+    numa_free: dict[int, NumaFree]
     lent: CpuSet = EMPTY
     """Exclusive CPUs whose idle time reclaimed work may use."""
     reclaimed: int = 0
@@ -156,20 +175,20 @@ class NodeState(Struct, frozen=True, eq=False):
     def spare_for(self, request: Request) -> int:
         """Return the most CPUs that a dedicated request can take from the shared pools."""
         demand = self.demand.plus(request.shared_millicores) if request.also_shares else self.demand
-        return len(self.unallocated) - demand.floor
+        return self.unallocated.mask.bit_count() - demand.floor
 
     def shares(self, request: Request) -> bool:
         """Tell whether a request runs in a shared pool."""
-        if request.qos is Qos.SYSTEM:
-            return not self.allocatable.reserved
-        return request.qos is Qos.SHARED
+        if request.qos is QOS_SHARED:
+            return True
+        return request.qos is Qos.SYSTEM and not self.allocatable.reserved
 
     def kept_for(self, allocation: Allocation) -> CpuSet:
         """Return an allocation's CPUs, and any beside them that nobody may use.
 
         The two differ after hotplug, when a sibling comes back to a core that was allocated whole.
         """
-        if allocation.request.numa is NumaPolicy.EXCLUSIVE:
+        if allocation.request.numa is NUMA_EXCLUSIVE:
             return self.allocatable.cpus_on(allocation.numa_nodes)
         if allocation.request.whole_cores:
             eligible = self.allocatable.seen_by(allocation.request).eligible
@@ -179,33 +198,37 @@ class NodeState(Struct, frozen=True, eq=False):
     def _counting(
         self, allocations: Iterable[Allocation], sign: int, after: Mapping[str, Allocation]
     ) -> NodeState:
-        open_cpus, amounts, cells = self.unallocated, dict(self.amounts), self.numa_free
+        open_cpus, amounts, cells = self.unallocated, self.amounts.copy(), self.numa_free
         millicores, members = self.demand.millicores, self.demand.members
         lent, reclaimed, profiled = self.lent, self.reclaimed, self.profiled
         isolated, held = self.held_isolated, self.held
+        join, part = (
+            (CpuSet.__or__, CpuSet.__sub__) if sign > 0 else (CpuSet.__sub__, CpuSet.__or__)
+        )
         for allocation in allocations:
             request = allocation.request
             _subtract(amounts, request.amounts, sign)
-            if request.qos is Qos.DEDICATED:
+            if request.qos is QOS_DEDICATED:
                 kept = self.kept_for(allocation)
-                held = held | kept if sign > 0 else held - kept
+                held = join(held, kept)
                 if request.explicit and request.explicit.isolated:
-                    isolated = isolated | kept if sign > 0 else isolated - kept
+                    isolated = join(isolated, kept)
                 else:
-                    open_cpus = open_cpus - kept if sign > 0 else open_cpus | kept
+                    open_cpus = part(open_cpus, kept)
                 if request.lend:
-                    lent = lent | kept if sign > 0 else lent - kept
-                millicores += sign * request.shared_millicores
-                members += sign * request.also_shares
+                    lent = join(lent, kept)
+                if request.also_shares:
+                    millicores += sign * request.shared_millicores
+                    members += sign
                 if request.power:
-                    profiled = profiled | kept if sign > 0 else profiled - kept
-            elif request.qos is Qos.RECLAIMED:
+                    profiled = join(profiled, kept)
+            elif request.qos is QOS_RECLAIMED:
                 reclaimed += sign * request.millicores
             elif self.shares(request):
                 millicores += sign * request.millicores
                 members += sign
             if allocation.numa_nodes.mask:
-                self._count_on_nodes(allocation, sign, amounts, cells := dict(cells))
+                self._count_on_nodes(allocation, sign, amounts, cells := cells.copy())
         demand = SharedDemand(millicores, members)
         return NodeState(
             self.allocatable,
@@ -225,20 +248,20 @@ class NodeState(Struct, frozen=True, eq=False):
     def _count_on_nodes(
         self, allocation: Allocation, sign: int, machine: dict[str, int], cells: dict[int, NumaFree]
     ) -> None:
-        request = allocation.request
-        whole = request.numa is NumaPolicy.EXCLUSIVE
-        pays_for_nodes = whole and request.rounds_up
-        if pays_for_nodes:
-            _subtract(machine, request.numa_amounts, -sign)
-        for node in allocation.numa_nodes:
+        request, own, due = allocation.request, allocation.numa_nodes, allocation.amounts
+        is_exclusive = request.numa is NUMA_EXCLUSIVE
+        if is_exclusive and request.rounds_up and not allocation.borrowed_nodes:
+            _subtract(machine, self.allocatable.numa_amounts(request), -sign)
+        is_one = own.mask.bit_count() == len(due) == 1 and own.mask.bit_length() - 1 in due
+        for node in due if is_one else {*own, *due}:
             if (room := cells.get(node)) is None:
                 continue
-            amounts, demand = dict(room.amounts), room.demand
-            if pays_for_nodes:
+            amounts, demand, whole = room.amounts.copy(), room.demand, is_exclusive and node in own
+            if whole and request.rounds_up:
                 _subtract(machine, self.allocatable.numa[node].amounts, sign)
-            else:
-                _subtract(amounts, allocation.amounts.get(node, {}), sign)
-            if request.qos is Qos.SHARED and node in allocation.millicores:
+            elif node in due:
+                _subtract(amounts, due[node], sign)
+            if request.qos is QOS_SHARED and node in allocation.millicores:
                 demand = demand.plus(allocation.millicores[node], sign)
             cells[node] = NumaFree(amounts, demand, room.bound + sign, whole and sign > 0)
 

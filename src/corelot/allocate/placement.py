@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from corelot.allocate.allocatable import Allocatable
 from corelot.allocate.explicit_placement import device_warning
 from corelot.allocate.fence.cpuset_plan import host_cpus
 from corelot.allocate.hotplug import is_short
@@ -12,7 +13,15 @@ from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.allocate.pools.layout import Pools, shared_pools
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.topology import Topology
-from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, MemoryPolicy, Qos
+from corelot.model.workload import (
+    DEDICATED,
+    QOS_DEDICATED,
+    QOS_RECLAIMED,
+    RECLAIM,
+    RESERVE,
+    SHARE,
+    MemoryPolicy,
+)
 
 
 class Placement(Struct, frozen=True, omit_defaults=True, rename={"numa_nodes": "nodes"}):
@@ -46,26 +55,40 @@ def place(
 ) -> Placement:
     """`moved_to` is the pool that advice has put a shared instance in, instead of its own."""
     allocatable, request = state.allocatable, allocation.request
-    nodes = (allocation.numa_nodes & allocatable.memory_nodes) or allocatable.memory_nodes
-    if request.qos is Qos.DEDICATED:
+    nodes, preferred = allocatable.memory_nodes, EMPTY
+    if allocation.numa_nodes.mask:
+        own = allocation.memory_nodes
+        nodes = own if own <= nodes else (own & allocatable.any_memory) or nodes
+    if request.qos is QOS_DEDICATED:
         pool, cpus, home = DEDICATED, allocation.cpus, allocation.cpus
     else:
-        own = (moved_to or request.pool) if state.shares(request) else RESERVE
-        pool = RECLAIM if request.qos is Qos.RECLAIMED else own
+        named = (moved_to or request.pool) if state.shares(request) else RESERVE
+        pool = RECLAIM if request.qos is QOS_RECLAIMED else named
         home = _every_shared_pool(state, pools) if pool == FALLBACK else pools[pool]
         if ramping and not pool.startswith(ISOLATION):
             home = _ramp_up_cpus(state, pools, allocation) or home
         cpus = home & allocatable.cpus_on(allocation.numa_nodes) if allocation.numa_nodes else home
     degraded = is_short(allocation)
-    if not cpus and pool != RECLAIM:
+    if not cpus.mask and pool != RECLAIM:
         # A service runs wherever it can, but never on the exclusive CPUs of another.
         cpus, degraded = home or state.unallocated or allocatable.reserved, True
-    preferred = EMPTY
-    if request.memory_policy is MemoryPolicy.PREFERRED:
+    if request.memory_policy and request.memory_policy is MemoryPolicy.PREFERRED:
         nodes, preferred = allocatable.memory_nodes, nodes
-    near = request.explicit and request.explicit.near
-    warning = device_warning(allocatable, near, allocation.numa_nodes) if near else ""
+    warning = _warning(allocatable, allocation)
     return Placement(cpus, nodes, pool, degraded, policy_of(allocation), preferred, warning)
+
+
+def _warning(allocatable: Allocatable, allocation: Allocation) -> str:
+    if explicit := allocation.request.explicit:
+        near = explicit.near
+        return device_warning(allocatable, near, allocation.numa_nodes) if near else ""
+    if allocation.numa_nodes.mask & allocatable.cpuless_nodes.mask:
+        cpuless = allocation.numa_nodes & allocatable.cpuless_nodes
+        return (
+            f"NUMA node {cpuless} has no CPUs, so its memory may be slow, or a GPU's; "
+            "to keep work off it, reserve all of it under `reserved_memory`"
+        )
+    return ""
 
 
 def policy_of(allocation: Allocation) -> MemoryPolicy | None:

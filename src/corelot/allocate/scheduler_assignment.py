@@ -79,7 +79,8 @@ def _assigned_cpus(
             wanted = f"was assigned {counted(count, 'CPU')} on NUMA node {node}"
             return _refusal(f"{wanted}, which has {len(free)} free")
         if count > 0:
-            free, first = narrowed(state.allocatable, request, tiers_of(state), free, count, EMPTY)
+            tiers = tiers_of(state, request)
+            free, first = narrowed(state.allocatable, request, tiers, free, count, EMPTY)
             cpus |= choose_cpus(state.allocatable, request, free, count, held=first)
     return cpus
 
@@ -88,7 +89,7 @@ def _split_as_assigned(
     state: NodeState, allocation: Allocation, assigned: NumaAssignment
 ) -> Allocation:
     """Admission's own split over several nodes depends on who came first."""
-    wanted = allocation.request.numa_amounts
+    wanted = state.allocatable.numa_amounts(allocation.request)
     amounts = {
         node: {kind: size for kind, size in own.items() if kind in wanted}
         for node, own in assigned.items()

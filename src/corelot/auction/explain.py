@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from corelot.auction.node_fit import try_node
-from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, Shares, ranks, shares_with
+from corelot.auction.spread.score import (
+    DIVISOR,
+    RIVAL_WEIGHT,
+    Shares,
+    numa_nodes_chosen,
+    ranks,
+    shares_with,
+)
 from corelot.auction.strategy import pod_filter_for, pod_refusal
 from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance
 from corelot.model.refusal import Reason, Refusal
@@ -21,6 +28,8 @@ class Candidate:
     zone: str
     in_zone: int
     """Replicas that were in its zone. Fewer beats any score."""
+    numa_nodes: int
+    """How many it would be bound to. Within those zones, fewer beats any score."""
     rivals: int
     starting: int
     shares: Shares
@@ -86,9 +95,18 @@ def explain_placement(
         score = sum(shares) / DIVISOR + starting[node] * config.starting_weight
         score += rivals[node] * RIVAL_WEIGHT + (0 if is_task else rank * config.first_fit_weight)
         candidate = Candidate(
-            node, zone, in_zone[zone], rivals[node], starting[node], shares, score
+            node,
+            zone,
+            in_zone[zone],
+            numa_nodes_chosen(answer),
+            rivals[node],
+            starting[node],
+            shares,
+            score,
         )
         turn.candidates.append(candidate)
     winner = result.assignments[name].node
-    turn.candidates.sort(key=lambda each: (each.node != winner, each.in_zone, each.score))
+    turn.candidates.sort(
+        key=lambda each: (each.node != winner, each.in_zone, each.numa_nodes, each.score)
+    )
     return turn

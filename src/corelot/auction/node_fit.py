@@ -7,7 +7,7 @@ from corelot.model.node import NodeAttributes
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.quantity import MILLI, format_millicores
 from corelot.model.refusal import Reason, Refusal, counted
-from corelot.model.workload import Qos, Request
+from corelot.model.workload import QOS_RECLAIMED, Request
 
 
 def try_node(
@@ -44,7 +44,7 @@ def headroom(state: NodeState) -> int:
 
 
 def beyond_headroom(state: NodeState, request: Request) -> Refusal | None:
-    if request.qos is not Qos.RECLAIMED or not request.millicores:
+    if request.qos is not QOS_RECLAIMED or not request.millicores:
         return None
     if state.reclaimed + request.millicores <= headroom(state):
         return None

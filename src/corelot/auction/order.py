@@ -6,10 +6,10 @@ from itertools import chain
 from operator import attrgetter
 
 from corelot.auction.types import PendingInstance
-from corelot.model.workload import Qos, Workload, WorkloadType
+from corelot.model.workload import QOS_RECLAIMED, TASK, Workload
 
 Groups = list[list[PendingInstance]]
-_Class = tuple[bool, int, bool, int, int, bool]
+_Class = tuple[tuple[bool, int], bool, int, int, bool]
 
 _memory = attrgetter("workload.request.memory")
 _NODE_BOUND, _FIRST_INSTANCE, _TASK, _OTHER_INSTANCE = range(4)
@@ -41,7 +41,7 @@ def ordered_groups_of(items: Iterable[PendingInstance]) -> Groups:
 
 def rank(workload: Workload) -> tuple[bool, int]:
     """Reclaimed work gets what the others leave, whatever its priority: they would evict it."""
-    return workload.request.qos is Qos.RECLAIMED, -workload.priority
+    return workload.request.qos is QOS_RECLAIMED, -workload.priority
 
 
 def _class_of(item: PendingInstance) -> _Class:
@@ -49,11 +49,11 @@ def _class_of(item: PendingInstance) -> _Class:
     workload = item.workload
     if item.node_bound:  # It has only the one node to go to.
         group, index = _NODE_BOUND, 0
-    elif workload.type is WorkloadType.TASK:
+    elif workload.type is TASK:
         group, index = _TASK, 0
     else:
         group, index = (_OTHER_INSTANCE if item.index else _FIRST_INSTANCE), item.index
     # Work that could go anywhere must not take the only CPUs, or NUMA node, that another can use.
     explicit = workload.request.explicit
     has_choice = not item.node_bound and not (explicit and explicit.cpus)
-    return *rank(workload), has_choice, group, index, explicit is None
+    return rank(workload), has_choice, group, index, explicit is None

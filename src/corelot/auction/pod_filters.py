@@ -41,7 +41,7 @@ class PodFilter:
         self._ports: defaultdict[tuple[int, str], dict[str, ByNode]] = defaultdict(dict)
         self._claims: Counter[str] = Counter()
         self._anti_affinity: RuleIndex[PodAffinityTerm] = RuleIndex()
-        self._users: defaultdict[tuple[str, str], ByNode] = defaultdict(Counter)
+        self._users: defaultdict[tuple[str, str], ByNode] = defaultdict(ByNode)
         """The pods that use each volume."""
         self._free_attachments = cache(
             lambda driver: np.array(
@@ -60,15 +60,15 @@ class PodFilter:
         own = pod.pod_constraints
         for port in own.ports:
             by_address = self._ports[port.number, port.protocol]
-            by_address.setdefault(port.address, Counter())[node] += change
+            by_address.setdefault(port.address, ByNode()).add(node, change)
         for claim in own.sole_claims:
             self._claims[claim] += change
         for term in own.anti_affinity:
             self._anti_affinity.count(term.pod_selector, term, node, change)
         for volume in own.attachments:
-            before = self._users[volume][node]
-            self._users[volume][node] = after = before + change
-            self._free_attachments(volume[0])[node] -= bool(after) - bool(before)
+            before = self._users[volume].counts[node]
+            self._users[volume].add(node, change)
+            self._free_attachments(volume[0])[node] -= bool(before + change) - bool(before)
 
     def results(self, item: PendingInstance) -> list[FilterResult]:
         if (pod := item.pod) is None:
@@ -131,12 +131,15 @@ class PodFilter:
     def _for_spread(
         self, spread: TopologySpread, pod: PodIdentity, constraints: NodeConstraints
     ) -> FilterResult:
-        masks, key, pod_selector = self._counts.masks, spread.term.key, spread.term.pod_selector
-        eligible, counts = self._counts.spread(spread, pod.pod_constraints.spreads, constraints)
-        domains = len(np.unique(masks.column(key).codes[eligible]))
+        key, pod_selector, spreads = (
+            spread.term.key,
+            spread.term.pod_selector,
+            pod.pod_constraints.spreads,
+        )
+        eligible, domains, counts = self._counts.spread(spread, spreads, constraints)
         fewest = int(counts[eligible].min()) if domains >= max(spread.min_domains, 1) else 0
         allowed = self._counts.has(key) & (
-            counts + pod_selector.includes(pod) - fewest <= spread.max_skew
+            counts <= spread.max_skew + fewest - pod_selector.includes(pod)
         )
 
         def explain(node: int) -> str:
@@ -172,7 +175,7 @@ class PodFilter:
         )
 
     def _against(self, term: PodAffinityTerm, averse: ByNode) -> FilterResult:
-        allowed = self._counts.per_domain(term.key, self._counts.per_node([averse])) == 0
+        allowed = self._counts.per_domain(term.key, averse.array(self._counts.size)) == 0
         message = f"a pod in the same {term.key} keeps away pods with {term.pod_selector}"
         return FilterResult(Reason.AFFINITY, allowed, _saying(message))
 

@@ -68,7 +68,7 @@ class PreferenceScorer:
             for (weight, term), on_nodes in self._of_others.about(pod)
         ]
         crowds = [counts.spread(each, own.spreads, wanted) for each in own.spreads]
-        apart = [-np.where(eligible, pods, pods.max() + 1) for eligible, pods in crowds]
+        apart = [-np.where(eligible, pods, pods.max() + 1) for eligible, _, pods in crowds]
         for terms in filter(None, (met, near, apart)):
             yield _OTHER_WEIGHT, np.sum(terms, axis=0, dtype=np.float64)
 

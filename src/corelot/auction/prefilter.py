@@ -3,8 +3,9 @@
 These rule nodes out in bulk and say why. They never rule a node in: its own admission does that.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,8 @@ from corelot.model.workload import ExplicitPlacement, NumaPolicy, Qos, Request
 
 Floats = NDArray[np.float64]
 Measure = Callable[[NodeState], float | list[int]]
+
+_FEW_NODES = 32
 
 
 class _Gauge:
@@ -47,8 +50,11 @@ class ResourcePrefilter:
         """`changes` gets a node's position appended whenever its node state is replaced."""
         self._states, self._changes = states, changes
         self._most_cells = max(len(each.numa_free) for each in states)
+        self._knows_devices = any(each.allocatable.node_config.numa_resources for each in states)
         self._gauges: dict[object, _Gauge] = {}
         self._when_empty: dict[object, Floats] = {}
+        self._roomiest: dict[object, Floats] = {}
+        """What the best NUMA node of an empty node has, the best two, and so on."""
 
     def may_fit(self, request: Request) -> NDArray[np.bool_]:
         fits = np.ones(len(self._states), dtype=np.bool_)
@@ -64,13 +70,24 @@ class ResourcePrefilter:
         if request.explicit:
             fits &= self._passing(Reason.DEVICE, request) > 0
         for name, amount in request.amounts.items():
-            fits &= self._read_empty(("amount", name), _amount(name)) >= float(amount)
+            fits &= self._amounts(name, empty=True) >= float(amount)
         return fits
 
     def with_profile(self, profile: str) -> NDArray[np.bool_]:
         """Return the nodes with any CPU that can have a power profile."""
         key = Reason.POWER, profile
         return self._read_empty(key, lambda each: len(offered(each.allocatable, profile).able)) > 0
+
+    def fewest_numa_nodes(self, request: Request) -> NDArray[np.int64]:
+        """Return a lower bound on how many NUMA nodes bound work would have on each node."""
+        fewest = np.ones(len(self._states), dtype=np.int64)
+        for key, measure, amount in self._numa_needs(request):
+            if key not in self._roomiest:
+                self._roomiest[key] = -np.sort(-self._read_empty(key, measure), axis=0).cumsum(
+                    axis=0
+                )
+            np.maximum(fewest, (self._roomiest[key] < amount).sum(axis=0) + 1, out=fewest)
+        return fewest
 
     def coverages(self, request: Request) -> Iterator[tuple[Reason, Floats]]:
         """Yield, in the order of admission's checks, the part of each need that each node has."""
@@ -93,7 +110,7 @@ class ResourcePrefilter:
             measure = _beside_share if request.also_shares else _CPU[request.qos]
             yield Reason.CPU, self._read(measure, measure), request.millicores or 0.5
         for name, amount in request.amounts.items():
-            yield reason_for(name), self._read(("amount", name), _amount(name)), float(amount)
+            yield reason_for(name), self._amounts(name), float(amount)
         if explicit and (explicit.near or explicit.numa_nodes):
             yield from self._on_its_nodes(request, explicit)
 
@@ -126,14 +143,8 @@ class ResourcePrefilter:
 
     def _numa_coverage(self, request: Request) -> Floats:
         """Judge the best NUMA node, or the best few where no single one could hold the request."""
-        needs: list[tuple[object, Measure, int]] = [
-            (("cell", name), self._padded(_cell_amounts(name)), amount)
-            for name, amount in request.numa_amounts.items()
-        ]
-        if request.qos is not Qos.RECLAIMED and request.millicores:
-            kind = request.whole_cores, request.numa
-            needs.append((kind, self._padded(_cell_millicores(*kind)), request.millicores))
-        if not needs:
+        needs = self._numa_needs(request)
+        if not needs or (request.resources and self._knows_devices):  # They may take more nodes.
             return np.ones(len(self._states))
         usable = self._read_empty("usable", self._padded(_usable_cells))
         now = np.array([self._read(key, measure) for key, measure, _ in needs])
@@ -143,6 +154,33 @@ class ResourcePrefilter:
         if len(wide := np.flatnonzero((empty / need).min(axis=0).max(axis=0) < 1)):
             coverage[wide] = _wide_coverage(now[..., wide], empty[..., wide], need)
         return coverage
+
+    def _numa_needs(self, request: Request) -> list[tuple[object, Measure, int]]:
+        needs: list[tuple[object, Measure, int]] = [
+            (("cell", name), self._padded(_cell_amounts(name)), amount)
+            for name, amount in request.numa_amounts.items()
+        ]
+        if request.qos is not Qos.RECLAIMED and request.millicores:
+            kind = request.whole_cores, request.numa
+            needs.append((kind, self._padded(_cell_millicores(*kind)), request.millicores))
+        return needs
+
+    def _amounts(self, name: str, *, empty: bool = False) -> Floats:
+        """A fleet can have as many kinds of licence as nodes, and those get no gauge."""
+        if len(nodes := self._offering.get(name, ())) > _FEW_NODES:
+            return (self._read_empty if empty else self._read)(("amount", name), _amount(name))
+        amounts, states = np.zeros(len(self._states)), self._states
+        for node in nodes:
+            amounts[node] = (states[node].allocatable if empty else states[node]).amounts[name]
+        return amounts
+
+    @cached_property
+    def _offering(self) -> dict[str, list[int]]:
+        nodes = defaultdict(list)
+        for node, state in enumerate(self._states):
+            for name in state.allocatable.amounts:
+                nodes[name].append(node)
+        return nodes
 
     def _read(self, key: object, measure: Measure) -> Floats:
         if key not in self._gauges:
@@ -249,7 +287,8 @@ def _millicores_on_nodes(explicit: ExplicitPlacement, state: NodeState) -> float
 
 
 def _amount_on_nodes(explicit: ExplicitPlacement, name: str, state: NodeState) -> float:
-    if not (nodes := named_nodes(state.allocatable, explicit)):
+    """Nodes without memory borrow it."""
+    if not (nodes := named_nodes(state.allocatable, explicit) & state.allocatable.memory_nodes):
         return float("inf")
     rooms = (room for node, room in state.numa_free.items() if node in nodes)
     return sum(max(room.amounts.get(name, 0), 0) for room in rooms)

@@ -11,7 +11,7 @@ from corelot.allocate.node_state import Allocation, NodeState
 from corelot.allocate.scheduler_assignment import CPU, admit_assigned
 from corelot.auction.node_filters import SingleNode, explain_rate, supports_tsc
 from corelot.auction.types import NodeInfo, RunningInstance
-from corelot.model.cpuset import EMPTY, NumaSet
+from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
 from corelot.model.errors import InputError
 from corelot.model.node import Node, NodeConfig
 from corelot.model.quantity import MILLI
@@ -82,11 +82,22 @@ def _allocation(state: NodeState, running: RunningInstance) -> tuple[Allocation,
     request = _as_it_runs(running)
     allocatable = state.allocatable.seen_by(request)
     cpus, nodes = running.cpus, running.numa_nodes
-    _check_pins(state, running)
+    reserved = (cpus & state.topology.cpus) - state.allocatable.eligible - allocatable.isolated
+    _check_pins(state, running, reserved)
     if cpus:  # It holds no more than its pins here, though a move would give it all that it asks.
         request = replace(request, millicores=min(request.millicores, len(cpus) * MILLI))
     if cpus and not nodes and request.numa is not NumaPolicy.ANY:
         nodes = allocatable.topology.nodes_of(cpus)
+    if reserved:
+        return _forced(state, request, running), f"CPU {reserved} is reserved"
+    if by_node := allocatable.numa_amounts(request).keys() - request.numa_amounts.keys():
+        # Each NUMA node's count of devices is of those that are free.
+        others = tuple(each for each in request.resources if each[0] not in by_node)
+        workload = replace(running.item.workload, request=replace(request, resources=others))
+        bare = replace(running, item=replace(running.item, workload=workload))
+        allocation, misfit = _allocation(state, bare)
+        whole = replace(allocation.request, resources=request.resources)
+        return replace(allocation, request=whole), misfit
     if running.numa_assignment:
         answer = admit_assigned(state, request, running.numa_assignment, cpus)
     elif cpus or nodes:
@@ -151,8 +162,8 @@ def _forced(state: NodeState, request: Request, running: RunningInstance) -> All
     return Allocation(request=request, cpus=cpus, numa_nodes=nodes, millicores=due, amounts=amounts)
 
 
-def _check_pins(state: NodeState, running: RunningInstance) -> None:
-    allocatable, cpus = state.allocatable, running.cpus
+def _check_pins(state: NodeState, running: RunningInstance, reserved: CpuSet) -> None:
+    allocatable, cpus = state.allocatable, running.cpus - (reserved - state.held)
     if absent := [node for node in running.numa_nodes if node not in allocatable.numa]:
         raise PinError(running, "numa_nodes", f"the machine has no NUMA node {absent[0]}")
     isolated = running.item.workload.request.isolated
@@ -161,15 +172,14 @@ def _check_pins(state: NodeState, running: RunningInstance) -> None:
         return
     if absent_cpus := cpus - allocatable.topology.cpus:
         cause = f"the machine has no CPU {absent_cpus}; choose from {allocatable.topology.cpus}"
-    elif reserved := cpus - allocatable.eligible - allocatable.isolated:
-        cause = f'CPU {reserved} is reserved; give the node its real reserved_cpus, or ""'
     elif isolated and (plain := cpus - allocatable.isolated):
         cause = f"CPU {plain} is not isolated by the kernel; set `isolated: false`"
     elif not isolated and (apart := cpus & allocatable.isolated):
         cause = f"CPU {apart} is isolated by the kernel; add `isolated: true`"
     else:
-        owner = next(
-            name for name, each in state.allocations.items() if state.kept_for(each) & cpus
+        held = (
+            (name, state.kept_for(each) | each.cpus) for name, each in state.allocations.items()
         )
+        owner = next(name for name, theirs in held if theirs & cpus)
         cause = f"CPU {cpus - free} is {owner}'s; exclusive CPUs have one owner"
     raise PinError(running, "cpus", cause)

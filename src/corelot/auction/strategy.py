@@ -16,8 +16,9 @@ from corelot.auction.types import (
     PendingInstance,
     Unschedulable,
 )
-from corelot.model.pod_constraints import PodIdentity
+from corelot.model.pod_constraints import PodIdentity, PodSelector
 from corelot.model.refusal import Reason, Refusal, counted
+from corelot.model.selectors import SelectorIndex
 from corelot.model.settings import AuctionConfig
 
 if TYPE_CHECKING:  # It loads NumPy.
@@ -136,6 +137,8 @@ class _WithPodFilter:
 
     def __init__(self, strategy: Strategy, pod_filter: PodFilter) -> None:
         self._strategy, self._pod_filter = strategy, pod_filter
+        self._refusals: dict[object, Refusal] = {}
+        """Those since anything was last placed."""
 
     @property
     def node_states(self) -> list[NodeState]:
@@ -144,37 +147,51 @@ class _WithPodFilter:
     def find(
         self, item: PendingInstance, pod_results: Sequence[FilterResult] = ()
     ) -> tuple[int, Allocation] | Refusal:
-        return self._pod_filter.find(
+        kind = item.pod, item.workload.constraints, item.workload.request
+        found = self._refusals.get(kind) or self._pod_filter.find(
             item, lambda more: self._strategy.find(item, [*pod_results, *more])
         )
+        if isinstance(found, Refusal):
+            self._refusals[kind] = found
+        return found
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
         self._strategy.give(item, node, allocation)
         self._pod_filter.count(item.pod, node, 1)
+        self._refusals.clear()
 
     def take_back(self, item: PendingInstance, node: int) -> None:
         self._strategy.take_back(item, node)
         self._pod_filter.count(item.pod, node, -1)
+        self._refusals.clear()
 
 
 def _with_second_tries(
     ordered: Iterable[list[PendingInstance]], refusals: dict[str, Refusal]
 ) -> Iterator[list[PendingInstance]]:
-    """A pod that wants company, or an even spread, may fit once later ones are placed."""
-    waiting = list(ordered)
-    while True:
-        yield from waiting
-        refused = [group for group in waiting if group[0].name in refusals]
-        if len(refused) == len(waiting):
-            return
-        waiting = [
-            group
-            for group in refused
-            if (pod := group[0].pod)
-            and (pod.pod_constraints.affinity or pod.pod_constraints.spreads)
-        ]
-        for item in chain.from_iterable(waiting):
-            del refusals[item.name]
+    """A pod that wants company, or an even spread, is tried again once such a pod is placed."""
+    groups, waiting = list(ordered), dict[PodIdentity, list[int]]()
+    awaited: SelectorIndex[tuple[PodSelector, PodIdentity]] = SelectorIndex()
+    turns: Sequence[int] = range(len(groups))
+    while turns:
+        woken: list[int] = []
+        for turn in turns:
+            for item in groups[turn]:
+                refusals.pop(item.name, None)
+            yield (group := groups[turn])
+            if group[0].name not in refusals:
+                for pod in {item.pod for item in group if item.pod} if waiting else ():
+                    for selector, waiter in awaited.selecting(pod.label_map):
+                        if waiting[waiter] and selector.includes(pod):
+                            woken += waiting[waiter]
+                            waiting[waiter] = []
+            elif refused := group[0].pod:
+                own = refused.pod_constraints
+                terms = (*own.affinity, *(spread.term for spread in own.spreads))
+                for selector in () if refused in waiting else (t.pod_selector for t in terms):
+                    awaited.add(selector.selector or (), (selector, refused))
+                waiting.setdefault(refused, []).append(turn)
+        turns = sorted(woken)
 
 
 def already_starting(node_infos: Sequence[NodeInfo], config: AuctionConfig) -> int:

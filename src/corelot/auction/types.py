@@ -40,6 +40,8 @@ class RunningInstance(Struct, frozen=True, eq=False):
     """What our scheduler fixed for it."""
     size_known: bool = True
     """If not, it counts as taking all the CPU and memory that the others leave."""
+    eviction_forbidden: str = ""
+    """Why a disruption budget keeps it on its node."""
 
 
 class NodeInfo(Struct, frozen=True, eq=False):

@@ -26,8 +26,8 @@ def check_power(inputs: Inputs, topology: Topology) -> None:
     for each in objects:
         if each.key.kind not in POWER_KINDS:
             raise each.error(_ONLY_FOR_PLAN, "apiVersion")
-    for kind in skipped:
-        raise InputError(f"corelot cannot apply a {kind}; {_ONLY_FOR_PLAN}")
+    for each in skipped:
+        raise InputError(f"corelot cannot apply a {each.key.kind}; {_ONLY_FOR_PLAN}")
     power = PowerInputs(inputs, list(read_power_objects(objects, notes)))
     stored = inspect_state_files(Home.from_environment()).stored
     earlier = stored.header.settings

@@ -24,12 +24,15 @@ class NodeConfig(
     """None stands for the default: the first core of a machine with more than 4 CPUs."""
     reserved_millicores: int = 0
     """More CPU to keep back, on no CPU in particular: Kubernetes reserves fractions."""
-    reserved_memory: int = 0
+    reserved_memory: int | tuple[tuple[int, int], ...] = 0
+    """Bytes of the whole machine, or pairs of NUMA node and bytes."""
     memory: int | None = None
     hugepages: tuple[tuple[int, int], ...] = ()
     disk: int | None = None
     slots: int = DEFAULT_SLOTS
     resources: tuple[tuple[str, int], ...] = ()
+    numa_resources: tuple[tuple[int, str, int], ...] = ()
+    """The NUMA node, name and free count of those resources that are known by node."""
     power: PoolProfiles = PoolProfiles()
     power_objects: PowerObjects = PowerObjects()
     """The profiles, and those of the other objects that select this node."""

@@ -86,7 +86,7 @@ NodeTerms = tuple[tuple[Requirement, ...], ...]
 """All of one term must hold. An empty term matches no node."""
 
 
-class NodeConstraints(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NodeConstraints(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
     """What a workload asks of a node's attributes. Each field has a node filter."""
 
     selector: tuple[tuple[str, str], ...] = ()

@@ -30,6 +30,7 @@ class Reason(StrEnum):
     AFFINITY = "affinity"
     TSC = "tsc"
     NOT_MIGRATABLE = "not_migratable"
+    DISRUPTION_BUDGET = "disruption_budget"
     MAX_STARTING = "max_starting"
     GANG = "gang"
     BINDING = "binding"

@@ -114,6 +114,8 @@ def format_range(low: int, high: int) -> str:
 
 
 LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20  # What Linux assumes when the firmware gives no table.
+_IN_SOCKET_DISTANCE = 12
+_GPU_DISTANCE = 80  # As on POWER9 and Grace. CXL, persistent and on-package memory are nearer.
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ class NumaNode:
     """Bytes set aside as huge pages, by page size. Sizes without pages are left out."""
     distances: Mapping[int, int] = field(default_factory=dict)
     """By node id; empty when the source does not say."""
+    on_gpu: bool | None = field(default=None, compare=False)
+    """Whether its memory is a GPU's; None when the source does not say."""
 
     def distance_to(self, other: int) -> int:
         return self.distances.get(other, LOCAL_DISTANCE if other == self.id else REMOTE_DISTANCE)
@@ -164,9 +168,11 @@ class Topology:
     """Only libvirt's capabilities and our own snapshots tell it."""
     devices: tuple[Device, ...] | None = None
     """None for a source that says nothing of them."""
+    guesses: tuple[str, ...] = field(default=(), compare=False)
+    """What the source left open, and what was assumed."""
 
     def __hash__(self) -> int:
-        return hash(self.cpus)
+        return hash((self.cpus, self.sockets, len(self.cores), self.mhz, self.total_memory))
 
     @cached_property
     def threads_per_core(self) -> int:
@@ -200,19 +206,38 @@ class Topology:
                 found.setdefault(name, []).append(device)
         return found
 
+    @cached_property
+    def gpu_nodes(self) -> NumaSet:
+        """Unless the source says, those are the nodes that are not known to be near any CPU."""
+        hosts = [node for node in self.numa if node.cpus]
+
+        def is_far(node: NumaNode) -> bool:
+            distances = (each.distances.get(node.id, _GPU_DISTANCE) for each in hosts)
+            return not node.cpus and min(distances, default=0) >= _GPU_DISTANCE
+
+        return NumaSet.of(n.id for n in self.numa if (is_far(n) if n.on_gpu is None else n.on_gpu))
+
+    def distance(self, one: NumaNode, other: NumaNode) -> int:
+        """Where the firmware ranks no node before another, those of one socket are nearer."""
+        stated = one.distance_to(other.id)
+        if self._has_even_distances and any(s & one.cpus and s & other.cpus for s in self.sockets):
+            return min(stated, _IN_SOCKET_DISTANCE)
+        return stated
+
     def nodes_of(self, cpus: CpuSet) -> NumaSet:
         return NumaSet.of(node.id for node in self.numa if node.cpus.mask & cpus.mask)
 
     def whole_cores(self, cpus: CpuSet) -> CpuSet:
         """Return those of `cpus` whose siblings are all among them too."""
-        return CpuSet(cpus.mask & ~self._touched(self.cpus.mask & ~cpus.mask))
+        return CpuSet(cpus.mask & ~self.cores_touched(self.cpus.mask & ~cpus.mask))
 
     def with_siblings(self, cpus: CpuSet) -> CpuSet:
         """Return every CPU of every core that `cpus` touches."""
-        return CpuSet(self._touched(cpus.mask))
+        return CpuSet(self.cores_touched(cpus.mask))
 
     def restricted_to(self, cpus: CpuSet, memory_nodes: NumaSet) -> Topology:
         """Return the part of the machine that a cpuset may use."""
+        nodes = [replace(n, cpus=n.cpus & cpus, on_gpu=n.id in self.gpu_nodes) for n in self.numa]
         return replace(
             self,
             cpus=self.cpus & cpus,
@@ -220,16 +245,19 @@ class Topology:
             sockets=ordered_groups(socket & cpus for socket in self.sockets),
             llcs=ordered_groups(cache & cpus for cache in self.llcs),
             numa=tuple(
-                replace(node, cpus=node.cpus & cpus)
-                if node.id in memory_nodes
-                else replace(node, cpus=node.cpus & cpus, memory=0, hugepages={})
-                for node in self.numa
+                node if node.id in memory_nodes else replace(node, memory=0, hugepages={})
+                for node in nodes
             ),
             core_types=tuple(kind & cpus for kind in self.core_types if kind & cpus),
             isolated=self.isolated & cpus,
         )
 
-    def _touched(self, cpus: int) -> int:
+    @cached_property
+    def _has_even_distances(self) -> bool:
+        return len({far for n in self.numa for to, far in n.distances.items() if to != n.id}) <= 1
+
+    def cores_touched(self, cpus: int) -> int:
+        """Like `with_siblings`, for bare masks."""
         found = 0
         for pattern, offsets, first_threads in self._core_patterns:
             touched = 0

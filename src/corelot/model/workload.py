@@ -5,7 +5,6 @@ neither a name nor a default may change.
 """
 
 from enum import StrEnum
-from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -63,6 +62,12 @@ class WorkloadType(StrEnum):
     VM = "vm"
 
 
+# In Python 3.11 looking up a member costs three calls, so code that runs for each instance of a
+# large auction uses these.
+QOS_DEDICATED, QOS_SHARED, QOS_RECLAIMED = Qos.DEDICATED, Qos.SHARED, Qos.RECLAIMED
+NUMA_ANY, NUMA_EXCLUSIVE, TASK = NumaPolicy.ANY, NumaPolicy.EXCLUSIVE, WorkloadType.TASK
+
+
 def hugepages_name(page_size: int) -> str:
     """Return the name under which huge pages of one size are counted, as in Kubernetes."""
     return f"{HUGEPAGES}-{format_bytes(page_size)}"
@@ -84,7 +89,6 @@ class Request(
     frozen=True,
     kw_only=True,
     omit_defaults=True,
-    dict=True,
     rename={"explicit": "site", "pins_vcpus": "emulator"},
 ):
     """What one instance needs of a machine. Admission sees nothing else of a workload."""
@@ -130,25 +134,24 @@ class Request(
     def named_cpus(self) -> CpuSet:
         return self.explicit.cpus if self.explicit else EMPTY
 
-    @cached_property
+    @property
     def numa_amounts(self) -> dict[str, int]:
         """The bytes that come from NUMA nodes, by kind of memory."""
-        return self._memory_into({})
-
-    @cached_property
-    def amounts(self) -> dict[str, int]:
-        """Everything but CPU that is counted against the machine, by name."""
-        amounts = self._memory_into({SLOTS: 1})
-        if self.disk:
-            amounts[DISK] = self.disk
-        amounts.update(self.resources)
-        return amounts
-
-    def _memory_into(self, amounts: dict[str, int]) -> dict[str, int]:
-        if self.memory:
-            amounts[MEMORY] = self.memory
+        amounts = {MEMORY: self.memory} if self.memory else {}
         for page_size, size in self.hugepages:
             amounts[hugepages_name(page_size)] = size
+        return amounts
+
+    @property
+    def amounts(self) -> dict[str, int]:
+        """Everything but CPU that is counted against the machine, by name."""
+        amounts = {SLOTS: 1, MEMORY: self.memory} if self.memory else {SLOTS: 1}
+        if self.hugepages:
+            amounts |= self.numa_amounts
+        if self.disk:
+            amounts[DISK] = self.disk
+        if self.resources:
+            amounts.update(self.resources)
         return amounts
 
 

@@ -58,10 +58,46 @@ def test_an_empty_list():
     assert read_text("{apiVersion: v1, kind: List, items: null}").pending == []
 
 
-def test_namesakes_from_other_projects_are_skipped():
+def test_other_kinds_are_skipped_unless_they_make_pods():
     theirs = controller("Job") | {"apiVersion": "batch.volcano.sh/v1alpha1"}
     nameless = {"apiVersion": "v1", "kind": "Secret"}
-    assert read(theirs, nameless, nameless).skipped == {"Job.batch.volcano.sh": 1, "Secret": 2}
+    policy = {"apiVersion": "a.io/v1", "kind": "Policy", "spec": {"pattern": pod()}}
+    cluster = read(theirs, nameless, nameless, policy)
+    assert cluster.skipped == {"Policy": 1, "Secret": 2}
+    [item] = cluster.pending
+    assert item.name == "job.batch.volcano.sh:web"
+    assert "the kind Job.batch.volcano.sh" in item.workload.constraints.unsupported[0]
+
+
+def test_another_kind_counts_through_what_it_has_made():
+    rollout = controller("Rollout") | {"apiVersion": "argoproj.io/v1alpha1"}
+    made = controller("ReplicaSet", "web-1", meta=owned_by("Rollout", "web"))
+    assert pending(rollout, made) == ["web-1.0"]
+
+
+@pytest.mark.parametrize(("kind", "meant"), [("list", "write List"), ("Nodes", "mean Node")])
+def test_a_misspelt_kind_is_refused(kind, meant):
+    assert meant in refusal({"apiVersion": "v1", "kind": kind, "items": []})
+
+
+def test_a_cron_job_is_one_run_unless_one_is_active_or_it_is_suspended():
+    def cron(**spec):
+        run = {"spec": controller("Job", parallelism=2)["spec"]}
+        head = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "c"}}
+        return head | {"spec": {"jobTemplate": run, **spec}}
+
+    assert [(each.name, each.workload.type) for each in read(cron()).pending] == [
+        ("c.0", "task"),
+        ("c.1", "task"),
+    ]
+    assert pending(cron(), controller("Job", meta=owned_by("CronJob", "c"))) == ["web.0"]
+    assert read(cron(suspend=True)).notes == ["left out, since they are suspended: c"]
+
+
+def test_a_replication_controller_adopts_by_its_plain_selector():
+    old = controller("ReplicationController", replicas=2, selector={"app": "web"})
+    own, other = pod(labels={"app": "web"}), pod("q", labels={"app": "db"})
+    assert pending(old | {"apiVersion": "v1"}, own, other) == ["web.1", "p", "q"]
 
 
 def test_the_last_of_two_versions_counts():

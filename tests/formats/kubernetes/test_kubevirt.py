@@ -115,25 +115,72 @@ def test_a_stopped_vm_takes_nothing(plan, spec):
     assert plan(listed(node("a", GHZ_2_4), vm(**spec), vmi(phase="Succeeded")))["placed"] == {}
 
 
+DEDICATED = {"dedicatedCpuPlacement": True}
+WITH_EMULATOR = {**DEDICATED, "isolateEmulatorThread": True}
+IO_POOL = {"ioThreadsPolicy": "supplementalPool", "ioThreads": {"supplementalPoolThreadCount": 3}}
+PARITY = {"annotations": {"alpha.kubevirt.io/EmulatorThreadCompleteToEvenParity": ""}}
+GUEST = {"memory": {"guest": "2Gi"}}
+
+
 @pytest.mark.parametrize(
-    ("domain", "qos", "cpu", "memory"),
+    ("domain", "qos", "cpu", "mebibytes"),
     [
-        ({"cpu": {"sockets": 2, "cores": 2}, "memory": {"guest": "2Gi"}}, "shared", 0.4, 2),
-        ({"resources": {"requests": {"cpu": "2", "memory": "1Gi"}}}, "shared", 2, 1),
-        ({"cpu": {"cores": 2, "threads": 2, "dedicatedCpuPlacement": True}}, "dedicated", 4, 0),
-        (
-            {"cpu": {"dedicatedCpuPlacement": True, "isolateEmulatorThread": True}},
-            "dedicated",
-            2,
-            0,
-        ),
-        ({"memory": {"guest": "2Gi", "hugepages": {"pageSize": "1Gi"}}}, "shared", 0.1, 0),
+        ({"cpu": {"sockets": 2, "cores": 2}, **GUEST}, "shared", 0.4, 2048 + 296),
+        ({"resources": {"requests": {"cpu": "2", "memory": "1Gi"}}}, "shared", 2, 1024 + 278),
+        ({"resources": {"overcommitGuestOverhead": True}, **GUEST}, "shared", 0.1, 2048),
+        ({"cpu": {"cores": 2, "threads": 2, **DEDICATED}}, "dedicated", 4, 392),
+        ({"cpu": WITH_EMULATOR}, "dedicated", 2, 368),
+        ({"cpu": {"cores": 2, **WITH_EMULATOR}, **IO_POOL}, "dedicated", 6, 376),
+        ({"memory": {"guest": "2Gi", "hugepages": {"pageSize": "1Gi"}}}, "shared", 0.1, 272),
+        ({"devices": {"interfaces": [{"sriov": {}}], "tpm": {}}}, "shared", 0.1, 268 + 1077),
     ],
 )
-def test_what_a_domain_takes(plan, domain, qos, cpu, memory):
+def test_what_a_domain_takes(plan, domain, qos, cpu, mebibytes):
     found = plan(listed(node("a"), vm(domain)))
     assert found["placed"]["vm"]["qos"] == qos
-    assert [found["stats"][kind]["used"] for kind in ("cpu", "memory")] == [cpu, memory << 30]
+    assert [found["stats"][kind]["used"] for kind in ("cpu", "memory")] == [cpu, mebibytes << 20]
+
+
+@pytest.mark.parametrize(("cores", "cpus"), [(8, 10), (7, 8)])
+def test_even_parity_is_asked_for_by_the_vm_or_by_kubevirt(plan, cores, cpus):
+    instance = vmi({"cpu": {"cores": cores, **WITH_EMULATOR}})
+    gate = {"configuration": {"developerConfiguration": {"featureGates": ["AlignCPUs"]}}}
+    asking = {"metadata": {"name": "vm", **PARITY}}
+    for objects in ([instance | asking], [instance, kubevirt("KubeVirt", gate) | asking]):
+        assert plan(listed(node("a"), *objects))["stats"]["cpu"]["used"] == cpus
+
+
+def test_the_allocation_ratio_counts(plan):
+    config = {"configuration": {"developerConfiguration": {"cpuAllocationRatio": 1}}}
+    objects = listed(node("a"), kubevirt("KubeVirt", config), vmi({"cpu": {"cores": 32}}))
+    assert plan(objects, status=1)["unplaced"]["vm"]["reason"] == "cpu"
+
+
+def test_a_dedicated_vm_stays_dedicated_beside_its_launchers_sidecar(plan):
+    its_pod = launcher("virt-launcher", "a", "4")
+    its_pod["spec"]["containers"] += [{"name": "log", "resources": {"requests": {"cpu": "5m"}}}]
+    instance = vmi({"cpu": {"cores": 4, **DEDICATED}}, nodeName="a")
+    found = plan(listed(node("a"), instance, its_pod))["placed"]["vm"]
+    assert (found["pool"], found["cpus"]) == ("dedicated", "1-4")
+
+
+def test_a_vm_with_a_resource_claim_is_not_placed(plan):
+    instance = kubevirt("VirtualMachineInstance", {"domain": {}, "resourceClaims": [{"name": "g"}]})
+    assert plan(listed(node("a"), instance), status=1)["unplaced"]["vm"]["reason"] == "unsupported"
+
+
+def test_pools_and_replica_sets_are_planned_for_what_they_lack(plan):
+    pool = kubevirt("VirtualMachinePool", {"replicas": 3, "virtualMachineTemplate": vm({})})
+    pool |= {"apiVersion": "pool.kubevirt.io/v1alpha1", "metadata": {"name": "pool"}}
+    owner = {"kind": "VirtualMachinePool", "name": "pool"}
+    made = vm({}) | {"metadata": {"name": "pool-0", "ownerReferences": [owner]}}
+    replicas = kubevirt("VirtualMachineInstanceReplicaSet", {"replicas": 2, **vm({})["spec"]})
+    placed = plan(listed(node("a"), pool, made, replicas))["placed"]
+    assert sorted(placed) == ["pool-0", "pool.1", "pool.2", "vm.0", "vm.1"]
+
+
+def test_a_halted_vm_gets_a_note(cli):
+    assert "left out: vm" in cli("plan", listed(node("a"), vm(runStrategy="Halted"))).err
 
 
 def test_labels_that_should_change_are_reported(plan):

@@ -47,6 +47,6 @@ def test_has_every_part_in_a_form_that_json_keeps():
                 "hugepages": {"2Mi": 4 << 20, "1Gi": 1 << 30},
                 "distances": {"0": 10, "3": 17},
             },
-            "3": {"memory": 1 << 30, "hugepages": {}, "distances": {}},
+            "3": {"memory": 1 << 30, "hugepages": {}, "distances": {}, "gpu": False},
         },
     }

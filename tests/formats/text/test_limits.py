@@ -29,6 +29,9 @@ STATED = {
     "NUMA nodes of a machine": [limits.MAX_NUMA_NODES],
     "`replicas`": [limits.MAX_REPLICAS],
     "A plan": [limits.MAX_NODES, limits.MAX_PLAN_INSTANCES],
+    "Labels taints and resources": [limits.MAX_NODE_ATTRIBUTES],
+    "NUMA nodes of a plan": [limits.MAX_PLAN_NUMA_NODES],
+    "CPUs of different machines": [limits.MAX_MACHINE_CPUS],
     "An agent": [limits.MAX_AGENT_INSTANCES],
     "The queue of an auction": [
         inspect.signature(SchedulingQueue).parameters["most_queued"].default

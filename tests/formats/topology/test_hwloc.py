@@ -66,7 +66,7 @@ def test_the_real_encoding_counts_over_the_declared_one(tmp_path, encoding):
     [
         (' version="2.0"', "", "machine:3: this is hwloc XML 1.x"),
         ('"2.0"', '"4.0"', "machine:3: this is hwloc XML 4.0"),
-        ("topology", "domain", "machine:3: <domain> is not hwloc's <topology>"),
+        ("topology", "network", "machine:3: <network> is not hwloc's <topology>"),
         ("</topology>\n", "", "machine:18: the XML is cut short or broken"),
         ('SYSTEM "hwloc2.dtd"', '[<!ENTITY a "b">]', "machine:2: entity and attribute"),
         ('SYSTEM "hwloc2.dtd"', '[<!ATTLIST a b CDATA "c">]', "machine:2: entity and attribute"),

@@ -8,6 +8,7 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import FINISHED, Instance, Phase
 from corelot.agent.state.vms import sibling_warning
 from corelot.allocate.placement import Placement
+from corelot.formats.report.as_written import node_keys, running_keys
 from corelot.formats.report.entries import (
     Json,
     node_entry,
@@ -39,10 +40,13 @@ def status_document(state: State, agent: Json) -> Json:
             placed[name]["pending"] = refusal_entry(refusal)
         elif name in state.awaiting:
             placed[name]["pending"] = _AWAITS_ROOM
+    node = {**node_entry(state.pools, state.power), **_rates(state)}
+    if not any(each.pod for each in state.instances.values()):
+        node["description"] = node_keys(state.allocatable, state.attributes, state.os)
     return {
         "placed": placed,
         "unplaced": unplaced,
-        "nodes": {state.node: {**node_entry(state.pools, state.power), **_rates(state)}},
+        "nodes": {state.node: node},
         "stats": {"auction_seconds": 0.0},
         "agent": agent,
     }
@@ -103,6 +107,8 @@ def _instance_entry(state: State, instance: Instance) -> Json:
     }
     if workload.type is WorkloadType.VM:
         entry |= vm_entry(workload, instance.tsc_hz or workload.constraints.tsc_hz)
+    if allocation := state.allocations.get(instance.name):
+        entry["request"] = running_keys(workload, allocation, entry.get("tsc_hz"))
     if instance.vcpus:
         pins = state.vcpu_pins(instance.name).items()
         entry["vcpus"] = [{"thread": thread, "cpus": str(cpus)} for thread, cpus in pins]

@@ -196,6 +196,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
             # A cpuset of its own nodes would keep it from spilling.
             spills = placed.policy is MemoryPolicy.PREFERRED
             nodes = self.allocatable.memory_nodes if spills else placed.numa_nodes
+            nodes = self.allocatable.cpuset_mems(nodes)
             cpus = placed.cpus or self._place(name, self.unsuppressed_pools).cpus
             # What is being stopped has to run, or it could not act on the signal. With every
             # CPU dedicated it stays on those that it had last.
@@ -224,7 +225,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
 
     def own_resource_spec(self, agent: ProcessId) -> ResourceSpec:
         cpus = housekeeping_cpus(self.node_state, self.pools)
-        numa_nodes = self.allocatable.memory_nodes
+        numa_nodes = self.allocatable.any_memory
         return ResourceSpec(process=agent, cpus=cpus, numa_nodes=numa_nodes, millicores=MILLI)
 
     def _with_thread_pins(self, name: str, whole: ResourceSpec) -> ResourceSpec:

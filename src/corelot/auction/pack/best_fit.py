@@ -108,7 +108,9 @@ class BestFit:
         scores = np.full(len(fits), np.inf)
         nodes = fits.nonzero()[0]
         scores[nodes] = self._slack[nodes]
-        if request.qos is Qos.DEDICATED or request.numa is not NumaPolicy.ANY:
+        if request.numa is not NumaPolicy.ANY and (scores >= _EMPTY).all():
+            scores += _EMPTY * self.snapshot.room.fewest_numa_nodes(request)
+        elif request.qos is Qos.DEDICATED or request.numa is not NumaPolicy.ANY:
             # The tightest NUMA node of the cluster, so that whole ones are broken last.
             nodes = nodes[scores[nodes] < _EMPTY]
             slack = self._cell_slack.take(nodes, axis=1)

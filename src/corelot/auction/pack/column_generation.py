@@ -19,6 +19,7 @@ MOST_SHAPES, MOST_KINDS = 200, 48  # Each is a row of a dense programme.
 _UNPLACED = 100.0  # What leaving an instance out costs, in nodes.
 _WIDTH, _VARIANTS = 32, 12
 _FIRST_EFFORT, _LATER_EFFORT = 16_000, 1_000  # In pieces put into patterns, which is search depth.
+_LEAST_BATCH, _LARGE_BATCH = 800, 8000
 _SEARCH = 20  # What a search costs besides, in the same unit.
 _WORTHWHILE = 1e-4
 _ROUNDED_UP = 4  # When no pattern is wanted whole, one in so many of the nodes left is settled.
@@ -31,11 +32,13 @@ def cuts(kinds: Sequence[Space], supply: Counts, shapes: Shapes, stock: Counts) 
     """Yield a cut for each node to open."""
     supply, stock = supply.copy(), stock.copy()
     known = list(_greedy(kinds, supply, shapes, stock))
-    effort = _FIRST_EFFORT
+    # A small batch has few nodes to win, and should be planned quickly.
+    share = min(max(stock.sum(), _LEAST_BATCH) / _LARGE_BATCH, 1)
+    effort = int(_FIRST_EFFORT * share)
     while stock.any() and supply.any():
         known = [(kind, _trimmed(pattern, stock)) for kind, pattern in known if supply[kind]]
         levels = _solve(kinds, supply, shapes, stock, known, effort)
-        effort, before = _LATER_EFFORT, stock.sum()
+        effort, before = int(_LATER_EFFORT * share), stock.sum()
         for position in _rounded(levels):
             kind, pattern = known[position]
             if supply[kind] and (pattern := _trimmed(pattern, stock)).any():

@@ -4,6 +4,7 @@ A plain request is shared and unbound, and takes only CPU, memory, disk and a sl
 batch is such, and this spares making a new node state for each.
 """
 
+from collections import defaultdict
 from operator import attrgetter
 
 from corelot.allocate.node_state import Allocation, NodeState
@@ -27,13 +28,14 @@ class FastPath:
 
     def __init__(self, snapshot: ClusterSnapshot) -> None:
         self._snapshot = snapshot
-        self._deferred: dict[int, dict[str, Allocation]] = {}
+        self._deferred: defaultdict[int, dict[str, Allocation]] = defaultdict(dict)
+        self._summed: Allocation | None = None
         self.left = [_left_in(each) for each in snapshot.node_states]
         """On each node, with the deferred allocations counted."""
 
     def fit(self, node: int, request: Request) -> Allocation | Refusal:
         """Say yes where there is plainly room. Anything else is for the node's own admission."""
-        if _is_plain(request):
+        if _other_fields(request) == _PLAIN:
             cpu, memory, disk, slots = self.left[node]
             if (
                 request.millicores < cpu
@@ -41,12 +43,13 @@ class FastPath:
                 and request.disk <= disk
                 and slots > 0
             ):
-                return Allocation(request=request)
+                self._summed = Allocation(request=request)
+                return self._summed
         return fit(self.node_state(node), request)
 
     def give(self, item: PendingInstance, node: int, allocation: Allocation) -> None:
-        request = allocation.request
-        if _is_plain(request):
+        if allocation is self._summed:
+            request = allocation.request
             cpu, memory, disk, slots = self.left[node]
             self.left[node] = (
                 cpu - request.millicores,
@@ -54,7 +57,7 @@ class FastPath:
                 disk - request.disk,
                 slots - 1,
             )
-            self._deferred.setdefault(node, {})[item.name] = allocation
+            self._deferred[node][item.name] = allocation
             self._snapshot.changes.append(node)
         else:
             self.node_state(node)
@@ -77,10 +80,6 @@ class FastPath:
         for node in list(self._deferred):
             self.node_state(node)
         return self._snapshot
-
-
-def _is_plain(request: Request) -> bool:
-    return _other_fields(request) == _PLAIN
 
 
 def _left_in(state: NodeState) -> Left:

@@ -31,6 +31,9 @@ class Replicas:
             zones_with[before] = others
         zones_with[after] = zones_with.get(after, 0) | 1 << zone
 
+    def neediest_zones(self) -> int:
+        return self._zones_with[min(self._zones_with)]
+
     def zones_by_need(self) -> Iterator[int]:
         """Return sets of zones, those with the fewest replicas first."""
         return map(self._zones_with.__getitem__, sorted(self._zones_with))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from corelot.allocate.allocatable import UNLIMITED, Allocatable
-from corelot.allocate.node_state import NodeState
+from corelot.allocate.node_state import Allocation, NodeState
 from corelot.auction.node_fit import headroom
 from corelot.auction.types import NodeInfo
 from corelot.model.quantity import MILLI
@@ -36,7 +36,7 @@ def totals(allocatable: Allocatable) -> tuple[int, int, int, int]:
     """Return what each share is a share of. Reserved memory counts; reserved CPUs do not."""
     amounts, config = allocatable.amounts, allocatable.node_config
     millicores = len(allocatable.eligible) * MILLI - config.reserved_millicores
-    return millicores, amounts[MEMORY] + config.reserved_memory, amounts[DISK], amounts[SLOTS]
+    return millicores, amounts[MEMORY] + allocatable.reserved_memory, amounts[DISK], amounts[SLOTS]
 
 
 def per_unit(total: int) -> float:
@@ -58,6 +58,11 @@ def shares_with(state: NodeState, request: Request) -> Shares:
         (disk - state.amounts[DISK] + request.disk) * per_unit(disk),
         (slots - state.amounts[SLOTS] + 1) * per_unit(slots),
     )
+
+
+def numa_nodes_chosen(allocation: Allocation) -> int:
+    """Fewer beats any score. Work that is unbound, or names its place, counts as having one."""
+    return 1 if allocation.request.explicit else len(allocation.numa_nodes) or 1
 
 
 def ranks(node_infos: Sequence[NodeInfo]) -> list[int]:

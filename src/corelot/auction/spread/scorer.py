@@ -5,13 +5,17 @@ request, and what each unit of CPU, memory and disk adds there.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corelot.auction.node_fit import headroom
 from corelot.auction.prefilter import Floats
 from corelot.auction.spread.fast_path import FastPath
+from corelot.auction.spread.node_queues import NodeQueues
 from corelot.auction.spread.score import DIVISOR, RIVAL_WEIGHT, per_unit, ranks, totals
 from corelot.model.settings import AuctionConfig
 from corelot.model.workload import Qos, Request
+
+QUEUED_FROM = 8000  # With fewer nodes, it is as quick to score them all.
 
 _FIELDS = ("millicores", "memory", "disk")
 
@@ -26,6 +30,7 @@ class Scorer:
         qos: Qos,
         starting: list[int],
         tasks: list[int] | None,
+        zones: NDArray[np.intp],
     ) -> None:
         snapshot = fast_path.flushed()
         states, self._fast_path = snapshot.node_states, fast_path
@@ -47,22 +52,30 @@ class Scorer:
         self._matrix = np.array([np.zeros(len(states)), *differs.values()])
         self._base: Floats = self._matrix[0]
         self._asked, self._scores = np.ones(len(self._matrix)), np.empty(len(states))
-        for node in range(len(states)):
-            self._update(node)
+        self._base[:] = [*map(self._score, range(len(states)))]
+        is_worth_it = len(states) >= QUEUED_FROM and not self._reclaimed
+        self.queues = NodeQueues(self._matrix, zones) if is_worth_it else None
+
+    def asked(self, request: Request) -> Floats:
+        """Catch up with the nodes, and return the request as a vector."""
+        for node in self._changes[self._seen :]:
+            self._base[node] = score = self._score(node)
+            if self.queues:
+                self.queues.update(node, score)
+        self._seen, asked = len(self._changes), self._asked
+        for row, field in self._fields:
+            asked[row] = getattr(request, field)
+        return asked
 
     def scores(self, request: Request) -> Floats:
         """Return the scores, less a constant. The caller may write on them until the next call."""
-        for node in self._changes[self._seen :]:
-            self._update(node)
-        self._seen = len(self._changes)
+        asked = self.asked(request)
         if not self._fields:
             return self._base.copy()
-        for row, field in self._fields:
-            self._asked[row] = getattr(request, field)
-        self._asked.dot(self._matrix, self._scores)
+        asked.dot(self._matrix, self._scores)
         return self._scores
 
-    def _update(self, node: int) -> None:
+    def _score(self, node: int) -> float:
         free_cpu, free_memory, free_disk, free_slots = self._fast_path.left[node]
         cpu, memory, disk, slots, per_cpu, per_memory, per_disk, per_slot = self._scales[node]
         if self._reclaimed:
@@ -71,7 +84,7 @@ class Scorer:
             used: float = state.reclaimed
         else:
             used = cpu - free_cpu
-        self._base[node] = (
+        return (
             used * per_cpu
             + (memory - free_memory) * per_memory
             + (disk - free_disk) * per_disk

@@ -22,7 +22,7 @@ from corelot.model.refusal import Reason, Refusal
 from corelot.model.settings import AuctionConfig
 from corelot.model.workload import Qos, Workload
 
-_NOT_FOR_ROOM = Reason.MAX_STARTING, Reason.NOT_MIGRATABLE
+_NOT_FOR_ROOM = Reason.MAX_STARTING, Reason.NOT_MIGRATABLE, Reason.DISRUPTION_BUDGET
 
 
 @dataclass(frozen=True)
@@ -186,18 +186,20 @@ def _evicted_for(service: str) -> Refusal:
 
 
 def _immobile(given: PlanInput) -> dict[str, Refusal]:
-    """Return the VMs that a drain cannot move."""
+    """Return the VMs and pods that a drain cannot move."""
 
-    def refusal(why: str) -> Refusal:
-        return Refusal(Reason.NOT_MIGRATABLE, lambda: f"cannot leave its node, because {why}")
+    def refusal(reason: Reason, why: str) -> Refusal:
+        return Refusal(reason, lambda: f"cannot leave its node, because {why}")
 
-    drained = (name for node in given.drained for name in node.node_state.allocations)
-    moving = {name: given.items[name].workload for name in drained if name in given.items}
-    return {
-        name: refusal(each.not_migratable_reason)
-        for name, each in moving.items()
-        if each.not_migratable_reason
-    }
+    stuck = {}
+    for name in (name for node in given.drained for name in node.node_state.allocations):
+        if name not in given.items:
+            continue
+        if why := given.items[name].workload.not_migratable_reason:
+            stuck[name] = refusal(Reason.NOT_MIGRATABLE, why)
+        elif why := given.running[name].eviction_forbidden:
+            stuck[name] = refusal(Reason.DISRUPTION_BUDGET, why)
+    return stuck
 
 
 def _nodes_called(name: str, nodes: Sequence[Node]) -> list[str]:

@@ -47,7 +47,7 @@ def topology(
     Parameters
     ----------
     machine
-        A sysfs folder or tar archive, hwloc XML, the output of `lscpu -p` or of
+        A sysfs folder or tar archive, hwloc XML, the output of `lscpu`, `numactl -H` or
         `virsh capabilities`, or a shape.
     save
         Capture a snapshot in this .tar.gz file.
@@ -61,6 +61,8 @@ def topology(
     else:
         found = read_machine(machine)
         counter = f"TSC: {found.tsc}" if found.tsc else ""
+    for guess in found.guesses:
+        complain(guess)
     if save:
         if machine is None:
             platform.save_live(save, found.tsc)

@@ -40,10 +40,21 @@ def explanation_view(found: Json, strategy: str) -> Group:
         "pack": "pack chose for the batch as a whole, to use the fewest machines.",
     }
     fitting = counted(found["fitting_nodes"], "node")
-    headings = ["NODE", "ZONE", "IN ZONE", "RIVALS", "STARTING", "CPU", "MEMORY", "DISK", "SLOTS"]
+    headings = [
+        "NODE",
+        "ZONE",
+        "IN ZONE",
+        "NUMA",
+        "RIVALS",
+        "STARTING",
+        "CPU",
+        "MEMORY",
+        "DISK",
+        "SLOTS",
+    ]
     rows = (
         [
-            *(each[key] for key in ("node", "zone", "replicas_in_zone", "rivals", "starting")),
+            *(each[key] for key in keys),
             *(f"{share:.0%}" for share in each["used"].values()),
             f"{each['score']:.4f}" if strategy == "spread" else "",
         ]

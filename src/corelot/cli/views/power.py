@@ -49,7 +49,7 @@ def warnings_in(document: Json) -> list[str]:
     """Return the warnings of a plan or a status: its nodes' on power, then its instances'."""
     power = {n: each.get("power_warnings", []) for n, each in document["nodes"].items()}
     own = {n: [each["warning"]] for n, each in document["placed"].items() if "warning" in each}
-    return warning_lines(power) + warning_lines(own, "devices")
+    return warning_lines(power) + warning_lines(own, "placement")
 
 
 def warning_lines(by_node: Mapping[str, list[str]], about: str = "power") -> list[str]:

@@ -1,18 +1,21 @@
 """The files of a command, merged."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from corelot.formats.config.nodes import read_nodes
 from corelot.formats.config.power import read_profile
 from corelot.formats.config.settings import check_node_config, read_auction_config, read_settings
+from corelot.formats.config.status_input import as_node, is_status
 from corelot.formats.config.workloads import read_counted
 from corelot.formats.text import fields, limits, sources
-from corelot.formats.text.documents import Document, read_documents
+from corelot.formats.text.documents import Document, files_in, read_documents
 from corelot.formats.text.fields import FieldError, Reader, Step, Value
 from corelot.formats.topology.load import read_machine
 from corelot.model.errors import InputError
@@ -75,17 +78,20 @@ class Inputs:
     """Whether there is an entry under `nodes`, if only with `count: 0`."""
     sections: set[str] = field(default_factory=set)
     """Which of `agent` and `auction` were given, if only as `{}`."""
-    empty_files: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    running_in_statuses: set[str] = field(default_factory=set)
     origins: dict[tuple[str, str], SourceLocation] = field(default_factory=dict)
     """By section, and then by name or key."""
     instance_counter: limits.LimitCounter = field(default_factory=limits.plan_instances)
-    node_counter: limits.LimitCounter = field(default_factory=limits.plan_nodes)
+    node_counter: limits.NodeCounter = field(default_factory=limits.NodeCounter)
 
     @property
     def warnings(self) -> list[str]:
         """What is valid, and yet unlikely to be meant."""
-        # A failed export or pipe leaves a file empty.
-        found = [f"{sources.name_of(file)} is empty" for file in self.empty_files]
+        guesses = {
+            guess: name for name, n in reversed(self.nodes.items()) for guess in n.topology.guesses
+        }
+        found = self.notes + [f"{name}: {guess}" for guess, name in guesses.items()]
         if small := next(self._sizes_in_bytes(), None):
             written = small.value
             cause = f"a size with no unit is in bytes; write {written}Mi or {written}Gi if so meant"
@@ -152,20 +158,31 @@ class Inputs:
 
 def read_inputs(files: Iterable[str | Document]) -> Inputs:
     inputs, machines = Inputs(), cache(_read_machine)
-    for source in files:
+    for source in chain.from_iterable(map(_expanded, files)):
         if isinstance(source, Document):
             documents = [source]
         elif not (documents := read_documents(source)):
-            inputs.empty_files.append(source)
+            # A failed export or pipe leaves a file empty.
+            inputs.notes.append(f"{sources.name_of(source)} is empty")
         for document in documents:
             _merge(inputs, document, partial(machines, document.folder))
     return inputs
+
+
+def _expanded(source: str | Document) -> Iterable[str | Document]:
+    is_folder = (
+        isinstance(source, str) and source != sources.STANDARD_INPUT and os.path.isdir(source)
+    )
+    return files_in(str(source)) if is_folder else [source]
 
 
 def _merge(inputs: Inputs, document: Document, machine: Callable[[str], Topology]) -> None:
     if isinstance(document.value, dict) and "apiVersion" in document.value:
         inputs.objects.append(document)
         return
+    if is_status(document.value):
+        document, notes = as_node(document, inputs.running_in_statuses)
+        inputs.notes += notes
     folder = str(document.folder)
     keys: dict[str, Reader[Any]] = {
         "workloads": fields.list_of(partial(read_counted, inputs.instance_counter, folder)),
@@ -200,10 +217,10 @@ def _ours(value: Value) -> Value:
     return {key: each for key, each in table.items() if not re.match(OTHERS_KEYS, key)}
 
 
-def _unitless(origin: SourceLocation, **sizes: int | None) -> Iterator[SourceLocation]:
+def _unitless(origin: SourceLocation, **sizes: object) -> Iterator[SourceLocation]:
     """Other schedulers count memory in MiB, and nothing runs in less than one."""
     for key, size in sizes.items():
-        if size and size < MIB and origin.value[key].strip()[-1].isdigit():
+        if isinstance(size, int) and 0 < size < MIB and origin.value[key].strip()[-1].isdigit():
             yield origin.below(key)
 
 

@@ -16,7 +16,8 @@ from corelot.formats.config.workloads import KEYS, build_workload
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
 from corelot.formats.text.json_schema import with_schema
-from corelot.formats.text.limits import LimitCounter
+from corelot.formats.text.limits import NodeCounter
+from corelot.formats.topology.json_machine import read_topology_document
 from corelot.model.cpuset import EMPTY
 from corelot.model.node import Node
 from corelot.model.node_constraints import OperatingSystem
@@ -38,11 +39,18 @@ def _running(value: Value) -> Value:
     return fields.mapping(value)  # It is read later, when all workloads are known.
 
 
+@with_schema(json_schema.either(fields.text, {"type": ["object"]}))
+def _machine(value: Value) -> str | Topology:
+    return read_topology_document(value) if isinstance(value, dict) else fields.text(value)
+
+
 NODE_KEYS = {
     "name": ConfigKey(fields.name, "With count, the nodes are NAME-0, NAME-1 and so on."),
     "count": ConfigKey(fields.count, "How many such nodes there are."),
     "machine": ConfigKey(
-        fields.text, "A shape such as `sockets=2 cores=16 threads=2`, or the path of a description."
+        _machine,
+        "A shape such as `sockets=2 cores=16 threads=2`, the path of a description, or the "
+        "document of `corelot topology --json`.",
     ),
     "os": ConfigKey(fields.choice(OperatingSystem), "Default linux."),
     "running": ConfigKey(fields.list_of(_running), "What is there already."),
@@ -51,16 +59,17 @@ NODE_KEYS = {
 }
 
 
-def read_nodes(machine: Callable[[str], Topology], nodes: LimitCounter, value: Value) -> list[Node]:
+def read_nodes(machine: Callable[[str], Topology], nodes: NodeCounter, value: Value) -> list[Node]:
     """Read one entry, which stands for several nodes if it has a `count`."""
     found = fields.fields(value, NODE_KEYS)
     name = fields.required(found, "name", "a")
-    description = fields.required(found, "machine", "sockets=2 cores=16 threads=2")
-    topology = fields.under("machine", machine, description)
+    topology = fields.required(found, "machine", "sockets=2 cores=16 threads=2")
+    if isinstance(topology, str):
+        topology = fields.under("machine", machine, topology)
     config = build_node_config(found)
     attributes = build_attributes({"tsc": topology.tsc, **found})
     check_node_config(config, topology)
-    nodes.add(found.get("count", 1))
+    nodes.add(Node(name, topology, config, attributes), found.get("count", 1))
     if found.get("running") and found.get("count", 1) != 1:
         raise FieldError(
             "an instance runs on one node; give that node an entry of its own", "running"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from corelot.allocate.allocatable import memory_sizes
 from corelot.formats.config.power import read_pool_profiles
 from corelot.formats.config.vm_keys import read_rate, read_tsc
 from corelot.formats.config.workloads import read_hugepages, read_labels, read_resources
@@ -11,6 +12,7 @@ from corelot.formats.kubernetes.tsc_labels import tsc_in
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
 from corelot.formats.text.json_schema import with_schema
+from corelot.model.cpuset import NumaSet
 from corelot.model.errors import InputError
 from corelot.model.node import AgentSettings, LendingConfig, NodeAttributes, NodeConfig
 from corelot.model.node_constraints import Taint
@@ -52,10 +54,24 @@ def check_node_config(config: NodeConfig, topology: Topology) -> None:
     present = topology.cpus | topology.offline
     if config.reserved_cpus and (absent := config.reserved_cpus - present):
         raise FieldError(f"the machine has no CPU {absent}; choose from {present}", "reserved_cpus")
-    memory = topology.total_memory if config.memory is None else config.memory
-    if memory is not None and config.reserved_memory > memory:
-        cause = f"the machine has only {format_bytes(memory)}; reserve less"
+    if not config.reserved_memory:
+        return
+    sizes = memory_sizes(topology, config)
+    if isinstance(config.reserved_memory, int):
+        ram = sum(size for node, size in sizes.items() if node not in topology.gpu_nodes)
+        if config.reserved_memory > ram:
+            cause = f"the machine has only {format_bytes(ram)}; reserve less"
+            raise FieldError(cause, "reserved_memory")
+    elif absent_nodes := sorted(dict(config.reserved_memory).keys() - sizes.keys()):
+        cause = f"the machine has no NUMA node {absent_nodes[0]}; choose from {NumaSet.of(sizes)}"
         raise FieldError(cause, "reserved_memory")
+
+
+@with_schema(json_schema.either(fields.size, json_schema.map_of(fields.size)))
+def _reserved_memory(value: Value) -> int | tuple[tuple[int, int], ...]:
+    if isinstance(value, dict):
+        return tuple(sorted(fields.map_of(fields.count, fields.size)(value).items())) or 0
+    return fields.size(value)
 
 
 @with_schema(fields.word)
@@ -93,8 +109,10 @@ NODE_CONFIG_KEYS = {
         fields.cpu_list,
         'CPUs for system work; "" for none. Default the first core, if over 4 CPUs.',
     ),
-    "reserved_memory": ConfigKey(fields.size, "Memory that no workload may request."),
-    "memory": ConfigKey(fields.size, "The machine's memory, split evenly over its NUMA nodes."),
+    "reserved_memory": ConfigKey(
+        _reserved_memory, "Memory that no workload may request: in all, or by NUMA node."
+    ),
+    "memory": ConfigKey(fields.size, "The machine's RAM. Its NUMA nodes keep their proportions."),
     "hugepages": ConfigKey(read_hugepages, "Bytes by page size, as {2Mi: 4Gi}."),
     "disk": ConfigKey(fields.size, "The machine's disk. By default unlimited."),
     "slots": ConfigKey(fields.count, "The most instances. Default 250."),

@@ -8,7 +8,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from corelot.auction.types import PendingInstance, RunningInstance
-from corelot.formats.kubernetes import volumes
+from corelot.formats.kubernetes import admission, volumes
+from corelot.formats.kubernetes.disruption_budgets import with_budgets
 from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import (
     KUBEVIRT_KINDS,
@@ -18,21 +19,26 @@ from corelot.formats.kubernetes.index import (
     is_stored,
     list_objects,
 )
-from corelot.formats.kubernetes.kubevirt import cluster_rate, read_vms
+from corelot.formats.kubernetes.kubevirt import cluster_config, read_vms
 from corelot.formats.kubernetes.nodes.node import read_node
 from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
 from corelot.formats.kubernetes.nodes.nrt_usage import PodUsage, attribute_use
+from corelot.formats.kubernetes.other_kinds import unread_workloads
 from corelot.formats.kubernetes.pods.controllers import PodOwner, read_controller
 from corelot.formats.kubernetes.pods.expand import InstanceExpander, Lacking
 from corelot.formats.kubernetes.pods.pinning import as_seen_by_agent, is_selected
 from corelot.formats.kubernetes.pods.pod import Pod, read_pod
 from corelot.formats.kubernetes.pods.requests import PodRequests
 from corelot.formats.kubernetes.power_objects import PowerObjectSource, read_power_objects
+from corelot.formats.kubernetes.provisioning import Provisioner
 from corelot.formats.text import fields, limits
 from corelot.formats.text.documents import Document
 from corelot.model.node import Node
 
-_NOT_WORK = POWER_KINDS | KUBEVIRT_KINDS | volumes.KINDS | {Kind.NODE, Kind.TOPOLOGY}
+_NOT_WORK = {
+    *(*POWER_KINDS, *KUBEVIRT_KINDS, *volumes.KINDS, *admission.KINDS),
+    *(Kind.NODE, Kind.TOPOLOGY, Kind.STORAGE_CLASS, Kind.BUDGET),
+}
 
 
 @dataclass
@@ -58,7 +64,7 @@ def read_objects(
     other_nodes: Sequence[Node] = (),
     stand_in: Callable[[], Node] | None = None,
     instance_counter: limits.LimitCounter | None = None,
-    node_counter: limits.LimitCounter | None = None,
+    node_counter: limits.NodeCounter | None = None,
 ) -> ClusterObjects:
     """Read the documents that have an `apiVersion`.
 
@@ -66,9 +72,10 @@ def read_objects(
     node for documents that have none.
     """
     notes = Notes()
-    objects, skipped = list_objects(documents, notes)
+    objects, others = list_objects(documents, notes)
+    objects = [*map(admission.Admission(objects, notes).admitted, objects)]
     zones = _read_topologies(objects, notes)
-    nodes = _read_nodes(objects, zones, other_nodes, notes, node_counter or limits.plan_nodes())
+    nodes = _read_nodes(objects, zones, other_nodes, notes, node_counter or limits.NodeCounter())
     if stand_in and not nodes:
         nodes = [stand_in()]  # DaemonSets need to know of it.
     counter = instance_counter or limits.plan_instances()
@@ -77,9 +84,13 @@ def read_objects(
     running, pending = _read_work(
         objects, [*nodes, *other_nodes], zones, volume_index, notes, counter
     )
+    running = with_budgets(running, pending, objects)
+    unread = unread_workloads(others, objects)
+    pending += unread.values()
+    skipped = Counter(each.key.kind for each in others if each not in unread)
     power = list(read_power_objects(objects, notes))
     return ClusterObjects(
-        nodes, running, pending, skipped, notes.lines(), power, cluster_rate(objects)
+        nodes, running, pending, skipped, notes.lines(), power, cluster_config(objects).tsc_hz
     )
 
 
@@ -107,7 +118,7 @@ def _read_nodes(
     zones: dict[str, NrtZones],
     others: Iterable[Node],
     notes: Notes,
-    counter: limits.LimitCounter,
+    counter: limits.NodeCounter,
 ) -> list[Node]:
     taken = {node.name for node in others}
     nodes = []
@@ -117,11 +128,13 @@ def _read_nodes(
         if (name := each.key.name) in taken:
             cause = f"{name!r} is also given under `nodes`; rename or remove one"
             raise each.error(cause, "metadata", "name")
-        each.check(partial(counter.add, 1))
         own = zones[name].zones if name in zones else ()
         node = each.read(partial(read_node, name, own, notes))
         if name in zones and zones[name].agent:
             node = replace(node, attributes=replace(node.attributes, agent=True))
+        if name in zones and (devices := zones[name].devices):
+            node = replace(node, node_config=replace(node.node_config, numa_resources=devices))
+        each.check(partial(counter.add, node))
         nodes.append(node)
     return nodes
 
@@ -138,15 +151,22 @@ def _read_work(
         each: _read_pod_or_controller(each) for each in objects if each.key.kind not in _NOT_WORK
     }
     vms = list(
-        read_vms(objects, [each for each in work.values() if isinstance(each, Pod)], nodes, notes)
+        read_vms(
+            objects,
+            [each for each in work.values() if isinstance(each, Pod)],
+            nodes,
+            notes,
+            counter,
+        )
     )
     launchers = {vm.launcher for vm in vms}
     work = {source: each for source, each in work.items() if each not in launchers}
     pods = {source: each for source, each in work.items() if isinstance(each, Pod)}
     controllers = [each for each in work.values() if isinstance(each, PodOwner)]
     names, has_agents = _Names(), any(each.agent for each in zones.values())
+    provisioner = Provisioner(objects, volume_index, notes)
     instances = InstanceExpander(
-        list(pods.values()), controllers, volume_index, notes, has_agents=has_agents
+        list(pods.values()), controllers, volume_index, provisioner, notes, has_agents=has_agents
     )
     usage = partial(_usage_of, zones, volume_index)
     lacking = _count(work, instances, nodes, counter)

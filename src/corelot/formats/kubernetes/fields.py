@@ -8,33 +8,16 @@ import msgspec
 
 from corelot.formats.config.workloads import read_labels
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text.fields import FieldError, Reader, Value, optional
 from corelot.model.errors import InputError, suggest
 from corelot.model.node_constraints import Operator, Requirement
 from corelot.model.refusal import some_of
 from corelot.model.selectors import Labels, Selector
 
 T = TypeVar("T")
-D = TypeVar("D")
 
 REMEMBERED = 1 << 14
-
-
-def optional(value: Value, path: str, read: Reader[T], default: D) -> T | D:
-    """Read the field at a path such as `spec.os.name`. A null counts as left out."""
-    keys, depth = path.split("."), 0
-    try:
-        for key in keys:
-            # The call is only for its complaint, and this runs a dozen times for every pod.
-            table = value if isinstance(value, dict) else fields.mapping(value)
-            if (value := table.get(key)) is None:
-                return default
-            depth += 1
-        return read(value)
-    except FieldError as error:
-        raise FieldError(error.cause, *keys[:depth], *error.path) from None
-    except InputError as error:
-        raise FieldError(str(error), *keys[:depth]) from None
+_NEAR, _LONGEST_WORD = 0.84, 100
 
 
 def required(value: Value, key: str, read: Reader[T], example: str) -> T:
@@ -51,6 +34,16 @@ def one_of(*known: str) -> Reader[str]:
         return written
 
     return read_word
+
+
+@lru_cache(maxsize=REMEMBERED)
+def misspelling_of(word: str, *known: str) -> str | None:
+    """Return the known word that is so near that nothing else can be meant."""
+    import difflib
+
+    by_letters = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(word[:_LONGEST_WORD].lower(), by_letters, 1, _NEAR)
+    return by_letters[close[0]] if close else None
 
 
 def memoize(shape: Any = Any) -> Callable[[Reader[T]], Reader[T]]:

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.fields import Notes, memoize, optional, required
+from corelot.formats.kubernetes.fields import Notes, memoize, misspelling_of, required
 from corelot.formats.text import fields
 from corelot.formats.text.documents import Document
-from corelot.formats.text.fields import FieldError, Reader, Step, Value
+from corelot.formats.text.fields import FieldError, Reader, Step, Value, optional
 from corelot.model.errors import InputError
 from corelot.model.power import GROUP
 
@@ -31,13 +31,22 @@ class Kind(StrEnum):
     REPLICA_SET = "ReplicaSet"
     STATEFUL_SET = "StatefulSet"
     DAEMON_SET = "DaemonSet"
+    REPLICATION_CONTROLLER = "ReplicationController"
     JOB = "Job"
+    CRON_JOB = "CronJob"
+    PRIORITY_CLASS = "PriorityClass"
+    RUNTIME_CLASS = "RuntimeClass"
+    LIMIT_RANGE = "LimitRange"
+    BUDGET = "PodDisruptionBudget"
     NAMESPACE = "Namespace"
     CLAIM = "PersistentVolumeClaim"
     VOLUME = "PersistentVolume"
+    STORAGE_CLASS = "StorageClass"
     CSI_NODE = "CSINode"
     VM = "VirtualMachine"
     VM_INSTANCE = "VirtualMachineInstance"
+    VM_POOL = "VirtualMachinePool"
+    VM_REPLICA_SET = "VirtualMachineInstanceReplicaSet"
     KUBEVIRT = "KubeVirt"
     POWER_CONFIG = "PowerConfig"
     POWER_PROFILE = "PowerProfile"
@@ -54,14 +63,25 @@ POWER_KINDS = frozenset(
     {Kind.POWER_CONFIG, Kind.POWER_PROFILE, Kind.POWER_WORKLOAD, Kind.POWER_NODE, Kind.POWER_POD}
     | {Kind.C_STATES, Kind.UNCORE, Kind.TIME_OF_DAY, Kind.TIME_OF_DAY_CRON_JOB}
 )
-KUBEVIRT_KINDS = frozenset({Kind.VM, Kind.VM_INSTANCE, Kind.KUBEVIRT})
+KUBEVIRT_KINDS = frozenset(
+    {Kind.VM, Kind.VM_INSTANCE, Kind.VM_POOL, Kind.VM_REPLICA_SET, Kind.KUBEVIRT}
+)
+_CLUSTER_SCOPED = frozenset(
+    {Kind.NODE, Kind.TOPOLOGY, Kind.NAMESPACE, Kind.VOLUME, Kind.CSI_NODE}
+    | {Kind.PRIORITY_CLASS, Kind.RUNTIME_CLASS, Kind.STORAGE_CLASS}
+)
 _API_VERSIONS = dict.fromkeys(Kind, "apps/v1") | {
     **dict.fromkeys((Kind.NODE, Kind.POD, Kind.NAMESPACE, Kind.CLAIM, Kind.VOLUME), "v1"),
-    Kind.JOB: "batch/v1",
-    Kind.CSI_NODE: "storage.k8s.io/v1",
+    **dict.fromkeys((Kind.REPLICATION_CONTROLLER, Kind.LIMIT_RANGE), "v1"),
+    **dict.fromkeys((Kind.JOB, Kind.CRON_JOB), "batch/v1"),
+    **dict.fromkeys((Kind.CSI_NODE, Kind.STORAGE_CLASS), "storage.k8s.io/v1"),
+    Kind.PRIORITY_CLASS: "scheduling.k8s.io/v1",
+    Kind.RUNTIME_CLASS: "node.k8s.io/v1",
+    Kind.BUDGET: "policy/v1",
     Kind.TOPOLOGY: "topology.node.k8s.io/v1alpha2",
     **dict.fromkeys(POWER_KINDS, POWER_API),
     **dict.fromkeys(KUBEVIRT_KINDS, "kubevirt.io/v1"),
+    Kind.VM_POOL: "pool.kubevirt.io/v1alpha1",
 }
 _KINDS = {kind.lower(): kind for kind in Kind}
 
@@ -107,23 +127,24 @@ class _Type(NamedTuple):
     kind: str
 
 
-def list_objects(documents: Iterable[Document], notes: Notes) -> tuple[list[Object], Counter[str]]:
-    """Return the objects of the kinds that we read, and how many there are of each other kind."""
+def list_objects(documents: Iterable[Document], notes: Notes) -> tuple[list[Object], list[Object]]:
+    """Return the objects of the kinds that we read, and the others."""
     objects: dict[Key, Object] = {}
-    others: dict[tuple[str, str], None] = {}
+    others: dict[Key, Object] = {}
     generated: Counter[str] = Counter()
     for document in documents:
         for path, value, type_ in _entries(document):
             kind = document.check(partial(_kind_of, type_), *path)
             if not isinstance(kind, Kind):
-                others[kind, _identity(value) or str(len(others))] = None
+                key = _other_key(kind, value, len(others))
+                others[key] = Object(key, value, document, path)
                 continue
             key = document.check(partial(_read_key, kind, generated, value), *path)
             if key in objects and objects[key].value != value:
                 warning = "given more than once, with differences; the last one counts"
                 notes.add(warning, f"{kind} {key.title}")
             objects[key] = Object(key, value, document, path)
-    return list(objects.values()), Counter(kind for kind, _ in others)
+    return list(objects.values()), list(others.values())
 
 
 def version_of(kind: Kind) -> str:
@@ -134,7 +155,7 @@ def path_of(kind: Kind) -> str:
     """Return where the API server lists the objects of a kind, in all namespaces."""
     version, word = _API_VERSIONS[kind], kind.lower()
     irregular = {Kind.C_STATES: word, Kind.TOPOLOGY: f"{word[:-1]}ies"}
-    plural = irregular.get(kind, f"{word}s")
+    plural = irregular.get(kind, f"{word}es" if word.endswith("s") else f"{word}s")
     return f"/{'apis' if '/' in version else 'api'}/{version}/{plural}"
 
 
@@ -176,9 +197,13 @@ def _entries(document: Document) -> Iterator[tuple[tuple[Step, ...], Value, _Typ
     while todo:
         path, value, implied = todo.pop()
         type_ = document.check(partial(_read_type, implied, value), *path)
-        if not type_.kind.endswith("List") or "items" not in fields.mapping(value):
+        if not type_.kind.lower().endswith("list") or "items" not in fields.mapping(value):
             yield path, value, type_
             continue
+        if not type_.kind.endswith("List"):
+            raise document.error(
+                f"capitals matter here; write {type_.kind[:-4]}List", *path, "kind"
+            )
         items = document.check(partial(_read_items, value), *path)
         # The server leaves the type out of the items of a PodList; kubectl's List has it in each.
         kind = type_.kind.removesuffix("List")
@@ -204,6 +229,10 @@ def _kind_of(type_: _Type) -> str:
     """Return a `Kind` if we read objects of the type, and otherwise what to call them."""
     kind = _KINDS.get(type_.kind.lower())
     if kind is None:
+        neighbours = [each for each in Kind if _API_VERSIONS[each] == type_.api_version]
+        is_built_in = "." not in type_.api_version and not type_.kind.endswith("List")
+        if is_built_in and (meant := misspelling_of(type_.kind, *neighbours)):
+            raise FieldError(f"there is no such kind; did you mean {meant}?", "kind")
         return type_.kind
     group, expected = type_.api_version.rpartition("/")[0], _API_VERSIONS[kind]
     if group not in (expected.rpartition("/")[0], "extensions"):
@@ -225,7 +254,7 @@ def _read_key(kind: Kind, generated: Counter[str], value: Value) -> Key:
             name = f"{prefix}{generated[prefix]}"
         else:
             name = required(metadata, "name", fields.word, "web")
-        if kind in (Kind.NODE, Kind.TOPOLOGY, Kind.NAMESPACE, Kind.VOLUME, Kind.CSI_NODE):
+        if kind in _CLUSTER_SCOPED:
             return Key(kind, "", name)
         return Key(kind, optional(metadata, "namespace", _namespace, DEFAULT_NAMESPACE), name)
 
@@ -236,11 +265,11 @@ def _namespace(value: Value) -> str:
     return fields.word(value or DEFAULT_NAMESPACE)
 
 
-def _identity(value: Value) -> str | None:
-    """Return what tells a skipped object from others of its kind. Its faults are not our affair."""
+def _other_key(kind: str, value: Value, number: int) -> Key:
+    """The faults of an object that is skipped are not our affair."""
     match value:
         case {"metadata": {"name": str(name), "namespace": str(namespace)}}:
-            return f"{namespace}/{name}"
+            return Key(kind, namespace, name)
         case {"metadata": {"name": str(name)}}:
-            return f"{DEFAULT_NAMESPACE}/{name}"
-    return None
+            return Key(kind, DEFAULT_NAMESPACE, name)
+    return Key(kind, DEFAULT_NAMESPACE, f"{kind}-{number}")

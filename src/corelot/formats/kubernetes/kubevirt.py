@@ -1,5 +1,6 @@
 """KubeVirt's VirtualMachines and their instances, each counted once with its launcher pod."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -8,9 +9,17 @@ from msgspec.structs import replace
 
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.config.vm_keys import read_rate
-from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.fields import Notes, one_of, optional, required
-from corelot.formats.kubernetes.index import Key, Kind, Object, is_terminating
+from corelot.formats.config.workloads import read_labels, read_replica_count
+from corelot.formats.kubernetes.fields import Notes, one_of, required
+from corelot.formats.kubernetes.index import (
+    KUBEVIRT_KINDS,
+    Key,
+    Kind,
+    Object,
+    is_terminating,
+    read_owner,
+)
+from corelot.formats.kubernetes.kubevirt_launcher import KubeVirtConfig, read_config
 from corelot.formats.kubernetes.kubevirt_spec import read_domain
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.pods.pod_constraints import read_pod_constraints
@@ -19,14 +28,19 @@ from corelot.formats.kubernetes.resource_list import CPU
 from corelot.formats.kubernetes.tsc_labels import labelled_rates
 from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.formats.text import fields
-from corelot.formats.text.fields import Value
+from corelot.formats.text.fields import Value, optional
+from corelot.formats.text.limits import LimitCounter
 from corelot.model.node import Node
 from corelot.model.node_constraints import Operator, Requirement
 from corelot.model.pod_constraints import PodIdentity
 from corelot.model.workload import Qos, Workload, WorkloadType
 
 _SCHEDULABLE, _PINS_CPUS = "kubevirt.io/schedulable", "cpumanager"
-_CLUSTER_RATE = "spec.configuration.developerConfiguration.minimumClusterTSCFrequency"
+_TEMPLATE_PATHS: dict[str, str] = {
+    Kind.VM: "spec.template",
+    Kind.VM_REPLICA_SET: "spec.template",
+    Kind.VM_POOL: "spec.virtualMachineTemplate.spec.template",
+}
 _STRATEGIES = one_of("Always", "RerunOnFailure", "Once", "Manual", "Halted", "WaitAsReceiver")
 _ENDED = ("Succeeded", "Failed")
 _CLAIMS = ("persistentVolumeClaim", "dataVolume")
@@ -65,47 +79,76 @@ class Vm(NamedTuple):
 
 
 def read_vms(
-    objects: Sequence[Object], pods: Sequence[Pod], nodes: Sequence[Node], notes: Notes
+    objects: Sequence[Object],
+    pods: Sequence[Pod],
+    nodes: Sequence[Node],
+    notes: Notes,
+    counter: LimitCounter,
 ) -> Iterator[Vm]:
-    launchers: dict[Key, list[Pod]] = {}
-    for pod in pods:
-        if pod.owner and pod.owner.kind == Kind.VM_INSTANCE and not pod.finished:
-            launchers.setdefault(pod.owner, []).append(pod)
-    ended = {each.key: each.read(_phase) for each in objects if each.key.kind == Kind.VM_INSTANCE}
-    live = {key for key, phase in ended.items() if phase not in _ENDED}
     taken = {pod.key.title for pod in pods}
     labels = [node.attributes.labels for node in nodes]
     enabled = {
         key for key in (_SCHEDULABLE, _PINS_CPUS) if any(has.get(key) == "true" for has in labels)
     }
-    for source in objects:
-        key, found = source.key, None
+    sources = [each for each in objects if each.key.kind in KUBEVIRT_KINDS]
+    for found, indices in _vms_and_pools(sources, pods, notes):
+        source, key = found.source, found.source.key
+        source.check(partial(counter.add, len(indices) or 1))
+        if source.read(_has_claims):
+            notes.add("the disks of VMs are taken to be within reach of every node", key.title)
+        item, identity = found.item, source.read(partial(_identity, key))
+        if key.title in taken:
+            item = _item(f"vm:{key.title}", item.workload)
+        if found.launcher:  # Other pods' rules see its labels, which KubeVirt adds to.
+            identity = VolumeIndex().identity(key.namespace, found.launcher.template)
+        item = _on_hosts(replace(item, pod=identity), enabled)
+        replicas = (replace(item, name=f"{item.name}.{n}", index=n) for n in indices)
+        yield from (found._replace(item=each) for each in (replicas if indices else [item]))
+
+
+def cluster_config(objects: Sequence[Object]) -> KubeVirtConfig:
+    configs = (each.read(read_config) for each in objects if each.key.kind == Kind.KUBEVIRT)
+    return next(configs, KubeVirtConfig())
+
+
+def _vms_and_pools(
+    sources: Sequence[Object], pods: Sequence[Pod], notes: Notes
+) -> Iterator[tuple[Vm, range]]:
+    """A pool or a replica set comes with the indices of the VMs that it lacks."""
+    config, launchers = cluster_config(sources), dict[Key, list[Pod]]()
+    for pod in pods:
+        if pod.owner and pod.owner.kind == Kind.VM_INSTANCE and not pod.finished:
+            launchers.setdefault(pod.owner, []).append(pod)
+    ended = {each.key: each.read(_phase) for each in sources if each.key.kind == Kind.VM_INSTANCE}
+    live = {key for key, phase in ended.items() if phase not in _ENDED}
+    made = Counter(
+        each.read(partial(_owner, each.key))
+        for each in sources
+        if each.key in live or each.key.kind == Kind.VM
+    )
+    for source in sources:
+        key, own = source.key, source.key._replace(kind=Kind.VM_INSTANCE)
         if key in live:
-            found = source.read(partial(_read_instance, source, launchers.get(key, [])))
-        elif key.kind == Kind.VM and (own := key._replace(kind=Kind.VM_INSTANCE)) not in live:
-            found = source.read(partial(_read_vm, source, ended.get(own, "")))
-        if found:
-            if source.read(_has_claims):
-                notes.add("the disks of VMs are taken to be within reach of every node", key.title)
-            item, identity = found.item, source.read(partial(_identity, key))
-            if key.title in taken:
-                item = _item(f"vm:{key.title}", item.workload)
-            if found.launcher:  # Other pods' rules see its labels, which KubeVirt adds to.
-                identity = VolumeIndex().identity(key.namespace, found.launcher.template)
-            item = replace(item, pod=identity)
-            yield found._replace(item=_on_hosts(item, enabled))
+            read = partial(_read_instance, source, config, launchers.get(key, []))
+            yield source.read(read), range(0)
+        elif key.kind in _TEMPLATE_PATHS and not (key.kind == Kind.VM and own in live):
+            indices = range(0 if key.kind == Kind.VM else source.read(_replicas))[made[key] :]
+            if indices or key.kind == Kind.VM:
+                if found := source.read(
+                    partial(_read_unstarted, source, config, ended.get(own, ""))
+                ):
+                    yield found, indices
+                else:
+                    notes.add("VMs that are halted or have ended are left out", key.title)
 
 
-def cluster_rate(objects: Sequence[Object]) -> int | None:
-    rates = (each.read(configured_rate) for each in objects if each.key.kind == Kind.KUBEVIRT)
-    return next(filter(None, rates), None)
-
-
-def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm:
+def _read_instance(
+    source: Object, config: KubeVirtConfig, launchers: Sequence[Pod], value: Value
+) -> Vm:
     node = optional(value, "status.nodeName", fields.text, "")
     # During a migration it has a second pod, which takes room as any pod does.
     launcher = next((pod for pod in launchers if node in ("", pod.template.node)), None)
-    workload = read_domain(value, launcher.template.requests if launcher else None)
+    workload = read_domain(value, config, launcher.template.requests if launcher else None)
     if rate := recorded_rate(value):
         workload = workload.constrained(tsc_hz=rate)
     if any(optional(value, "status.conditions", fields.list_of(_bars_migration), ())):
@@ -126,7 +169,21 @@ def _read_instance(source: Object, launchers: Sequence[Pod], value: Value) -> Vm
     )
 
 
-def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
+def _read_unstarted(
+    source: Object, config: KubeVirtConfig, last_phase: str, value: Value
+) -> Vm | None:
+    read = partial(_read_vm, config, last_phase)
+    if source.key.kind == Kind.VM_POOL:
+        read_pool = partial(
+            required, key="virtualMachineTemplate", read=read, example="{spec: ...}"
+        )
+        workload = required(value, "spec", read_pool, "{virtualMachineTemplate: ...}")
+    else:
+        workload = read(value)
+    return None if workload is None else Vm(source, _item(source.key.title, workload), "")
+
+
+def _read_vm(config: KubeVirtConfig, last_phase: str, value: Value) -> Workload | None:
     """One that says neither `running` nor `runStrategy` was written to be planned."""
     strategy = optional(value, "spec.runStrategy", _STRATEGIES, "Always")
     stopped = optional(value, "status.printableStatus", fields.text, "") == "Stopped"
@@ -141,13 +198,12 @@ def _read_vm(source: Object, last_phase: str, value: Value) -> Vm | None:
         return None
 
     def read_template(spec: Value) -> Workload:
-        read = partial(read_domain, launcher=None)
+        read = partial(read_domain, config=config, launcher=None)
         workload = required(spec, "template", read, "{spec: {domain: ...}}")
         is_typed = optional(spec, "instancetype", fields.mapping, None) is not None
         return workload.barred("instancetype") if is_typed else workload
 
-    workload = required(value, "spec", read_template, "{template: ...}")
-    return Vm(source, _item(source.key.title, workload), "")
+    return required(value, "spec", read_template, "{template: ...}")
 
 
 def _identity(key: Key, value: Value) -> PodIdentity:
@@ -158,7 +214,17 @@ def _identity(key: Key, value: Value) -> PodIdentity:
         pairs = tuple(sorted(labels.items()))
         return PodIdentity(namespace=key.namespace, labels=pairs, pod_constraints=own)
 
-    return optional(value, "spec.template", read, None) or read(value)
+    return optional(value, _TEMPLATE_PATHS.get(key.kind, "spec.template"), read, None) or read(
+        value
+    )
+
+
+def _owner(key: Key, value: Value) -> Key | None:
+    return optional(value, "metadata", partial(read_owner, namespace=key.namespace), None)
+
+
+def _replicas(value: Value) -> int:
+    return optional(value, "spec.replicas", read_replica_count, 1)
 
 
 def _item(name: str, workload: Workload) -> PendingInstance:
@@ -194,10 +260,6 @@ def _phase(value: Value) -> str:
     return optional(value, "status.phase", fields.text, "")
 
 
-def configured_rate(kubevirt: Value) -> int | None:
-    return optional(kubevirt, _CLUSTER_RATE, read_rate, None)
-
-
 def recorded_rate(instance: Value) -> int | None:
     """KubeVirt records 0 when no node tells a rate."""
     path = "status.topologyHints.tscFrequency"
@@ -207,7 +269,7 @@ def recorded_rate(instance: Value) -> int | None:
 def _has_claims(value: Value) -> bool:
     volumes: Sequence[Mapping[str, Value]] = [
         volume
-        for path in ("spec.volumes", "spec.template.spec.volumes")
+        for path in ("spec.volumes", *(f"{each}.spec.volumes" for each in _TEMPLATE_PATHS.values()))
         for volume in optional(value, path, fields.list_of(fields.mapping), ())
     ]
     return any(claim in volume for volume in volumes for claim in _CLAIMS)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from corelot.formats.kubernetes.fields import Notes, optional
+from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, Kind, Object, is_stored
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.text import fields
-from corelot.formats.text.fields import Value
+from corelot.formats.text.fields import Value, optional
 from corelot.model.errors import InputError
 from corelot.model.power import PowerObject
 

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from corelot.formats.config import power
 from corelot.formats.config.workloads import read_label_pairs
-from corelot.formats.kubernetes.fields import one_of, optional, required
+from corelot.formats.kubernetes.fields import one_of, required
 from corelot.formats.kubernetes.index import POWER_API, Kind
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Reader, Value
+from corelot.formats.text.fields import FieldError, Reader, Value, optional
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError
 from corelot.model.power import (

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from corelot.formats.config.workloads import read_label_pairs
-from corelot.formats.kubernetes.fields import REMEMBERED, optional, required
-from corelot.formats.kubernetes.index import Key, Kind, is_terminating
+from corelot.formats.kubernetes.fields import REMEMBERED, required
+from corelot.formats.kubernetes.index import Key, Kind
+from corelot.formats.kubernetes.pods.claims import VolumeClaim, read_claim
 from corelot.formats.kubernetes.pods.node_constraints import read_terms
 from corelot.formats.kubernetes.pods.pinning import NAMESPACE_NAME
 from corelot.formats.kubernetes.pods.pod import Template
 from corelot.formats.text import fields
-from corelot.formats.text.fields import Value
+from corelot.formats.text.fields import Value, optional
 from corelot.model.node import Node
 from corelot.model.node_constraints import NodeTerms, Operator, Requirement
 from corelot.model.pod_constraints import PodIdentity
@@ -31,16 +32,9 @@ _ZONE_LABELS = tuple(
 _Pairs = tuple[tuple[str, str], ...]
 
 
-class _VolumeClaim(NamedTuple):
-    volume: str
-    """Empty until it is bound."""
-    sole: bool
-    terminating: bool
-    selected_node: str = ""
-    """Where kube-scheduler has asked for its volume to be made."""
+class Volume(NamedTuple):
+    """What a PersistentVolume means for the place of a pod."""
 
-
-class _Volume(NamedTuple):
     reach: tuple[NodeTerms, ...]
     """What a node must meet to reach it."""
     driver: str
@@ -52,8 +46,8 @@ class VolumeIndex:
     """The labels of namespaces, and the nodes that can reach each claim's volume."""
 
     _namespaces: dict[Key, _Pairs] = field(default_factory=dict)
-    _claims: dict[Key, _VolumeClaim] = field(default_factory=dict)
-    _volumes: dict[Key, _Volume] = field(default_factory=dict)
+    _claims: dict[Key, VolumeClaim] = field(default_factory=dict)
+    _volumes: dict[Key, Volume] = field(default_factory=dict)
     _limits: dict[Key, tuple[tuple[str, int], ...]] = field(default_factory=dict)
     _limited_drivers: set[str] = field(default_factory=set)
 
@@ -63,17 +57,29 @@ class VolumeIndex:
         if key.kind == Kind.NAMESPACE:
             self._namespaces[key] = _labels(value)
         elif key.kind == Kind.CLAIM:
-            self._claims[key] = _read_claim(value)
+            self._claims[key] = read_claim(value)
         elif key.kind == Kind.CSI_NODE:
             self._limits[key] = _read_limits(value)
             self._limited_drivers.update(dict(self._limits[key]))
         else:
-            self._volumes[key] = _read_volume(value)
+            self._volumes[key] = read_volume(value)
         return self._of(key) != before
 
     def forget(self, key: Key) -> None:
         for known in (self._namespaces, self._claims, self._volumes, self._limits):
             known.pop(key, None)
+
+    def claim(self, namespace: str, name: str) -> VolumeClaim | None:
+        return self._claims.get(Key(Kind.CLAIM, namespace, name))
+
+    def expect(
+        self, namespace: str, name: str, claim: VolumeClaim, volume: Volume | None = None
+    ) -> None:
+        """Learn of a claim that is yet to be made or bound, and of the volume that it will get."""
+        if volume:
+            self._volumes[Key(Kind.VOLUME, "", volume.handle)] = volume
+            claim = claim._replace(volume=volume.handle)
+        self._claims[Key(Kind.CLAIM, namespace, name)] = claim
 
     def identity(
         self, namespace: str, template: Template, *, terminating: bool = False
@@ -134,8 +140,8 @@ class VolumeIndex:
             return f"{name} is being deleted"
         return f"there is no volume {claim.volume}" if claim.volume else f"{name} is not bound"
 
-    def _claim(self, namespace: str, name: str) -> _VolumeClaim:
-        return self._claims.get(Key(Kind.CLAIM, namespace, name), _VolumeClaim("", False, False))
+    def _claim(self, namespace: str, name: str) -> VolumeClaim:
+        return self._claims.get(Key(Kind.CLAIM, namespace, name), VolumeClaim())
 
     def _of(self, key: Key) -> object:
         return [e.get(key) for e in (self._namespaces, self._claims, self._volumes, self._limits)]
@@ -150,19 +156,6 @@ def _labels(value: Value) -> _Pairs:
     return optional(value, "metadata.labels", read_label_pairs, ())
 
 
-def _read_claim(value: Value) -> _VolumeClaim:
-    """A claim can name its volume before it has it."""
-    pending = optional(value, "status.phase", fields.text, "Bound") != "Bound"
-    annotations = optional(value, "metadata.annotations", fields.mapping, ())
-    bound = not pending or "pv.kubernetes.io/bind-completed" in annotations
-    return _VolumeClaim(
-        optional(value, "spec.volumeName", fields.text, "") * bound,
-        "ReadWriteOncePod" in optional(value, "spec.accessModes", fields.list_of(fields.text), ()),
-        optional(value, "metadata", is_terminating, False),
-        str(dict(annotations).get("volume.kubernetes.io/selected-node", "")),
-    )
-
-
 def _read_limits(csi_node: Value) -> tuple[tuple[str, int], ...]:
     def read_driver(driver: Value) -> tuple[str, int | None]:
         name = required(driver, "name", fields.word, "disk.example.com")
@@ -172,7 +165,7 @@ def _read_limits(csi_node: Value) -> tuple[tuple[str, int], ...]:
     return tuple((name, count) for name, count in drivers if count is not None)
 
 
-def _read_volume(value: Value) -> _Volume:
+def read_volume(value: Value) -> Volume:
     reach = [
         _in_zones(key, tuple(zones.split("__")))
         for key, zones in _labels(value)
@@ -182,7 +175,7 @@ def _read_volume(value: Value) -> _Volume:
     driver, handle = (
         optional(value, f"spec.csi.{k}", fields.text, "") for k in ("driver", "volumeHandle")
     )
-    return _Volume((*reach, *([] if terms is None else [terms])), driver, handle)
+    return Volume((*reach, *([] if terms is None else [terms])), driver, handle)
 
 
 def _in_zones(key: str, zones: tuple[str, ...]) -> NodeTerms:

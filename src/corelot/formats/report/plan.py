@@ -126,6 +126,7 @@ def _candidate(candidate: Candidate) -> Json:
         "node": candidate.node,
         "zone": candidate.zone,
         "replicas_in_zone": candidate.in_zone,
+        "numa_nodes": candidate.numa_nodes,
         "rivals": candidate.rivals,
         "starting": candidate.starting,
         "used": candidate.shares._asdict(),

@@ -17,9 +17,10 @@ def topology_document(topology: Topology) -> dict[str, object]:
         "memory": topology.total_memory,
         "mhz": list(topology.mhz) if topology.mhz else None,
         "tsc": topology.tsc and {"hz": topology.tsc.hz, "scalable": topology.tsc.scalable},
-        "numa_details": {str(node.id): _node_details(node) for node in topology.numa},
+        "numa_details": {str(node.id): _node_details(node, topology) for node in topology.numa},
         "devices": [_device(each) for each in topology.listed_devices],
         **({"power": _power(topology.clocks)} if topology.clocks else {}),
+        **({"warnings": list(topology.guesses)} if topology.guesses else {}),
     }
 
 
@@ -56,9 +57,10 @@ def _power(clocks: Clocks) -> dict[str, object]:
     }
 
 
-def _node_details(node: NumaNode) -> dict[str, object]:
+def _node_details(node: NumaNode, topology: Topology) -> dict[str, object]:
     return {
         "memory": node.memory,
         "hugepages": {format_bytes(size): total for size, total in sorted(node.hugepages.items())},
         "distances": {str(other): distance for other, distance in sorted(node.distances.items())},
+        **({} if node.cpus else {"gpu": node.id in topology.gpu_nodes}),
     }

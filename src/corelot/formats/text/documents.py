@@ -1,5 +1,6 @@
 """YAML and JSON files as plain values, and the line on which a value stands."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from corelot.model.errors import InputError
 from corelot.model.quantity import format_bytes
 
 T = TypeVar("T")
+
+_ENDINGS = ".yaml", ".yml", ".json"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,22 @@ class Document:
             raise self.error(error.cause, *path, *error.path) from None
         except InputError as error:
             raise self.error(str(error), *path) from None
+
+
+def files_in(folder: str) -> list[str]:
+    """Return the YAML and JSON files in a folder and below it, apart from hidden ones."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename}: {error.strerror}; check its permissions")
+
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        manifests = (n for n in sorted(names) if n.lower().endswith(_ENDINGS) and n[0] != ".")
+        found += [os.path.join(parent, name) for name in manifests]
+    if not found:
+        raise InputError(f"{folder}: no file in it ends in {', '.join(_ENDINGS)}; name the files")
+    return found
 
 
 def read_documents(file: str) -> list[Document]:

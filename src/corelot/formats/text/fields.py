@@ -20,6 +20,7 @@ from corelot.model.quantity import parse_bytes, parse_millicores
 Value: TypeAlias = "str | bool | list[Value] | dict[str, Value] | None"
 Step = str | int
 T = TypeVar("T")
+D = TypeVar("D")
 E = TypeVar("E", bound=StrEnum)
 Reader = Callable[[Value], T]
 
@@ -83,6 +84,23 @@ def required(found: Mapping[str, Any], key: str, example: str) -> Any:
     if found.get(key) is None:
         raise FieldError(f"{key!r} is missing; add a line like `{key}: {example}`")
     return found[key]
+
+
+def optional(value: Value, path: str, read: Reader[T], default: D) -> T | D:
+    """Read the field at a path such as `spec.os.name`. A null counts as left out."""
+    keys, depth = path.split("."), 0
+    try:
+        for key in keys:
+            # The call is only for its complaint, and this runs a dozen times for every pod.
+            table = value if isinstance(value, dict) else mapping(value)
+            if (value := table.get(key)) is None:
+                return default
+            depth += 1
+        return read(value)
+    except FieldError as error:
+        raise FieldError(error.cause, *keys[:depth], *error.path) from None
+    except InputError as error:
+        raise FieldError(str(error), *keys[:depth]) from None
 
 
 def mapping(value: Value) -> dict[str, Value]:

@@ -172,6 +172,7 @@ class _Export:
                 distances={
                     to: far for to, far in distances.get(node, {}).items() if to in elements
                 },
+                on_gpu=element.attributes.get("subtype") == "GPUMemory" or None,
             )
             for node, element in elements.items()
         ]

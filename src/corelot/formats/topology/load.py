@@ -7,9 +7,18 @@ import re
 from pathlib import Path
 
 from corelot.formats.text import sources
+from corelot.formats.text.json_tree import parse_json_value
 from corelot.formats.text.limits import MAX_NUMA_NODES
-from corelot.formats.topology.lscpu import read_lscpu
+from corelot.formats.topology.lscpu import read_extended, read_lscpu
+from corelot.formats.topology.normalise import errors_at
+from corelot.formats.topology.pasted import foreign_format, without_prompts
 from corelot.formats.topology.shape import read_shape
+from corelot.formats.topology.summaries import (
+    facts_in,
+    read_lscpu_summary,
+    read_numactl,
+    split_numactl,
+)
 from corelot.formats.topology.sysfs.file_tree import FileTree, FolderTree
 from corelot.formats.topology.sysfs.topology import read_sysfs
 from corelot.formats.topology.windows_snapshot import read_capture
@@ -21,8 +30,8 @@ MAX_INPUT_BYTES = 256 * MIB  # Both as stored and as decompressed.
 MAX_TEXT_BYTES = 32 * MIB
 
 _FORMATS = (
-    "give a sysfs folder or tar archive, hwloc XML, the output of `lscpu -p` "
-    "or `virsh capabilities`, or a shape like 'sockets=2 cores=16 threads=2'"
+    "give a sysfs folder or tar archive, hwloc XML, the output of `LC_ALL=C lscpu -p`, of "
+    "`numactl -H` or of `virsh capabilities`, or a shape like 'sockets=2 cores=16 threads=2'"
 )
 _DECOMPRESSORS = {
     b"\x1f\x8b": "gzip",
@@ -34,6 +43,8 @@ _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"ustar", 257
 _SHAPE = re.compile(r"[^=/\\]*=[^/\\]*")
 _CAPABILITIES_START = re.compile(r"(?:<[?!][^>]*+>\s*+){0,64}+<capabilities\b")
 _LSCPU_START = re.compile(r"#|[0-9]+,")
+_LSCPU_SUMMARY = re.compile(r"^[ \t]*Thread\(s\) per core:", re.MULTILINE)
+_MOST_PASTED_LINES = 100_000
 
 
 def read_machine(description: str, *, relative_to: Path | None = None) -> Topology:
@@ -93,20 +104,45 @@ def _read_content(content: bytes, name: str) -> Topology:
 
     if len(content) > MAX_TEXT_BYTES:
         raise _too_large(name, MAX_TEXT_BYTES)
-    text = sources.decode(content, "replace")
+    return _read_text(sources.decode(content, "replace"), name)
+
+
+def _read_text(pasted: str, name: str) -> Topology:
+    is_short = max(map(pasted.count, "\r\n")) <= _MOST_PASTED_LINES
+    text = without_prompts(pasted) if is_short else pasted
     start = text.lstrip()
     if _CAPABILITIES_START.match(start):
         from corelot.formats.topology.libvirt_capabilities import Capabilities
 
-        return Capabilities(text, name).topology()
-    if start.startswith("<"):
+        return Capabilities(start if start.startswith("<?") else text, name).topology()
+    if start.startswith("<") and not foreign_format(start):
         from corelot.formats.topology.hwloc import read_hwloc
 
-        return read_hwloc(text, name)
-    if _LSCPU_START.match(start):
-        return read_lscpu(text, name)
+        return read_hwloc(start if start.startswith("<?") else text, name)
+    if start.startswith("{"):
+        from corelot.formats.topology.json_machine import read_json_machine
+
+        with errors_at(name):
+            value = parse_json_value(text)
+        machine = read_json_machine(value, name)
+        return _or_refusal(machine, start, name)
+    if not is_short:
+        return _or_refusal(
+            read_lscpu(text, name) if _LSCPU_START.match(start) else None, start, name
+        )
+    lscpu, numactl = split_numactl(text)
+    if _LSCPU_START.match(lscpu.lstrip()) and not foreign_format(start):
+        machine = read_lscpu(lscpu, name)
+    elif not (machine := read_extended(lscpu, name)) and _LSCPU_SUMMARY.search(lscpu):
+        machine = read_lscpu_summary(facts_in(lscpu), name)
+    return read_numactl(numactl, name, machine) if numactl else _or_refusal(machine, start, name)
+
+
+def _or_refusal(machine: Topology | None, start: str, name: str) -> Topology:
+    if machine:
+        return machine
     cause = "it is in no format that corelot reads" if start else "it is empty"
-    raise InputError(f"{name}: {cause}; {_FORMATS}")
+    raise InputError(f"{name}: {foreign_format(start) or f'{cause}; {_FORMATS}'}")
 
 
 def _too_large(name: str, limit: int) -> InputError:

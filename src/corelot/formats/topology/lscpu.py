@@ -1,8 +1,10 @@
-"""Read a topology from the output of `lscpu -p`, with whichever columns its header names."""
+"""Read a topology from a table of lscpu, `-p` or `-e`, with whichever columns its header names."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 
 from corelot.formats.topology import normalise
 from corelot.formats.topology.core_types import find_core_types
@@ -15,8 +17,17 @@ MAX_LINES, MAX_COLUMNS = 20_000, 64  # lscpu has about 20 columns.
 
 _RUN_AGAIN = "save the whole output of `LC_ALL=C lscpu -p`"
 _CACHE = re.compile(r"l([1-9])([di]?)")
-_MHZ = re.compile(r"([0-9]{1,6})(?:\.[0-9]*)?")
+_MHZ = re.compile(r"([0-9]{1,6})(?:[.,][0-9]*)?")
+_COLUMN = r"(?:[A-Z][A-Z%]+|L[1-9][\w:]*)"
+_EXTENDED_HEADER = re.compile(
+    rf"^[ \t]*(?=.*\bCPU\b){_COLUMN}(?:[ \t]+{_COLUMN}){{1,{MAX_COLUMNS}}}[ \t]*$", re.MULTILINE
+)
 _UNKNOWN = ("", "-")
+_NO_CORES = "the table has no column CORE, so each CPU counts as a core"
+
+
+_Lines = Iterable[tuple[str, Callable[[], Mapping[str, str]]]]
+"""The place of each CPU's line, and a way to get its known values by column."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,35 @@ class _Row:
 
 
 def read_lscpu(text: str, name: str) -> Topology:
-    listed = _parse_rows(text, name)
+    """Read the output of `lscpu -p`."""
+    _check_length(text, name)
+    return _topology(_rows(_parsable_cells(text, name)), name)
+
+
+def read_extended(text: str, name: str) -> Topology | None:
+    """Read the output of `lscpu -e`, if the text has its header."""
+    if not (header := _EXTENDED_HEADER.search(text)):
+        return None
+    _check_length(text, name)
+    columns, first = header[0].lower().split(), text.count("\n", 0, header.start()) + 2
+    lines = enumerate(text[header.end() :].splitlines()[1:], first)
+    table = takewhile(lambda each: not each[1].strip() or each[1].strip()[0].isdigit(), lines)
+    cells = (
+        (f"{name}:{n}", partial(_cells, columns, line.split())) for n, line in table if line.strip()
+    )
+    return _topology(_rows(cells), name)
+
+
+def read_records(records: Sequence[Mapping[str, str]], name: str) -> Topology:
+    """Read the entries of `lscpu -e --json`."""
+    cells = (
+        (f"{name}: cpus[{n}]", partial(_cells, [*map(str.lower, each)], [*each.values()]))
+        for n, each in enumerate(records)
+    )
+    return _topology(_rows(cells), name)
+
+
+def _topology(listed: Sequence[_Row], name: str) -> Topology:
     rows = _online(listed)
     if not rows:
         raise InputError(f"{name}: it lists no online CPU; {_RUN_AGAIN}")
@@ -54,6 +93,7 @@ def read_lscpu(text: str, name: str) -> Topology:
         offline=CpuSet.of(row.cpu for row in listed) - cpus,
         mhz=(min(min_mhz), max(max_mhz.values())) if min_mhz and max_mhz else None,
         clocks=_clocks(rows),
+        guesses=() if any(row.core is not None for row in rows) else (_NO_CORES,),
     )
 
 
@@ -92,11 +132,24 @@ def _caches(rows: Sequence[_Row]) -> Iterator[tuple[int, CpuSet]]:
         yield from ((level, cpus) for cpus in normalise.grouped_by(ids).values())
 
 
-def _parse_rows(text: str, name: str) -> list[_Row]:
+def _check_length(text: str, name: str) -> None:
     if max(map(text.count, "\r\n")) > MAX_LINES:
         raise InputError(f"{name}: it has more than {MAX_LINES:,} lines; {_RUN_AGAIN}")
-    columns: list[str] = []
+
+
+def _rows(lines: _Lines) -> list[_Row]:
     rows: dict[int, _Row] = {}
+    for place, cells in lines:
+        with errors_at(place, _RUN_AGAIN):
+            row = _parse_row(cells())
+            if row.cpu in rows:
+                raise InputError(f"CPU {row.cpu} is listed twice")
+        rows[row.cpu] = row
+    return list(rows.values())
+
+
+def _parsable_cells(text: str, name: str) -> _Lines:
+    columns: list[str] = []
     for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
         if line.count(",") + line.count(":") >= MAX_COLUMNS:
             raise InputError(f"{name}:{number}: more than {MAX_COLUMNS} columns; {_RUN_AGAIN}")
@@ -105,19 +158,13 @@ def _parse_rows(text: str, name: str) -> list[_Row]:
             if "cpu" in words:
                 columns = words
         elif line:
-            with errors_at(f"{name}:{number}", _RUN_AGAIN):
-                row = _parse_row(_cells(columns, line))
-                if row.cpu in rows:
-                    raise InputError(f"CPU {row.cpu} is listed twice")
-            rows[row.cpu] = row
-    return list(rows.values())
+            yield f"{name}:{number}", partial(_cells, columns, [*map(str.strip, line.split(","))])
 
 
-def _cells(columns: Sequence[str], line: str) -> dict[str, str]:
+def _cells(columns: Sequence[str], values: list[str]) -> dict[str, str]:
     """Return the known values of a line by column."""
     if not columns:
         raise InputError("no header with a CPU column, like `# CPU,Core,Socket,Node`, comes first")
-    values = [value.strip() for value in line.split(",")]
     # A CPU that lacks a cache gets no comma for it either.
     caches = [place for place, column in enumerate(columns) if _CACHE.fullmatch(column)]
     missing = len(columns) - len(values)
@@ -138,7 +185,7 @@ def _parse_row(cells: Mapping[str, str]) -> _Row:
     socket = cells.get("socket", cells.get("cluster"))
     return _Row(
         cpu=parse_id(cells.get("cpu", "")),
-        online=cells["online"].lower() not in ("n", "no") if "online" in cells else None,
+        online=cells["online"].lower() not in ("n", "no", "false") if "online" in cells else None,
         core=parse_number(cells["core"]) if "core" in cells else None,
         socket=parse_number(socket) if socket else None,
         node=parse_id(cells["node"]) if "node" in cells else None,

@@ -145,7 +145,7 @@ def wanted_resources(
             continue
         wanted, qos = resource_specs[instance.name], instance.workload.request.qos
         # The runtime fails a container if two plugins set its memory nodes.
-        if wanted.numa_nodes == allocatable.memory_nodes:
+        if wanted.numa_nodes == allocatable.any_memory:
             wanted = replace(wanted, numa_nodes=EMPTY)
         if qos is Qos.DEDICATED:
             exclusive |= _dedicated(state, wanted, pod, containers, in_share.cpus)

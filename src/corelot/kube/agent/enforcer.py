@@ -84,7 +84,7 @@ class PodEnforcer:
         self._wanted = wanted_resources(state, cache.pods, self._by_pod, cache.namespaces)
         for key, each in self._wanted.items():
             if key in before and before[key].mems and not each.mems:  # It is no longer bound.
-                self._wanted[key] = replace(each, mems=state.allocatable.memory_nodes)
+                self._wanted[key] = replace(each, mems=state.allocatable.any_memory)
         classes = {self._uids[name]: each.request.qos for name, each in state.allocations.items()}
         self._dedicated = {uid for uid, qos in classes.items() if qos is Qos.DEDICATED}
         self._untold &= self._wanted.keys()

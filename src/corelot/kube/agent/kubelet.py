@@ -9,9 +9,9 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from corelot.formats.kubernetes.fields import optional
 from corelot.formats.text import fields
 from corelot.formats.text.documents import read_documents
+from corelot.formats.text.fields import optional
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError

@@ -1,6 +1,7 @@
 """The Node object and the power objects, and the agent's settings that follow from them."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,14 +12,14 @@ from corelot.agent.controller import BaseController
 from corelot.agent.state import transitions
 from corelot.agent.state.agent_state import State
 from corelot.agent.store.database import StoreError
-from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.allocatable import Allocatable, in_proportion
 from corelot.allocate.power.object_index import PowerObjectIndex
 from corelot.daemon.problems import Problems
-from corelot.formats.kubernetes.fields import optional
 from corelot.formats.kubernetes.index import POWER_API, Kind, path_of
 from corelot.formats.kubernetes.power_objects import NAMESPACE
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader
+from corelot.formats.text.fields import optional
 from corelot.kube.agent import kubelet
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.client.api import Api, Object
@@ -154,13 +155,18 @@ def within_allocatable(
     config = replace(config, slots=_ANY_NUMBER_OF_PODS)
     topology = state.topology
     reserved = state.default_reserved if config.reserved_cpus is None else config.reserved_cpus
-    whole = Allocatable.of(topology, replace(config, reserved_cpus=reserved, reserved_memory=0))
+    whole = Allocatable.of(topology, replace(config, reserved_cpus=reserved))
     has = {CPU: len(whole.eligible) * MILLI, MEMORY: whole.amounts[MEMORY]}
     excess = {name: max(amount - allocatable.get(name, amount), 0) for name, amount in has.items()}
+    if isinstance(own := config.reserved_memory, int):
+        return replace(
+            config, reserved_millicores=excess[CPU], reserved_memory=own + excess[MEMORY]
+        )
+    sizes = {node: cell.amounts[MEMORY] for node, cell in whole.numa.items()}
+    by_node = Counter(dict(own))
+    by_node.update(in_proportion(excess[MEMORY], sizes))
     return replace(
-        config,
-        reserved_millicores=excess[CPU],
-        reserved_memory=max(config.reserved_memory, excess[MEMORY]),
+        config, reserved_millicores=excess[CPU], reserved_memory=tuple(sorted(by_node.items()))
     )
 
 

@@ -100,7 +100,7 @@ def _zone(node_state: NodeState, node: int) -> Object:
             {scheduler_contract.CORES: cores, scheduler_contract.RESERVED: cpus - cell.cpus}
         ),
         "costs": [
-            {"name": f"node-{n}", "value": cell.numa_node.distance_to(n)}
+            {"name": f"node-{n}", "value": node_state.allocatable.distance(node, n)}
             for n in node_state.numa_free
         ],
         "resources": [dict(zip(fields, map(str, each), strict=True)) for each in resources],

@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from corelot.formats.kubernetes.fields import optional, required
+from corelot.formats.kubernetes.fields import required
 from corelot.formats.text import fields
 from corelot.formats.text.documents import Document, read_documents
-from corelot.formats.text.fields import Value
+from corelot.formats.text.fields import Value, optional
 from corelot.model.errors import InputError, requires_extra
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")

@@ -4,14 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from corelot.formats.kubernetes.fields import optional, read_selector
+from corelot.formats.kubernetes.fields import read_selector
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.text import fields
+from corelot.formats.text.fields import optional
 from corelot.kube.client.api import Object
 from corelot.model.errors import InputError
 from corelot.model.selectors import Selector, selects
-
-BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 
 
 class _Budget(NamedTuple):

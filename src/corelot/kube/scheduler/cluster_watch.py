@@ -12,7 +12,7 @@ from corelot.formats.kubernetes.pods.pod import Pod, read_served_pod
 from corelot.formats.kubernetes.scheduler_contract import HEARTBEAT, SILENT_SECONDS, seconds_since
 from corelot.kube.client.api import Api, Object
 from corelot.kube.client.informer import Informer
-from corelot.kube.scheduler.budgets import BUDGETS, Budgets
+from corelot.kube.scheduler.budgets import Budgets
 from corelot.kube.scheduler.cache import Cache
 from corelot.model.errors import InputError
 
@@ -43,7 +43,7 @@ class ClusterWatch:
         self.pods = Informer(api, path_of(Kind.POD), self._take_pod, fieldSelector=_UNFINISHED)
         self.informers = [
             self.pods,
-            Informer(api, BUDGETS, self._take_budget),
+            Informer(api, path_of(Kind.BUDGET), self._take_budget),
             *(
                 Informer(api, path_of(k), partial(self._take, k), optional=k is Kind.TOPOLOGY)
                 for k in (Kind.NODE, Kind.TOPOLOGY, *volume_kinds)

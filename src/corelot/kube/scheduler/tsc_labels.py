@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from corelot.formats.kubernetes.index import Kind, path_of
-from corelot.formats.kubernetes.kubevirt import configured_rate, recorded_rate
+from corelot.formats.kubernetes.kubevirt import recorded_rate
+from corelot.formats.kubernetes.kubevirt_launcher import read_config
 from corelot.formats.kubernetes.tsc_labels import labelled_rates, rate_label
 from corelot.formats.text.fields import Value
 from corelot.kube.client.api import MERGE, Api, ApiError, Object
@@ -35,7 +36,7 @@ class TscLabeller:
             Informer(api, path_of(kind), partial(_note, rates, read), optional=True)
             for kind, rates, read in (
                 (Kind.VM_INSTANCE, self._recorded, recorded_rate),
-                (Kind.KUBEVIRT, self._configured, configured_rate),
+                (Kind.KUBEVIRT, self._configured, lambda value: read_config(value).tsc_hz),
             )
         ]
 

@@ -88,11 +88,6 @@ def test_a_stateful_set_fills_the_gaps_in_its_ordinals():
     assert cluster.running[0].movable
 
 
-def test_claim_templates_are_unsupported():
-    [item] = read(controller("StatefulSet", volumeClaimTemplates=[{}])).pending
-    assert item.workload.constraints.unsupported == ("volumeClaimTemplates",)
-
-
 @pytest.mark.parametrize(
     ("spec", "phases", "missing"),
     [
@@ -177,14 +172,14 @@ def test_priority_classes_are_learnt_from_pods():
         pod(priorityClassName="gold", priority=9),
     )
     assert [item.workload.priority for item in cluster.pending] == [9, 2_000_000_000, 0, 9]
-    assert cluster.notes[0].endswith("so it is 0: unknown")
+    assert cluster.notes[0].endswith("counts as 0: unknown")
 
 
 @pytest.mark.parametrize(
     ("subject", "warning"),
     [
         (controller("Job", meta={"annotations": {"corelot/qos": "reclaimed"}}), "to its template"),
-        (controller("Job", pod_spec={"runtimeClassName": "kata"}), "runtime class"),
+        (controller("Job", pod_spec={"runtimeClassName": "kata"}), "RuntimeClass"),
         (controller("DaemonSet"), "match no node"),
     ],
 )

@@ -1,7 +1,7 @@
 """Node objects."""
 
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.fields import Notes, memoize, optional, required
+from corelot.formats.kubernetes.fields import Notes, memoize, required
 from corelot.formats.kubernetes.index import is_stored
 from corelot.formats.kubernetes.nodes.nrt import NrtZone
 from corelot.formats.kubernetes.nodes.synthetic_topology import (
@@ -13,7 +13,7 @@ from corelot.formats.kubernetes.pods.node_constraints import read_effect
 from corelot.formats.kubernetes.resource_list import CPU, read_amounts
 from corelot.formats.kubernetes.tsc_labels import RATE, tsc_in
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.fields import FieldError, Value, optional
 from corelot.model.node import Node, NodeAttributes
 from corelot.model.node_constraints import (
     CORDON,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.fields import memoize, optional, required
+from corelot.formats.kubernetes.fields import memoize, required
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader, is_memory, resource_name
 from corelot.formats.kubernetes.scheduler_contract import (
     AGENT,
@@ -20,7 +20,7 @@ from corelot.formats.kubernetes.scheduler_contract import (
     THREADS_PER_CORE,
 )
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.fields import FieldError, Value, optional
 from corelot.formats.text.limits import MAX_NUMA_NODES
 from corelot.model.cpuset import EMPTY, MAX_ID, CpuSet
 from corelot.model.quantity import whole_cpus
@@ -57,6 +57,8 @@ class NrtZones(NamedTuple):
     heartbeat: str = ""
     namespace_selector: Labels = MappingProxyType({})
     """The namespaces whose pods the agent manages."""
+    devices: tuple[tuple[int, str, int], ...] = ()
+    """The zone, name and available count of each other resource."""
 
 
 class _Resource(NamedTuple):
@@ -90,8 +92,11 @@ def read_zones(value: Value) -> NrtZones:
     ids = _number([each.name for each in listed])
     attributes = dict(optional(value, "attributes", fields.list_of(_read_attribute), ()))
     threads = max(_number_in(attributes, THREADS_PER_CORE) or 1, 1)
-    zones, in_use = [], {}
-    for name, resources, costs, cores, reserved in sorted(listed, key=lambda each: ids[each.name]):
+    zones, in_use, devices = [], {}, list[tuple[int, str, int]]()
+    for name, stated, costs, cores, reserved in sorted(listed, key=lambda each: ids[each.name]):
+        resources = {kind: r for kind, r in stated.items() if kind == CPU or is_memory(kind)}
+        others = (each for each in stated.values() if "/" in each.name and each.allocatable)
+        devices += [(ids[name], each.name, each.available) for each in others]
         cpus = whole_cpus(resources[CPU].capacity) if CPU in resources else 0
         allocatable = tuple(sorted((r.name, r.allocatable) for r in resources.values()))
         distances = tuple(sorted((ids[to], cost) for to, cost in costs.items() if to in ids))
@@ -111,6 +116,7 @@ def read_zones(value: Value) -> NrtZones:
         headroom=_number_in(attributes, HEADROOM),
         heartbeat=attributes.get(HEARTBEAT, ""),
         namespace_selector=dict(pair.partition("=")[::2] for pair in selector if pair),
+        devices=tuple(devices),
     )
 
 
@@ -140,7 +146,7 @@ def _read_zone(zone: Value) -> _Listed | None:
 
 def _read_resource(value: Value) -> _Resource | None:
     name = required(value, "name", lambda each: resource_name(fields.text(each)), CPU)
-    if name != CPU and not is_memory(name):
+    if name != CPU and not is_memory(name) and "/" not in name:
         return None
     read = amount_reader(name)
     capacity = optional(value, "capacity", read, None)

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from corelot.formats.config.supported_keys import PODS
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS, build_workload
-from corelot.formats.kubernetes.fields import REMEMBERED, optional
+from corelot.formats.kubernetes.fields import REMEMBERED
 from corelot.formats.kubernetes.pods.latency_source import check_host
 from corelot.formats.kubernetes.pods.requests import PodRequests, profile_in
 from corelot.formats.kubernetes.resource_list import CPU, STORAGE, extended_in, hugepages_in
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.fields import FieldError, Value, optional
 from corelot.formats.text.json_tree import parse_json_value
 from corelot.formats.text.yaml_tree import parse_yaml
 from corelot.model.errors import InputError, suggest

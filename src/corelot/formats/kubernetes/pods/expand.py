@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from corelot.auction.types import PendingInstance, RunningInstance
 from corelot.formats.kubernetes.fields import Notes
 from corelot.formats.kubernetes.index import Key, Kind
-from corelot.formats.kubernetes.pods.controllers import PodOwner
+from corelot.formats.kubernetes.pods.controllers import JOB_KINDS, PodOwner
 from corelot.formats.kubernetes.pods.node_constraints import named
 from corelot.formats.kubernetes.pods.ownership import Ownership
 from corelot.formats.kubernetes.pods.pinning import unrequested, within_requests
 from corelot.formats.kubernetes.pods.pod import Pod, Template
+from corelot.formats.kubernetes.provisioning import Provisioner
 from corelot.formats.kubernetes.volumes import VolumeIndex
 from corelot.model.node import Node
 from corelot.model.power import RESOURCE_PREFIX
@@ -21,11 +22,6 @@ from corelot.model.workload import Request, Workload, WorkloadType
 
 Lacking: TypeAlias = Sequence[int | str]
 """Indices of replicas, or for a DaemonSet names of nodes."""
-
-_BUILT_IN_PRIORITIES = {
-    "system-cluster-critical": 2_000_000_000,
-    "system-node-critical": 2_000_001_000,
-}
 
 
 class InstanceExpander:
@@ -36,17 +32,20 @@ class InstanceExpander:
         pods: Sequence[Pod],
         controllers: Sequence[PodOwner],
         volume_index: VolumeIndex,
+        provisioner: Provisioner,
         notes: Notes,
         *,
         has_agents: bool,
     ) -> None:
         """Where our agents run, a pod gets no more than it requests."""
         self._volumes, self._notes, self._has_agents = volume_index, notes, has_agents
-        self._ownership = Ownership(controllers)
+        self._provisioner, self._ownership = provisioner, Ownership(controllers)
+        self._with_active_jobs = {
+            each.owner for each in controllers if each.key.kind == Kind.JOB and not each.stopped
+        }
         self._owners: dict[Pod, Key] = {}
         self._pods_of: defaultdict[PodOwner | None, list[Pod]] = defaultdict(list)
-        self._priorities = dict(_BUILT_IN_PRIORITIES)
-        self._workloads: dict[tuple[Key, int, int, tuple[str, ...]], Workload] = {}
+        self._workloads: dict[tuple[Key, int, tuple[str, ...]], Workload] = {}
         self._numbered: Counter[Key] = Counter()
         for pod in pods:
             self._learn_from(pod)
@@ -72,6 +71,9 @@ class InstanceExpander:
         index = self._numbered[top]
         self._numbered[top] = index + 1
         daemon = owner.kind.partition(".")[0] == Kind.DAEMON_SET  # Of whichever API group.
+        made_for_it = {f"{pod.key.name}-{name}": claim for name, claim in pod.template.ephemeral}
+        for name in () if pod.template.node else pod.template.claims:
+            self._provisioner.provide(top, name, made_for_it.get(name))
         identity = self._volumes.identity(
             pod.key.namespace, pod.template, terminating=pod.terminating
         )
@@ -81,6 +83,8 @@ class InstanceExpander:
 
     def lacking(self, controller: PodOwner, nodes: Sequence[Node]) -> Lacking:
         if self._ownership.in_charge(controller.key) is not controller:
+            return ()
+        if controller.key.kind == Kind.CRON_JOB and controller.key in self._with_active_jobs:
             return ()
         if controller.key.kind == Kind.DAEMON_SET:
             return list(controller.missing_nodes(self._pods_of[controller], nodes))
@@ -98,32 +102,45 @@ class InstanceExpander:
         if not lacking:
             if key.kind == Kind.DAEMON_SET and not pods and not controller.stopped:
                 self._notes.add("DaemonSets that match no node in the files", key.title)
+            elif key.kind in JOB_KINDS and controller.suspended:
+                self._notes.add("left out, since they are suspended", key.title)
             return
-        identity = self._volumes.identity(key.namespace, template)
-        workload = self._workload(top, template)
-        for number, each in enumerate(lacking, start=len(pods)):
-            name = f"{key.title}.{each}"
+        for claim in template.claims:
+            self._provisioner.provide(top, claim)
+        has_own_claims = bool(controller.claim_templates or template.ephemeral)
+        for position, each in enumerate(lacking):
+            if has_own_claims or not position:
+                own = self._with_own_claims(controller, f"{key.name}-{each}")
+                identity = self._volumes.identity(key.namespace, own)
+                workload = self._workload(top, own)
+            name, number = f"{key.title}.{each}", len(pods) + position
             if isinstance(each, int):
                 yield PendingInstance(name, workload, each, pod=identity)
             else:
                 on_node = workload.constrained(terms=((named(each),),))
                 yield PendingInstance(name, on_node, number, node_bound=True, pod=identity)
 
+    def _with_own_claims(self, controller: PodOwner, pod: str) -> Template:
+        """A StatefulSet's pod finds again the claims of the one before it."""
+        template = controller.template
+        own = {f"{name}-{pod}": claim for name, claim in controller.claim_templates}
+        own |= {f"{pod}-{name}": claim for name, claim in template.ephemeral}
+        for name, claim in own.items():
+            self._provisioner.provide(controller.key, name, claim)
+        return replace(template, claims=(*template.claims, *own))
+
     def _learn_from(self, pod: Pod) -> None:
-        template = pod.template
         owner = None if pod.static else self._ownership.owner_of(pod)
         self._owners[pod] = owner = owner or pod.key
         self._pods_of[self._ownership.in_charge(owner)].append(pod)
-        if template.priority_class and template.priority is not None:
-            self._priorities[template.priority_class] = template.priority
 
     def _workload(self, top: Key, template: Template) -> Workload:
-        nameless, priority = template.workload, self._priority(top, template)
+        nameless = template.workload
         self._warn(top, template)
-        variant = (top, id(nameless), priority, template.claims)
+        variant = (top, id(nameless), template.claims)
         if variant not in self._workloads:
-            kind = WorkloadType.TASK if top.kind == Kind.JOB else nameless.type
-            workload = replace(nameless, name=top.title, type=kind, priority=priority)
+            kind = WorkloadType.TASK if top.kind in JOB_KINDS else nameless.type
+            workload = replace(nameless, name=top.title, type=kind)
             if self._has_agents:
                 excess = [f"what it needs, since {why}" for why in [unrequested(template)] if why]
                 workload = within_requests(workload).barred(*excess)
@@ -131,14 +148,6 @@ class InstanceExpander:
                 workload, top.namespace, template.claims
             )
         return self._workloads[variant]
-
-    def _priority(self, top: Key, template: Template) -> int:
-        if template.priority is not None or not template.priority_class:
-            return template.workload.priority
-        if template.priority_class not in self._priorities:
-            warning = "no pod in the files shows the value of their priority class, so it is 0"
-            self._notes.add(warning, top.title)
-        return self._priorities.get(template.priority_class, 0)
 
     def _warn(self, top: Key, template: Template) -> None:
         if template.fault:
@@ -151,10 +160,6 @@ class InstanceExpander:
         request = template.workload.request
         if request.resources and not request.power and _asks_for_profile(request):
             warning = "no power profile, which takes a Guaranteed pod and one for each of its CPUs"
-            self._notes.add(warning, top.title)
-        # The server fills in the priority of every pod that it admits, along with the overhead.
-        if template.runtime_class and template.priority is None:
-            warning = "the overhead and node selector of their runtime class are not known"
             self._notes.add(warning, top.title)
 
 

@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 from msgspec.structs import replace
 
 from corelot.formats.config.workloads import KEYS, read_label_pairs
-from corelot.formats.kubernetes.fields import memoize, one_of, optional, read_requirement, required
+from corelot.formats.kubernetes.fields import memoize, one_of, read_requirement, required
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.fields import FieldError, Value, optional
 from corelot.model.node_constraints import (
     NO_EXECUTE,
     NO_SCHEDULE,

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from corelot.allocate.scheduler_assignment import NumaAssignment
 from corelot.formats.config.workloads import read_labels
-from corelot.formats.kubernetes.fields import memoize, optional, required
+from corelot.formats.kubernetes.fields import memoize, required
 from corelot.formats.kubernetes.index import Key, Kind, is_stored, is_terminating, read_owner
 from corelot.formats.kubernetes.pods.annotations import (
-    OURS,
     Annotations,
     describe,
     read_annotations,
 )
+from corelot.formats.kubernetes.pods.claims import ClaimTemplates, claim_name, ephemeral_claim
 from corelot.formats.kubernetes.pods.gang import Gang, read_gang
 from corelot.formats.kubernetes.pods.node_constraints import read_node_constraints
 from corelot.formats.kubernetes.pods.pod_constraints import read_pod_constraints
@@ -34,7 +34,7 @@ from corelot.formats.kubernetes.scheduler_contract import (
     read_assignment,
 )
 from corelot.formats.text import fields
-from corelot.formats.text.fields import FieldError, Value
+from corelot.formats.text.fields import FieldError, Value, optional
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.node_constraints import NodeConstraints
 from corelot.model.pod_constraints import PodConstraints
@@ -58,13 +58,13 @@ class Template(Struct, frozen=True, eq=False, gc=False):
     labels: Labels = {}
     pod_constraints: PodConstraints = PodConstraints()
     claims: tuple[str, ...] = ()
+    ephemeral: ClaimTemplates = ()
+    """By volume. For a pod, the claims that are made from these are among `claims`."""
     annotations: Annotations = ()
     fault: str = ""
     """What could not be read of a pod in a cluster. If it is pending, it is not placed."""
-    priority_class: str = ""
     priority: int | None = None
     """As the server filled it in from the class."""
-    runtime_class: str = ""
     milli_bytes: bool = False
     """It has a size such as `512m`, which is half a byte."""
 
@@ -242,13 +242,9 @@ def read_template(value: Value, *, namespace: str, stored: bool, pod: str = "") 
         read = partial(describe, requests, constraints, priority or 0)
         workload = _with_valid_annotations(read, annotations).barred(fault)
     labels: Labels = optional(value, "metadata.labels", _read_labels, {})
-    volumes = optional(value, "spec.volumes", fields.list_of(partial(_claim, pod)), ())
-    if not pod and any(is_ephemeral for _, is_ephemeral in volumes):
-        workload, volumes = (
-            workload.barred("volumes.ephemeral"),
-            tuple(v for v in volumes if not v[1]),
-        )
-    overridden = f"{OURS}priority" in dict(annotations)
+    claims = optional(value, "spec.volumes", fields.list_of(claim_name), ())
+    ephemeral = optional(value, "spec.volumes", fields.list_of(ephemeral_claim), ())
+    claims += tuple(f"{pod}-{each[0]}" for each in ephemeral if each and pod)
     return Template(
         workload=workload,
         requests=requests,
@@ -257,12 +253,11 @@ def read_template(value: Value, *, namespace: str, stored: bool, pod: str = "") 
         pod_constraints=required(
             value, "spec", partial(read_pod_constraints, namespace, labels), "{containers: [...]}"
         ),
-        claims=tuple(name for name, _ in volumes if name),
+        claims=tuple(filter(None, claims)),
+        ephemeral=tuple(filter(None, ephemeral)),
         annotations=annotations,
         fault=fault,
-        priority_class="" if overridden else optional(value, "spec.priorityClassName", _name, ""),
         priority=priority,
-        runtime_class=optional(value, "spec.runtimeClassName", _name, ""),
         milli_bytes=milli_bytes,
     )
 
@@ -276,13 +271,6 @@ def _with_valid_annotations(
     except FieldError as error:
         rest = tuple(each for each in given if each[0] != error.path[0])
         return _with_valid_annotations(read, rest) if len(rest) < len(given) else read(())
-
-
-def _claim(pod: str, volume: Value) -> tuple[str, bool]:
-    """Return the name of a volume's claim, and whether that is made for the pod."""
-    if optional(volume, "ephemeral", fields.mapping, None) is not None:
-        return f"{pod}-{required(volume, 'name', fields.word, 'scratch')}", True
-    return optional(volume, "persistentVolumeClaim.claimName", fields.word, ""), False
 
 
 def _name(value: Value) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TypedDict, TypeVar
 
-from corelot.formats.kubernetes.fields import memoize, one_of, optional, read_selector, required
+from corelot.formats.kubernetes.fields import memoize, one_of, read_selector, required
 from corelot.formats.kubernetes.pods.node_constraints import REQUIRED, read_node_term
 from corelot.formats.kubernetes.pods.requests import is_sidecar
 from corelot.formats.text import fields
-from corelot.formats.text.fields import Reader, Value
+from corelot.formats.text.fields import Reader, Value, optional
 from corelot.model.node_constraints import Operator, Requirement
 from corelot.model.pod_constraints import (
     ANY_ADDRESS,
@@ -104,7 +104,7 @@ def _read_pod_selector(labels: Labels, rule: Value) -> Selector | None:
     selector = optional(rule, "labelSelector", read_selector, None)
     if selector is None:
         return None
-    stated = {each.key for each in selector}
+    merged = {(each.key, each.operator) for each in selector if len(each.values) == 1}
     return selector + tuple(
         Requirement(key, operator, (labels[key],))
         for field, operator in (
@@ -112,7 +112,7 @@ def _read_pod_selector(labels: Labels, rule: Value) -> Selector | None:
             ("mismatchLabelKeys", Operator.NOT_IN),
         )
         for key in optional(rule, field, fields.list_of(fields.word), ())
-        if key in labels and key not in stated
+        if key in labels and (key, operator) not in merged
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from msgspec import Struct
 
-from corelot.formats.kubernetes.fields import memoize, optional, required
+from corelot.formats.kubernetes.fields import memoize, required
 from corelot.formats.kubernetes.resource_list import (
     CPU,
     Amounts,
@@ -16,7 +16,7 @@ from corelot.formats.kubernetes.resource_list import (
     summed,
 )
 from corelot.formats.text import fields
-from corelot.formats.text.fields import Reader, Value
+from corelot.formats.text.fields import Reader, Value, optional
 from corelot.model.power import RESOURCE_PREFIX
 from corelot.model.quantity import MILLI
 from corelot.model.workload import MEMORY
