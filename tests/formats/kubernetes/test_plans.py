@@ -2,6 +2,9 @@
 
 import pytest
 
+from corelot.formats.kubernetes.index import Key, Kind
+from corelot.formats.kubernetes.volumes import VolumeIndex
+from corelot.model.workload import Workload
 from tests.formats.kubernetes.made_up import (
     REQUIRED,
     controller,
@@ -130,3 +133,10 @@ def test_a_budget_that_lets_no_pod_go_forbids_a_drain(plan, budgets, moves):
     found = plan(listed(*NODES, *pods, *objects), "--drain", "a", status=int(not moves))
     reasons = {name: entry["reason"] for name, entry in found["unplaced"].items()}
     assert reasons == ({} if moves else {"on-a": "disruption_budget"})
+
+
+def test_outside_a_plan_a_claim_that_is_not_bound_holds_its_pod_back():
+    index = VolumeIndex()
+    index.learn(Key(Kind.CLAIM, "default", "data"), core("PersistentVolumeClaim", "data"))
+    found = index.with_volumes(Workload(name="db"), "default", ("data",))
+    assert "data is not bound" in found.constraints.unsupported[0]

@@ -40,18 +40,9 @@ def explanation_view(found: Json, strategy: str) -> Group:
         "pack": "pack chose for the batch as a whole, to use the fewest machines.",
     }
     fitting = counted(found["fitting_nodes"], "node")
-    headings = [
-        "NODE",
-        "ZONE",
-        "IN ZONE",
-        "NUMA",
-        "RIVALS",
-        "STARTING",
-        "CPU",
-        "MEMORY",
-        "DISK",
-        "SLOTS",
-    ]
+    headings = ["NODE", "ZONE", "IN ZONE", "NUMA", "RIVALS", "STARTING"]
+    headings += ["CPU", "MEMORY", "DISK", "SLOTS"]
+    keys = "node", "zone", "replicas_in_zone", "numa_nodes", "rivals", "starting"
     rows = (
         [
             *(each[key] for key in keys),
