@@ -15,13 +15,14 @@ as_root() {
 
 grep -qsx ID=debian /etc/os-release || give_up "this is not Debian, so nothing is installed"
 
-packages=(chromium hwloc-nox libvirt-clients libxml2-utils openssl)
+packages=(chromium hwloc-nox libvirt-clients libxml2-utils openssl fish zsh)
 architecture=$(dpkg --print-architecture)
 if [ "$architecture" = amd64 ]; then
     # The guest runs this machine's programs, so its systemd is installed here too.
     packages+=(qemu-system-x86 cpio kmod xz-utils systemd dbus dbus-user-session)
     packages+=(gcc make libelf1)  # For its cpufreq driver.
     packages+=(wine wine64)
+    packages+=(podman crun)
 fi
 
 missing=()
@@ -45,6 +46,16 @@ if [ ! -x "$kubernetes/bin/kubectl" ]; then
         kubernetes-server=1.34 kubernetes-client=1.34 etcd >/dev/null ||
         echo "$0: that takes micromamba; the tests that need Kubernetes will skip" >&2
 fi
+
+# Only unpacked, since installing it would start a server.
+prometheus=${XDG_CACHE_HOME:-$HOME/.cache}/corelot-lab/prometheus
+unpack_prometheus() (
+    mkdir -p "$prometheus" && cd "$prometheus" && apt-get -qq download prometheus &&
+        dpkg-deb --extract prometheus_*.deb . && rm prometheus_*.deb
+)
+[ -x "$prometheus/usr/bin/promtool" ] || unpack_prometheus ||
+    { as_root apt-get -qq update && unpack_prometheus; } ||
+    echo "$0: cannot fetch Prometheus; its tests will skip" >&2
 
 [ "$architecture" = amd64 ] || give_up "the guest and Wine need an amd64 machine"
 bash "$here/wine.sh" || echo "$0: cannot set up Windows Python; its tests will skip" >&2

@@ -39,8 +39,9 @@ def listed(kind):
 
 
 def commands():
-    for words in map(str.split, (*main._COMMANDS, *(f"kube {n}" for n in main._KUBE_COMMANDS))):
-        root, *_, app = main._app(words).parse_commands(words)[1]
+    grouped = (f"{group} {name}" for group, (_, names) in main._GROUPS.items() for name in names)
+    for words in map(str.split, (*main._COMMANDS, *grouped)):
+        root, *_, app = main.app_for(words).parse_commands(words)[1]
         yield " ".join(words)
         for argument in app.assemble_argument_collection(default_parameter=root.default_parameter):
             yield from (" ".join([*words, name]) for name in argument.names if name[0] == "-")

@@ -46,14 +46,21 @@ class Client:
         return self.request("GET", "/v1/status", wait=wait)
 
     def request(
-        self, method: str, path: str, body: Json | None = None, *, wait: bool = True
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        wait: bool = True,
+        doing: str = "",
     ) -> Json:
+        """`doing` is said at a terminal if the answer takes long."""
         content = json.dumps(body).encode() if body is not None else b""
         head = (
             f"{method} {path} HTTP/1.0\r\nContent-Length: {len(content)}\r\n"
             f"{ENVIRONMENT_HEADER}: {json.dumps(path_and_locale(os.environ))}\r\n\r\n"
         )
-        on_silence = self._watchdog(_LONGEST_SILENCE if wait else 0)
+        on_silence = self._watchdog(_LONGEST_SILENCE if wait else 0, doing)
         with closing(self._connect()) as connection:
             try:
                 answer = connection.exchange(head.encode() + content, _SILENCE_SECONDS, on_silence)
@@ -148,12 +155,15 @@ class Client:
         pid_file = self.home.read_pid_file()
         return pid_file.process if pid_file else cli_platform.name_lock_holder(self.home.name)
 
-    def _watchdog(self, longest: int) -> Callable[[], None]:
+    def _watchdog(self, longest: int, doing: str) -> Callable[[], None]:
         """Return what reports an agent that answers nobody, and in the end gives up on it."""
         silent = 0
 
         def on_silence() -> None:
-            nonlocal silent
+            nonlocal silent, doing
+            if doing and sys.stderr.isatty():
+                _warn(doing)
+            doing = ""
             silent = 0 if self._answers() else silent + _HUNG_SECONDS
             holder = self._agent()
             if silent > longest or (silent and holder and cli_platform.is_stopped(holder)):

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from corelot.advise.usage import Sample
 from corelot.agent.other_agents import CpuClaimRegistry, Neighbours
-from corelot.agent.state import transitions
+from corelot.agent.state import events, transitions
 from corelot.agent.state.agent_state import State
+from corelot.agent.state.events import Event
 from corelot.agent.store.state_store import Store
 from corelot.daemon.problems import Problems
 from corelot.host.conflicts import ConflictBackoff, conflict_message
@@ -46,6 +47,8 @@ class BaseController:
             Sample(time=0),
         )
         self.listeners: list[Listener] = []
+        self.record: Callable[[Iterable[Event]], None] = lambda _: None
+        """Adds to the history of events, where the agent keeps one."""
         self.wanted: dict[str, ResourceSpec] = {}
         self.problems = Problems()
         self.repairs = 0
@@ -58,6 +61,7 @@ class BaseController:
         finally:
             self.problems.set(_STORE, self.store.problem)
         old, self.state = self.state, new
+        self.record(events.between(old, new))
         before, self.wanted = self.wanted, self._resource_specs()
         for name in before.keys() - self.wanted.keys():
             self.problems.set(name, None)
@@ -140,6 +144,8 @@ class Controller(BaseController):
     ) -> None:
         super().__init__(state, store, enforcer, machine)
         self.units, self._neighbours = units, Neighbours(claims, self._process)
+        self.may_start = True
+        """Whether it may start or adopt processes."""
 
     def commit(self, new: State) -> None:
         if not new.dedicated <= (held := self.state.dedicated):

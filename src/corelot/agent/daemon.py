@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from corelot.agent import event_log
 from corelot.agent.api.commands import FILES, CommandService, check_supported
 from corelot.agent.api.server import ApiServer, listen
 from corelot.agent.controller import Controller
@@ -22,12 +23,13 @@ from corelot.agent.home import Home, PidFile
 from corelot.agent.home_repair import HomeRepair
 from corelot.agent.locks import AlreadyRunningError, Locks
 from corelot.agent.loops.advice import AdviceLoop
+from corelot.agent.loops.deadlines import watch_deadlines
 from corelot.agent.loops.reconcile import Reconciler
 from corelot.agent.loops.units import check_units
 from corelot.agent.process.environment import Environment, with_applier
-from corelot.agent.process.preflight import check_commands
+from corelot.agent.process.preflight import check_commands, with_adoptees
 from corelot.agent.process.supervisor import Supervisor
-from corelot.agent.state import power as power_transitions, reclaim, transitions
+from corelot.agent.state import events, power as power_transitions, reclaim, transitions
 from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.daemon.loops import Loop, Loops
@@ -93,6 +95,7 @@ class _Daemon:
         self._loops = Loops()
         self._enforcer: Enforcer | None = None
         self._host: Host | None = None
+        self._first_events: list[events.Event] = []
 
     async def run(self, apply_request: ApplyRequest, ready: Callable[[Json], None]) -> None:
         platform.on_ending_signal(self._loops.finish)
@@ -107,13 +110,17 @@ class _Daemon:
             stack.push_async_callback(monitoring.listen, None)
             await self._serve_metrics(controller, monitoring, reconciler)
             await _take_over(controller, host)
+            controller.record(self._first_events)
             controller.listeners.append(lambda _, __: self._inform_launcher(controller))
             self._inform_launcher(controller)
             api = ApiServer(service, monitoring, self._leave, self._shut_down)
             await self._listen(controller, api, reconciler, stack)
             self._announce(controller, service, ready)
-            host.notify_ready()
-            loops = supervisor.run, service.admission.run, reconciler.run, advice_loop.run
+            loops = (
+                *(supervisor.run, service.admission.run, reconciler.run, advice_loop.run),
+                partial(watch_deadlines, controller),
+                partial(_notify_once_confined, service, host),
+            )
             await self._loops.run(*loops, *(each.run for each in host.features), *outside)
             if self._enforcer:  # Advice ends with the agent, and so do its short pauses.
                 controller.commit(reclaim.unsuppressed(controller.state))
@@ -132,7 +139,7 @@ class _Daemon:
             controller, host = self._assemble(read_apply_request({}), stack)
             controller.state = replace(controller.state, unattended=True)
             supervisor = Supervisor(controller, self._home, self._launcher, self._environment)
-            supervisor.may_start = False
+            controller.may_start = False
             await _take_over(controller, host)
             # Nobody would end a slice's idle weight when other work starts in it.
             if controller.units:
@@ -260,6 +267,7 @@ class _Daemon:
             os=platform.KIND,
         )
         state, changes = transitions.apply(before := recovered(settings), apply_request.workloads)
+        state = with_adoptees(state, changes, lambda _: ())
         state = with_applier(state, changes, path_and_locale(os.environ))
         check_commands(before, state, changes, self._launcher, self._environment)
         if settings != kept or apply_request.workloads:
@@ -268,6 +276,8 @@ class _Daemon:
         controller = Controller(
             state, self._store, self._enforcer, machine, claims=host.claims, units=host.units
         )
+        controller.record = partial(event_log.append, self._home)
+        self._first_events = list(events.between(before, state))
         return controller, host
 
     def _open_enforcer(self, stored: Stored, settings: AgentSettings, boot: str) -> Enforcer:
@@ -279,7 +289,7 @@ class _Daemon:
             from corelot.host.linux.observer import Observer
 
             return Observer(name, self._command("shutdown"))
-        processes = filter(None, (each.own_process for each in stored.instances.values()))
+        processes = filter(None, (each.tracked_process for each in stored.instances.values()))
         return platform.open_enforcer(
             name,
             # A copy from an earlier boot names those of the home that it was copied from.
@@ -343,6 +353,13 @@ async def _take_over(controller: Controller, host: Host) -> None:
     await controller.take_over()
     for feature in host.features:
         feature.start(controller)
+
+
+async def _notify_once_confined(service: CommandService, host: Host) -> None:
+    """Units that are ordered after the agent then start on their own CPUs."""
+    instances = service.controller.state.instances
+    await service.until_started(name for name, each in instances.items() if each.unit)
+    host.notify_ready()
 
 
 def _has_paused(controller: Controller) -> bool:

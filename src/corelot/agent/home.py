@@ -34,6 +34,8 @@ class Home:
         self.damaged = self.path / "state.db.damaged"
         """How the names of state files that were put aside begin."""
         self.agent_log = self.path / "agent.log"
+        self.events = self.path / "events.jsonl"
+        self.load_events = self.path / "load-events.jsonl"
         self.logs = self.path / "logs"
         self.held = self.path / "gates"
         self.monitors = self.path / "qmp"
@@ -79,7 +81,7 @@ class Home:
                 raise self._not_ours(self.path)
             for folder in (folders := (self.logs, self.held, self.monitors)):
                 cli_platform.make_private_folder(folder)
-            files = *self.path.glob("*.db*"), *self.path.glob("*.lock")
+            files = *self.path.glob("*.db*"), *self.path.glob("*.lock"), *self.path.glob("*.jsonl")
             for entry in (*folders, *files, self.agent_log):
                 with suppress(FileNotFoundError):
                     if not cli_platform.is_ours(entry, alone=True):

@@ -66,6 +66,8 @@ def _state_of(home: Home, stored: Stored) -> State:
         if (process := instance.own_process) and not platform.is_alive(process):
             how = Exit(records.exit_status(process), ran=not records.never_ran(process))
             state = transitions.ended(state, name, how)
+        elif instance.is_adopted and instance.process and not platform.is_alive(instance.process):
+            state = transitions.gone(state, name, "the process that it had adopted has ended")
     return state
 
 

@@ -16,20 +16,24 @@ from corelot.model.version import __version__
 _COMMANDS = {
     "topology": ("topology", "[MACHINE]"),
     "plan": ("plan", "[FILE...]"),
+    "init": ("init", ""),
     "up": ("up", "FILE..."),
     "run": ("run", "-- COMMAND..."),
     "apply": ("apply", "FILE..."),
+    "restart": ("apply", "NAME..."),
     "stop": ("apply", "NAME..."),
     "logs": ("logs", "NAME"),
+    "events": ("events", "[NAME]"),
     "down": ("apply", ""),
-    "status": ("status", ""),
-    "top": ("status", ""),
+    "status": ("status", "[NAME]"),
+    "top": ("top", ""),
     "why": ("why", "NAME"),
     "power": ("power", "[FILE...]"),
     "agent": ("agent", "[FILE...]"),
     "advisor": ("advisor", "[SOCKET]"),
     "doctor": ("doctor", "[FILE...]"),
     "schema": ("schema", ""),
+    "completion": ("completion", "bash|zsh|fish"),
 }
 _KUBE_COMMANDS = {
     "agent": ("kube_agent", "[FILE...]"),
@@ -38,7 +42,11 @@ _KUBE_COMMANDS = {
     "manifests": ("kube", ""),
     "release": ("kube_agent", ""),
 }
-_KUBE = "kube"
+_SERVICE_COMMANDS = {"install": ("service", "[FILE...]"), "uninstall": ("service", "")}
+_GROUPS = {
+    "service": ("Run the agent as a systemd service.", _SERVICE_COMMANDS),
+    "kube": ("Run on Kubernetes.", _KUBE_COMMANDS),
+}
 _HELP = """Run services and batch jobs side by side, each on the right CPUs.
 
 For example:
@@ -62,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def execute(arguments: Sequence[str]) -> int:
     try:
-        status = _app(arguments)(list(arguments))
+        status = app_for(arguments)(list(arguments))
         sys.stdout.flush()
     except (CycloptsError, CorelotError, OSError) as error:
         return _report(error, arguments[0])
@@ -73,7 +81,8 @@ def execute(arguments: Sequence[str]) -> int:
     return int(status)
 
 
-def _app(arguments: Sequence[str]) -> App:
+def app_for(arguments: Sequence[str] | None) -> App:
+    """It has the commands that these arguments can mean, or with None every one."""
     app = App(
         name="corelot",
         help=_HELP,
@@ -85,13 +94,13 @@ def _app(arguments: Sequence[str]) -> App:
         print_error=False,
         suppress_keyboard_interrupt=False,
     )
-    first = arguments[0] if arguments else ""
-    if first != _KUBE:
-        _add(app, "corelot", _COMMANDS, arguments[:1])
-    if first not in _COMMANDS:
-        app.command(kube := App(name=_KUBE, help="Run on Kubernetes.", sort_key=len(_COMMANDS)))
-        if first == _KUBE:
-            _add(kube, "corelot kube", _KUBE_COMMANDS, arguments[1:2])
+    first, second = [*(arguments or ()), "", ""][:2]
+    if first not in _GROUPS:
+        _add(app, "corelot", _COMMANDS, [first])
+    for name, (text, commands) in _GROUPS.items() if first not in _COMMANDS else ():
+        app.command(group := App(name=name, help=text, sort_key=len(_COMMANDS)))
+        if first == name or arguments is None:
+            _add(group, f"corelot {name}", commands, [second])
     return app
 
 
@@ -112,7 +121,7 @@ def _report(error: Exception, command: str) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     if isinstance(error, CycloptsError):
-        where = f"corelot {command}" if command in (*_COMMANDS, _KUBE) else "corelot"
+        where = f"corelot {command}" if command in (*_COMMANDS, *_GROUPS) else "corelot"
         complain(f"{str(error).strip()} See `{where} --help`.")
     else:
         complain(str(error))

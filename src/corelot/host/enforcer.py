@@ -64,6 +64,8 @@ class ResourceSpec(Struct, frozen=True, kw_only=True):
     """All of these are within `cpus`."""
     unit: str = ""
     """The systemd unit that it is. All of that unit's processes then count as the tree."""
+    container: bool = False
+    """It is a container that no unit stands for, and stays in the cgroup that it has."""
 
 
 @dataclass

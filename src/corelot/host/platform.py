@@ -74,6 +74,9 @@ class Platform(Protocol):
     def identify(self, pid: int) -> ProcessId:
         """Raise `ProcessLookupError` if it has gone."""
 
+    def identify_adoptee(self, pid: int) -> ProcessId:
+        """Raise `InputError` unless the agent could confine this process, and restore it."""
+
     def is_alive(self, process: ProcessId) -> bool: ...
 
     def watch(self, process: ProcessId) -> ProcessHandle: ...

@@ -183,6 +183,24 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Soft and hard limit by name; -1 is unlimited."""
     unit: str = ""
     """The systemd unit that starts it, in place of all the above."""
+    pid: int = 0
+    container: str = ""
+    """Likewise a process that runs already, or the name of a Docker or Podman container."""
+
+    @property
+    def is_external(self) -> bool:
+        """Whether something else starts and stops it, and corelot only confines it."""
+        return bool(self.unit or self.pid or self.container)
+
+
+class Readiness(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """When a service that was restarted counts as working."""
+
+    after: float = 3.0
+    """The seconds for which it has to stay up."""
+    probe: str = ""
+    timeout: float = 60.0
+    """The seconds from its start within which the probe has to be answered."""
 
 
 class VmSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -215,6 +233,9 @@ class Workload(
     stop_timeout: float = 10.0
     guest: VmSpec = VmSpec()
     latency: LatencyTarget | None = None
+    ready: Readiness | None = None
+    timeout: float | None = None
+    retries: int = 0
 
     @property
     def lacks_rate(self) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from corelot.agent.state import reclaim, transitions
+from corelot.agent.state import attachment, reclaim, transitions
 from corelot.agent.state.instance import Exit, Phase, StopReason
 from corelot.agent.state.transitions import admit_queued
 from corelot.auction.types import RunningInstance, items_of
@@ -110,7 +110,7 @@ def test_the_room_is_kept_for_the_service_and_the_victims_return_after_it():
     assert list(state.node_state.allocations) == ["job.1"]
     for late in batch("run", 4), service(4, "run"):
         with pytest.raises(CorelotError, match="kept for a service"):
-            transitions.attach(state, late, PROCESS)
+            attachment.attach(state, late, PROCESS)
     state = admit_queued(ended(state, "job.1"))
     assert list(state.node_state.allocations) == ["db.0"]
     assert state.instances["job.0"].evicted_for == "db.0 needs the room that it held"
@@ -149,28 +149,28 @@ def test_a_unit_is_never_evicted_and_the_refusal_names_it():
 
 def test_run_waits_for_its_victims():
     state = applied(running(batch("job", 16), topology=MACHINE), batch("next", 16))
-    assert transitions.expect(state, service(0), PROCESS) is state
-    state = transitions.expect(state, service(8), PROCESS)
+    assert attachment.expect(state, service(0), PROCESS) is state
+    state = attachment.expect(state, service(8), PROCESS)
     assert (victims(state), state.awaiting) == ({"job.0"}, {"db.0"})
     state = admit_queued(ended(state))
     assert not state.awaiting
-    assert "db.0" in transitions.attach(state, service(8), PROCESS).node_state.allocations
+    assert "db.0" in attachment.attach(state, service(8), PROCESS).node_state.allocations
     assert (
         "next.0"
-        in admit_queued(transitions.no_longer_expected(state, "db.0")).node_state.allocations
+        in admit_queued(attachment.no_longer_expected(state, "db.0")).node_state.allocations
     )
 
 
 def test_a_service_that_can_never_fit_keeps_no_reclaimed_run_out():
     state = admit_queued(applied(running(topology=MACHINE), service(99)))
-    assert "run.0" in transitions.attach(state, batch("run", 1), PROCESS).node_state.allocations
+    assert "run.0" in attachment.attach(state, batch("run", 1), PROCESS).node_state.allocations
 
 
 def test_a_refused_run_is_told_who_holds_the_cpus():
     state = running(workload("db", dedicated(2)))
-    state = transitions.attach(state, workload("run-7", dedicated(12)), ProcessId(7, 7))
+    state = attachment.attach(state, workload("run-7", dedicated(12)), ProcessId(7, 7))
     with pytest.raises(CorelotError, match=r"; run-7.0 holds CPU 2-7,10-15, db.0 holds CPU 1,9$"):
-        transitions.attach(state, workload("run-9", dedicated(1)), PROCESS)
+        attachment.attach(state, workload("run-9", dedicated(1)), PROCESS)
 
 
 @pytest.mark.parametrize("runs_already", [False, True])

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from corelot.agent.api.status_document import status_document
-from corelot.agent.state import transitions
+from corelot.agent.state import attachment, transitions
 from corelot.agent.state.after_restart import recover
 from corelot.agent.state.instance import Exit, Phase, StopReason
 from corelot.agent.store.state_store import Stored, header_of
@@ -144,7 +144,7 @@ def test_back_off_doubles_to_a_minute_and_starts_anew_after_a_long_run():
 def test_run_does_not_wait_for_a_cpu():
     state = running(workload("db", dedicated(14)))
     with pytest.raises(CorelotError, match="no room"):
-        transitions.attach(state, workload("job", request("reclaimed")), ProcessId(9, 9))
+        attachment.attach(state, workload("job", request("reclaimed")), ProcessId(9, 9))
 
 
 def test_an_unknown_name_stops_nothing():
@@ -180,7 +180,7 @@ def test_after_a_reboot_services_start_where_they_were_and_no_pid_is_believed():
         workload("db", dedicated(2)),
         workload("wide", dedicated(8, numa="bind")),
     )
-    state = transitions.attach(state, workload("shell", request()), ProcessId(9, 9))
+    state = attachment.attach(state, workload("shell", request()), ProcessId(9, 9))
     after = after_restart(state, "another boot", without(even(), cpus("15")))
     phases = {name: instance.phase for name, instance in after.instances.items()}
     assert phases == {"job.0": Phase.LOST, "db.0": Phase.STARTING, "wide.0": Phase.QUEUED}

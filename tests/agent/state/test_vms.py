@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from corelot.advise.pool_load import PoolPart, loads
 from corelot.advise.usage import Sample, Usage
-from corelot.agent.state import reclaim, transitions, vms
+from corelot.agent.state import attachment, reclaim, transitions, vms
 from corelot.agent.state.after_restart import recover
 from corelot.agent.state.instance import Phase
 from corelot.agent.store.state_store import Store, Stored
@@ -74,4 +74,4 @@ def test_its_other_threads_count_as_use_of_share():
 
 def test_run_takes_no_vm():
     with pytest.raises(CorelotError, match="use `corelot apply`"):
-        transitions.attach(running(), vm(), ProcessId(1, 1))
+        attachment.attach(running(), vm(), ProcessId(1, 1))

@@ -1,7 +1,7 @@
 """The metrics that every agent has."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from corelot.advise.usage import Sample
 from corelot.agent.api.status_document import shown_state
@@ -12,15 +12,32 @@ from corelot.auction.node_fit import headroom
 from corelot.daemon.metrics import Metric
 from corelot.model.quantity import MILLI
 from corelot.model.version import __version__
+from corelot.model.workload import Qos
 
 _STATES = (*(phase.value for phase in Phase), "degraded", "paused")
+TIMES = {
+    "cpu": "The CPU time that each instance has used.",
+    "wait": "The time that its threads have stood in run queues.",
+    "throttled": "Its time behind its CPU limit.",
+    "disk_stall": "The time in which it has waited for a disk.",
+    "memory_stall": "The time in which it has waited for memory.",
+}
 
 
 def state_metrics(controller: BaseController) -> Iterator[Metric]:
     state, info = controller.state, {(__version__, controller.enforcer.method): 1}
     yield Metric("info", "The agent.", info, ("version", "enforcement"))
     placements = {name: state.placement(name) for name in state.instances}
-    counts = Counter(shown_state(each, placements[n]) for n, each in state.instances.items())
+    states = {name: shown_state(each, placements[name]) for name, each in state.instances.items()}
+    yield Metric(
+        "instance_state",
+        "1 for the state that each instance is in.",
+        dict.fromkeys(states.items(), 1),
+        ("name", "state"),
+    )
+    failed = {name: int(bool(each.rollout_error)) for name, each in state.instances.items()}
+    yield Metric("instance_rollout_failed", "1 if its last rollout failed.", failed, ("name",))
+    counts = Counter(states.values())
     by_state = {name: counts[name] for name in _STATES}
     yield Metric("instances", "Instances in each state.", by_state, ("state",))
     pools = {pool: len(cpus) for pool, cpus in state.pools.items()}
@@ -33,7 +50,12 @@ def state_metrics(controller: BaseController) -> Iterator[Metric]:
     yield Metric("repairs_total", "Drift repaired.", controller.repairs)
 
 
-def usage_metrics(state: State, sample: Sample) -> Iterator[Metric]:
+def usage_metrics(
+    state: State, sample: Sample, totals: Mapping[str, Mapping[str, float]]
+) -> Iterator[Metric]:
+    for field, text in TIMES.items():
+        seconds = {name: each.get(field, 0.0) for name, each in totals.items()}
+        yield Metric(f"instance_{field}_seconds_total", text, seconds, ("name",))
     for field, name, text in (
         ("cpu", "use_cpus", "CPU that each instance used in the last second."),
         ("wait", "wait_cpus", "Its time in run queues, likewise."),
@@ -48,7 +70,11 @@ def usage_metrics(state: State, sample: Sample) -> Iterator[Metric]:
     ):
         values = {each: getattr(usage, field) for each, usage in sample.instances.items()}
         yield Metric(f"instance_{name}", text, values, ("name",))
-    evictions = {name: each.evictions for name, each in state.instances.items() if each.evictions}
+    evictions = {
+        name: each.evictions
+        for name, each in state.instances.items()
+        if each.evictions or each.workload.request.qos is Qos.RECLAIMED  # `increase` needs the 0.
+    }
     yield Metric("instance_evictions_total", "Evictions of each instance.", evictions, ("name",))
     spare, withdrawn = headroom(state.node_state) / MILLI, len(state.suppression.withdrawn)
     yield Metric("headroom_cpus", "CPU that reclaimed work may request.", spare)

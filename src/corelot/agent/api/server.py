@@ -12,6 +12,8 @@ from corelot.agent.api.commands import CommandService
 from corelot.agent.api.status import StatusService
 from corelot.agent.client import ENVIRONMENT_HEADER
 from corelot.agent.home import Home
+from corelot.agent.state.agent_state import State
+from corelot.agent.state.instance import Change
 from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.workloads import read_workload
@@ -46,6 +48,7 @@ class ApiServer:
             *reading_routes(self._service),
             web.post("/v1/apply", self._apply),
             web.post("/v1/run", self._run),
+            web.post("/v1/restart", self._restart),
             web.post("/v1/stop", self._stop),
             web.post("/v1/down", self._down),
             web.post("/v1/shutdown", self._shutdown),
@@ -54,47 +57,64 @@ class ApiServer:
         ]
 
     async def _apply(self, request: web.Request) -> web.Response:
-        apply_request = read_apply_request(await _body(request))
+        asked, env = read_apply_request(await _body(request)), _environment(request)
+        service, workloads, prune = self._service, asked.workloads, asked.prune
         async with self._applying:
-            state = self._service.controller.state
-            settings = apply_request.settings(state.settings, state.topology)
-            # A port that the agent is still waiting for must hold up no other change.
-            moves = settings.metrics != state.settings.metrics
-            async with self._monitoring.moving_to(settings.metrics) if moves else nullcontext():
-                changes = self._service.apply(
-                    apply_request.workloads, settings, _environment(request)
+            before = service.controller.state
+            settings = asked.settings(before.settings, before.topology)
+            if asked.dry_run:
+                return web.json_response(
+                    await service.dry_run(workloads, settings, env, prune=prune)
                 )
-        await self._service.until_started(changes)
-        return web.json_response({**self._service.status(), "changes": changes})
+            # A port that the agent is still waiting for must hold up no other change.
+            moves = settings.metrics != before.settings.metrics
+            async with self._monitoring.moving_to(settings.metrics) if moves else nullcontext():
+                changes = service.apply(workloads, settings, env, prune=prune)
+        return web.json_response(await service.until_applied(before, changes))
+
+    async def _restart(self, request: web.Request) -> web.Response:
+        found = fields.fields(await _body(request), {"names": fields.list_of(fields.text)})
+        before = self._service.controller.state
+        changes = self._service.restart(fields.required(found, "names", "[web]"))
+        reply = await self._service.until_applied(before, changes)
+        # There is nothing to go back to. Its `rollout_error` tells of the failure.
+        undone = (name for name, change in reply["changes"].items() if change is Change.ROLLED_BACK)
+        reply["changes"] |= dict.fromkeys(undone, Change.RESTARTED)
+        return web.json_response(reply)
 
     async def _run(self, request: web.Request) -> web.Response:
         """Place the caller itself. The kernel says who that is, so nobody can name another."""
         workload = read_workload(await _body(request))
         if workload.indices != (0,):
             raise InputError("replicas: one process is one instance; remove the key")
-        return web.json_response(await self._service.attach(workload, _peer(request)[0]))
+        wait = fields.under("wait", fields.boolean, request.query.get("wait", "false"))
+        return web.json_response(await self._service.attach(workload, _peer(request)[0], wait=wait))
 
     async def _stop(self, request: web.Request) -> web.Response:
         found = fields.fields(await _body(request), {"names": fields.list_of(fields.text)})
+        before = self._service.controller.state
         stopped = await self._service.stop(fields.required(found, "names", "[web]"))
-        return web.json_response(self._stopped(stopped))
+        return web.json_response(self._stopped(stopped, before))
 
     async def _down(self, request: web.Request) -> web.Response:
         found = fields.fields(await _body(request), {"only_if_empty": fields.boolean})
         if found.get("only_if_empty") and self._service.controller.has_work:
             return web.json_response({"stopped": [], "down": False})
+        before = self._service.controller.state
         stopped = await self._service.stop_all()
         left = {"warnings": warnings} if (warnings := self._leave()) else {}
-        return web.json_response({**self._stopped(stopped), "down": True, **left})
+        return web.json_response({**self._stopped(stopped, before), "down": True, **left})
 
     async def _shutdown(self, _: web.Request) -> web.Response:
         stopped = await self._service.shut_down()
         self._end()
-        return web.json_response(self._stopped(stopped))
+        return web.json_response(self._stopped(stopped, self._service.controller.state))
 
-    def _stopped(self, names: list[str]) -> dict[str, object]:
+    def _stopped(self, names: list[str], before: State) -> dict[str, object]:
         killed = self._service.killed(names)
-        return {"stopped": names, **({"killed": killed} if killed else {})}
+        released = [n for n in names if n in before.instances and before.instances[n].is_external]
+        optional = {"killed": killed, "released": released}
+        return {"stopped": names, **{key: each for key, each in optional.items() if each}}
 
     async def _remove_power(self, request: web.Request) -> web.Response:
         found = fields.fields(await _body(request), {"names": fields.list_of(fields.text)})

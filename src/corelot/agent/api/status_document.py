@@ -25,6 +25,7 @@ from corelot.model.workload import WorkloadType
 
 _NOT_YET_TRIED = {"reason": "queued", "message": "waits for admission"}
 _AWAITS_ROOM = {"reason": "queued", "message": "waits for other work to stop and leave it room"}
+_AWAITS_TURN = {"reason": "queued", "message": "waits for another replica to be ready"}
 
 
 def status_document(state: State, agent: Json) -> Json:
@@ -40,6 +41,8 @@ def status_document(state: State, agent: Json) -> Json:
             placed[name]["pending"] = refusal_entry(refusal)
         elif name in state.awaiting:
             placed[name]["pending"] = _AWAITS_ROOM
+        elif instance.update and not instance.ending:
+            placed[name]["pending"] = _AWAITS_TURN
     node = {**node_entry(state.pools, state.power), **_rates(state)}
     if not any(each.pod for each in state.instances.values()):
         node["description"] = node_keys(state.allocatable, state.attributes, state.os)
@@ -124,6 +127,10 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         "ramping": instance.ramping,
         "paused_for": entry["state"] == "paused" and state.suppression.pause,
         "stopping": bool(instance.ending),
+        "unready": instance.unready,
+        "rollout_error": instance.rollout_error,
+        "container": workload.launch.container,
+        "adopted": instance.is_adopted,
     }
     entry |= {key: value for key, value in optional.items() if value}
     if instance.phase in FINISHED:

@@ -14,6 +14,7 @@ from corelot.host.enforcer import ProcessId
 from corelot.host.linux import cpu_lists
 from corelot.host.linux.affinity.restore_after_reset import AffinityResets
 from corelot.host.linux.cgroup.events import CgroupEvents, inode
+from corelot.host.linux.cgroup.hierarchies import UNIFIED
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.fence import host_fence
 from corelot.host.linux.fence.cpusets import HostCpusets
@@ -82,7 +83,7 @@ class FenceFeature(FenceStatus):
     def widen_slices(self) -> None:
         """Widen slices first, since the kernel gives a unit only CPUs that its slice has."""
         standing = self._host_fence.fence
-        if standing.avoid and standing.managed and self._controller.state.units:
+        if standing.avoid and standing.managed:
             with suppress(OSError, CorelotError):  # The update that follows reports it.
                 if (opened := standing.opened_for(self._wanted())) is not standing:
                     self._sweep(opened)
@@ -175,10 +176,14 @@ class FenceFeature(FenceStatus):
         found = {controller.enforcer.root.removeprefix(CGROUPS): cpu_lists.possible()}
         keys = {name: (unit, state.instances[name].process) for name, unit in state.units.items()}
         self._paths = {k: self._paths.get(k) or cpusets.path_of(k[0]) for k in keys.values()}
-        for name, key in keys.items():
+        paths = {name: self._paths[key] for name, key in keys.items()}
+        for name in (name for name, each in controller.wanted.items() if each.container):
+            if folder := controller.enforcer.cgroup_folders(name).get(UNIFIED):
+                paths[name] = folder.removeprefix(CGROUPS)
+        for name, path in paths.items():
             allocation = state.allocations[name]
             is_reclaimed = allocation.request.qos is Qos.RECLAIMED
-            found[self._paths[key]] = state.node_state.lent if is_reclaimed else allocation.cpus
+            found[path] = state.node_state.lent if is_reclaimed else allocation.cpus
         return found
 
     def _sweep(self, fence: Fence) -> None:

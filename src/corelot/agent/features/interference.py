@@ -28,6 +28,7 @@ from corelot.agent.latency.job_throttler import JobThrottler, jobs_of
 from corelot.agent.latency.source import LatencySource
 from corelot.agent.latency.watched_service import WatchedService, source_for
 from corelot.agent.state.agent_state import State
+from corelot.agent.state.events import Event, Kind
 from corelot.agent.store.state_store import Store
 from corelot.daemon.metrics import Metric
 from corelot.host.linux.cgroup.disk_throttle import DiskThrottle
@@ -67,6 +68,8 @@ class InterferenceFeature(HostFeature[BaseController]):
         self._suspects: Mapping[Suspect, float] = {}
         self._held: Mapping[Suspect, float] = {}
         """The rates of those that the trial holds back in this window."""
+        self._recorded: dict[tuple[str, str, str], str] = {}
+        """What the history says is done, by job, service and resource."""
         self._trials: Counter[str] = Counter()
         self._steal, self._stolen = StealDetector(), math.inf
 
@@ -288,3 +291,23 @@ class InterferenceFeature(HostFeature[BaseController]):
     def _apply(self) -> None:
         with self._controller.problems.recording("throttles"):
             self._throttler.apply(self._restrictions(), self._held, self._suspects)
+        if not self._on_trial:
+            self._record_throttles()
+
+    def _record_throttles(self) -> None:
+        before = self._recorded
+        self._recorded = now = {
+            (each.cause.suspect.job, service, each.cause.resource.value): self._throttler.describe(
+                each
+            )
+            for service, each in self._restrictions()
+        }
+        changed = {
+            key: now.get(key, "no longer limited")
+            for key in {**before, **now}
+            if before.get(key) != now.get(key)
+        }
+        self._controller.record(
+            Event(job, Kind.LIMIT, f"{action}; a trial found it to harm {service} ({resource})")
+            for (job, service, resource), action in changed.items()
+        )

@@ -11,9 +11,9 @@ import re
 import socket
 import struct
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from corelot.agent.latency.source import TIMEOUT_SECONDS, LatencySource, next_multiple
 from corelot.model.errors import CorelotError
@@ -35,11 +35,8 @@ class ProbeSource(LatencySource):
 
     def __init__(self, target: LatencyTarget) -> None:
         super().__init__(target)
-        self._url = url = urlsplit(target.probe)
-        path = (url.path or "/") + f"?{url.query}" * bool(url.query)
-        get = f"GET {path} HTTP/1.1\r\nHost: {url.netloc}\r\nUser-Agent: corelot\r\n"
-        requests = {"http": f"{get}Connection: close\r\n\r\n", "redis": "PING\r\n", "tcp": ""}
-        self._request = requests[url.scheme].encode()
+        self._url = urlsplit(target.probe)
+        self._request = _request_for(self._url)
         self._address: tuple[socket.AddressFamily, tuple[Any, ...]] | None = None
 
     async def run(self) -> None:
@@ -74,7 +71,7 @@ class ProbeSource(LatencySource):
             else:  # The kernel completes a handshake by itself, but cannot greet or close.
                 connection.shutdown(socket.SHUT_WR)
             answer, controls, _, _ = await _receive(connection)
-        self._check(answer)
+        _check(self._url, answer)
         stamps = [_TIMESPEC.unpack(data) for _, kind, data in controls if kind == _SO_TIMESTAMPNS]
         return (stamps[0][0] + stamps[0][1] / 1e9 if stamps else time.time()) - sent
 
@@ -99,20 +96,48 @@ class ProbeSource(LatencySource):
                     raise
         raise CorelotError("its name has no address")
 
-    def _check(self, answer: bytes) -> None:
-        if self._url.scheme == "http":
-            if not (status := _HTTP_STATUS.match(answer)):
-                raise CorelotError("its answer is not HTTP")
-            if int(status[1]) >= 400:
-                raise CorelotError(f"it answers with status {int(status[1])}")
-        elif self._url.scheme == "redis" and not answer.startswith((b"+PONG", b"-NOAUTH")):
-            raise CorelotError(f"it answers PING with {answer[:40].decode(errors='replace')!r}")
-
     def _edge_of(self, seconds: float) -> float:
         """The buckets are about 4% wide, and one ends at the target."""
         doublings = math.log2(max(seconds, 1e-6) / self.target.seconds)
         steps = math.ceil(doublings * _BUCKETS_PER_DOUBLING)
         return self.target.seconds * math.exp2(steps / _BUCKETS_PER_DOUBLING)
+
+
+async def probe_once(address: str) -> str:
+    """Return why it gives no good answer, or nothing if it does. TCP need only connect."""
+    url = urlsplit(address)
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            port = url.port or PROBE_PORTS[url.scheme]
+            reader, writer = await asyncio.open_connection(url.hostname, port)
+            with closing(writer):
+                if request := _request_for(url):
+                    writer.write(request)
+                    _check(url, await reader.read(_MOST_BYTES))
+    except TimeoutError:
+        return f"it does not answer in {TIMEOUT_SECONDS:g} s"
+    except ConnectionRefusedError:
+        return "the connection is refused"
+    except (OSError, CorelotError) as error:
+        return getattr(error, "strerror", None) or str(error)
+    return ""
+
+
+def _request_for(url: SplitResult) -> bytes:
+    path = (url.path or "/") + f"?{url.query}" * bool(url.query)
+    get = f"GET {path} HTTP/1.1\r\nHost: {url.netloc}\r\nUser-Agent: corelot\r\n"
+    requests = {"http": f"{get}Connection: close\r\n\r\n", "redis": "PING\r\n", "tcp": ""}
+    return requests[url.scheme].encode()
+
+
+def _check(url: SplitResult, answer: bytes) -> None:
+    if url.scheme == "http":
+        if not (status := _HTTP_STATUS.match(answer)):
+            raise CorelotError("its answer is not HTTP")
+        if int(status[1]) >= 400:
+            raise CorelotError(f"it answers with status {int(status[1])}")
+    elif url.scheme == "redis" and not answer.startswith((b"+PONG", b"-NOAUTH")):
+        raise CorelotError(f"it answers PING with {answer[:40].decode(errors='replace')!r}")
 
 
 async def _receive(

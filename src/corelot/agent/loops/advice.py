@@ -34,7 +34,7 @@ class AdviceLoop:
         self._meters: dict[tuple[str, ProcessId | None], Meter] = {}
         self._vcpu_meters: dict[tuple[int, ...], Meter] = {}
         self._heard = time.monotonic()
-        self.history = AdviceHistory(from_outside=from_outside)
+        self.history = AdviceHistory(controller.record, from_outside=from_outside)
         controller.listeners.append(self.history.follow)
 
     def check_settings(self, state: State) -> None:

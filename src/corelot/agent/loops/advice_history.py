@@ -1,12 +1,15 @@
-"""The last sample, and why each pool last changed, for `status` and `top`."""
+"""The last sample, the sum of all, and why each pool last changed."""
 
 import logging
 import time
+from collections import defaultdict
+from collections.abc import Callable
 
 from corelot.advise.advisor import Recommendation
 from corelot.advise.usage import Sample, Usage, total
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import State
+from corelot.agent.state.events import Event, Kind
 from corelot.allocate.pools.reclaim import ReclaimSuppression
 from corelot.auction.node_fit import headroom
 from corelot.formats.report.entries import Json
@@ -20,8 +23,11 @@ log = logging.getLogger(__name__)
 class AdviceHistory:
     """Remembers the last change of each pool, and logs evictions."""
 
-    def __init__(self, *, from_outside: bool) -> None:
-        self.sample = Sample(time=0.0)
+    def __init__(self, record: Callable[[list[Event]], None], *, from_outside: bool) -> None:
+        self.sample, self._record_events = Sample(time=0.0), record
+        self.totals: dict[str, defaultdict[str, float]] = {}
+        """The seconds of each instance so far, by field of `Usage`."""
+        self._unreported: dict[str, str] = {}
         self._source = "awaited" if from_outside else "built-in"
         self._changes: dict[str, tuple[float, str]] = {}
 
@@ -43,11 +49,17 @@ class AdviceHistory:
         self, old: State, new: State, sample: Sample, recommendation: Recommendation | None
     ) -> None:
         """Without a recommendation, outside advice is in force or awaited."""
+        self._add_up(new, sample)
         self.sample, self._source = sample, "built-in" if recommendation else self._source
         self._record_resized(old, new, "other pools changed")
         if recommendation:
             self.record_sizes(recommendation, sample.time)
         self._log_suppression(old.suppression, new.suppression)
+        # Only now has each change its best cause.
+        changes, self._unreported = self._unreported, {}
+        self._record_events(
+            [Event("", Kind.POOL, f"{pool}: {why}") for pool, why in changes.items()]
+        )
 
     def record_sizes(self, recommendation: Recommendation, now: float) -> None:
         for part, size in recommendation.sizes.items():
@@ -55,6 +67,16 @@ class AdviceHistory:
                 step = "" if size.change.before in (0, size.cpus) else f"from {size.change.before} "
                 where = "" if part.numa_node is None else f" on NUMA node {part.numa_node}"
                 self._record(part.pool, f"{step}to {size.cpus}{where}: {size.change.why}")
+
+    def _add_up(self, state: State, sample: Sample) -> None:
+        seconds = sample.time - self.sample.time if self.sample.time else 0.0
+        self.totals = {
+            name: self.totals.get(name) or defaultdict(float) for name in state.instances
+        }
+        for name in sample.instances.keys() & self.totals.keys():
+            usage, sums = sample.instances[name], self.totals[name]
+            for field in ("cpu", "wait", "throttled", "disk_stall", "memory_stall"):
+                sums[field] += getattr(usage, field) * seconds
 
     def _log_suppression(self, was: ReclaimSuppression, now: ReclaimSuppression) -> None:
         for lender in was.withdrawn.keys() - now.withdrawn.keys():
@@ -104,6 +126,7 @@ class AdviceHistory:
 
     def _record(self, pool: str, why: str) -> None:
         self._changes[pool] = time.monotonic(), why
+        self._unreported[pool] = why
 
 
 def _usage_entry(usage: Usage) -> Json:

@@ -52,7 +52,11 @@ async def follow_unit(controller: Controller, units: UnitManager, name: str) -> 
 
 def _of_a_unit(controller: Controller, name: str) -> Instance | None:
     is_placed = name in controller.state.allocations
-    return each if is_placed and (each := controller.state.instances[name]).unit else None
+    return (
+        each
+        if is_placed and (each := controller.state.instances[name]).workload.launch.unit
+        else None
+    )
 
 
 def _keep_up(controller: Controller, units: UnitManager, instance: Instance) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from corelot.agent.home import Home
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.transitions import Change
+from corelot.agent.state.instance import Change
 from corelot.host.cli_platform import cli_platform
 from corelot.host.environment import path_and_locale
 
@@ -40,7 +40,7 @@ def with_applier(state: State, changes: Mapping[str, Change], env: Mapping[str, 
         name: replace(instance, inherited=dict(env))
         for name, change in changes.items()
         if (instance := state.instances.get(name))
-        and not instance.wanted.launch.unit
+        and not instance.wanted.launch.is_external
         and env not in ({}, instance.inherited)
         and (change is Change.RESTARTED or not instance.process or not instance.inherited)
     }

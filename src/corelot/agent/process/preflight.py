@@ -1,11 +1,12 @@
-"""Before anything that runs is stopped for a change, check that the new command can start."""
+"""Before anything that runs is stopped for a change, check that the new work can start."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+
+from msgspec.structs import replace
 
 from corelot.agent.process.environment import Environment
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import EVICTIONS, Instance
-from corelot.agent.state.transitions import Change
+from corelot.agent.state.instance import EVICTIONS, Change, Instance, StopReason
 from corelot.host.enforcer import NOBODY
 from corelot.host.environment import own_variables
 from corelot.host.launcher import Launcher
@@ -46,8 +47,31 @@ def check_commands(
             raise InputError(f"{workload.name}: {problem}. Nothing was changed or stopped")
 
 
+def with_adoptees(
+    state: State, changes: Mapping[str, Change], members: Callable[[str], Collection[int]]
+) -> State:
+    """Record which process each new `pid` names, since a stranger may have that number later."""
+    for name, change in changes.items():
+        instance = state.instances.get(name)
+        if not instance or change in (Change.UNCHANGED, Change.REMOVED):
+            continue
+        launch = instance.wanted.launch
+        try:
+            for other, each in state.instances.items() if launch.pid or launch.container else ():
+                is_same = each.wanted.launch == launch and each.ending is not StopReason.REMOVE
+                if other != name and (is_same or (launch.pid and launch.pid in members(other))):
+                    raise InputError(f"that belongs to {other} already")
+            if launch.pid and (not instance.adoptee or instance.adoptee.pid != launch.pid):
+                adoptee = platform.identify_adoptee(launch.pid)
+                state = state.with_instance(replace(instance, adoptee=adoptee))
+        except InputError as error:
+            key = "pid" if launch.pid else "container"
+            raise InputError(f"{instance.workload.name}: {key}: {error}") from None
+    return state
+
+
 def _stops_work(instance: Instance, change: Change, *, evicts: bool) -> bool:
-    if change is Change.UNCHANGED or change is Change.REMOVED or instance.wanted.launch.unit:
+    if change is Change.UNCHANGED or change is Change.REMOVED or instance.wanted.launch.is_external:
         return False
     if (process := instance.own_process) and platform.is_alive(process):
         return change is Change.RESTARTED

@@ -53,7 +53,6 @@ class Supervisor:
         self.launcher = launcher
         self.environment = environment
         self.start_slots, self.exit_records = asyncio.Semaphore(_MOST_STARTS), launcher.exit_records
-        self.may_start = True
         self.killed: dict[str, str] = {}
         """The last instances that did not stop in time, until someone asks."""
         self._runners: dict[str, _InstanceRunner] = {}
@@ -105,7 +104,9 @@ class _InstanceRunner:
 
     async def run(self) -> None:
         while self._placed:
-            if self._instance.unit and (units := self._controller.units):
+            if self._instance.is_adopted:  # A feature of the host follows those.
+                await self._until(lambda: not self._placed or not self._instance.is_adopted)
+            elif self._instance.unit and (units := self._controller.units):
                 await follow_unit(self._controller, units, self._name)
             elif process := self._instance.process:
                 self._meet_guest()
@@ -136,8 +137,8 @@ class _InstanceRunner:
 
     @property
     def _is_startable(self) -> bool:
-        is_due = self._has_cpus and not self._instance.process and not self._instance.unit
-        return is_due and self._supervisor.may_start
+        is_due = self._has_cpus and not self._instance.process and not self._instance.is_external
+        return is_due and self._controller.may_start
 
     def _meet_guest(self) -> None:
         is_vm = self._instance.workload.type is WorkloadType.VM
@@ -153,7 +154,7 @@ class _InstanceRunner:
                     await self._until(lambda: not self._placed or self._instance is not waiting)
 
         def is_due() -> bool:
-            return (self._has_cpus and self._supervisor.may_start) or self._instance.attached
+            return (self._has_cpus and self._controller.may_start) or self._instance.attached
 
         await self._until(lambda: not self._placed or is_due())
         return self._is_startable

@@ -64,8 +64,8 @@ def _without_headroom(state: State) -> State:
 
 def _after_reboot(state: State, stored: Stored) -> State:
     """Every process is gone, and its pid may be a stranger's."""
-    instances = dict(state.instances)
-    for name, instance in state.instances.items():
+    instances = {name: replace(each, adoptee=None) for name, each in state.instances.items()}
+    for name, instance in list(instances.items()):
         if instance.has_processes:
             # A VM starts again with its host, as a service does.
             again = instance.workload.type is WorkloadType.VM and not instance.migrated

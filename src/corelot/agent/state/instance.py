@@ -12,7 +12,7 @@ from corelot.model.backoff import Backoff
 from corelot.model.workload import Workload, WorkloadType
 
 _RESTART, _AFTER_EVICTION = Backoff(0.25, 60.0), Backoff(10.0, 600.0)
-_STABLE_SECONDS = 30.0  # A service that ran this long starts its back-off anew.
+STABLE_SECONDS = 30.0  # A service that ran this long starts its back-off anew.
 
 
 class Phase(StrEnum):
@@ -26,9 +26,22 @@ class Phase(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     LOST = "lost"
+    GONE = "gone"
 
 
-FINISHED = frozenset({Phase.SUCCEEDED, Phase.FAILED, Phase.LOST})
+FINISHED = frozenset({Phase.SUCCEEDED, Phase.FAILED, Phase.LOST, Phase.GONE})
+
+
+class Change(StrEnum):
+    """What `apply` means for one instance."""
+
+    CREATED = "created"
+    UNCHANGED = "unchanged"
+    UPDATED = "updated"
+    RESTARTED = "restarted"
+    REMOVED = "removed"
+    PENDING = "pending"
+    ROLLED_BACK = "rolled_back"
 
 
 class Problem(StrEnum):
@@ -45,6 +58,7 @@ class StopReason(StrEnum):
     UPDATE = "update"
     SHUTDOWN = "shutdown"
     """The host is shutting down, and it is to start again at boot."""
+    TIMEOUT = "timeout"
     EVICT = "evict"
     EVICT_AT_ONCE = "evict_at_once"
     """Stored state may have it. It means the same as `EVICT`."""
@@ -65,6 +79,14 @@ class Exit(Struct, frozen=True):
     log_tail: str = ""
     cause: str = ""
     """What its status alone does not tell, as in "was killed by the OOM killer"."""
+
+
+class Revision(Struct, frozen=True, omit_defaults=True):
+    """What an instance was before a rollout, so that it can be rolled back."""
+
+    workload: Workload | None = None
+    """None if the rollout created the instance."""
+    inherited: dict[str, str] = {}
 
 
 class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -106,6 +128,20 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The uid of the Kubernetes pod that it is. The kubelet starts and stops its processes."""
     unmanaged: bool = False
     """It is a pod that did not ask for corelot, and stays in `share` whatever it does."""
+    previous: Revision | None = None
+    """It is kept until the rollout has reached all replicas."""
+    unready: bool = False
+    """It has to show that it works before the next replica restarts."""
+    restart_due: bool = False
+    """`corelot restart` has asked for it, so even an `update` that is the same takes one."""
+    rollout_error: str = ""
+    """Why the last rollout of its workload failed."""
+    deadline_from: float | None = None
+    """When a task's timeout began to count, on the monotonic clock."""
+    adoptee: ProcessId | None = None
+    """The process that had the workload's `pid` when that was applied."""
+    found_unit: str = ""
+    """The systemd unit that holds just the process or the container that it has adopted."""
 
     @property
     def name(self) -> str:
@@ -114,7 +150,16 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def unit(self) -> str:
-        return self.workload.launch.unit
+        return self.workload.launch.unit or self.found_unit
+
+    @property
+    def is_adopted(self) -> bool:
+        """Whether its workload names a process or a container."""
+        return bool(self.workload.launch.pid or self.workload.launch.container)
+
+    @property
+    def is_external(self) -> bool:
+        return self.workload.launch.is_external
 
     @property
     def has_processes(self) -> bool:
@@ -123,8 +168,13 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def own_process(self) -> ProcessId | None:
-        """Its process, unless the kubelet or systemd starts and stops that."""
-        return None if self.pod or self.unit else self.process
+        """Its process, unless something else starts and stops that."""
+        return None if self.pod or self.is_external else self.process
+
+    @property
+    def tracked_process(self) -> ProcessId | None:
+        """Its process, if that is in the agent's own cgroups or process trees."""
+        return None if self.pod or self.unit or self.workload.launch.container else self.process
 
     @property
     def item(self) -> PendingInstance:
@@ -144,7 +194,14 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def anew(self, workload: Workload) -> "Instance":
         """Return it queued, with nothing of its runs but what the user is to see of them."""
-        return Instance(workload=workload, inherited=self.inherited, last_exit=self.last_exit)
+        return Instance(
+            workload=workload,
+            inherited=self.inherited,
+            last_exit=self.last_exit,
+            previous=self.previous,
+            rollout_error=self.rollout_error,
+            adoptee=self.adoptee,
+        )
 
     def started(self, process: ProcessId, *, ramping: bool = False) -> "Instance":
         restarts = self.restarts + (self.phase is Phase.BACKOFF)
@@ -164,28 +221,45 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.attached or self.ending is StopReason.REMOVE:
             return None
         idle = replace(
-            self, process=None, ending=None, ramping=False, vcpus=(), last_exit=how.cause
+            self,
+            process=None,
+            ending=None,
+            ramping=False,
+            vcpus=(),
+            last_exit=how.cause,
+            deadline_from=None,
+            found_unit="",
         )
         if self.ending in EVICTIONS:
             return replace(idle, workload=self.wanted, update=None, phase=Phase.QUEUED, held=True)
         has_left = self.ending is StopReason.SHUTDOWN and self.migrated
-        if (self.ending and not has_left) or not how.ran:
+        is_late = self.ending is StopReason.TIMEOUT
+        if (self.ending and not has_left and not is_late) or not how.ran:
             return replace(idle, phase=Phase.STARTING)
-        if how.problem or how.cause:
-            message = how.problem or f"it {how.cause}"
-        elif how.status is None:
-            message = "it ended with nobody to see it, so its exit status is unknown"
-        else:
-            message = f"exited with status {how.status}"
-        if how.log_tail and how.log_tail.removeprefix("corelot: ") not in message:
-            message += f"; its log ends: {how.log_tail}"
+        message = _message(how, is_late=is_late)
         problem = Problem.NOT_STARTED if how.problem else None
         idle = replace(idle, exit_status=how.status, message=message, problem=problem)
         if self.workload.type is WorkloadType.SERVICE:
-            failures = 1 if how.seconds >= _STABLE_SECONDS else self.failures + 1
+            failures = 1 if how.seconds >= STABLE_SECONDS else self.failures + 1
             return replace(idle, phase=Phase.BACKOFF, failures=failures)
-        if how.problem or how.status:
+        if how.problem or how.status or is_late:
+            if self.failures < self.workload.retries:
+                return replace(idle, phase=Phase.BACKOFF, failures=self.failures + 1)
             return replace(idle, phase=Phase.FAILED)
         if how.status is None:
             return replace(idle, phase=Phase.LOST)
         return replace(idle, phase=Phase.SUCCEEDED, message=how.cause and message)
+
+
+def _message(how: Exit, *, is_late: bool) -> str:
+    if is_late:
+        message = "it ran past its timeout, and " + (how.cause or "was stopped")
+    elif how.problem or how.cause:
+        message = how.problem or f"it {how.cause}"
+    elif how.status is None:
+        message = "it ended with nobody to see it, so its exit status is unknown"
+    else:
+        message = f"exited with status {how.status}"
+    if how.log_tail and how.log_tail.removeprefix("corelot: ") not in message:
+        message += f"; its log ends: {how.log_tail}"
+    return message

@@ -65,12 +65,12 @@ def displaces(before: State, after: State, name: str) -> bool:
 
 
 def blaming_units(state: State, request: Request, refusal: Refusal) -> Refusal:
-    """Name the reclaimed units, if they are all that a service is refused for.
+    """Name the reclaimed work that corelot cannot stop, if it is all that a service is refused for.
 
-    Only systemd stops a unit, and a paused one keeps its memory, huge pages and devices.
+    A paused unit, container or process keeps its memory, huge pages and devices.
     """
     batch = state.reclaimed
-    units = [name for name in batch if state.instances[name].unit]
+    units = [name for name in batch if state.instances[name].is_external]
     if request.qos is Qos.RECLAIMED or not units:
         return refusal
 
@@ -79,7 +79,7 @@ def blaming_units(state: State, request: Request, refusal: Refusal) -> Refusal:
         with_units = node_state.without_all({*batch} - {*units})
         if admitted(with_units) or not admitted(node_state.without_all(batch)):
             return refusal.message
-        return f"{refusal.message}; reclaimed units are never evicted: {some_of(units)}"
+        return f"{refusal.message}; corelot never evicts what it did not start: {some_of(units)}"
 
     return Refusal(refusal.reason, explain)
 
@@ -145,7 +145,7 @@ def _is_reclaimed(workload: Workload) -> bool:
 
 
 def _may_go(instance: Instance, allocation: Allocation) -> bool:
-    ours = not instance.unit and not instance.pod
+    ours = not instance.is_external and not instance.pod
     return ours and allocation.request.qos is Qos.RECLAIMED and _is_reclaimed(instance.wanted)
 
 

@@ -137,7 +137,7 @@ def eviction_input_of(state: State, sample: Sample) -> EvictionInput:
         lenders=_lenders(state, sample),
         batch=batch,
         leaving=leaving,
-        lasting=frozenset(name for name in batch if state.instances[name].unit),
+        lasting=frozenset(name for name in batch if state.instances[name].is_external),
         evict_after=state.settings.lending.evict_after,
         runs_trials=state.runs_trials,
         harmful={name: each.harmful for name, each in state.job_limits.items() if each.harmful},

@@ -1,13 +1,13 @@
 """From one state of the agent to the next. No I/O: the agent stores the result, then applies it."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from enum import StrEnum
 
 from msgspec.structs import replace
 
-from corelot.agent.state import preemption, reclaim
+from corelot.agent.state import preemption, reclaim, rollouts
 from corelot.agent.state.agent_state import State, allocatable_of
-from corelot.agent.state.instance import FINISHED, Exit, Instance, Phase, StopReason
+from corelot.agent.state.instance import FINISHED, Change, Exit, Instance, Phase, StopReason
 from corelot.allocate.admission import resizable
 from corelot.allocate.allocatable import default_reserved
 from corelot.allocate.hotplug import heal, refit
@@ -15,34 +15,29 @@ from corelot.allocate.node_state import Allocation, NodeState, may_spill
 from corelot.allocate.placement import policy_of
 from corelot.auction.batch import hold_auction
 from corelot.auction.node_filters import mismatch
-from corelot.auction.node_fit import readmit_for, try_node
+from corelot.auction.node_fit import readmit_for
 from corelot.formats.qemu_command import without_incoming
 from corelot.formats.text.limits import agent_instances
-from corelot.host.enforcer import ProcessId
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.errors import CorelotError, InputError, suggest
+from corelot.model.errors import InputError, suggest
 from corelot.model.node import AgentSettings
-from corelot.model.refusal import Reason, Refusal, some_of
+from corelot.model.refusal import Reason, Refusal
 from corelot.model.topology import Topology
 from corelot.model.workload import MemoryPolicy, Qos, Workload, WorkloadType
 
-_MOST_HOLDERS_NAMED = 8
-_KEPT_FOR_A_SERVICE = Refusal(Reason.EVICTED, lambda: "needs room that is kept for a service")
+KEPT_FOR_A_SERVICE = Refusal(Reason.EVICTED, lambda: "needs room that is kept for a service")
 
 
-class Change(StrEnum):
-    """What `apply` means for one instance."""
+def apply(
+    state: State, workloads: Sequence[Workload], *, prune: bool = False
+) -> tuple[State, dict[str, Change]]:
+    """Queue new instances and update changed ones.
 
-    CREATED = "created"
-    UNCHANGED = "unchanged"
-    UPDATED = "updated"
-    RESTARTED = "restarted"
-    REMOVED = "removed"
-
-
-def apply(state: State, workloads: Sequence[Workload]) -> tuple[State, dict[str, Change]]:
-    """Queue new instances and update changed ones. Other workloads are left as they are."""
-    wanted = {workload.name: workload for workload in workloads}
+    `prune` removes other workloads, apart from those of `corelot run`.
+    """
+    wanted = {workload.name for workload in workloads}
+    if prune:
+        wanted |= {each.workload.name for each in state.instances.values() if not each.attached}
     others = sum(each.workload.name not in wanted for each in state.instances.values())
     agent_instances().add(others + sum(len(workload.indices) for workload in workloads))
     instances, changes = dict(state.instances), {}
@@ -50,6 +45,7 @@ def apply(state: State, workloads: Sequence[Workload]) -> tuple[State, dict[str,
         for index in workload.indices:
             name, one = workload.instance_name(index), replace(workload, indices=(index,))
             instances[name], changes[name] = _applied(instances.get(name), one)
+    instances |= rollouts.begin(state.instances, instances, changes)
     surplus = [
         n for n, each in instances.items() if each.workload.name in wanted and n not in changes
     ]
@@ -59,8 +55,10 @@ def apply(state: State, workloads: Sequence[Workload]) -> tuple[State, dict[str,
     state = _without(replace(state, instances=instances, refusals=refusals), surplus)
     state = update_pools(state)
     for name, change in changes.items():  # Only its new allocation tells that it gains a NUMA node.
-        if change is Change.UPDATED and state.instances[name].ending:
-            changes[name] = Change.RESTARTED
+        instance = state.instances[name]
+        if change is Change.UPDATED and instance.own_process and name not in state.refusals:
+            is_due = instance.ending or (instance.update and name not in state.awaiting)
+            changes[name] = Change.RESTARTED if is_due else change
     return state, changes | dict.fromkeys(surplus, Change.REMOVED)
 
 
@@ -68,6 +66,46 @@ def stop(state: State, names: Sequence[str]) -> tuple[State, list[str]]:
     """Remove workloads or single instances, and return the instances."""
     stopped = dict.fromkeys(each for name in names for each in instances_called(state, name))
     return update_pools(_without(state, stopped)), list(stopped)
+
+
+def restart(state: State, names: Sequence[str]) -> tuple[State, dict[str, Change]]:
+    """Restart workloads or single instances. A task that has ended runs again."""
+    instances, changes = dict(state.instances), {}
+    for name in (each for called in names for each in instances_called(state, called)):
+        instance = replace(instances[name], rollout_error="")
+        _check_restartable(instance)
+        changes[name] = Change.RESTARTED
+        if instance.phase in FINISHED:
+            instance = replace(instance.anew(instance.wanted), tsc_hz=instance.tsc_hz)
+        elif instance.phase is Phase.QUEUED or instance.ending:
+            changes[name] = Change.UNCHANGED
+        else:
+            instance = replace(instance, update=instance.wanted, restart_due=True)
+        instances[name] = instance
+    return update_pools(replace(state, instances=instances)), changes
+
+
+def ready(state: State, name: str) -> State:
+    return update_pools(rollouts.ready(state, name))
+
+
+def not_ready(state: State, name: str, why: str) -> State:
+    """`why` follows the name of the instance, as in "exited with status 1"."""
+    return update_pools(_without(*rollouts.roll_back(state, name, why)))
+
+
+def timed_out(state: State, name: str) -> State:
+    instance = state.instances[name]
+    return state.with_instance(replace(instance, ending=instance.ending or StopReason.TIMEOUT))
+
+
+def gone(state: State, name: str, message: str) -> State:
+    """Free the room of an instance whose process or container does not run."""
+    before = state.instances[name]
+    after = replace(before.anew(before.workload), phase=Phase.GONE, message=message)
+    after = finished(replace(after, ran_on=state.placement(name)), before.wanted)
+    node_state = state.node_state.without(name)
+    return update_pools(replace(state.with_instance(after), node_state=node_state))
 
 
 def instances_called(state: State, name: str) -> list[str]:
@@ -81,49 +119,6 @@ def instances_called(state: State, name: str) -> list[str]:
 
 def stop_all(state: State) -> State:
     return update_pools(_without(state, state.instances))
-
-
-def expect(state: State, workload: Workload, process: ProcessId) -> State:
-    """Evict what is in the way of a process. Attach it once it is no longer `awaiting`."""
-    _check_attachable(state, workload, process)
-    name = workload.instance_name(0)
-    if name in state.expected:
-        raise CorelotError(f"another {workload.name} waits for room; use another --name")
-    if (
-        mismatch(state.node, state.attributes, workload.constraints)
-        or workload.request.qos is Qos.RECLAIMED
-    ):
-        return state
-    after = update_pools(replace(state, expected={**state.expected, name: workload}))
-    return after if name in after.awaiting or after.node_state is not state.node_state else state
-
-
-def no_longer_expected(state: State, name: str) -> State:
-    return update_pools(_not_expecting(state, name)) if name in state.expected else state
-
-
-def attach(state: State, workload: Workload, process: ProcessId) -> State:
-    """Admit a process that exists already, now or not at all."""
-    _check_attachable(state, workload, process)
-    wanted = workload.constraints, workload.request
-    allocation = try_node(state.node, state.attributes, state.node_state, *wanted)
-    if isinstance(allocation, Refusal):
-        refusal = preemption.blaming_units(state, workload.request, allocation)
-        short_of_cpus = allocation.reason in (Reason.CPU, Reason.NUMA, Reason.HEADROOM)
-        raise CorelotError(f"no room: it {refusal.message}{_holders(state) * short_of_cpus}")
-    instance = Instance(workload=workload, attached=True)
-    instance = instance.started(process, ramping=state.ramps_up(workload)).running()
-    node_state = state.node_state.with_allocation(instance.name, allocation)
-    after = _not_expecting(
-        replace(state.with_instance(instance), node_state=node_state), instance.name
-    )
-    if preemption.displaces(state, after, instance.name):
-        raise CorelotError(f"no room: it {_KEPT_FOR_A_SERVICE.message}")
-    after = update_pools(after)
-    if not after.resource_specs()[instance.name].cpus:
-        cause = "every CPU is reserved, dedicated or a dedicated one's sibling"
-        raise CorelotError(f"no room: {cause}{_holders(state)}")
-    return after
 
 
 def admit_queued(state: State, names: Collection[str] | None = None) -> State:
@@ -149,6 +144,9 @@ def ended(state: State, name: str, how: Exit) -> State:
         return update_pools(_without(state.with_instance(replace(before, process=None)), [name]))
     if after.phase in FINISHED:
         after = finished(replace(after, ran_on=state.placement(name)), after.wanted)
+    elif after.phase is Phase.BACKOFF and after.unready:
+        why = after.message.removeprefix("it ")
+        return not_ready(state.with_instance(after), name, why)
     elif after.phase is not Phase.QUEUED:
         return update_pools(state.with_instance(after))
     return update_pools(
@@ -199,8 +197,7 @@ def update_pools(state: State) -> State:
     state = replace(state, node_state=heal(_spilling(state)))
     while True:
         before = state.node_state
-        for name in [n for n, each in state.instances.items() if each.update and not each.ending]:
-            state = _try_update(state, state.instances[name])
+        state = _try_updates(state)
         if state.node_state is before:
             state = preemption.make_room(state)
         if state.node_state is before:  # One that shrank or went may have made room for another.
@@ -209,31 +206,17 @@ def update_pools(state: State) -> State:
         n for n, each in state.instances.items() if each.phase is Phase.QUEUED or each.update
     }
     refusals = {name: refusal for name, refusal in state.refusals.items() if name in waiting}
-    return reclaim.laid_out(replace(state, refusals=refusals))
+    return reclaim.laid_out(replace(rollouts.without_finished(state), refusals=refusals))
 
 
-def _check_attachable(state: State, workload: Workload, process: ProcessId) -> None:
-    if workload.type is WorkloadType.VM:
-        raise InputError("type: corelot has to start a VM itself; use `corelot apply`")
-    if workload.launch.unit:
-        raise InputError("unit: systemd runs that; use `corelot apply`")
-    if state.named(workload.name):
-        raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")
-    for name, each in state.instances.items():
-        if each.process == process:
-            raise CorelotError(f"this process is {name} already")
-
-
-def _not_expecting(state: State, name: str) -> State:
-    return replace(state, expected={n: each for n, each in state.expected.items() if n != name})
-
-
-def _holders(state: State) -> str:
-    """Those of `corelot run` come first: one lasts for as long as anything that it left behind."""
-    cpus = {name: each.cpus for name, each in state.allocations.items() if each.cpus}
-    names = sorted(cpus, key=lambda name: not state.instances[name].attached)
-    held = [f"{name} holds CPU {cpus[name]}" for name in names]
-    return f"; {some_of(held, _MOST_HOLDERS_NAMED)}" if held else ""
+def _check_restartable(instance: Instance) -> None:
+    name, launch = instance.workload.name, instance.workload.launch
+    if launch.unit:
+        raise InputError(f"systemd runs {name}; use `systemctl restart {launch.unit}`")
+    if launch.is_external or instance.attached:
+        raise InputError(f"the agent did not start {name}, and cannot start it again")
+    if instance.migrated:
+        raise InputError(f"the guest of {name} has moved away, and would then run twice")
 
 
 def _spilling(state: State) -> NodeState:
@@ -267,9 +250,11 @@ def _applied(old: Instance | None, workload: Workload) -> tuple[Instance, Change
     if old.phase in FINISHED:
         new, restart = finished(old, workload), not _same_process(old.workload, workload)
     else:
-        new = replace(old, update=None if workload == old.workload else workload)
+        is_needless = workload == old.workload and not old.restart_due
+        new = replace(old, update=None if is_needless else workload)
         restart = _takes_restart(old, workload)
-    return new, Change.RESTARTED if restart else Change.UPDATED
+    stays_up = old.is_external and workload.launch.is_external
+    return new, Change.RESTARTED if restart and not stays_up else Change.UPDATED
 
 
 def _same_process(old: Workload, new: Workload) -> bool:
@@ -283,8 +268,10 @@ def _same_process(old: Workload, new: Workload) -> bool:
 
 def _takes_restart(instance: Instance, new: Workload) -> bool:
     old, rate = instance.workload, instance.tsc_hz
-    if instance.unit:  # It is moved as it runs.
-        return instance.unit != new.launch.unit
+    if old.launch.unit:  # It is moved as it runs.
+        return old.launch.unit != new.launch.unit
+    if instance.restart_due:
+        return True
     # Writing down the rate that it has changes nothing.
     other_rate = new.constraints.tsc_hz not in (None, rate) or (
         new.lacks_rate and not old.lacks_rate and not rate
@@ -292,9 +279,30 @@ def _takes_restart(instance: Instance, new: Workload) -> bool:
     return other_rate or not _same_process(old, new) or not resizable(old.request, new.request)
 
 
-def _try_update(state: State, instance: Instance) -> State:
+def _try_updates(state: State) -> State:
+    """Replicas that are down anyway go first. The others wait until those work."""
+    if not (due := [each for each in state.instances.values() if each.update and not each.ending]):
+        return state
+    restarting: defaultdict[str, set[str]] = defaultdict(set)
+    for name, each in state.instances.items():
+        if rollouts.is_restarting(state, name):
+            restarting[each.workload.name].add(name)
+    for instance in sorted(due, key=lambda each: each.process is not None):
+        name, busy = instance.name, restarting[instance.workload.name]
+        # A gang is of no use in part, so it gains nothing from taking turns.
+        has_turn = instance.wanted.gang or not busy or name in busy
+        state = _try_update(state, instance, has_turn=has_turn)
+        if rollouts.is_restarting(state, name):
+            busy.add(name)
+    return state
+
+
+def _try_update(state: State, instance: Instance, *, has_turn: bool) -> State:
     """A process is stopped for an update only once the update has its room."""
     name, old, new = instance.name, instance.workload, instance.wanted
+    restarts = _takes_restart(instance, new)
+    if instance.process and restarts and not has_turn:
+        return state
     allocation = _readmit(state, name, new)
     if isinstance(allocation, Refusal):
         # A service goes on as it was, also through its restarts. An outdated task must not begin.
@@ -312,9 +320,12 @@ def _try_update(state: State, instance: Instance) -> State:
             phase=Phase.STARTING,
             restarts=instance.restarts,
             tsc_hz=instance.tsc_hz,
+            unready=rollouts.is_rolled_out(new) and (restarts or instance.unready),
         )
-    elif _takes_restart(instance, new) or (instance.own_process and other_nodes):
-        instance = replace(instance, ending=StopReason.UPDATE)
+    elif restarts or (instance.own_process and other_nodes):
+        if not has_turn:
+            return state
+        instance = replace(instance, ending=StopReason.UPDATE, unready=rollouts.is_rolled_out(new))
     else:
         instance = replace(instance, workload=new, update=None)
         if allocation.spills and policy_of(state.allocations[name]) is MemoryPolicy.BIND:
@@ -334,7 +345,7 @@ def _readmit(state: State, name: str, new: Workload) -> Allocation | Refusal:
         if allocation is not node_state.allocations[name] and preemption.displaces(
             state, after, name
         ):
-            return _KEPT_FOR_A_SERVICE
+            return KEPT_FOR_A_SERVICE
     return allocation
 
 

@@ -130,7 +130,7 @@ def _victims(given: PlanInput, result: AuctionResult) -> dict[str, str]:
     evictable: dict[str, dict[str, Workload]] = {}
     for name, each in given.running.items():
         workload = each.item.workload
-        ours = not (each.item.pod or workload.launch.unit or name in given.items)
+        ours = not (each.item.pod or workload.launch.is_external or name in given.items)
         if ours and workload.request.qos is Qos.RECLAIMED:
             evictable.setdefault(each.node, {})[name] = workload
     nodes = [each for each in given.node_infos if each.name in evictable]

@@ -53,9 +53,11 @@ def run(
     rlimit: Repeated = None,
     stop_signal: Text = None,
     stop_timeout: Text = None,
+    timeout: Text = None,
+    wait: bool = False,
     json: bool = False,
 ) -> int:
-    """Run one command on the right CPUs, like taskset. It does not wait for room.
+    """Run one command on the right CPUs, like taskset.
 
     The exit status is the command's: 126 or 127 if it cannot be run, 125 if corelot refuses.
 
@@ -64,6 +66,7 @@ def run(
       corelot run --qos dedicated --cpu 4 --numa bind -- ./server --port 8080
       corelot run --qos dedicated --cpu 2 --isolated --near eth0 -- ./forwarder
       corelot run --qos reclaimed --limit memory=2Gi -- make -j8
+      corelot run --wait --timeout 2h --qos reclaimed --cpu 4 -- ./nightly-report
       corelot run --qos dedicated --cpu 2 -- echo '$(CORELOT_CPUS)'
 
     Parameters
@@ -122,6 +125,10 @@ def run(
         What `corelot stop` sends first; TERM by default.
     stop_timeout
         How long `corelot stop` then waits; 10s by default.
+    timeout
+        How long it may run before it is stopped, such as 30m.
+    wait
+        Queue until there is room, in place of failing at once.
     json
         Print its placement as one line of JSON before the command starts.
     """
@@ -151,6 +158,7 @@ def run(
         "limits": _mapping("limit", limit),
         "stop_signal": stop_signal,
         "stop_timeout": stop_timeout,
+        "timeout": timeout,
     }
     # The agent has no use for these, so they never reach it or its state.
     private = {"env": _mapping("env", env), "cwd": cwd, "user": user}
@@ -161,7 +169,9 @@ def run(
         return _NOT_FOUND
     client = Client(Home.from_environment())
     client.start_agent()
-    placed = client.request("POST", "/v1/run", request)
+    placed = client.request(
+        "POST", "/v1/run" + "?wait=true" * wait, request, doing="waiting for room"
+    )
     for warning in placed.pop("warnings"):
         complain(warning)
     if json:

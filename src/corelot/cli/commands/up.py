@@ -18,9 +18,10 @@ from corelot.cli.views import terminal
 from corelot.cli.views.machine import note_on
 from corelot.host.platform import platform
 from corelot.model.errors import CorelotError
+from corelot.model.refusal import some_of
 
 _POLL_SECONDS = 0.25
-_FINISHED = ("succeeded", "failed", "lost")
+_FINISHED = ("succeeded", "failed", "lost", "gone")
 
 
 def up(file: File, /, *more: File, json: JsonFlag = False) -> int:
@@ -55,10 +56,11 @@ def up(file: File, /, *more: File, json: JsonFlag = False) -> int:
     else:
         terminal.show(status_view(status))
         if not _is_over(status, changes):
-            print("\nThat was the last view; what `up` started has been stopped.")
+            print(f"\nThat was the last view. {_what_is_left(status, changes)}")
     states = [status["placed"].get(name, {}).get("state") for name in changes]
     unplaced = any(name in status["unplaced"] for name in changes)
-    return FAILED if unplaced or "failed" in states or "lost" in states else OK
+    has_failed = any("rollout_error" in status["placed"].get(name, {}) for name in changes)
+    return FAILED if unplaced or has_failed or "failed" in states or "lost" in states else OK
 
 
 def _is_over(status: Json, names: Collection[str]) -> bool:
@@ -68,6 +70,21 @@ def _is_over(status: Json, names: Collection[str]) -> bool:
     if any(entry["reason"] == "queued" for entry in waiting):
         return False
     return active.isdisjoint(names) and not (waiting and active)
+
+
+def _what_is_left(status: Json, changes: Json) -> str:
+    """What ran before `up` is not its to stop, and neither is a unit or what was adopted."""
+    running = {
+        n: e for n, e in status["placed"].items() if n in changes and e["state"] not in _FINISHED
+    }
+    left = [
+        n for n, e in running.items() if changes[n] != "created" or e.keys() & {"unit", "adopted"}
+    ]
+    if not left:
+        return "What `up` started has been stopped."
+    stopped = [name for name in running if name not in left]
+    done = f"It has stopped {some_of(stopped)}. " * bool(stopped)
+    return f"{done}Still running, since `up` did not start it: {some_of(left)}."
 
 
 def _poll(client: Client) -> Json | None:

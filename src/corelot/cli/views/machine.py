@@ -12,6 +12,7 @@ from corelot.cli.views import terminal
 from corelot.cli.views.cpu_map import CpuMap, CpuSymbol
 from corelot.formats.report.entries import Json
 from corelot.model.cpuset import CpuSet
+from corelot.model.quantity import MIB
 from corelot.model.refusal import counted, some_of
 from corelot.model.topology import Topology
 from corelot.model.tsc import format_rate
@@ -30,20 +31,29 @@ _STATE_STYLES = {
     "starting": "",
     "inactive": "",
     "paused": "yellow",
+    "gone": "yellow",
 }
+_TROUBLED_STATES = "backoff", "failed", "lost", "degraded"
+_MOSTLY, _LEAST_REMOTE_BYTES = 0.5, 64 * MIB  # Below that, shared libraries decide the share.
 
 
-def machine_view(document: Json, topology: Topology, *, with_map: bool = True) -> Group:
+def machine_view(
+    document: Json, topology: Topology, *, with_map: bool = True, trouble_first: bool = False
+) -> Group:
+    """With `trouble_first`, the map comes last."""
     placed = document["placed"]
     [pools] = (node["pools"] for node in document["nodes"].values())
     pool_marks, own_marks = _marks(pools, placed)
     observing = document.get("agent", {}).get("enforcement") == "observe"
     parts: list[RenderableType] = []
+    drawn: list[RenderableType] = []
     if with_map:
         owners = [(pools[pool], mark) for pool, mark in pool_marks.items() if mark.sign]
         owners += [(placed[name]["cpus"], mark) for name, mark in own_marks.items()]
         marks = {cpu: mark for cpus, mark in owners for cpu in CpuSet.parse(cpus)}
-        parts += [CpuMap(topology, marks), _legend(pools, pool_marks)]
+        drawn += [CpuMap(topology, marks), _legend(pools, pool_marks)]
+    if trouble_first:
+        placed = dict(sorted(placed.items(), key=lambda each: not is_troubled(each[1])))
     if placed:
         cpus = ("WANTED", "ACTUAL") if observing else ("CPUS", "")
         figures = "USE", "WAIT", "REMOTE"
@@ -51,19 +61,56 @@ def machine_view(document: Json, topology: Topology, *, with_map: bool = True) -
         parts += [Text(), terminal.table(headings, _rows(placed, pool_marks, own_marks, observing))]
     if any("memory_affinity" in entry for entry in placed.values()):
         parts.append(Text("Memory affinity is best effort: Windows cannot bind it.", "dim"))
-    if refusals := list(refusal_lines(document["unplaced"])):
-        parts += [Text(), *refusals]
-    return Group(*parts)
+    refusals = list(refusal_lines(document["unplaced"]))
+    if trouble_first:
+        return Group(*refusals, *parts, Text(), *drawn)
+    return Group(*drawn, *parts, *([Text(), *refusals] if refusals else ()))
+
+
+def is_troubled(entry: Json) -> bool:
+    return (
+        entry.get("state") in _TROUBLED_STATES
+        or bool(entry.keys() & {"problem", "pending", "rollout_error", "demoted"})
+        or entry.get("latency", {}).get("met") is False
+        or _is_mostly_remote(entry)
+        or "crashing" in entry
+    )
+
+
+def _is_mostly_remote(entry: Json) -> bool:
+    """Work that interleaves its memory, or that only takes what is left, has chosen so."""
+    return (
+        (entry.get("remote_memory") or 0) > _MOSTLY
+        and entry.get("usage", {}).get("memory", 0) >= _LEAST_REMOTE_BYTES
+        and entry.get("memory_policy") != "interleave"
+        and entry["pool"] != RECLAIM
+        and entry["type"] != "task"
+    )
 
 
 def note_on(entry: Json) -> str:
+    return "; ".join(filter(None, [*_on_its_life(entry), *_on_its_place(entry)]))
+
+
+def _on_its_life(entry: Json) -> list[str]:
     notes = [entry.get("message", ""), entry.get("warning", "")]
     if entry.get("stopping"):
         notes.append("stopping")
+    if entry.get("unready"):
+        notes.append("not ready yet")
+    if error := entry.get("rollout_error"):
+        notes.append(f"its last rollout failed: {error}")
+    if _is_mostly_remote(entry):
+        notes.append("most of its memory is on another NUMA node; bind it with `numa: bind`")
     if entry.get("restarts"):
         notes.append(f"restarts: {entry['restarts']}")
     if "pending" in entry:
         notes.append(f"its update {entry['pending']['message']}")
+    return notes
+
+
+def _on_its_place(entry: Json) -> list[str]:
+    notes = []
     if entry.get("fenced") is False:
         notes.append(f"not fenced: {entry['unfenced_reason']}")
     notes += _on_vm(entry)
@@ -78,7 +125,7 @@ def note_on(entry: Json) -> str:
         notes.append(entry["paused_for"])
     elif entry["pool"] == RECLAIM and not entry["cpus"] and "last_cpus" not in entry:
         notes.append("no CPU is left for it; `lend: true` on dedicated work would give it some")
-    return "; ".join(filter(None, notes))
+    return notes
 
 
 def _on_vm(entry: Json) -> Iterator[str]:

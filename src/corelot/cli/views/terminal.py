@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.padding import Padding
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
@@ -14,6 +16,8 @@ from corelot.cli.views import terminal
 from corelot.model.errors import escape_control_chars
 
 _PIPE_WIDTH = 160
+_GAP, _LEAST_TEXT_WIDTH, _LEAST_CUT_WIDTH = "  ", 30, 8
+_OF_TEXT = "NOTE", "LAST CHANGE"
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -36,16 +40,56 @@ def plain(value: object, style: str = "") -> Text:
     return Text("" if value is None else escape_control_chars(str(value)), style)
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[Text | str | int | None]]) -> Table:
+def table(headings: Iterable[str], rows: Iterable[Iterable[Text | str | int | None]]) -> "_Table":
     """Lay out rows, leaving out the columns that are empty in all of them."""
     cells = [[cell if isinstance(cell, Text) else plain(cell) for cell in row] for row in rows]
     used = {n: heading for n, heading in enumerate(headings) if any(row[n] for row in cells)}
-    found = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in used.values():
-        found.add_column(heading, overflow="fold")
-    for row in cells:
-        found.add_row(*(row[n] for n in used))
-    return found
+    return _Table(list(used.values()), [[row[n] for n in used] for row in cells])
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Where the last column would be too narrow to read, its text goes under each row."""
+
+    headings: list[str]
+    rows: list[list[Text]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        rows = [[Text(each, "bold") for each in self.headings], *self.rows]
+        *widths, last = [
+            max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)
+        ] or [0]
+        room = options.max_width - sum(widths) - len(_GAP) * len(widths)
+        is_text = bool(self.headings) and self.headings[-1] in _OF_TEXT
+        if is_text and room < min(last, _LEAST_TEXT_WIDTH):
+            yield from self._with_text_below(console, options, widths)
+            return
+        found = Table(box=None, pad_edge=False, header_style="bold")
+        for position, heading in enumerate(self.headings):
+            found.add_column(heading, overflow="fold", no_wrap=is_text and position < len(widths))
+        for row in self.rows:
+            found.add_row(*row)
+        yield found
+
+    def _with_text_below(
+        self, console: Console, options: ConsoleOptions, widths: list[int]
+    ) -> RenderResult:
+        # Long names and lists of CPUs are cut short, where the other columns would be lost.
+        while (
+            sum(widths) + len(_GAP) * (len(widths) - 1) > options.max_width
+            and max(widths) > _LEAST_CUT_WIDTH
+        ):
+            widths[widths.index(max(widths))] -= 1
+        headings = [Text(each, "bold") for each in self.headings[:-1]]
+        for *cells, text in ([*headings, Text()], *self.rows):
+            line = Text(no_wrap=True, overflow="ellipsis")
+            for cell, width in zip(map(Text.copy, cells), widths, strict=True):
+                cell.truncate(width, overflow="ellipsis", pad=True)
+                line.append_text(cell).append(_GAP)
+            line.rstrip()
+            yield line
+            if text:
+                yield Padding(text, (0, 0, 0, 2 * len(_GAP)), expand=False)
 
 
 @contextmanager

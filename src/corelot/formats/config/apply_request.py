@@ -36,6 +36,9 @@ class ApplyRequest:
     sections: dict[str, Any]
     written: Mapping[str, Collection[str]] | None = None
     """The keys that `agent` and `auction` name. None if each section stands for all its keys."""
+    prune: bool = False
+    """Remove the workloads, profiles and objects that it does not name."""
+    dry_run: bool = False
 
     def settings(self, current: AgentSettings, topology: Topology | None = None) -> AgentSettings:
         """What is left out stays as it is. A key with no value returns to its default."""
@@ -52,7 +55,7 @@ class ApplyRequest:
             )
         # Profiles and objects add up, as workloads do.
         added = (*self.sections.get("power_profiles", ()), *self.sections.get("power_objects", ()))
-        objects = PowerObjects.of([*current.power_objects, *added])
+        objects = PowerObjects.of([*(() if self.prune else current.power_objects), *added])
         for position, workload in enumerate(self.workloads):
             if name := workload.request.power:
                 try:
@@ -75,9 +78,12 @@ def read_apply_request(value: Value, *, whole: bool = False) -> ApplyRequest:
         "auction": read_auction_config,
         "power_profiles": fields.list_of(read_profile),
         "power_objects": fields.list_of(_power_object),
+        "prune": fields.boolean,
+        "dry_run": fields.boolean,
     }
     sections = fields.fields(value, keys)
     workloads = sections.pop("workloads", ())
+    prune, dry_run = sections.pop("prune", False), sections.pop("dry_run", False)
     seen: dict[str, set[int]] = {}
     for position, workload in enumerate(workloads):
         if not seen.setdefault(workload.name, set()).isdisjoint(workload.indices):
@@ -85,11 +91,11 @@ def read_apply_request(value: Value, *, whole: bool = False) -> ApplyRequest:
         seen[workload.name].update(workload.indices)
     given = fields.mapping(value)
     written = {key: fields.mapping(given[key]) for key in sections.keys() & {"agent", "auction"}}
-    return ApplyRequest(workloads, sections, None if whole else written)
+    return ApplyRequest(workloads, sections, None if whole or prune else written, prune, dry_run)
 
 
 def check_runnable(workload: Workload) -> None:
-    if not workload.launch.command and not workload.launch.unit:
+    if not workload.launch.command and not workload.launch.is_external:
         raise FieldError("'command' is missing; add a line like `command: [program, argument]`")
 
 

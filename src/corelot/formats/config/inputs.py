@@ -76,6 +76,8 @@ class Inputs:
     """Those of them that an agent is sent, once they have been checked."""
     describes_nodes: bool = False
     """Whether there is an entry under `nodes`, if only with `count: 0`."""
+    lists_workloads: bool = False
+    """Whether there is a list of workloads, if only an empty one."""
     sections: set[str] = field(default_factory=set)
     """Which of `agent` and `auction` were given, if only as `{}`."""
     notes: list[str] = field(default_factory=list)
@@ -192,6 +194,7 @@ def _merge(inputs: Inputs, document: Document, machine: Callable[[str], Topology
         "auction": _checked_by(read_auction_config),
     }
     found = document.read(lambda value: fields.fields(_ours(value), keys))
+    inputs.lists_workloads |= "workloads" in found
     for position, workload in enumerate(found.get("workloads", ())):
         inputs.add_workload(workload, SourceLocation(document, ("workloads", position)))
     for position, nodes in enumerate(found.get("nodes", ())):

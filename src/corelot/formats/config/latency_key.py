@@ -61,7 +61,7 @@ def _metrics(value: Value) -> str:
 
 
 @with_schema(json_schema.TEXT)
-def _probe(value: Value) -> str:
+def read_probe(value: Value) -> str:
     return _url(value, PROBE_PORTS, "http://127.0.0.1:8080/health")
 
 
@@ -81,7 +81,7 @@ _KEYS = {
     "metrics": ConfigKey(_metrics, "The address of the service's Prometheus page."),
     "histogram": ConfigKey(_histogram, "The histogram of request times on that page."),
     "probe": ConfigKey(
-        _probe, "In place of those, an http://, redis:// or tcp:// address to time."
+        read_probe, "In place of those, an http://, redis:// or tcp:// address to time."
     ),
 }
 

@@ -27,21 +27,27 @@ _ADMISSION = frozenset({
 })  # fmt: skip
 _VM = {"invtsc", "reenlightenment", "tsc_hz", "migratable"}
 _ON_A_MACHINE = {"name", "replicas", "cpus", "numa_nodes", "memory_policy", "limits"}
-_PROCESS = {"command", "env", "cwd", "stop_signal", "stop_timeout"}
+_PROCESS = {"command", "env", "cwd", "stop_signal", "stop_timeout", "ready", "timeout", "retries"}
 _ONLY_LINUX = {"hugepages", "power", "near", "isolated", "unit", "latency", "start_timeout", *_VM}
 
 UNITS = SupportedKeys(
     _ADMISSION | _ON_A_MACHINE | _ONLY_LINUX,
     "systemd starts and stops a unit; remove this, or `unit`",
 )
+ADOPTED = SupportedKeys(
+    UNITS.keys | {"pid", "container"},
+    "corelot neither starts nor stops a process or container that it adopts; remove this",
+)
 LINUX = SupportedKeys(
-    UNITS.keys | _PROCESS | {"user", "rlimits"}, "corelot cannot do this on Linux; remove it"
+    ADOPTED.keys | _PROCESS | {"user", "rlimits"}, "corelot cannot do this on Linux; remove it"
 )
 WINDOWS = SupportedKeys(
     _ADMISSION | _ON_A_MACHINE | _PROCESS,
     "corelot cannot do this on Windows; remove it",
     {
         "unit": "systemd units need Linux; give a `command` instead",
+        "pid": "corelot adopts processes only on Linux; give a `command` instead",
+        "container": "corelot adopts containers only on Linux; give a `command` instead",
         "near": "corelot knows no devices on Windows; give `numa_nodes` instead",
         "latency": "corelot watches latency only on Linux; remove this",
         "isolated": "only Linux isolates CPUs; remove this",

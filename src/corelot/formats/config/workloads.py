@@ -9,13 +9,19 @@ from msgspec import Struct
 
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.formats.config.latency_key import read_latency
+from corelot.formats.config.lifecycle_keys import (
+    LIFECYCLE_KEYS,
+    check_adopted,
+    check_lifecycle,
+    check_one_starter,
+)
 from corelot.formats.config.placement_keys import (
     PLACEMENT_KEYS,
     check_unit,
     read_unit,
     with_explicit_placement,
 )
-from corelot.formats.config.supported_keys import UNITS
+from corelot.formats.config.supported_keys import ADOPTED, UNITS
 from corelot.formats.config.vm_keys import VM_KEYS, with_vm_keys
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
@@ -40,7 +46,6 @@ from corelot.model.workload import (
     Qos,
     Request,
     Selection,
-    VmSpec,
     Workload,
     WorkloadType,
 )
@@ -74,7 +79,7 @@ def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> W
     values = {_FIELD_OF.get(key, key): value for key, value in found.items()}
     request = Request(**_fields_of(Request, values))
     _check_request(request, found)
-    cwd = found.get("cwd", None if "unit" in found else folder)
+    cwd = found.get("cwd", None if found.keys() & {"unit", "pid", "container"} else folder)
     values["cwd"] = (
         os.path.normpath(os.path.join(folder, cwd)) if folder and "cwd" in found else cwd
     )
@@ -86,27 +91,34 @@ def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> W
     if launch.unit:
         UNITS.check(key for key in found if key in KEYS)
         check_unit(workload, found)
+    elif launch.is_external:
+        check_one_starter(found)
+        ADOPTED.check(key for key in found if key in KEYS)
+        check_adopted(workload, found)
+    check_lifecycle(workload, found)
     return with_vm_keys(workload, found)
 
 
 def keys_set_in(workload: Workload) -> list[str]:
     """Return the keys for which it has another value than the default."""
-    request = workload.request
-    parts = (
-        workload,
-        request,
-        request.explicit,
-        workload.launch,
-        workload.constraints,
-        workload.guest,
-    )
+    return changed_keys(Workload(name=""), workload)
+
+
+def changed_keys(old: Workload, new: Workload) -> list[str]:
     changed = {
         field
-        for part, default in zip(parts, _DEFAULTS, strict=True)
-        for field in default.__struct_fields__
-        if part and getattr(part, field) != getattr(default, field)
+        for was, now in zip(_parts(old), _parts(new), strict=True)
+        if was != now
+        for field in now.__struct_fields__
+        if getattr(was, field) != getattr(now, field)
     }
     return [key for key in KEYS if _FIELD_OF.get(key, key) in changed]
+
+
+def _parts(workload: Workload) -> tuple[Struct, ...]:
+    request = workload.request
+    explicit = request.explicit or ExplicitPlacement()
+    return workload, request, explicit, workload.launch, workload.constraints, workload.guest
 
 
 def _fields_of(kind: type[Struct], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -321,9 +333,9 @@ KEYS = {
     ),
     "stop_signal": ConfigKey(_signal, "What asks it to stop. Default TERM."),
     "stop_timeout": ConfigKey(fields.seconds, "How long it has to stop before it is killed."),
+    **LIFECYCLE_KEYS,
     **PLACEMENT_KEYS,
     **VM_KEYS,
 }
-# A key fills the field of its own name in one of these, or else the field that is named here.
-_DEFAULTS = Workload(name=""), Request(), ExplicitPlacement(), Launch(), NodeConstraints(), VmSpec()
+# A key fills the field of its own name in a part of a workload, or else the one named here.
 _FIELD_OF = {"cpu": "millicores", "replicas": "indices"}

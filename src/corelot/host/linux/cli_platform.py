@@ -11,11 +11,12 @@ from pathlib import Path
 
 from corelot.formats.config.supported_keys import LINUX
 from corelot.formats.config.workloads import keys_set_in
+from corelot.formats.text.fields import FieldError
 from corelot.host.enforcer import ProcessId
 from corelot.host.environment import own_variables
 from corelot.host.linux import procfs
 from corelot.host.linux.process import exec_spec, pre_exec
-from corelot.model.workload import Workload
+from corelot.model.workload import Qos, Workload
 
 _CREDENTIALS, _TIMEVAL = struct.Struct("iII"), struct.Struct("ll")
 _CHUNK = 1 << 16
@@ -163,6 +164,8 @@ def start_detached(command: Sequence[str], given: bytes, log: int, env: Mapping[
 
 def check_workload(workload: Workload) -> None:
     LINUX.check(keys_set_in(workload))
+    if workload.launch.pid and workload.request.qos is Qos.RECLAIMED and os.geteuid():
+        raise FieldError("only root could give a process its priority back; use sudo", "qos")
 
 
 def check_user(name: str) -> None:

@@ -86,6 +86,12 @@ def is_paused(name: str, process: ProcessId, unit: str, root: CgroupRoot | None)
     return procfs.is_stopped(process)
 
 
+def identify_adoptee(pid: int) -> ProcessId:
+    from corelot.host.linux.adoption import processes  # Few commands need it.
+
+    return processes.identify(pid)
+
+
 def detach() -> list[str]:
     # `corelot run` is about to become a workload, and the agent must not be part of its tree.
     if os.fork():

@@ -12,7 +12,7 @@ from corelot.host.windows import doctor, machine, pipe_server, processes, securi
 from corelot.host.windows.job.enforcer import JobEnforcer
 from corelot.host.windows.job.launcher import Launcher
 from corelot.model.cpuset import CpuSet, NumaSet
-from corelot.model.errors import CorelotError
+from corelot.model.errors import CorelotError, InputError
 from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
@@ -100,3 +100,7 @@ def on_ending_signal(callback: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
     for number in ENDING_SIGNALS:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+
+
+def identify_adoptee(pid: int) -> ProcessId:
+    raise InputError("corelot adopts processes only on Linux; give a `command` instead")

@@ -25,6 +25,7 @@ class ProcessTrees:
         self._marks: dict[str, str] = {}
 
     def track(self, name: str, root: ProcessId, *, has_descendants: bool) -> None:
+        self.forget(name)
         self._trees[name] = {}
         self._marks[tree_mark(root)] = name
         if has_descendants:

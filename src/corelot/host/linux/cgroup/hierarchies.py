@@ -35,6 +35,17 @@ def optional_hierarchies() -> dict[str, Hierarchy]:
     return {ours: found[name] for ours, name in names.items() if name in found}
 
 
+def cgroups_of(pid: int) -> dict[str, str]:
+    """Return the folders of a process's cgroups, in all the hierarchies that corelot uses."""
+    theirs = parse_hierarchies(
+        pseudofs.read_or_empty("/proc/self/mountinfo"),
+        pseudofs.read_or_empty(f"/proc/{pid}/cgroup"),
+    )
+    names = {key: key for key in find_hierarchies()}
+    names |= {key: UNIFIED if key == PRESSURE else key for key in optional_hierarchies()}
+    return {key: theirs[name].own for key, name in names.items() if name in theirs}
+
+
 def _mounted() -> dict[str, Hierarchy]:
     return parse_hierarchies(
         pseudofs.read_or_empty("/proc/self/mountinfo"), pseudofs.read_or_empty("/proc/self/cgroup")

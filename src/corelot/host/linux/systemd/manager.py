@@ -54,6 +54,15 @@ def unit_around(cgroup: str) -> str | None:
     return next(filter(is_unit, cgroup.split("/")), None)
 
 
+def logging_service() -> str:
+    """Return the service that started this process, if its standard error goes to the journal."""
+    stream = os.fstat(2)
+    if os.environ.get("JOURNAL_STREAM") != f"{stream.st_dev}:{stream.st_ino}":
+        return ""
+    unit = unit_around(own_cgroup()) or ""
+    return unit if unit.endswith(".service") else ""
+
+
 def running_units(manager: Manager, *patterns: str) -> set[str]:
     """Return those that are active, or on their way there or back."""
     listed = manager.call("ListUnitsByPatterns", "asas", [], list(patterns))

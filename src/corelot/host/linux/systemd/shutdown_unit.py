@@ -51,12 +51,17 @@ def remove(name: str) -> None:
     """Cancel the command and stop the unit. If the command runs already, do not wait for it."""
     if not systemd.is_running():
         return
-    cancelled = [unit for unit in _installed(name) if _cancel(unit)]
+    installed = _installed(name)
+    cancelled = [unit for unit in installed if _cancel(unit)]
     with suppress(CorelotError), closing(systemd.own_manager()) as manager:
         for unit in systemd.running_units(manager, _pattern(name)):
             _stop(manager, unit)
         if cancelled:
             systemd.wait_until(lambda: not systemd.running_units(manager, *cancelled))
+        # `corelot service uninstall` could not stop this one without stopping the workloads.
+        for unit in _recorded("PartOf", installed.values()):
+            if manager.get(manager.call("LoadUnit", "s", unit), "Unit", "LoadState") == "not-found":
+                _stop(manager, unit)
 
 
 def dependencies_of_scopes(name: str) -> systemd.Properties:

@@ -1,19 +1,22 @@
-"""One enforcer for both the agent's own processes and systemd's units."""
+"""One enforcer for the agent's own processes, systemd's units and containers."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 
 from corelot.host.enforcer import Enforcer, EnforceResult, Meter, ProcessId, ResourceSpec
+from corelot.host.linux.adoption.container_cgroups import ContainerCgroups
 from corelot.host.linux.units.registry import UnitRegistry
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
 
 
 class UnitEnforcer:
-    """Passes each call to the units, or to the enforcer that it wraps."""
+    """Passes each call to the units, the containers, or the enforcer that it wraps."""
 
-    def __init__(self, processes: Enforcer, units: UnitRegistry) -> None:
-        self._processes, self._units = processes, units
+    def __init__(
+        self, processes: Enforcer, units: UnitRegistry, containers: ContainerCgroups
+    ) -> None:
+        self._processes, self._units, self._containers = processes, units, containers
         self.method, self.root = processes.method, processes.root
         self.warnings = processes.warnings
 
@@ -23,7 +26,9 @@ class UnitEnforcer:
     def converge(self, wanted: Mapping[str, ResourceSpec]) -> EnforceResult:
         units = {name: each for name, each in wanted.items() if each.unit}
         shrunk = self._units.shrink(units)
-        outcome = self._processes.converge({n: e for n, e in wanted.items() if n not in units})
+        containers = {name: each for name, each in wanted.items() if each.container}
+        rest = {n: each for n, each in wanted.items() if n not in units and n not in containers}
+        outcome = self._processes.converge(rest) | self._containers.converge(containers)
         return shrunk | outcome | self._units.grow(units)
 
     def meter(self, name: str) -> Meter | None:
@@ -33,11 +38,11 @@ class UnitEnforcer:
         return self._processes.free_memory_and_total()
 
     def adopt(self, name: str, wanted: ResourceSpec) -> None:
-        if not wanted.unit:
+        if wanted.unit:
+            with suppress(OSError, CorelotError):  # `converge` tries again, and reports it.
+                self._units.follow(name, wanted.unit)
+        elif not wanted.container:
             self._processes.adopt(name, wanted)
-            return
-        with suppress(OSError, CorelotError):  # `converge` tries again, and reports it.
-            self._units.follow(name, wanted.unit)
 
     async def enter(self, name: str, wanted: ResourceSpec) -> list[str]:
         return await self._processes.enter(name, wanted)
@@ -66,5 +71,7 @@ class UnitEnforcer:
     def close(self) -> None:
         self._processes.close()
 
-    def _in_charge_of(self, name: str) -> Enforcer | UnitRegistry:
+    def _in_charge_of(self, name: str) -> Enforcer | UnitRegistry | ContainerCgroups:
+        if name in self._containers:
+            return self._containers
         return self._units if name in self._units else self._processes

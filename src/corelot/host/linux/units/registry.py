@@ -11,7 +11,7 @@ from corelot.host.enforcer import EnforceResult, Meter, ProcessId, ResourceSpec
 from corelot.host.linux import pseudofs
 from corelot.host.linux.affinity import preserve_masks
 from corelot.host.linux.affinity.thread_pins import pins_kept
-from corelot.host.linux.cgroup.hierarchies import UNIFIED, find_hierarchies
+from corelot.host.linux.cgroup.hierarchies import UNIFIED, cgroups_of, find_hierarchies
 from corelot.host.linux.cpu_lists import CGROUPS
 from corelot.host.linux.systemd import daemon_reload, manager as systemd
 from corelot.host.linux.systemd.bus import Manager
@@ -85,6 +85,17 @@ class UnitRegistry:
                 unit, Unit(self._manager, unit), self._overrides, self._affinity, self._version
             )
         return self._followed[name].look_up()
+
+    def unit_that_is(self, pids: Collection[int]) -> str:
+        """Return the unit that has just these processes, or the first of them as its main one."""
+        main = next(iter(pids), 0)
+        folder = cgroups_of(main).get(UNIFIED, "")
+        if not (name := systemd.unit_around(folder.removeprefix(CGROUPS))):
+            return ""
+        unit = Unit(self._manager, name)
+        members = set(unit.members())
+        is_whole = unit.main_pid == main or members.issubset(pids)
+        return name if is_whole and os.getpid() not in members else ""
 
     def parts(self, name: str) -> list[str]:
         return self._followed[name].unit.parts

@@ -12,8 +12,8 @@ from corelot.host.linux import procfs, pseudofs
 from corelot.host.linux.cgroup.hierarchies import (
     PRESSURE,
     UNIFIED,
+    cgroups_of,
     find_hierarchies,
-    parse_hierarchies,
 )
 from corelot.host.linux.usage.numa_locality import counted_by_node, mapped_by_node
 from corelot.host.linux.usage.run_queue import THREADS_PER_READING, ThreadWaits
@@ -50,11 +50,7 @@ def meter_of_cgroup(path: str) -> Meter:
 
 def meter_of_pid(pid: int) -> Meter:
     """Meter the cgroup of a process if an agent made that for it, or else its descendants."""
-    theirs = parse_hierarchies(
-        pseudofs.read_or_empty("/proc/self/mountinfo"),
-        pseudofs.read_or_empty(f"/proc/{pid}/cgroup"),
-    )
-    folders = {key: theirs[key].own for key in find_hierarchies() if key in theirs}
+    folders = cgroups_of(pid)
     # The leaf of an instance ends in its index. A process whose parent is in it was born there.
     leaf = folders.get("cpuset") or folders.get(UNIFIED, "")
     if "/corelot-" in leaf and leaf.rpartition(".")[2].isdigit():

@@ -1,0 +1,93 @@
+"""The keys of a workload that say what runs it, when it is ready, and how long it may take."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from corelot.formats.config.latency_key import read_probe
+from corelot.formats.text import fields, json_schema
+from corelot.formats.text.fields import ConfigKey, FieldError, Value
+from corelot.formats.text.json_schema import with_schema
+from corelot.model.errors import InputError
+from corelot.model.workload import Readiness, Workload, WorkloadType
+
+_HIGHEST_PID = 1 << 22
+_CONTAINER_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,252}")
+_AFTER_WITH_A_PROBE = 1.0  # Replicas can share a port, so another may answer for this one.
+_STARTERS = "command", "unit", "pid", "container"
+
+
+@with_schema({**json_schema.COUNT, "minimum": 2, "maximum": _HIGHEST_PID})
+def _pid(value: Value) -> int:
+    if not 1 < (pid := fields.count(value)) <= _HIGHEST_PID:
+        raise InputError(f"{pid} cannot be a workload's process; give 2 to {_HIGHEST_PID}")
+    return pid
+
+
+@with_schema(fields.word)
+def _container(value: Value) -> str:
+    name = fields.word(value).strip().removeprefix("/")  # As `docker inspect` prints it.
+    if not _CONTAINER_NAME.fullmatch(name):
+        raise InputError(f"{name[:40]!r} is not a container's name; see NAMES in `docker ps`")
+    return name
+
+
+@with_schema(fields.seconds)
+def _timeout(value: Value) -> float:
+    if not (seconds := fields.seconds(value)):
+        raise InputError("nothing is done in no time; write one like 30s, or leave this out")
+    return seconds
+
+
+_READY_KEYS = {
+    "probe": ConfigKey(read_probe, "An http://, redis:// or tcp:// address that it must answer."),
+    "after": ConfigKey(fields.seconds, "How long it must stay up. Default 3s, or 1s with a probe."),
+    "timeout": ConfigKey(_timeout, "How soon it must answer the probe. Default 60s."),
+}
+
+
+@with_schema(json_schema.either(read_probe, json_schema.table("Readiness", _READY_KEYS)))
+def _ready(value: Value) -> Readiness:
+    if not isinstance(value, dict):
+        return Readiness(probe=read_probe(value), after=_AFTER_WITH_A_PROBE)
+    found = fields.fields(value, _READY_KEYS)
+    if "probe" in found:
+        found.setdefault("after", _AFTER_WITH_A_PROBE)
+    elif "timeout" in found:
+        raise FieldError("this is for a probe; add `probe`, or use `after`", "timeout")
+    return Readiness(**found)
+
+
+LIFECYCLE_KEYS = {
+    "pid": ConfigKey(_pid, "A running process to manage, in place of command."),
+    "container": ConfigKey(_container, "A Docker or Podman container to manage, by name."),
+    "ready": ConfigKey(_ready, "When a restarted service counts as working, such as a probe."),
+    "timeout": ConfigKey(_timeout, "How long one run of a task may take before it is stopped."),
+    "retries": ConfigKey(fields.count, "How often a task that fails is run again. Default 0."),
+}
+
+
+def check_lifecycle(workload: Workload, found: Mapping[str, Any]) -> None:
+    for key in ("timeout", "retries"):
+        if key in found and workload.type is not WorkloadType.TASK:
+            raise FieldError("only a task has this; add `type: task`, or remove it", key)
+    if "ready" in found and workload.type is not WorkloadType.SERVICE:
+        raise FieldError(f"only a service has this, and not a {workload.type}; remove it", "ready")
+
+
+def check_one_starter(found: Mapping[str, Any]) -> None:
+    if len(given := [key for key in _STARTERS if key in found]) > 1:
+        raise FieldError(f"there is a `{given[1]}` too; keep only one of them", given[0])
+
+
+def check_adopted(workload: Workload, found: Mapping[str, Any]) -> None:
+    """Check a workload that names a process or a container."""
+    if workload.type is not WorkloadType.SERVICE:
+        raise FieldError("corelot follows it for as long as it runs; remove this", "type")
+    if len(workload.indices) > 1:
+        raise FieldError("it is one instance; write a workload for each", "replicas")
+    if found.get("memory_policy", "bind") != "bind":
+        raise FieldError("only the start of a process can set this; remove it", "memory_policy")
+    if workload.limits.memory:
+        cause = "the kernel would not count all that it has already; set this where it is started"
+        raise FieldError(cause, "limits", "memory")

@@ -1,0 +1,1 @@
+"""Processes and containers that ran before corelot, and that it gives back."""
