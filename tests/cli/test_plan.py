@@ -225,3 +225,11 @@ def test_a_running_pin_on_reserved_cpus_counts_with_a_warning(plan):
         "runs here, but CPU 0 is reserved",
         "2",
     )
+
+
+@pytest.mark.parametrize("kept", [{"reserved_memory": "16Gi"}, {"hugepages": {"1Gi": "16Gi"}}])
+def test_what_a_small_numa_node_cannot_set_aside_comes_from_the_others(plan, tmp_path, kept):
+    text = "node 0 cpus: 0\nnode 0 size: 61440 MB\nnode 1 cpus: 1\nnode 1 size: 4096 MB\n"
+    (tmp_path / "numactl.txt").write_text(text)
+    found = plan({"nodes": [{"name": "a", "machine": "numactl.txt", **kept}]})
+    assert found["nodes"]["a"]["memory"]["total"] == 48 << 30

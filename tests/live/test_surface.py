@@ -24,6 +24,7 @@ def test_json_keys_and_metrics(affinity):
     for command, *words in (
         ["status"],
         ["doctor"],
+        ["events"],
         ["logs", "web"],
         ["why", "web"],
         ["stop", "web"],

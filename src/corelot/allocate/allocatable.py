@@ -64,9 +64,13 @@ class Allocatable:
         kept_back = _kept_back(topology, sizes, config)
         memory_nodes = [node for node in nodes if sizes[node.id] > kept_back.get(node.id, 0)]
         memory_nodes = memory_nodes or list(nodes)
+        room = {node.id: sizes[node.id] - kept_back.get(node.id, 0) for node in memory_nodes}
+        cells, hugepages = {}, _hugepages(topology, memory_nodes, config, room)
         if isinstance(config.reserved_memory, int):
-            kept_back |= in_proportion(config.reserved_memory, _evenly(memory_nodes))
-        cells, hugepages = {}, _hugepages(topology, memory_nodes, config)
+            left = {
+                node: max(each - sum(hugepages[node].values()), 0) for node, each in room.items()
+            }
+            kept_back |= _evenly_within(config.reserved_memory, left)
         totals: Counter[str] = Counter()
         for node in nodes:
             pages = hugepages[node.id]
@@ -190,7 +194,10 @@ def _kept_back(topology: Topology, sizes: Mapping[int, int], config: NodeConfig)
 
 
 def _hugepages(
-    topology: Topology, memory_nodes: Sequence[NumaNode], config: NodeConfig
+    topology: Topology,
+    memory_nodes: Sequence[NumaNode],
+    config: NodeConfig,
+    room: Mapping[int, int],
 ) -> defaultdict[int, dict[str, int]]:
     """Return the bytes of each size of page, by NUMA node."""
     found: defaultdict[int, dict[str, int]] = defaultdict(dict)
@@ -199,10 +206,21 @@ def _hugepages(
             found[node.id] = {hugepages_name(page): size for page, size in node.hugepages.items()}
         return found
     for page, size in config.hugepages or topology.hugepages.items():
-        counts = in_proportion(size // page, _evenly(memory_nodes))
+        left = {node: max(whole - sum(found[node].values()), 0) for node, whole in room.items()}
+        counts = _evenly_within(size // page, {node: each // page for node, each in left.items()})
         for node in _nodes_of(topology):
             found[node.id][hugepages_name(page)] = counts.get(node.id, 0) * page
     return found
+
+
+def _evenly_within(amount: int, room: Mapping[int, int]) -> dict[int, int]:
+    """Split an amount evenly, but pass on to the other nodes what a small one cannot hold."""
+    parts = in_proportion(amount, dict.fromkeys(room, 1))
+    full = {node: room[node] for node, part in parts.items() if part > room[node]}
+    if not full or len(full) == len(room):
+        return parts
+    others = {node: each for node, each in room.items() if node not in full}
+    return full | _evenly_within(amount - sum(full.values()), others)
 
 
 def _evenly(nodes: Sequence[NumaNode]) -> dict[int, int]:

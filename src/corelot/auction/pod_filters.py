@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corelot.auction.filter_masks import Mask
+from corelot.auction.new_claims import ClaimBinder
 from corelot.auction.pod_counts import ByNode, PodCounts, PodGroup, RuleIndex
 from corelot.auction.preferences import Found, PreferenceScorer, most_preferred
 from corelot.auction.types import NodeInfo, PendingInstance
@@ -40,6 +41,7 @@ class PodFilter:
         self._scorer = PreferenceScorer(node_infos, counts)
         self._ports: defaultdict[tuple[int, str], dict[str, ByNode]] = defaultdict(dict)
         self._claims: Counter[str] = Counter()
+        self._binder = ClaimBinder(counts.masks, counts.size)
         self._anti_affinity: RuleIndex[PodAffinityTerm] = RuleIndex()
         self._users: defaultdict[tuple[str, str], ByNode] = defaultdict(ByNode)
         """The pods that use each volume."""
@@ -63,6 +65,8 @@ class PodFilter:
             by_address.setdefault(port.address, ByNode()).add(node, change)
         for claim in own.sole_claims:
             self._claims[claim] += change
+        if own.new_claims:
+            self._binder.count(own.new_claims, node, change)
         for term in own.anti_affinity:
             self._anti_affinity.count(term.pod_selector, term, node, change)
         for volume in own.attachments:
@@ -83,6 +87,8 @@ class PodFilter:
             *map(self._for_anti_affinity, own.anti_affinity),
             *(self._against(*rule) for rule in self._anti_affinity.about(pod)),
         ]
+        for allowed, why in self._binder.allowed(own.new_claims) if own.new_claims else ():
+            results.append(FilterResult(Reason.VOLUMES, allowed, _saying(why)))
         return [each for each in results if not each.allowed.all()]
 
     def find(

@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from corelot.model.node_constraints import Requirement
+from corelot.model.node_constraints import NodeTerms, Requirement
 from corelot.model.selectors import Labels, Selector, selects
 
 ANY_ADDRESS = "0.0.0.0"
@@ -69,6 +69,24 @@ class Preferences(Struct, frozen=True, kw_only=True):
     spreads: tuple[TopologySpread, ...] = ()
 
 
+class VolumePool(Struct, frozen=True, eq=False):
+    """The unclaimed volumes of a class for which nothing makes more."""
+
+    storage_class: str
+    volumes: tuple[tuple[int, tuple[NodeTerms, ...]], ...]
+    """The size of each, and what a node must meet to reach it. The smallest comes first."""
+
+
+class NewClaim(Struct, frozen=True):
+    """A claim that gets its volume where its first pod goes."""
+
+    name: str
+    size: int = 0
+    one_node: bool = False
+    """It is ReadWriteOnce, so all its pods must share a node."""
+    pool: VolumePool | None = None
+
+
 class PodConstraints(Struct, frozen=True, kw_only=True):
     """A pod's constraints that depend on other pods, and its preferences."""
 
@@ -80,6 +98,7 @@ class PodConstraints(Struct, frozen=True, kw_only=True):
     spreads: tuple[TopologySpread, ...] = ()
     attachments: tuple[tuple[str, str], ...] = ()
     """The CSI driver and the handle of each volume whose driver has a limit on some node."""
+    new_claims: tuple[NewClaim, ...] = ()
     preferences: Preferences | None = None
 
     def __bool__(self) -> bool:

@@ -37,10 +37,10 @@ def default_class(**body):
     return {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, **body}
 
 
-def volume_in(zone, **spec):
+def volume_in(zone, name="v", **spec):
     term = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]}
     reach = {"required": {"nodeSelectorTerms": [term]}}
-    return core("PersistentVolume", "v", nodeAffinity=reach, **spec)
+    return core("PersistentVolume", name, nodeAffinity=reach, **spec)
 
 
 def nodes_in(found):
@@ -74,7 +74,73 @@ def test_each_local_volume_serves_one_claim(plan):
     only = volume_in("b", storageClassName="fast")
     found = plan(listed(*NODES, DATABASE, local, only), status=1)
     assert nodes_in(found) == {"db.0": "b"}
-    assert "data-db-1 is not bound" in found["unplaced"]["db.1"]["message"]
+    assert "needs an unclaimed volume" in found["unplaced"]["db.1"]["message"]
+
+
+def test_a_local_volume_is_chosen_with_the_node(plan):
+    term = {"topologyKey": ZONE, "labelSelector": {}}
+    apart = {"affinity": {"podAntiAffinity": {REQUIRED: [term]}}}
+    claims = [{"metadata": {"name": "data"}}]
+    database = controller(
+        "StatefulSet", "db", replicas=2, pod_spec=apart, volumeClaimTemplates=claims
+    )
+    volumes = [volume_in(zone, f"v{n}") for n, zone in enumerate("aabb")]
+    assert sorted(nodes_in(plan(listed(*NODES, database, *volumes))).values()) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("in_a", "in_b", "others"),
+    [
+        ({"capacity": {"storage": "1Gi"}}, {"capacity": {"storage": "1Ti"}}, []),
+        ({}, {"claimRef": {"name": "data", "namespace": "default"}}, []),
+        ({"claimRef": {"name": "other"}}, {}, []),
+        ({}, {}, [core("PersistentVolumeClaim", "other", volumeName="va")]),
+    ],
+)
+def test_a_claim_gets_only_a_volume_that_it_can_have(plan, in_a, in_b, others):
+    claim = core("PersistentVolumeClaim", "data", resources={"requests": {"storage": "9Gi"}})
+    volumes = volume_in("a", "va", **in_a), volume_in("b", "vb", **in_b)
+    assert nodes_in(plan(listed(*NODES, pod(**DATA), claim, *volumes, *others))) == {"p": "b"}
+
+
+@pytest.mark.parametrize(("mode", "nodes"), [("ReadWriteOnce", 1), ("ReadWriteMany", 2)])
+def test_replicas_that_share_a_new_disk(plan, mode, nodes):
+    claim = core("PersistentVolumeClaim", "data", accessModes=[mode])
+    found = plan(listed(*NODES, controller("Deployment", replicas=2, pod_spec=DATA), claim))
+    assert len(set(nodes_in(found).values())) == nodes
+
+
+def test_a_vm_follows_its_volume(plan):
+    vm = core("VirtualMachineInstance", "vm", domain={"memory": {"guest": "1Gi"}}, **DATA)
+    disk = core("PersistentVolumeClaim", "data"), volume_in("b")
+    assert nodes_in(plan(listed(*NODES, vm | {"apiVersion": "kubevirt.io/v1"}, *disk))) == {
+        "vm": "b"
+    }
+
+
+@pytest.mark.parametrize(
+    ("spec", "is_work"),
+    [
+        ({"predictor": {"containers": [{"image": "x"}]}}, True),
+        ({"rules": [{"validate": {"template": {"containers": [{"image": "*"}]}}}]}, False),
+    ],
+)
+def test_containers_make_an_unknown_kind_work_unless_they_are_a_policys(plan, spec, is_work):
+    other = core("Other", "x", **spec) | {"apiVersion": "example.com/v1"}
+    assert bool(plan(listed(*NODES, other), status=int(is_work))["unplaced"]) == is_work
+
+
+def test_a_selector_beside_the_templates_spec_is_refused(cli):
+    slipped = controller("Deployment")
+    slipped["spec"]["template"]["nodeSelector"] = {ZONE: "a"}
+    assert "move it into the template's spec" in cli("plan", listed(slipped), status=2).err
+
+
+def test_a_pod_that_waits_does_not_count_as_available(plan):
+    budget = core("PodDisruptionBudget", "b", selector={}, minAvailable=1)
+    pods = pod("runs", nodeName="a"), pod("waits", nodeSelector={ZONE: "c"})
+    found = plan(listed(*NODES, *pods, budget | {"apiVersion": "policy/v1"}), "--drain=a", status=1)
+    assert found["unplaced"]["runs"]["reason"] == "disruption_budget"
 
 
 def test_bound_pods_go_to_the_numa_node_whose_devices_are_free(plan):

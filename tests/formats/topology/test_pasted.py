@@ -127,3 +127,21 @@ def test_its_own_json_is_read_back(read):
 def test_other_formats_are_refused_by_name(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("pasted", "clean"),
+    [
+        (f"(base) me@h:~$ lscpu -p\n{PARSABLE}sh-4.4#\n", PARSABLE),
+        (f"# /usr/bin/lscpu -e\n{EXTENDED}", EXTENDED),
+        (f"# uname -r\n{SUMMARY}", SUMMARY),
+        (SUMMARY + PARSABLE, PARSABLE),
+        ("".join(f"> {line}\n" for line in f"```\n{NUMACTL}```".splitlines()), NUMACTL),
+        (NUMACTL.replace("cpus: 0 2", "cpus: 0\n2"), NUMACTL),
+    ],
+)
+def test_a_ticket_gives_the_same_machine_as_the_clean_output(tmp_path, pasted, clean):
+    (tmp_path / "pasted").write_text(pasted)
+    (tmp_path / "clean").write_text(clean)
+    one, other = (topology_document(read_machine(str(tmp_path / n))) for n in ("pasted", "clean"))
+    assert one == other

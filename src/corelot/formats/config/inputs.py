@@ -29,6 +29,11 @@ from corelot.model.workload import Workload
 T = TypeVar("T")
 
 OTHERS_KEYS = r"^(x-|\$schema$)"  # A place for anchors, as in Compose files, and for editors.
+_OF_OTHER_TOOLS = {
+    f"{stem}.{ending}"
+    for stem in ("kustomization", "chart", "values", "skaffold", "compose", "docker-compose")
+    for ending in ("yaml", "yml")
+}
 _OFFERED_SIZES = ("memory", "reserved_memory", "disk")
 
 
@@ -160,9 +165,12 @@ class Inputs:
 
 def read_inputs(files: Iterable[str | Document]) -> Inputs:
     inputs, machines = Inputs(), cache(_read_machine)
-    for source in chain.from_iterable(map(_expanded, files)):
+    for source, is_named in chain.from_iterable(map(_expanded, files)):
         if isinstance(source, Document):
             documents = [source]
+        elif not is_named and os.path.basename(source).lower() in _OF_OTHER_TOOLS:
+            inputs.notes.append(f"{source} is for another tool, and is skipped")
+            continue
         elif not (documents := read_documents(source)):
             # A failed export or pipe leaves a file empty.
             inputs.notes.append(f"{sources.name_of(source)} is empty")
@@ -171,11 +179,11 @@ def read_inputs(files: Iterable[str | Document]) -> Inputs:
     return inputs
 
 
-def _expanded(source: str | Document) -> Iterable[str | Document]:
-    is_folder = (
-        isinstance(source, str) and source != sources.STANDARD_INPUT and os.path.isdir(source)
-    )
-    return files_in(str(source)) if is_folder else [source]
+def _expanded(source: str | Document) -> list[tuple[str | Document, bool]]:
+    """Also tell of each whether it was named itself."""
+    if isinstance(source, str) and source != sources.STANDARD_INPUT and os.path.isdir(source):
+        return [(each, False) for each in files_in(source)]
+    return [(source, True)]
 
 
 def _merge(inputs: Inputs, document: Document, machine: Callable[[str], Topology]) -> None:
@@ -225,6 +233,9 @@ def _unitless(origin: SourceLocation, **sizes: object) -> Iterator[SourceLocatio
     for key, size in sizes.items():
         if isinstance(size, int) and 0 < size < MIB and origin.value[key].strip()[-1].isdigit():
             yield origin.below(key)
+        elif isinstance(size, tuple):  # By NUMA node.
+            by_node = {name: dict(size)[fields.count(name)] for name in origin.value[key]}
+            yield from _unitless(origin.below(key), **by_node)
 
 
 def _checked_by(read: Reader[object]) -> Reader[dict[str, Value]]:

@@ -65,6 +65,11 @@ def check_node_config(config: NodeConfig, topology: Topology) -> None:
     elif absent_nodes := sorted(dict(config.reserved_memory).keys() - sizes.keys()):
         cause = f"the machine has no NUMA node {absent_nodes[0]}; choose from {NumaSet.of(sizes)}"
         raise FieldError(cause, "reserved_memory")
+    else:
+        for node, size in config.reserved_memory:
+            if size > sizes[node]:
+                cause = f"NUMA node {node} has only {format_bytes(sizes[node])}; reserve less"
+                raise FieldError(cause, "reserved_memory")
 
 
 @with_schema(json_schema.either(fields.size, json_schema.map_of(fields.size)))

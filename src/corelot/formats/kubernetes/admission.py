@@ -16,6 +16,7 @@ from corelot.formats.kubernetes.index import KUBEVIRT_KINDS, Key, Kind, Object, 
 from corelot.formats.kubernetes.pods.misspellings import (
     CONTROLLER_SPEC,
     POD_SPEC,
+    TEMPLATE,
     VM_SPEC,
     check_fields,
 )
@@ -132,6 +133,7 @@ def _check(kind: str, path: str, value: Value) -> None:
     optional(value, path, partial(check_fields, pod_spec), None)
     if above := path.removesuffix("spec").removesuffix(".template."):
         optional(value, above, partial(check_fields, CONTROLLER_SPEC), None)
+        optional(value, f"{above}.template", partial(check_fields, TEMPLATE), None)
 
 
 def _rewritten(path: Sequence[str], change: Callable[[_Table], _Table], value: Value) -> Value:

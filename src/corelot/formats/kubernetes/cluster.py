@@ -19,7 +19,7 @@ from corelot.formats.kubernetes.index import (
     is_stored,
     list_objects,
 )
-from corelot.formats.kubernetes.kubevirt import cluster_config, read_vms
+from corelot.formats.kubernetes.kubevirt import Vm, cluster_config, read_vms
 from corelot.formats.kubernetes.nodes.node import read_node
 from corelot.formats.kubernetes.nodes.nrt import NrtZones, read_zones
 from corelot.formats.kubernetes.nodes.nrt_usage import PodUsage, attribute_use
@@ -185,13 +185,29 @@ def _read_work(
         elif not (each.template.node or each.finished or each.terminating):
             pending.append(names.claim(instances.item(each), source))
     for vm in vms:
-        item = replace(vm.item, pod=vm.item.pod and volume_index.with_namespace_labels(vm.item.pod))
+        item = _with_disks(vm, volume_index, provisioner, notes)
         names.claim(item, vm.source)
         if vm.node:
             on_nodes[vm.node].append(usage(vm.running(item), vm.launcher, vm.requests))
         elif not vm.ending:
             pending.append(item)
     return _running_on(nodes, on_nodes, zones, notes), pending
+
+
+def _with_disks(
+    vm: Vm, volume_index: volumes.VolumeIndex, provisioner: Provisioner, notes: Notes
+) -> PendingInstance:
+    """KubeVirt makes the claims of DataVolumes itself, so one that is missing bars no VM."""
+    key, pod = vm.source.key, vm.item.pod
+    for name in () if vm.node else vm.claims:
+        provisioner.provide(key, name)
+    known = tuple(name for name in vm.claims if volume_index.volume_of(key.namespace, name))
+    if known != vm.claims:
+        notes.add("the disks of VMs are taken to be within reach of every node", key.title)
+    if pod and (new := volume_index.new_claims(key.namespace, known)):
+        pod = replace(pod, pod_constraints=replace(pod.pod_constraints, new_claims=new))
+    workload = volume_index.with_volumes(vm.item.workload, key.namespace, known)
+    return replace(vm.item, workload=workload, pod=pod and volume_index.with_namespace_labels(pod))
 
 
 def _usage_of(

@@ -48,7 +48,9 @@ def with_budgets(
 
     items = (*(each.item for each in running), *pending)
     covered = Counter(budget for item in items for budget in covering(item.pod))
-    allows = {budget: budget.read(partial(_allows_one, pods)) for budget, pods in covered.items()}
+    started = (each.item for each in running if not each.starting)
+    healthy = Counter(budget for item in started for budget in covering(item.pod))
+    allows = {b: b.read(partial(_allows_one, pods, healthy[b])) for b, pods in covered.items()}
 
     def marked(instance: RunningInstance) -> RunningInstance:
         budgets = covering(instance.item.pod)
@@ -65,15 +67,15 @@ def with_budgets(
     return [*map(marked, running)]
 
 
-def _allows_one(pods: int, budget: Value) -> bool:
+def _allows_one(pods: int, healthy: int, budget: Value) -> bool:
     """A status that expects no pods is the blank one of a generated manifest."""
     allowed = optional(budget, "status.disruptionsAllowed", fields.integer, None)
     if allowed is not None and optional(budget, "status.expectedPods", fields.count, 1):
         return allowed > 0
     if most := optional(budget, "spec.maxUnavailable", _read_count, None):
-        return most.of(pods) > 0
+        return most.of(pods) > pods - healthy
     least = optional(budget, "spec.minAvailable", _read_count, None)
-    return least is None or least.of(pods) < pods
+    return least is None or least.of(pods) < healthy
 
 
 def _read_count(value: Value) -> _Count:

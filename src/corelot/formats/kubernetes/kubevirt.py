@@ -1,7 +1,7 @@
 """KubeVirt's VirtualMachines and their instances, each counted once with its launcher pod."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ _TEMPLATE_PATHS: dict[str, str] = {
 }
 _STRATEGIES = one_of("Always", "RerunOnFailure", "Once", "Manual", "Halted", "WaitAsReceiver")
 _ENDED = ("Succeeded", "Failed")
-_CLAIMS = ("persistentVolumeClaim", "dataVolume")
+_CLAIMS = ("persistentVolumeClaim.claimName", "dataVolume.name")
 
 
 class Vm(NamedTuple):
@@ -56,6 +56,7 @@ class Vm(NamedTuple):
     starting: bool = False
     ending: bool = False
     launcher: Pod | None = None
+    claims: tuple[str, ...] = ()
 
     def running(self, item: PendingInstance) -> RunningInstance:
         assigned = self.launcher.numa_assignment if self.launcher else None
@@ -94,8 +95,7 @@ def read_vms(
     for found, indices in _vms_and_pools(sources, pods, notes):
         source, key = found.source, found.source.key
         source.check(partial(counter.add, len(indices) or 1))
-        if source.read(_has_claims):
-            notes.add("the disks of VMs are taken to be within reach of every node", key.title)
+        found = found._replace(claims=source.read(_claims))
         item, identity = found.item, source.read(partial(_identity, key))
         if key.title in taken:
             item = _item(f"vm:{key.title}", item.workload)
@@ -266,13 +266,13 @@ def recorded_rate(instance: Value) -> int | None:
     return optional(instance, path, lambda rate: None if rate == "0" else read_rate(rate), None)
 
 
-def _has_claims(value: Value) -> bool:
-    volumes: Sequence[Mapping[str, Value]] = [
-        volume
-        for path in ("spec.volumes", *(f"{each}.spec.volumes" for each in _TEMPLATE_PATHS.values()))
-        for volume in optional(value, path, fields.list_of(fields.mapping), ())
-    ]
-    return any(claim in volume for volume in volumes for claim in _CLAIMS)
+def _claims(value: Value) -> tuple[str, ...]:
+    def read(volume: Value) -> str:
+        return "".join(optional(volume, path, fields.text, "") for path in _CLAIMS)
+
+    paths = ("spec.volumes", *(f"{each}.spec.volumes" for each in _TEMPLATE_PATHS.values()))
+    names = (name for path in paths for name in optional(value, path, fields.list_of(read), ()))
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def _bars_migration(condition: Value) -> bool:

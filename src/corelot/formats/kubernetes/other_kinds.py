@@ -8,14 +8,26 @@ from corelot.formats.text.fields import Value
 from corelot.model.workload import Workload
 
 _HISTORY = "ControllerRevision"  # It holds a past template of an object that is read.
+# Policies and patches have containers too, and make no pods.
+_NO_TEMPLATES = frozenset({
+    "metadata", "status", "rules", "validate", "mutate", "pattern", "patch", "patches",
+    "patchStrategicMerge", "overlay", "parameters", "versions",
+})  # fmt: skip
 
 
 def unread_workloads(
     others: Sequence[Object], objects: Sequence[Object]
 ) -> dict[Object, PendingInstance]:
     """Return an instance that cannot be placed for each, unless what it has made is here too."""
-    holders = [each for each in others if each.key.kind != _HISTORY and _holds_template(each.value)]
-    owners = {owner for each in (*objects, *holders) for owner in _owners(each)} if holders else ()
+    holders = [
+        each
+        for each in others
+        if each.key.kind != _HISTORY
+        and _holds_template(each.value)
+        and not _is_scaled_to_zero(each.value)
+    ]
+    made = (each for each in (*objects, *holders) if not _is_scaled_to_zero(each.value))
+    owners = {owner for each in made for owner in _owners(each)} if holders else ()
     found = {}
     for source in holders:
         kind, namespace, name = source.key
@@ -29,8 +41,10 @@ def unread_workloads(
 
 
 def _holds_template(value: Value, *, is_template: bool = True) -> bool:
-    """Policies have containers too, but under keys such as `pattern`."""
+    """Under a key that does not say so, only containers with an image make a template."""
     match value:
+        case {"containers": [{"image": _}, *_]}:
+            return True
         case {"containers": [{}, *_]} | {"container": {"image": _}} if is_template:
             return True
         case {"domain": {"devices": _} | {"memory": _} | {"resources": _}} if is_template:
@@ -41,8 +55,15 @@ def _holds_template(value: Value, *, is_template: bool = True) -> bool:
             return any(
                 _holds_template(each, is_template=_names_template(key, is_template))
                 for key, each in value.items()
-                if key not in ("metadata", "status")
+                if key not in _NO_TEMPLATES
             )
+    return False
+
+
+def _is_scaled_to_zero(value: Value) -> bool:
+    match value:
+        case {"spec": {"replicas": "0" | 0}}:
+            return True
     return False
 
 

@@ -17,7 +17,7 @@ from corelot.formats.text import fields
 from corelot.formats.text.fields import Value, optional
 from corelot.model.node import Node
 from corelot.model.node_constraints import NodeTerms, Operator, Requirement
-from corelot.model.pod_constraints import PodIdentity
+from corelot.model.pod_constraints import NewClaim, PodIdentity
 from corelot.model.selectors import Labels
 from corelot.model.workload import Workload
 
@@ -39,6 +39,8 @@ class Volume(NamedTuple):
     """What a node must meet to reach it."""
     driver: str
     handle: str
+    new_claim: NewClaim | None = None
+    """For one that is yet to be made or chosen."""
 
 
 @dataclass
@@ -89,10 +91,19 @@ class VolumeIndex:
             own = replace(own, sole_claims=tuple(f"{namespace}/{name}" for name in sole))
         if template.claims and (attachments := self._attachments(namespace, template.claims)):
             own = replace(own, attachments=attachments)
+        if new_claims := self.new_claims(namespace, template.claims):
+            own = replace(own, new_claims=new_claims)
         pod = PodIdentity(
             namespace=namespace, labels=labels, terminating=terminating, pod_constraints=own
         )
         return self.with_namespace_labels(pod)
+
+    def new_claims(self, namespace: str, claims: tuple[str, ...]) -> tuple[NewClaim, ...]:
+        volumes = (self.volume_of(namespace, name) for name in dict.fromkeys(claims))
+        return tuple(each.new_claim for each in volumes if each and each.new_claim)
+
+    def volume_of(self, namespace: str, claim: str) -> Volume | None:
+        return self._volumes.get(Key(Kind.VOLUME, "", self._claim(namespace, claim).volume))
 
     def with_namespace_labels(self, pod: PodIdentity) -> PodIdentity:
         labels = self._namespaces.get(Key(Kind.NAMESPACE, "", pod.namespace), ())
@@ -127,8 +138,7 @@ class VolumeIndex:
         return [claim.selected_node for claim in found if not claim.volume]
 
     def _attachments(self, namespace: str, claims: tuple[str, ...]) -> _Pairs:
-        keys = (Key(Kind.VOLUME, "", self._claim(namespace, name).volume) for name in claims)
-        volumes = filter(None, map(self._volumes.get, keys))
+        volumes = filter(None, (self.volume_of(namespace, name) for name in claims))
         return tuple(
             sorted({(v.driver, v.handle) for v in volumes if v.driver in self._limited_drivers})
         )

@@ -44,6 +44,8 @@ _SHAPE = re.compile(r"[^=/\\]*=[^/\\]*")
 _CAPABILITIES_START = re.compile(r"(?:<[?!][^>]*+>\s*+){0,64}+<capabilities\b")
 _LSCPU_START = re.compile(r"#|[0-9]+,")
 _LSCPU_SUMMARY = re.compile(r"^[ \t]*Thread\(s\) per core:", re.MULTILINE)
+_PARSABLE_HEADER = re.compile(r"^# ?CPU,", re.MULTILINE)
+_NOT_PARSABLE = re.compile(r"^(?!#|[0-9]+,).+$", re.MULTILINE)
 _MOST_PASTED_LINES = 100_000
 
 
@@ -131,9 +133,12 @@ def _read_text(pasted: str, name: str) -> Topology:
             read_lscpu(text, name) if _LSCPU_START.match(start) else None, start, name
         )
     lscpu, numactl = split_numactl(text)
-    if _LSCPU_START.match(lscpu.lstrip()) and not foreign_format(start):
+    has_summary = _LSCPU_SUMMARY.search(lscpu)
+    if has_summary and _PARSABLE_HEADER.search(lscpu):  # The table tells more.
+        machine = read_lscpu(_NOT_PARSABLE.sub("", lscpu), name)
+    elif _LSCPU_START.match(lscpu.lstrip()) and not has_summary and not foreign_format(start):
         machine = read_lscpu(lscpu, name)
-    elif not (machine := read_extended(lscpu, name)) and _LSCPU_SUMMARY.search(lscpu):
+    elif not (machine := read_extended(lscpu, name)) and has_summary:
         machine = read_lscpu_summary(facts_in(lscpu), name)
     return read_numactl(numactl, name, machine) if numactl else _or_refusal(machine, start, name)
 

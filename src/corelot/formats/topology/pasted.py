@@ -3,12 +3,16 @@
 import re
 
 _FENCE = re.compile(r"[ \t>]*(?:```|~~~)")
+_QUOTED, _QUOTED_FENCE = re.compile(r"^(?:> ?)+"), re.compile(r"(?:> ?)+(?:```|~~~)")
 _PROMPT = re.compile(
     r"""
+    (?:\([\w./-]{1,80}\)\ )?  # That of a Python environment.
     (?: \[?[\w.-]+@[\w.-]+[^\n$#%]{0,200}[$#%] (?:\s|$)  # [root@db1 ~]# and user@db1:~$
     |   (?:\S{0,200}\ ?[$%]|PS\ .{0,200}>|[\u276f\u279c]) (?:\s|$)
+    |   -?\w*sh-[0-9.]+\# (?:\s|$)  # sh-4.4#
+    |   \#\ +(?:cat|uname|ssh|hostname|chroot|nproc)\b
     |   (?:\S{0,200}\ ?[#>]\ *)? (?:(?:\w+=\S++|sudo)\ +){0,4}  # Any prompt before these commands.
-        (?:lscpu|numactl|virsh|lstopo) (?:\ +[-|]|(?:\ +\w+)?\ *$)
+        (?:/\S{0,40}/)? (?:lscpu|numactl|virsh|lstopo) (?:\ +[-|]|(?:\ +\w+)?\ *$)
     )
     """,
     re.VERBOSE,
@@ -53,6 +57,10 @@ _LOOKED_AT = 1 << 14
 def without_prompts(text: str) -> str:
     """Blank all outside Markdown fences, and prompt lines. The other lines keep their numbers."""
     lines = text.splitlines()
+    if any(_QUOTED_FENCE.match(line) for line in lines) or all(
+        map(_QUOTED.match, filter(None, lines))
+    ):
+        lines = [_QUOTED.sub("", line) for line in lines]
     fences = [n for n, line in enumerate(lines) if _FENCE.match(line)]
     inside = range(len(lines))
     spans = zip(fences[::2], [*fences[1::2], len(lines)], strict=False)

@@ -21,6 +21,9 @@ _NUMA_LABEL = re.compile(r"NUMA node([0-9]+) CPU\(s\)")
 _NODE_LINE = re.compile(r"^[ \t]*node ([0-9]+) (cpus|size):(.*)$", re.MULTILINE)
 _DISTANCE_LINE = re.compile(r"^[ \t]*(?:node|([0-9]+):)((?:[ \t]+[0-9]+)++)[ \t]*$", re.MULTILINE)
 _NUMACTL_LINE = re.compile(r"^[ \t]*(?:available:|node |[0-9]+: |No distance).*$", re.MULTILINE)
+_WRAPPED_CPUS = re.compile(
+    r"node [0-9]+ cpus:[0-9 \t]*+(?:\n[ \t]*+[0-9][0-9 \t]*+$)++", re.MULTILINE
+)
 _INSTANCES = re.compile(r"\(([0-9]{1,5}) instances?\)")
 
 
@@ -38,6 +41,9 @@ def split_numactl(text: str) -> tuple[str, str]:
     """Return the text with numactl's lines blanked, and those lines."""
     if not _NODE_LINE.search(text):
         return text, ""
+    text = _WRAPPED_CPUS.sub(
+        lambda lines: " ".join(lines[0].split()) + "\n" * lines[0].count("\n"), text
+    )
     return _NUMACTL_LINE.sub("", text), "\n".join(_NUMACTL_LINE.findall(text))
 
 

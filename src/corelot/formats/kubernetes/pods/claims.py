@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from corelot.formats.kubernetes.fields import required
 from corelot.formats.kubernetes.index import is_terminating
+from corelot.formats.kubernetes.resource_list import amount_reader
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value, optional
 
@@ -19,8 +20,13 @@ class VolumeClaim(NamedTuple):
     """Where kube-scheduler has asked for its volume to be made."""
     storage_class: str | None = None
     """None stands for the default one."""
+    size: int = 0
+    one_node: bool = False
+    named_volume: str = ""
+    """The one that it asks for, whether or not it is bound yet."""
 
 
+read_storage = amount_reader("storage", lenient=True)
 ClaimTemplates = tuple[tuple[str, VolumeClaim], ...]
 
 
@@ -29,12 +35,17 @@ def read_claim(value: Value) -> VolumeClaim:
     pending = optional(value, "status.phase", fields.text, "Bound") != "Bound"
     annotations = optional(value, "metadata.annotations", fields.mapping, ())
     bound = not pending or "pv.kubernetes.io/bind-completed" in annotations
+    volume = optional(value, "spec.volumeName", fields.text, "")
+    modes = optional(value, "spec.accessModes", fields.list_of(fields.text), ())
     return VolumeClaim(
-        optional(value, "spec.volumeName", fields.text, "") * bound,
-        "ReadWriteOncePod" in optional(value, "spec.accessModes", fields.list_of(fields.text), ()),
+        volume * bound,
+        "ReadWriteOncePod" in modes,
         optional(value, "metadata", is_terminating, False),
         str(dict(annotations).get("volume.kubernetes.io/selected-node", "")),
         optional(value, "spec.storageClassName", fields.text, None),
+        optional(value, "spec.resources.requests.storage", read_storage, 0),
+        one_node=set(modes) == {"ReadWriteOnce"},
+        named_volume=volume,
     )
 
 

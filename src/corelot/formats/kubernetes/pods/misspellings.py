@@ -76,18 +76,29 @@ _POD = _among_others(
     initContainers=_CONTAINER,
     resources=_RESOURCES,
 )
+_IN_AFFINITY = dict.fromkeys(("nodeAffinity", "podAffinity", "podAntiAffinity"), "`affinity`")
 POD_SPEC = _Level(
     {**_POD.known, **_PLACING},
-    misplaced=dict.fromkeys(("nodeAffinity", "podAffinity", "podAntiAffinity"), "`affinity`"),
+    misplaced=_IN_AFFINITY | dict.fromkeys(("requests", "limits"), "a container's `resources`"),
+)
+_CPU = _among_others(
+    "sockets", "cores", "threads", "dedicatedCpuPlacement", "isolateEmulatorThread"
 )
 _DOMAIN = _among_others(
-    cpu=_among_others(
-        "sockets", "cores", "threads", "dedicatedCpuPlacement", "isolateEmulatorThread"
-    ),
+    cpu=_CPU,
     memory=_among_others("guest", "hugepages"),
     resources=_only("requests", "limits", "overcommitGuestOverhead"),
+)._replace(
+    misplaced=dict.fromkeys(_PLACING, "the spec, beside `domain`")
+    | dict.fromkeys(_CPU.known, "`cpu`")
+    | dict.fromkeys(("requests", "limits"), "`resources`")
+    | {"hugepages": "`memory`"}
 )
-VM_SPEC = _Level({"domain": _DOMAIN, "resourceClaims": None, **_PLACING})
+VM_SPEC = _Level(
+    {"domain": _DOMAIN, "resourceClaims": None, **_PLACING},
+    misplaced=_IN_AFFINITY | dict.fromkeys(_DOMAIN.known, "`domain`"),
+)
+TEMPLATE = _Level({}, misplaced=dict.fromkeys((*_PLACING, *_POD.known), "the template's spec"))
 CONTROLLER_SPEC = _among_others(
     "replicas", "parallelism", "completions", "volumeClaimTemplates"
 )._replace(misplaced=dict.fromkeys((*_PLACING, "resources"), "the template's spec"))
