@@ -5,7 +5,7 @@ from glob import glob
 
 import pytest
 
-from corelot.cli.main import _app
+from corelot.cli.main import app_for
 from corelot.formats.config.settings import ATTRIBUTE_KEYS, LENDING_KEYS, NODE_CONFIG_KEYS
 from corelot.formats.config.workloads import KEYS
 from corelot.model.refusal import Reason
@@ -76,7 +76,7 @@ def test_each_command_line_parses_and_those_that_only_read_run(cli, tmp_path, mo
         monkeypatch.chdir(tmp_path / "".join(re.findall(r"^cd (examples.*)", block, re.MULTILINE)))
         for line in re.findall(r"(?:^ *|sudo |\| |-- )corelot ([^|&>\n]*)", block, re.MULTILINE):
             words = [w for word in shlex.split(line, comments=True) for w in glob(word) or [word]]
-            _app(words).parse_args(words)
+            app_for(words).parse_args(words)
             reads = words[0] in READING or words[:2] == ["kube", "manifests"]
             if reads and NOT_AT_HAND.isdisjoint(words):
                 assert cli(*words).out

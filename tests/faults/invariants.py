@@ -16,6 +16,7 @@ class Witness:
         self.unanswered = None
         """What that would be, had the request that a crash cut short been stored."""
         self._spent, self._held = {}, {}
+        self._ever = []
 
     def starts(self, name, workload, process):
         """A command is about to run."""
@@ -44,13 +45,27 @@ class Witness:
             for name, each in stored.instances.items()
             if not each.attached and each.ending is not StopReason.REMOVE
         }
-        assert kept in (self.asked, self.unanswered), "a request was lost, or half stored"
+        failed = {each.workload.name for each in stored.instances.values() if each.rollout_error}
+        assert any(
+            self._is_kept(asked, kept, failed)
+            for asked in (self.asked, self.unanswered)
+            if asked is not None
+        ), "a request was lost, or half stored"
         self.asked, self.unanswered = kept, None
         self.stores(stored)
         known = {each.process for each in stored.instances.values()}
         for process in self.host.living():
             assert not process.command or process.id in known, f"{process.name} was forgotten"
         return stored
+
+    def _is_kept(self, asked, kept, failed):
+        """A workload whose rollout has failed may be back at what was asked earlier."""
+        self._ever += [each for each in asked.values() if each not in self._ever]
+        return kept.keys() <= asked.keys() and all(
+            kept.get(name) == each
+            or (each.name in failed and kept.get(name) in (None, *self._ever))
+            for name, each in asked.items()
+        )
 
     def check_agent(self, service):
         stored, state = self.check_always(), service.controller.state

@@ -1,12 +1,15 @@
 """Podman's containers and running processes, and the agent as an installed service."""
 
 import json
+import operator
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from corelot.agent.home import Home
+from corelot.cli.main import execute
 from corelot.model.cpuset import CpuSet
 from tests.lab.kernel_view import cgroup_of, cpus_of, read
 from tests.lab.machine import BUSYBOX, CGROUPS, in_guests
@@ -77,6 +80,10 @@ def test_a_container_is_confined_followed_and_restored(corelot, start_container,
 
 @in_guests("cgroup1")
 def test_a_container_that_is_gone_frees_its_cpus_until_it_is_back(corelot, start_container):
+    (CGROUPS / "devices").mkdir(exist_ok=True)  # crun insists on it.
+    subprocess.run(
+        ["mount", "-t", "cgroup", "-o", "devices", "cgroup", CGROUPS / "devices"], check=True
+    )
     status = corelot.send(workloads=[{"name": "box", "container": "box", **DEDICATED}])
     assert status["placed"]["box.0"]["state"] == "gone"
     pid = start_container("cgroupfs")
@@ -105,10 +112,19 @@ def test_a_process_leaves_a_shared_cgroup_and_a_service_keeps_its_own(machine, f
 
 
 @in_guests("systemd")
-def test_the_service_takes_over_logs_prunes_and_leaves_no_trace(machine, fresh):
+def test_the_service_takes_over_logs_prunes_and_leaves_no_trace(
+    machine, fresh, capsys, monkeypatch
+):
+    def command(*words):
+        """In this process, since a new one takes a quarter of a minute in the guest."""
+        capsys.readouterr()
+        assert execute([*map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setenv("CORELOT_HOME", str(fresh.home))
     machine.systemctl("start", "systemd-journald")
     machine.start_unit("nginx.service", "[Service]\nExecStart=/bin/sleep 600")
-    found = fresh.json("init", "--seconds=0.1")["workloads"]
+    found = command("init", "--seconds=0.1")["workloads"]
     assert [each["unit"] for each in found] == ["nginx.service"]
     file, web = fresh.folder / "corelot.json", {"name": "web", "command": ["sleep", "600"]}
     unit = {"name": "nginx", "unit": "nginx", **DEDICATED}
@@ -116,7 +132,7 @@ def test_the_service_takes_over_logs_prunes_and_leaves_no_trace(machine, fresh):
     fresh.start_agent()
     pid = fresh.send(workloads=[{**web, "cwd": str(fresh.folder)}, unit])["placed"]["web.0"]["pid"]
 
-    agent = fresh.json("service", "install", file)["pid"]
+    agent = command("service", "install", file)["pid"]
     shown = machine.systemctl("show", "--property=MainPID,Before,UnitFileState", "corelot").split()
     assert {f"MainPID={agent}", "UnitFileState=enabled"} <= set(shown)
     assert "nginx.service" in " ".join(shown)
@@ -126,8 +142,12 @@ def test_the_service_takes_over_logs_prunes_and_leaves_no_trace(machine, fresh):
     journal = subprocess.run(["journalctl", "-u", "corelot"], capture_output=True, text=True)
     assert "is up, enforcing by cgroup2" in journal.stdout
 
-    assert fresh.json("service", "uninstall")["pid"] != agent
+    assert command("service", "uninstall")["pid"] != agent
     assert (fresh.instance("web.0")["pid"], is_alive(pid)) == (pid, True)
     fresh.take_down()
-    eventually(lambda: not machine.systemctl("list-units", "--plain", "--no-legend", "corelot*"))
-    assert [*Path("/etc/systemd/system").rglob("corelot*"), *CGROUPS.glob("corelot*")] == []
+    name = Home(fresh.home).name
+    ours = "corelot.service", "corelot-workloads.service", f"{name}*"
+    eventually(
+        lambda: machine.systemctl("list-units", "--plain", "--no-legend", *ours), operator.not_
+    )
+    assert [*Path("/etc/systemd/system").rglob("corelot*"), *CGROUPS.glob(f"{name}*")] == []

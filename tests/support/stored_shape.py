@@ -9,12 +9,15 @@ from corelot.agent.store.state_store import Header
 from corelot.allocate.fence.mask_plan import OriginalMasks
 from corelot.allocate.node_state import Allocation
 from corelot.formats.text.struct_codec import encode
+from corelot.host.linux.adoption.container_cgroups import OriginalContainer
+from corelot.host.linux.adoption.processes import OriginalProcess
 from corelot.host.linux.cgroup.root import CgroupRoot
 from corelot.host.linux.power.files import Settings
 from corelot.host.linux.units.overrides import OriginalUnit
 
 JOURNALS = {"power": Settings, "units": OriginalUnit, "isolation": OriginalMasks, "disk_caps": int}
 JOURNALS |= {"demoted": Demoted, "pod_limits": str}
+JOURNALS |= {"processes": OriginalProcess, "containers": OriginalContainer}
 STORED = {
     "header": Header,
     "cgroups": CgroupRoot,

@@ -144,7 +144,7 @@ def test_a_unit_is_never_evicted_and_the_refusal_names_it():
     unit = batch("backup", 12, launch=Launch(unit="backup.service"))
     state = admit_queued(applied(running(unit, batch("job", 4), topology=MACHINE), service(8)))
     assert not victims(state)
-    assert state.refusals["db.0"].message.endswith("units are never evicted: backup.0")
+    assert state.refusals["db.0"].message.endswith("what it did not start: backup.0")
 
 
 def test_run_waits_for_its_victims():

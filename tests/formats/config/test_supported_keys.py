@@ -4,6 +4,7 @@ from corelot.formats.config import workloads
 from corelot.formats.config.supported_keys import LINUX, PODS, UNITS, WINDOWS
 from corelot.formats.config.workloads import KEYS, keys_set_in, read_workload
 from corelot.formats.text.fields import FieldError
+from corelot.model.workload import Workload
 
 
 def test_linux_supports_every_key_and_nobody_one_that_does_not_exist():
@@ -13,7 +14,9 @@ def test_linux_supports_every_key_and_nobody_one_that_does_not_exist():
 
 
 def test_every_key_fills_a_field_so_that_none_escapes_the_check():
-    fields = {field for part in workloads._DEFAULTS for field in part.__struct_fields__}
+    fields = {
+        field for part in workloads._parts(Workload(name="")) for field in part.__struct_fields__
+    }
     assert {workloads._FIELD_OF.get(key, key) for key in KEYS} <= fields
 
 
