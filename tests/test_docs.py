@@ -14,7 +14,7 @@ from tests.support.needs import REPOSITORY
 PAGES = [*REPOSITORY.glob("*.md"), *sorted((REPOSITORY / "docs").glob("*.md"))]
 NODE = "{name: n, machine: cores=32 mhz=1200-3600, memory: 64Gi}"
 READING = ("topology", "plan", "power", "doctor", "schema")
-NOT_AT_HAND = {"-", "--cluster", "cluster.json"}
+NOT_AT_HAND = {"db1.json", "-", "--cluster", "cluster.json"}
 
 
 def blocks(language):

@@ -20,10 +20,10 @@ from corelot.formats.kubernetes.pods.pod import Pod, PodRef
 from corelot.kube.client.api import Api, ApiError
 from corelot.kube.client.pods import touch
 from corelot.kube.extender.fit import (
-    ANYTHING_GOES,
+    NO_OBJECTION,
     Answer,
     NodeFit,
-    Rival,
+    PendingBind,
     is_required,
     priority_of,
     request_of,
@@ -168,18 +168,20 @@ class Extender:
                 await touch(self._api, ref, _RETRY)
 
     def _last_answer(self, pod: Pod, node: str) -> Answer:
-        """Its rivals had to leave it room, though it leaves them theirs if it can."""
+        """Pods with pending binds had to leave it room, though it leaves them theirs if it can."""
         if not (wants_pinning(request_of(pod)) or pod.template.annotations):
-            return ANYTHING_GOES
+            return NO_OBJECTION
         [answer] = self._answers(pod, [node])
-        return self._answers(pod, [node], with_rivals=False)[0] if answer.refusal else answer
+        return self._answers(pod, [node], with_pending=False)[0] if answer.refusal else answer
 
-    def _answers(self, pod: Pod, nodes: Sequence[str], *, with_rivals: bool = True) -> list[Answer]:
+    def _answers(
+        self, pod: Pod, nodes: Sequence[str], *, with_pending: bool = True
+    ) -> list[Answer]:
         if not self.watch.is_current:
-            return [_OUT_OF_DATE if is_required(pod) else ANYTHING_GOES] * len(nodes)
-        others = sorted(self._delayed - {pod.uid}) if with_rivals else []
+            return [_OUT_OF_DATE if is_required(pod) else NO_OBJECTION] * len(nodes)
+        others = sorted(self._delayed - {pod.uid}) if with_pending else []
         with self._without_nominations(pod):
-            return self._fit.answers(pod, nodes, [*map(self._rival, others)])
+            return self._fit.answers(pod, nodes, [*map(self._pending_bind, others)])
 
     @contextmanager
     def _without_nominations(self, pod: Pod) -> Iterator[None]:
@@ -188,13 +190,17 @@ class Extender:
         passed = [e for e in nominees if e.uid == pod.uid or priority_of(e) < priority_of(pod)]
         for each in passed:
             self.cache.forget(each.uid)
-        yield
-        for each in passed:
-            self.cache.take_pod(each.uid, each)
+        try:
+            yield
+        finally:
+            for each in passed:
+                self.cache.take_pod(each.uid, each)
 
-    def _rival(self, uid: str) -> Rival:
+    def _pending_bind(self, uid: str) -> PendingBind:
         pod, nodes, _ = self._admitted[uid]
-        return Rival(uid, request_of(pod), nodes & frozenset(self._selected_nodes(pod)) or nodes)
+        return PendingBind(
+            uid, request_of(pod), nodes & frozenset(self._selected_nodes(pod)) or nodes
+        )
 
     def _selected_nodes(self, pod: Pod) -> list[str]:
         return self.cache.volume_index.selected_nodes(pod.key.namespace, pod.template.claims)

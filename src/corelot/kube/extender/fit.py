@@ -39,7 +39,7 @@ class Answer(NamedTuple):
     score: int = _UNPINNED
 
 
-class Rival(NamedTuple):
+class PendingBind(NamedTuple):
     """A pod that kube-scheduler has chosen a node for, and has yet to say which."""
 
     uid: str
@@ -47,7 +47,7 @@ class Rival(NamedTuple):
     nodes: frozenset[str]
 
 
-ANYTHING_GOES = Answer()
+NO_OBJECTION = Answer()
 
 
 def request_of(pod: Pod) -> Request:
@@ -79,19 +79,21 @@ class NodeFit:
         self._answers: dict[object, dict[str, Answer]] = {}
         cache.listeners.append(self._forget)
 
-    def answers(self, pod: Pod, nodes: Sequence[str], rivals: Sequence[Rival] = ()) -> list[Answer]:
-        """Each rival counts as if it were on all of its nodes."""
+    def answers(
+        self, pod: Pod, nodes: Sequence[str], pending: Sequence[PendingBind] = ()
+    ) -> list[Answer]:
+        """The pod of each pending bind counts as if it were on all of its nodes."""
         if objection := self._cache.objection(pod):
             return [_refused(Refusal(Reason.UNSUPPORTED, lambda: objection), is_final=True)] * len(
                 nodes
             )
         request = request_of(pod)
-        kind = request, is_required(pod), pod.key.namespace * wants_pinning(request), tuple(rivals)
+        kind = request, is_required(pod), pod.key.namespace * wants_pinning(request), tuple(pending)
         known = self._answers[kind] = self._answers.pop(kind, {})
         if len(self._answers) > _REMEMBERED_KINDS:
             del self._answers[next(iter(self._answers))]
         for node in filterfalse(known.__contains__, nodes):
-            known[node] = self._answer(pod, request, node, rivals)
+            known[node] = self._answer(pod, request, node, pending)
         return [*map(known.__getitem__, nodes)]
 
     def more_victims(
@@ -117,28 +119,30 @@ class NodeFit:
         }
         return choose_victims(state, evictable, admitting({pod.uid: request})) or None
 
-    def _answer(self, pod: Pod, request: Request, node: str, rivals: Sequence[Rival]) -> Answer:
+    def _answer(
+        self, pod: Pod, request: Request, node: str, pending: Sequence[PendingBind]
+    ) -> Answer:
         cache = self._cache
         has_agent = node in cache.nodes and cache.nodes[node].attributes.agent
         if not (has_agent and cache.is_pinned_on(node, pod)) and is_required(pod):
             return _refused(Refusal(Reason.AGENT, lambda: NO_AGENT), is_final=True)
         if not has_agent or request == Request():
-            return ANYTHING_GOES
+            return NO_OBJECTION
         if not cache.is_pinned_on(node, pod) and wants_pinning(request):
-            return ANYTHING_GOES
+            return NO_OBJECTION
         state = self._state(node, request)
         found = fit(state, request)
-        if isinstance(found, Allocation) and (others := [r for r in rivals if node in r.nodes]):
-            for rival in others:
-                if isinstance(theirs := fit(state, rival.request), Allocation):
-                    state = state.with_allocation(rival.uid, theirs)
+        if isinstance(found, Allocation) and (others := [r for r in pending if node in r.nodes]):
+            for other in others:
+                if isinstance(theirs := fit(state, other.request), Allocation):
+                    state = state.with_allocation(other.uid, theirs)
             if isinstance(found := fit(state, request), Refusal):
                 return Answer(
                     refusal=f"{found.reason}: its room may go to a pod whose bind is under way"
                 )
         if isinstance(found, Refusal):
             return _refused(found, is_final=False)
-        return Answer(found, score=_score(found)) if wants_pinning(request) else ANYTHING_GOES
+        return Answer(found, score=_score(found)) if wants_pinning(request) else NO_OBJECTION
 
     def _state(self, node: str, request: Request) -> NodeState:
         """What reclaimed pods only state in annotations keeps out no other class."""
