@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 NEEDS_QUIET := tests/lab/test_lending.py
-# These start agent after agent, to kill them or to take their homes away.
-FAILURES := $(patsubst %,tests/live/test_%.py,crashes disk home inheritance output stopping stress)
+# These start agent after agent, to kill them or to take their homes away, or wait for rollouts.
+SLOW := $(patsubst %,tests/live/test_%.py,adoption changing crashes disk home inheritance output \
+	stopping stress terminal)
 
 .PHONY: run test test-lab lab-with-systemd lab-in-guests lab-here test-cluster test-install lint bench clean bytecode
 
@@ -12,11 +13,11 @@ run: bytecode
 
 test: bytecode $(VENV)/has-test
 	$(BIN)/pytest --ignore=tests/lab --ignore=tests/cluster --ignore=tests/install \
-		$(addprefix --ignore=,$(FAILURES)) --numprocesses=2 --dist=worksteal
+		$(addprefix --ignore=,$(SLOW)) --numprocesses=2 --dist=worksteal
 
 test-lab: bytecode $(VENV)/has-test $(VENV)/has-lab
 	bash tests/lab/install.sh
-	$(BIN)/pytest $(FAILURES) --numprocesses=3 --dist=worksteal
+	$(BIN)/pytest $(SLOW) --numprocesses=3 --dist=worksteal
 	$(MAKE) --jobs=3 --keep-going --output-sync lab-with-systemd lab-in-guests lab-here
 	$(BIN)/pytest $(NEEDS_QUIET)
 

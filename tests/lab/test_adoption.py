@@ -79,8 +79,13 @@ def test_a_container_is_confined_followed_and_restored(corelot, start_container,
 
 
 @in_guests("cgroup1")
-def test_a_container_that_is_gone_frees_its_cpus_until_it_is_back(corelot, start_container):
-    (CGROUPS / "devices").mkdir(exist_ok=True)  # crun insists on it.
+def test_a_container_that_is_gone_frees_its_cpus_until_it_is_back(
+    machine, corelot, start_container
+):
+    for name in ("cpu", "cpuacct"):  # crun needs these and `devices`, as distributions have them.
+        (link := CGROUPS / name).symlink_to("cpu,cpuacct")
+        machine.callback(link.unlink)
+    (CGROUPS / "devices").mkdir()
     subprocess.run(
         ["mount", "-t", "cgroup", "-o", "devices", "cgroup", CGROUPS / "devices"], check=True
     )

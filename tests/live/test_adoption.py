@@ -8,7 +8,7 @@ import pytest
 
 from corelot.host.linux.procfs import descendants
 from corelot.model.errors import InputError
-from tests.support.live import cpus_of, eventually, is_alive, proc, shell
+from tests.support.live import cpus_of, eventually, is_alive, parent_of, proc, shell
 from tests.support.needs import need
 
 
@@ -49,13 +49,26 @@ def test_it_is_confined_through_changes_and_agents_and_restored_by_down(either, 
     assert (settings_of(family), all(map(is_alive, family))) == (before, True)
 
 
-def test_its_end_frees_its_cpus_and_restores_what_it_leaves(cgroups, family):
+def test_its_end_frees_its_cpus_and_restores_what_it_leaves(either, family):
+    need(os.geteuid() == 0, "needs root to end idle priority")
     before = settings_of(family[1:])
-    adopt(cgroups, family[0], qos="dedicated", cpu=1)
+    adopt(either, family[0], qos="reclaimed")
     os.kill(family[0], signal.SIGKILL)
-    cgroups.until("old.0", state="gone", cpus="")
+    either.until("old.0", state="gone", cpus="")
     assert settings_of(family[1:]) == before
-    assert adopt(cgroups, family[0], qos="dedicated", cpu=1)["changes"] == {"old.0": "unchanged"}
+    assert adopt(either, family[0], qos="reclaimed")["changes"] == {"old.0": "unchanged"}
+
+
+def test_it_can_be_renamed_but_not_named_beside_its_child(cgroups, family):
+    both = [{"name": f"p{n}", "pid": pid} for n, pid in enumerate(family)]
+    with pytest.raises(InputError, match="one process tree"):
+        cgroups.client.request("POST", "/v1/apply", {"workloads": both})
+    before = settings_of(family)
+    adopt(cgroups, family[0])
+    cgroups.client.request("POST", "/v1/apply", {"workloads": both[:1], "prune": True})
+    assert cgroups.instance("p0.0")["state"] == "running"
+    cgroups.stop("p0")
+    assert settings_of(family) == before
 
 
 def test_what_cannot_be_adopted_is_refused(affinity):
@@ -64,6 +77,7 @@ def test_what_cannot_be_adopted_is_refused(affinity):
         (4_194_304, "there is no process"),
         (status["agent"]["pid"], "corelot's already"),
         (status["placed"]["web.0"]["pid"], "belongs to web.0"),
+        (parent_of(status["placed"]["web.0"]["pid"]), "corelot's already"),
     ):
         with pytest.raises(InputError, match=cause):
             adopt(affinity, pid)

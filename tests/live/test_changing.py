@@ -1,6 +1,7 @@
 """Changes on a live machine: rollouts, dry runs, deadlines and waiting for room."""
 
 import socket
+import subprocess
 import sys
 
 from tests.support.live import eventually, is_alive, shell
@@ -50,6 +51,15 @@ def test_a_new_agent_finishes_a_rollout(affinity):
         affinity.kill_agent()
     affinity.client.start_agent()
     eventually(lambda: pids(affinity), lambda now: all(now) and set(now).isdisjoint(before))
+
+
+def test_an_apply_that_is_overtaken_says_so(affinity):
+    affinity.send(WEB)
+    slow = affinity.write(WEB | {"command": ["sleep", "601"], "ready": {"after": "1m"}})
+    with affinity.start("apply", slow, stdout=subprocess.PIPE, text=True) as first:
+        affinity.until("web.0", unready=True)
+        affinity.stop("web")
+        assert ("superseded" in first.communicate()[0], first.returncode) == (True, 1)
 
 
 def test_a_dry_run_changes_nothing_with_or_without_an_agent(affinity):

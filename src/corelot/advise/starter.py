@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from corelot.model.quantity import MIB, MILLI, format_bytes
+from corelot.model.quantity import MIB, MILLI
 from corelot.model.workload import Qos
 
 _SERVERS = re.compile(
@@ -65,7 +65,7 @@ def propose(found: Iterable[Running], cpus: int) -> list[Proposal]:
 
 
 def _classified(each: Running, room: int, dedicable: int) -> tuple[dict[str, object], str]:
-    use = f"It uses {each.cpu:.2f} CPUs and {format_bytes(each.memory // MIB * MIB)}."
+    use = f"It uses {each.cpu:.2f} CPUs and {each.memory // MIB}Mi of memory."
     words = [each.name, *sorted(each.programs)]
     server = next((word for word in words if _SERVERS.match(word)), "")
     if each.obstacle:
@@ -85,6 +85,8 @@ def _classified(each: Running, room: int, dedicable: int) -> tuple[dict[str, obj
         keys: dict[str, object] = {"qos": Qos.DEDICATED, "cpu": whole * MILLI}
         return keys, f"A busy server ({server}), so it gets CPUs of its own. {use}"
     millicores = max(math.ceil(each.cpu * MILLI / _MILLICORE_STEP), 1) * _MILLICORE_STEP
+    if millicores > room:
+        use += " It requests less, since the machine is full."
     why = f"A server ({server})." if server else "If nobody waits for it, make it `qos: reclaimed`."
     return {
         "qos": Qos.SHARED,
@@ -98,7 +100,7 @@ def _requests(each: Running, keys: dict[str, object], millicores: int) -> dict[s
     if millicores:
         found["cpu"] = millicores // MILLI if millicores % MILLI == 0 else f"{millicores}m"
     if keys["qos"] is not Qos.RECLAIMED and each.memory >= _MEMORY_STEP:
-        found["memory"] = f"{each.memory // _MEMORY_STEP * _MEMORY_STEP // MIB}Mi"
+        found["memory"] = f"{math.ceil(each.memory / _MEMORY_STEP) * _MEMORY_STEP // MIB}Mi"
     return found
 
 

@@ -29,7 +29,7 @@ from corelot.agent.loops.units import check_units
 from corelot.agent.process.environment import Environment, with_applier
 from corelot.agent.process.preflight import check_commands, with_adoptees
 from corelot.agent.process.supervisor import Supervisor
-from corelot.agent.state import events, power as power_transitions, reclaim, transitions
+from corelot.agent.state import events, power as power_transitions, reclaim, rollouts, transitions
 from corelot.agent.state.after_restart import recover
 from corelot.agent.store.state_store import Store, Stored
 from corelot.daemon.loops import Loop, Loops
@@ -266,7 +266,10 @@ class _Daemon:
             host_tsc=tsc_needed_by(workloads),
             os=platform.KIND,
         )
-        state, changes = transitions.apply(before := recovered(settings), apply_request.workloads)
+        before = recovered(settings)
+        state, changes = transitions.apply(
+            before, rollouts.without_rejected(before, apply_request.workloads)
+        )
         state = with_adoptees(state, changes, lambda _: ())
         state = with_applier(state, changes, path_and_locale(os.environ))
         check_commands(before, state, changes, self._launcher, self._environment)

@@ -74,9 +74,24 @@ def test_a_new_replica_is_tried_first_and_removed_if_it_fails():
     before = running(workload())
     state, changes = transitions.apply(before, [workload(version="2", replicas=4)])
     state = started(transitions.admit_queued(state), "web.3")
+    assert stopping(state) == []
     state = transitions.ended(state, "web.3", Exit(1))
     assert (list(state.instances), versions(state)) == (WEB, "111")
     assert rollouts.outcomes(before, state, changes)["web.3"] == "rolled_back"
+
+
+def test_a_new_replica_without_room_holds_up_nobody():
+    state, _ = transitions.apply(
+        running(workload()), [workload(version="2"), workload(replicas=[3], cpu=999)]
+    )
+    assert stopping(transitions.admit_queued(state)) == ["web.0"]
+
+
+def test_a_replica_that_exits_after_it_was_ready_still_fails_the_rollout():
+    wanted = [workload(version="2")]
+    state, _ = transitions.apply(running(workload()), wanted)
+    state = transitions.ended(replaced(state, "web.0"), "web.0", Exit(3))
+    assert (versions(state), rollouts.without_rejected(state, wanted)) == ("111", [])
 
 
 def test_a_rollback_that_fails_too_starts_no_other():

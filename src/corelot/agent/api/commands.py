@@ -55,6 +55,8 @@ class CommandService(StatusService):
         self.admission, self._supervisor = AdmissionLoop(controller), supervisor
         self.warnings: list[str] = []
         self._going_down = False
+        self._superseded: dict[object, set[str]] = {}
+        """For each request that awaits its outcome, what later ones have changed."""
         self._runs = RunAdmission(controller, self._prepare_to_admit)
 
     def status(self) -> Json:
@@ -93,6 +95,7 @@ class CommandService(StatusService):
         state, changes = self._applied(workloads, settings, env, prune=prune)
         self.controller.commit(state)
         self.controller.problems.set(FILES, None)
+        self._supersede(name for name, each in changes.items() if each is not Change.UNCHANGED)
         return changes
 
     async def dry_run(
@@ -116,12 +119,22 @@ class CommandService(StatusService):
 
     async def until_applied(self, before: State, changes: Mapping[str, Change]) -> Json:
         """Return the status and what has come of the changes, once that is known."""
-        await self.until_started(changes)
-        while any(_is_rolling(self.controller.state, name) for name in changes):
-            await self.controller.next_change()
-        await self.until_started(changes)  # A rollback removes the replicas that were new.
+        superseded = self._superseded[key := object()] = set()
+        try:
+            await self.until_started(changes)
+            while any(_is_rolling(self.controller.state, n) for n in changes.keys() - superseded):
+                await self.controller.next_change()
+            await self.until_started(changes)  # A rollback removes the replicas that were new.
+        finally:
+            del self._superseded[key]
         outcomes = rollouts.outcomes(before, self.controller.state, changes)
-        return {**self.status(), "changes": outcomes}
+        lost = (name for name in superseded if changes.get(name) is Change.RESTARTED)
+        return {**self.status(), "changes": outcomes | dict.fromkeys(lost, Change.SUPERSEDED)}
+
+    def _supersede(self, names: Iterable[str]) -> None:
+        changed = set(names)
+        for superseded in self._superseded.values():
+            superseded |= changed
 
     async def until_started(self, names: Iterable[str]) -> None:
         """Wait until each instance has started or has a reason not to."""
@@ -201,6 +214,7 @@ class CommandService(StatusService):
         state, stopped = transitions.stop(self.controller.state, known)
         self._runs.cancel(waiting)
         self.controller.commit(state)
+        self._supersede(stopped)
         await self._stop_unknown(unknown)
         await self._removals_done(stopped)
         return list(dict.fromkeys([*stopped, *unknown, *waiting]))
@@ -209,6 +223,7 @@ class CommandService(StatusService):
         stopped, unknown = list(self.controller.state.instances), self.controller.enforcer.unknown()
         self.controller.commit(transitions.stop_all(self.controller.state))
         self._going_down = True
+        self._supersede(stopped)
         await self._stop_unknown(unknown)
         await self._removals_done(stopped)
         return list(dict.fromkeys([*stopped, *unknown]))

@@ -28,6 +28,9 @@ class RunAdmission:
 
     def cancel(self, names: Collection[str]) -> None:
         """Their callers hear of it at the next change of state."""
+        self._controller.record(
+            Event(n, Kind.STOP, "it was stopped while it waited") for n in names
+        )
         self._waiting = {name: each for name, each in self._waiting.items() if name not in names}
 
     async def admit(self, workload: Workload, process: ProcessId) -> None:

@@ -13,7 +13,7 @@ from corelot.agent.api.status import StatusService
 from corelot.agent.client import ENVIRONMENT_HEADER
 from corelot.agent.home import Home
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import Change
+from corelot.agent.state.instance import Change, Phase
 from corelot.daemon.monitoring import Monitoring
 from corelot.formats.config.apply_request import read_apply_request
 from corelot.formats.config.workloads import read_workload
@@ -78,7 +78,10 @@ class ApiServer:
         changes = self._service.restart(fields.required(found, "names", "[web]"))
         reply = await self._service.until_applied(before, changes)
         # There is nothing to go back to. Its `rollout_error` tells of the failure.
-        undone = (name for name, change in reply["changes"].items() if change is Change.ROLLED_BACK)
+        changed = (
+            name for name, change in reply["changes"].items() if change is Change.ROLLED_BACK
+        )
+        undone = [n for n in changed if n in before.instances and not before.instances[n].previous]
         reply["changes"] |= dict.fromkeys(undone, Change.RESTARTED)
         return web.json_response(reply)
 
@@ -112,7 +115,10 @@ class ApiServer:
 
     def _stopped(self, names: list[str], before: State) -> dict[str, object]:
         killed = self._service.killed(names)
-        released = [n for n in names if n in before.instances and before.instances[n].is_external]
+        known = (before.instances[name] for name in names if name in before.instances)
+        released = [
+            each.name for each in known if each.is_external and each.phase is not Phase.GONE
+        ]
         optional = {"killed": killed, "released": released}
         return {"stopped": names, **{key: each for key, each in optional.items() if each}}
 

@@ -124,6 +124,11 @@ class AdoptionFeature(HostFeature[Controller]):
     async def _take(self, instance: Instance, process: ProcessId) -> None:
         """Store the way back, and then the process. `_hold` confines it."""
         controller, name = self._controller, instance.name
+        if any(
+            each.ending and each.process == process for each in controller.state.instances.values()
+        ):
+            await controller.next_change()  # It has been renamed, and is let go first.
+            return
         try:
             unit = self._prepare(instance, process)
         except (OSError, CorelotError) as error:
@@ -141,6 +146,8 @@ class AdoptionFeature(HostFeature[Controller]):
             unit = self._units.unit_that_is(pids) if folder and folder.endswith(".scope") else ""
         else:
             pids = processes.tree_of(process.pid, self._others(name))
+            if process.pid not in pids:
+                raise CorelotError("it belongs to another workload")
             unit = self._units.unit_that_is(pids)
         if unit:
             units = {**controller.state.units, name: unit}

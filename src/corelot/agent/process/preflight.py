@@ -6,13 +6,16 @@ from msgspec.structs import replace
 
 from corelot.agent.process.environment import Environment
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import EVICTIONS, Change, Instance, StopReason
-from corelot.host.enforcer import NOBODY
+from corelot.agent.state.instance import EVICTIONS, Change, Instance, Phase, StopReason
+from corelot.host.enforcer import NOBODY, ProcessId
 from corelot.host.environment import own_variables
 from corelot.host.launcher import Launcher
 from corelot.host.platform import platform
 from corelot.model.errors import InputError
 from corelot.model.workload import Qos
+
+Members = Callable[[str], Collection[int]]
+"""Returns the pids of an instance."""
 
 
 def check_commands(
@@ -47,9 +50,7 @@ def check_commands(
             raise InputError(f"{workload.name}: {problem}. Nothing was changed or stopped")
 
 
-def with_adoptees(
-    state: State, changes: Mapping[str, Change], members: Callable[[str], Collection[int]]
-) -> State:
+def with_adoptees(state: State, changes: Mapping[str, Change], members: Members) -> State:
     """Record which process each new `pid` names, since a stranger may have that number later."""
     for name, change in changes.items():
         instance = state.instances.get(name)
@@ -57,17 +58,33 @@ def with_adoptees(
             continue
         launch = instance.wanted.launch
         try:
-            for other, each in state.instances.items() if launch.pid or launch.container else ():
-                is_same = each.wanted.launch == launch and each.ending is not StopReason.REMOVE
-                if other != name and (is_same or (launch.pid and launch.pid in members(other))):
-                    raise InputError(f"that belongs to {other} already")
-            if launch.pid and (not instance.adoptee or instance.adoptee.pid != launch.pid):
-                adoptee = platform.identify_adoptee(launch.pid)
-                state = state.with_instance(replace(instance, adoptee=adoptee))
+            if launch.pid or launch.container:
+                _check_apart(state, instance, members)
+            if launch.pid:
+                state = state.with_instance(replace(instance, adoptee=_adoptee(state, launch.pid)))
         except InputError as error:
             key = "pid" if launch.pid else "container"
             raise InputError(f"{instance.workload.name}: {key}: {error}") from None
     return state
+
+
+def _check_apart(state: State, instance: Instance, members: Members) -> None:
+    launch = instance.wanted.launch
+    for name, other in state.instances.items():
+        if other.is_adopted and (other is instance or other.ending is StopReason.REMOVE):
+            continue  # It is let go first.
+        is_same = other is not instance and other.wanted.launch == launch
+        if is_same or (launch.pid and launch.pid in members(name)):
+            raise InputError(f"that belongs to {name} already")
+        theirs = other.wanted.launch.pid * (other is not instance and other.phase is not Phase.GONE)
+        if launch.pid and theirs and platform.are_related(launch.pid, theirs):
+            raise InputError(f"it and {name} are in one process tree; name only the upper one")
+
+
+def _adoptee(state: State, pid: int) -> ProcessId:
+    """One that corelot has already would not pass the checks for a new one."""
+    known = (each.adoptee for each in state.instances.values() if each.adoptee)
+    return next((each for each in known if each.pid == pid), None) or platform.identify_adoptee(pid)
 
 
 def _stops_work(instance: Instance, change: Change, *, evicts: bool) -> bool:

@@ -41,6 +41,7 @@ class Change(StrEnum):
     RESTARTED = "restarted"
     REMOVED = "removed"
     PENDING = "pending"
+    SUPERSEDED = "superseded"
     ROLLED_BACK = "rolled_back"
 
 
@@ -136,6 +137,8 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`corelot restart` has asked for it, so even an `update` that is the same takes one."""
     rollout_error: str = ""
     """Why the last rollout of its workload failed."""
+    rejected: Workload | None = None
+    """What that rollout was to bring, if it was rolled back."""
     deadline_from: float | None = None
     """When a task's timeout began to count, on the monotonic clock."""
     adoptee: ProcessId | None = None
@@ -200,6 +203,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
             last_exit=self.last_exit,
             previous=self.previous,
             rollout_error=self.rollout_error,
+            rejected=self.rejected,
             adoptee=self.adoptee,
         )
 

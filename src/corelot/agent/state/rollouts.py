@@ -1,11 +1,11 @@
 """Restart the replicas of a service one at a time, and roll back a change that fails. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from corelot.agent.state.agent_state import State
-from corelot.agent.state.instance import Change, Instance, Revision, StopReason
+from corelot.agent.state.instance import Change, Instance, Phase, Revision, StopReason
 from corelot.model.workload import Workload, WorkloadType
 
 
@@ -29,7 +29,11 @@ def begin(
                 new = replace(new, previous=Revision(), unready=True)
             elif not old and new.workload.ready:
                 new = replace(new, unready=True)
-        found[name] = replace(new, rollout_error="") if new.rollout_error else new
+        if new.rollout_error:
+            # One that was not rolled back has yet to show that it works.
+            unready = new.unready or not new.rejected
+            new = replace(new, rollout_error="", rejected=None, unready=unready)
+        found[name] = new
     return found
 
 
@@ -37,7 +41,33 @@ def is_restarting(state: State, name: str) -> bool:
     """Tell whether it holds up the other replicas of its workload."""
     instance = state.instances[name]
     is_under_way = instance.ending is StopReason.UPDATE or instance.unready
-    return is_under_way and name in state.allocations and is_rolled_out(instance.wanted)
+    is_placed_soon = instance.phase is Phase.QUEUED and not (
+        instance.held or name in state.refusals or name in state.deferred
+    )
+    return (
+        is_under_way
+        and (name in state.allocations or is_placed_soon)
+        and is_rolled_out(instance.wanted)
+    )
+
+
+def fails_by_exiting(instance: Instance) -> bool:
+    """An exit counts against a change until that has reached all replicas."""
+    earlier = instance.previous and instance.previous.workload
+    is_changed = instance.previous is not None and earlier != instance.workload
+    return instance.unready or (is_changed and not instance.update)
+
+
+def without_rejected(state: State, workloads: Sequence[Workload]) -> list[Workload]:
+    """Leave out what was rolled back, so that an agent which starts does not try it again."""
+    rejected = [each.rejected for each in state.instances.values() if each.rejected]
+    names = {
+        workload.name
+        for workload in workloads
+        for each in rejected
+        if each.indices[0] in workload.indices and replace(workload, indices=each.indices) == each
+    }
+    return [each for each in workloads if each.name not in names]
 
 
 def ready(state: State, name: str) -> State:
@@ -65,18 +95,21 @@ def roll_back(state: State, name: str, why: str) -> tuple[State, list[str]]:
 
 
 def without_finished(state: State) -> State:
-    """Forget the earlier revisions of workloads whose replicas have all been updated."""
+    """Forget the earlier revisions of workloads whose replicas have all been updated.
+
+    An update that waits for room may do so for days, and then keeps only its own.
+    """
     if not (kept := {n: each for n, each in state.instances.items() if each.previous}):
         return state
     unfinished = {
         each.workload.name
         for name, each in state.instances.items()
-        if each.update or is_restarting(state, name)
+        if (each.update and name not in state.refusals) or is_restarting(state, name)
     }
     done = {
         name: replace(each, previous=None)
         for name, each in kept.items()
-        if each.workload.name not in unfinished
+        if each.workload.name not in unfinished and not each.update
     }
     return replace(state, instances={**state.instances, **done}) if done else state
 
@@ -105,7 +138,8 @@ def outcomes(before: State, after: State, changes: Mapping[str, Change]) -> dict
 
 def _going_back(instance: Instance, earlier: Workload, *, is_placed: bool) -> Instance:
     assert instance.previous
-    instance = replace(instance, previous=None, inherited=instance.previous.inherited)
+    inherited, rejected = instance.previous.inherited, instance.wanted
+    instance = replace(instance, previous=None, inherited=inherited, rejected=rejected)
     if not is_placed:
         return instance.anew(earlier)
     # One that is being stopped has the allocation of the update already.

@@ -72,8 +72,10 @@ def restart(state: State, names: Sequence[str]) -> tuple[State, dict[str, Change
     """Restart workloads or single instances. A task that has ended runs again."""
     instances, changes = dict(state.instances), {}
     for name in (each for called in names for each in instances_called(state, called)):
-        instance = replace(instances[name], rollout_error="")
+        instance = replace(instances[name], rollout_error="", rejected=None)
         _check_restartable(instance)
+        if instance.update and name in state.refusals:
+            raise InputError(f"the update of {name} waits for room; apply one that fits first")
         changes[name] = Change.RESTARTED
         if instance.phase in FINISHED:
             instance = replace(instance.anew(instance.wanted), tsc_hz=instance.tsc_hz)
@@ -133,7 +135,9 @@ def admit_queued(state: State, names: Collection[str] | None = None) -> State:
         for name, refusal in result.refusals.items()
     }
     state = replace(state, refusals={**state.refusals, **refusals})
-    return update_pools(state) if admitted else state
+    # A new replica that is refused no longer holds up a rollout.
+    is_due = admitted or any(state.instances[name].unready for name in refusals)
+    return update_pools(state) if is_due else state
 
 
 def ended(state: State, name: str, how: Exit) -> State:
@@ -144,7 +148,7 @@ def ended(state: State, name: str, how: Exit) -> State:
         return update_pools(_without(state.with_instance(replace(before, process=None)), [name]))
     if after.phase in FINISHED:
         after = finished(replace(after, ran_on=state.placement(name)), after.wanted)
-    elif after.phase is Phase.BACKOFF and after.unready:
+    elif after.phase is Phase.BACKOFF and rollouts.fails_by_exiting(after):
         why = after.message.removeprefix("it ")
         return not_ready(state.with_instance(after), name, why)
     elif after.phase is not Phase.QUEUED:

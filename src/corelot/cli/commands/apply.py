@@ -174,7 +174,11 @@ def went_well(status: Json, name: str) -> bool:
     entry = status["placed"].get(name, {})
     is_missing = entry.get("state") == "gone" and status["changes"][name] != "unchanged"
     has_trouble = entry.keys() & {"problem", "pending", "rollout_error"}
-    return not (name in status["unplaced"] or is_missing or has_trouble)
+    is_unproven = "unready" in entry and entry["state"] == "backoff"
+    is_superseded = status["changes"][name] == "superseded"
+    return not (
+        name in status["unplaced"] or is_missing or has_trouble or is_unproven or is_superseded
+    )
 
 
 def _status_of(reply: Json) -> int:
@@ -182,7 +186,8 @@ def _status_of(reply: Json) -> int:
 
 
 def _report(reply: Json, json: bool) -> int:
-    entries = (reply["placed"].get(name, {}) for name in reply["changes"])
+    ours = (name for name, change in reply["changes"].items() if change != "superseded")
+    entries = (reply["placed"].get(name, {}) for name in ours)
     errors = dict.fromkeys(entry.get("rollout_error") for entry in entries)
     if json:
         print_json(reply)

@@ -43,7 +43,7 @@ def install(*files: File, json: JsonFlag = False) -> int:
         for file in (path, *path.rglob("*")):
             service.check_private(file)
     client = Client(Home.from_environment())
-    units = _check_undisturbed(client, inputs)
+    units = _check_files(client, inputs)
     env = {name: value for name, value in for_corelot(os.environ).items() if name != "HOME"}
     waiting = service.startable_later(units)
     before, texts = service.installed(), service.unit_texts(paths, client.home.path, env, waiting)
@@ -110,13 +110,21 @@ def _check_system() -> None:
         raise InputError("only Linux has systemd; run `corelot agent` from a scheduled task")
 
 
-def _check_undisturbed(client: Client, inputs: Inputs) -> list[str]:
+def _check_files(client: Client, inputs: Inputs) -> list[str]:
     """Return the units that the service will confine."""
+    for workload, origin in inputs.workloads:
+        if workload.launch.pid:
+            cause = "after a reboot this number would be another process's; name its unit"
+            raise origin.below("pid").error(cause)
     after = preview(client, inputs)
     if found := [
         f"{e['action']} {e['instance']}" for e in after["actions"] if e["action"] in _DISTURBING
     ]:
         raise CorelotError(f"the files would {some_of(found)}; run `corelot apply` with them first")
+    named = {workload.name for workload, _ in inputs.workloads}
+    known = {name.rpartition(".")[0] for name in (*after["placed"], *after["unplaced"])}
+    if inputs.lists_workloads and (others := sorted(known - named)):
+        complain(f"the files do not name {some_of(others)}, so a reload will remove that")
     return [e["unit"] for e in after["placed"].values() if "unit" in e and "adopted" not in e]
 
 

@@ -49,13 +49,21 @@ _READY_KEYS = {
 @with_schema(json_schema.either(read_probe, json_schema.table("Readiness", _READY_KEYS)))
 def _ready(value: Value) -> Readiness:
     if not isinstance(value, dict):
+        if "://" not in fields.text(value):
+            raise InputError("write an address such as http://127.0.0.1:8080/, or {after: 5s}")
         return Readiness(probe=read_probe(value), after=_AFTER_WITH_A_PROBE)
     found = fields.fields(value, _READY_KEYS)
     if "probe" in found:
         found.setdefault("after", _AFTER_WITH_A_PROBE)
     elif "timeout" in found:
         raise FieldError("this is for a probe; add `probe`, or use `after`", "timeout")
-    return Readiness(**found)
+    if (
+        (readiness := Readiness(**found)).probe
+        and readiness.timeout < found["after"]
+        and "after" in value
+    ):
+        raise FieldError("its timeout would pass before the first probe; raise that", "after")
+    return readiness
 
 
 LIFECYCLE_KEYS = {

@@ -92,6 +92,10 @@ def identify_adoptee(pid: int) -> ProcessId:
     return processes.identify(pid)
 
 
+def are_related(one: int, other: int) -> bool:
+    return one in procfs.descendants(other) or other in procfs.descendants(one)
+
+
 def detach() -> list[str]:
     # `corelot run` is about to become a workload, and the agent must not be part of its tree.
     if os.fork():

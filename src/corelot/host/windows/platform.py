@@ -104,3 +104,8 @@ def on_ending_signal(callback: Callable[[], None]) -> None:
 
 def identify_adoptee(pid: int) -> ProcessId:
     raise InputError("corelot adopts processes only on Linux; give a `command` instead")
+
+
+def are_related(one: int, other: int) -> bool:
+    """No process is adopted here."""
+    return False

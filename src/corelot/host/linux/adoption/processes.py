@@ -20,6 +20,7 @@ from corelot.model.errors import InputError
 
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD
 _OF_AN_AGENT = re.compile(r"/corelot-[0-9a-f]{10}[./]")
+_OUR_MODULES = re.compile(r"\0-m\0corelot\.agent|import corelot\.host\.")
 _MOST_PASSES = 4  # A process that is born during a pass inherits from its parent.
 
 
@@ -32,6 +33,8 @@ class OriginalProcess(Struct, frozen=True):
     """By thread. An empty one stands for all the CPUs of its cgroup."""
     priorities: dict[str, dict[int, int]]
     """By attribute, and then by thread or process."""
+    family: tuple[ProcessId, ...] = ()
+    session: int = 0
     session_nice: int | None = None
 
 
@@ -43,8 +46,11 @@ def identify(pid: int) -> ProcessId:
         raise InputError(f"{pid} is a thread; name its process, {leader}")
     if int(procfs.stat_fields(pid)[6]) & _KERNEL_THREAD:
         raise InputError(f"{pid} is a thread of the kernel")
-    if pid == os.getpid() or _OF_AN_AGENT.search(pseudofs.read_or_empty(f"/proc/{pid}/cgroup")):
+    cgroups, command = (pseudofs.read_or_empty(f"/proc/{pid}/{f}") for f in ("cgroup", "cmdline"))
+    if pid == os.getpid() or _OF_AN_AGENT.search(cgroups) or _OUR_MODULES.search(command):
         raise InputError(f"process {pid} is corelot's already")
+    if found.state == "T":
+        raise InputError(f"process {pid} is stopped; run `kill -CONT {pid}` first")
     if containers.cgroup_folders(pid):
         raise InputError(f"process {pid} is in a container; name that with `container`")
     if (uid := os.geteuid()) and str(uid) not in procfs.status_field(pid, "Uid:").split()[:2]:
@@ -72,6 +78,8 @@ def as_found(process: ProcessId, pids: Collection[int]) -> OriginalProcess:
         cgroups_of(process.pid),
         {thread: EMPTY if mask == everything else mask for thread, mask in masks.items()},
         priorities,
+        tuple(each.identity for each in map(procfs.stat, pids) if each),
+        os.getsid(process.pid),
         autogroup.nice_of(process.pid),
     )
 
@@ -102,8 +110,9 @@ def restore(
 ) -> None:
     """`stopped` says that corelot may have paused them by a signal."""
     done: set[int] = set()
+    known = {each.pid for each in original.family if procfs.is_alive(each)}
     for _ in range(_MOST_PASSES):
-        if not (due := set(members()) - done):
+        if not (due := known.union(members()) - done):
             break
         for pid in due:
             with suppress(ProcessLookupError, FileNotFoundError):
@@ -111,9 +120,10 @@ def restore(
             if stopped:
                 procfs.send_signal(pid, signal.SIGCONT)
         done |= due
-    if original.session_nice is not None and procfs.is_alive(original.process):
-        with suppress(OSError):
-            autogroup.set_nice(original.process.pid, original.session_nice)
+    for found in filter(None, map(procfs.stat, done)):
+        if original.session_nice is not None and found.session == original.session:
+            with suppress(OSError):
+                autogroup.set_nice(found.pid, original.session_nice)
 
 
 def _restore(original: OriginalProcess, pid: int) -> None:
@@ -129,7 +139,8 @@ def _restore(original: OriginalProcess, pid: int) -> None:
     for name, own in original.priorities.items():
         attribute = ATTRIBUTES[name]
         for task in attribute.tasks(pid):
-            value = own.get(task, own.get(main, attribute.ours))
+            if (value := own.get(task, own.get(main))) is None:
+                continue
             with suppress(ProcessLookupError, PermissionError):
                 # corelot sets its value on reclaimed work, and takes it from all other work.
                 if (now := attribute.read(task)) != value and attribute.ours in (now, value):
