@@ -249,10 +249,10 @@ def test_impossible_settings_are_refused_with_their_place(cli, document, complai
     ("machine", "ranges"),
     [
         ("xeon-4s", [(2150, 2350)]),
-        ("xeon-4s-3nodes", [(1330, 1530)]),
+        ("xeon-4s-3nodes", [(1330, 1463)]),
         ("xeon-2s-snc-memnodes", [(2300, 2500)]),
-        ("epyc-7451", [(1550, 1750)]),
-        ("opteron-sparse", [(1050, 1250)]),
+        ("epyc-7451", [(1200, 1200)]),
+        ("opteron-sparse", [(1050, 1100)]),
         ("intel-hybrid", [(2400, 2600), (1750, 1950)]),
         ("arm-gb10", [(1373, 1573), (2439, 2639)]),
         ("itanium-17nodes", [(1406, 1502)]),

@@ -44,7 +44,7 @@ def validates(xml):
 
 
 def test_a_drains_destination_is_printed_as_libvirt_takes_it(cli, tmp_path):
-    files = {"nodes": HOSTS, "workloads": [{**VM, "whole_cores": True}]}
+    files = {"nodes": HOSTS, "workloads": [{**VM, "whole_cores": True, "invtsc": True}]}
     printed = cli("plan", files, "--drain", "old", "--libvirt", "vm")
     assert "vm.0 on new" in printed.err
     assert validates(printed.out)
@@ -53,6 +53,8 @@ def test_a_drains_destination_is_printed_as_libvirt_takes_it(cli, tmp_path):
     domain = ElementTree.fromstring(virsh(f"define {tmp_path}/vm.xml; dumpxml vm.0"))
     assert [pin.get("cpuset") for pin in domain.iter("vcpupin")] == ["4", "12", "5", "13"]
     assert domain.find("cputune/emulatorpin").get("cpuset") == "3,6-11,14-15"
+    assert domain.find("vcpu").get("cpuset") == "3,6-11,14-15"
+    assert domain.find("cpu/feature").get("name") == "invtsc"
     assert domain.find("numatune/memory").attrib == {"mode": "strict", "nodeset": "1"}
     assert domain.find("cpu/topology").get("threads") == "2"
     assert domain.find("clock/timer").attrib == {"name": "tsc", "frequency": str(RATE)}

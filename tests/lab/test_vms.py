@@ -144,11 +144,6 @@ def test_a_vm_migrates_to_a_host_with_another_rate(corelot, second_host, at_stor
     keys = {"tsc_hz": moved["tsc_hz"]} if at_stored_rate else {"invtsc": True}
     incoming = vm(*own_monitor(target), "-incoming", uri, **keys)
     entry = second_host.apply(incoming, agent=with_rate(second_host, other_rate))["placed"]["vm.0"]
-    qmp(
-        source,
-        "migrate-set-capabilities",
-        capabilities=[{"capability": "return-path", "state": True}],
-    )
     qmp(source, "migrate", uri=uri)
     ending = "completed" if at_stored_rate else "failed"
     eventually(lambda: qmp(source, "query-migrate")["status"] == ending)

@@ -42,13 +42,19 @@ def read_command(command: Sequence[str]) -> QemuArgs:
     )
 
 
-def managed_command(command: Sequence[str], monitor: int, rate: int | None) -> tuple[str, ...]:
+def managed_command(
+    command: Sequence[str], monitor: int, rate: int | None, *, invtsc: bool = False
+) -> tuple[str, ...]:
     """Start it paused, at a fixed rate, with QMP on a socket that it inherits."""
     added = ["-S", "-chardev", f"socket,id={_MONITOR},fd={monitor},server=on,wait=off"]
     added += ["-mon", f"chardev={_MONITOR},mode=control"]
-    if rate:  # As a global it holds whatever model -cpu names, and without a -cpu.
-        narrow = any(os.path.basename(each) == "qemu-system-i386" for each in command)
-        added += ["-global", f"{'i386' if narrow else 'x86_64'}-cpu.tsc-frequency={rate}"]
+    # As globals they hold whatever model -cpu names, and without a -cpu.
+    narrow = any(os.path.basename(each) == "qemu-system-i386" for each in command)
+    cpu = f"{'i386' if narrow else 'x86_64'}-cpu"
+    if invtsc and not read_command(command).invtsc:
+        added += ["-global", f"{cpu}.invtsc=on"]
+    if rate:
+        added += ["-global", f"{cpu}.tsc-frequency={rate}"]
     return (*command, *added)
 
 

@@ -68,6 +68,10 @@ class Scaling(Struct, frozen=True):
     driver: str = ""
     governors: tuple[str, ...] | None = None
     preferences: tuple[str, ...] | None = None
+    steps: tuple[int, ...] = ()
+    """The only speeds that it can be asked for, in kHz. Boost lies above the last."""
+    floor: int = 0
+    """The driver's own lowest speed, where that is above the hardware's."""
 
     @property
     def active(self) -> bool:
@@ -93,6 +97,8 @@ class Clocks(Struct, frozen=True, kw_only=True):
     """Empty on a machine without cpufreq."""
     shared_policies: tuple[CpuSet, ...] = ()
     """The policies that have several online CPUs. One setting holds for all of those."""
+    shared_clocks: tuple[CpuSet, ...] = ()
+    """CPUs with policies of their own, that run at the speed of the fastest."""
     idle_states: tuple[tuple[str, int], ...] | None = None
     """Pairs of name and microseconds to wake up; None when the source does not say."""
     dies: tuple[Die, ...] | None = None

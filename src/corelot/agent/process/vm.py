@@ -46,8 +46,10 @@ class VmProcess:
             yield [self._monitor]
 
     def launch(self) -> Launch:
-        launch, rate = self._instance.workload.launch, self._instance.tsc_hz
-        return replace(launch, command=managed_command(launch.command, self._monitor, rate))
+        workload, rate = self._instance.workload, self._instance.tsc_hz
+        launch, invtsc = workload.launch, workload.constraints.invtsc
+        command = managed_command(launch.command, self._monitor, rate, invtsc=invtsc)
+        return replace(launch, command=command)
 
     async def boot(self, handle: ProcessHandle) -> str:
         """Pin the paused vCPUs and let them run. Else end QEMU, and return why.
@@ -122,6 +124,10 @@ class VmProcess:
                     )
             if self._instance.workload.request.pins_vcpus:
                 self._pin(vcpus)
+            # Without it, a source reports success even if the destination has refused the guest.
+            with suppress(qmp.QmpError):  # It is being received already.
+                capabilities = [{"capability": "return-path", "state": True}]
+                await monitor.execute("migrate-set-capabilities", capabilities=capabilities)
             self._booted = True
             stays_paused = read_command(self._instance.workload.launch.command).stays_paused
             # Above all not after a migration away, which an agent's absence may have hidden.

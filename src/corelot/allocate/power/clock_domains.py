@@ -46,7 +46,8 @@ def choose_apart(
     choices = (free & (cpus | held) for cpus in unmixed_cpus(state, request))
     free = next((cpus for cpus in choices if len(cpus) >= count), free)
     packs = request.selection in (Selection.PACKED, Selection.CACHE)
-    if held or not (packs and allocatable.topology.controls.shared_policies):
+    controls = allocatable.topology.controls
+    if held or not (packs and (controls.shared_policies or controls.shared_clocks)):
         return choose_cpus(allocatable, request, free, count, held=held)
     return _by_domain(allocatable, request, free, count)
 
@@ -66,7 +67,7 @@ def _by_domain(allocatable: Allocatable, request: Request, free: CpuSet, count: 
 def _domains(topology: Topology) -> TopologyMasks:
     """Return the machine as if each domain were a core."""
     groups = list(topology.cores)
-    for policy in topology.controls.shared_policies:
+    for policy in (*topology.controls.shared_policies, *topology.controls.shared_clocks):
         joined = CpuSet.union(group for group in groups if group & policy)
         groups = [*(group for group in groups if not group & policy), joined]
     return TopologyMasks(replace(topology, cores=ordered_groups(groups)))

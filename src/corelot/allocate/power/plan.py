@@ -124,6 +124,16 @@ def _mixed_cores(parts: Sequence[ProfiledCpus], topology: Topology) -> Iterator[
                 f"the profiles {one.profile} and {other.profile} meet on the cores of CPU {cores}, "
                 f"where the faster sets the clock{advice}"
             )
+        elif one.profile != other.profile and (domain := _clock_domain(one, other, topology)):
+            yield (
+                f"the profiles {one.profile} and {other.profile} meet on CPU {domain}, "
+                "which share a clock, so the faster sets it"
+            )
+
+
+def _clock_domain(one: ProfiledCpus, other: ProfiledCpus, topology: Topology) -> CpuSet:
+    domains = topology.controls.shared_clocks
+    return CpuSet.union(each for each in domains if each & one.cpus and each & other.cpus)
 
 
 def _held_at_minimum(parts: Sequence[ProfiledCpus]) -> Iterator[str]:

@@ -107,7 +107,14 @@ def _clock(profile: PowerProfile, scaling: Scaling) -> PolicySettings | str:
         low, high = (each.khz or None if each else None for each in (profile.min, profile.max))
         return PolicySettings(low, high, governor, epp)
     limits = _limits(profile, scaling.cpus, scaling.khz)
-    return limits if isinstance(limits, str) else PolicySettings(*limits, governor, epp)
+    if isinstance(limits, str):
+        return limits
+    low, high = limits
+    if scaling.steps:  # Between two steps, the kernel could round the speed up past the cap.
+        high = max((step for step in scaling.steps if step <= high), default=scaling.steps[0])
+    return PolicySettings(
+        min(low if profile.min else max(low, scaling.floor), high), high, governor, epp
+    )
 
 
 def _takes(scaling: Scaling, epp: str) -> bool:

@@ -21,26 +21,36 @@ def domain_xml(name: str, workload: Workload, node: NodeResult) -> str:
         pages = SubElement(SubElement(domain, "memoryBacking"), "hugepages")
         SubElement(pages, "page", size=str(page // KIB), unit="KiB")
     threads = 0
+    # I/O threads get this cpuset, since nothing else pins them.
+    cpus = placement.cpus or node.node_state.allocatable.eligible
+    vcpu = SubElement(domain, "vcpu", placement="static", cpuset=str(cpus))
+    vcpu.text = str(vcpus)
     if request.qos is Qos.DEDICATED:
-        SubElement(domain, "vcpu", placement="static").text = str(vcpus)
-        threads = _add_pins(
-            SubElement(domain, "cputune"), vcpus, workload.guest.threads, name, node
-        )
-    else:
-        cpus = placement.cpus or node.node_state.allocatable.eligible
-        SubElement(domain, "vcpu", placement="static", cpuset=str(cpus)).text = str(vcpus)
+        cputune = SubElement(domain, "cputune")
+        threads = _add_pins(cputune, vcpus, workload.guest.threads, name, node)
+        vcpu.set("cpuset", cputune[-1].attrib["cpuset"])  # That of the emulator.
     mode = "strict" if placement.policy in (None, MemoryPolicy.BIND) else str(placement.policy)
-    nodeset = str(placement.policy_nodes)
-    SubElement(SubElement(domain, "numatune"), "memory", mode=mode, nodeset=nodeset)
+    # libvirt before 9.3 prefers only one node. Without a policy, a pinned vCPU takes local memory.
+    if placement.policy is not MemoryPolicy.PREFERRED or len(placement.policy_nodes) == 1:
+        nodeset = str(placement.policy_nodes)
+        SubElement(SubElement(domain, "numatune"), "memory", mode=mode, nodeset=nodeset)
     SubElement(SubElement(domain, "os"), "type").text = "hvm"
-    if threads:
-        shape = {"sockets": "1", "cores": str(vcpus // threads), "threads": str(threads)}
-        SubElement(SubElement(domain, "cpu"), "topology", shape)
+    if threads or workload.constraints.invtsc:
+        _add_cpu(domain, vcpus, threads, invtsc=workload.constraints.invtsc)
     if rate := workload.constraints.tsc_hz:
         clock = SubElement(domain, "clock", offset="utc")
         SubElement(clock, "timer", name="tsc", frequency=str(rate))
     indent(domain)
     return tostring(domain, encoding="unicode")
+
+
+def _add_cpu(domain: Element, vcpus: int, threads: int, *, invtsc: bool) -> None:
+    """libvirt takes a feature only beside a model."""
+    cpu = SubElement(domain, "cpu", {"mode": "host-model"} if invtsc else {})
+    if threads:
+        SubElement(cpu, "topology", sockets="1", cores=str(vcpus // threads), threads=str(threads))
+    if invtsc:
+        SubElement(cpu, "feature", policy="require", name="invtsc")
 
 
 def _add_pins(cputune: Element, vcpus: int, threads: int, name: str, node: NodeResult) -> int:

@@ -246,3 +246,102 @@ def test_each_energy_counter_wraps_at_its_own_range(tmp_path):
         "0:0": 4025,
         "1": 5,
     }
+
+
+def test_a_limit_that_was_only_clamped_is_not_made_to_last(applier, kernel, on_cpu_0):
+    plan = on_cpu_0(max="1GHz")
+    kernel.ceiling = 2_000_000
+    kernel.write(FIRST, MAX, "3000000")
+    applier.apply(plan)
+    kernel.ceiling = 3_000_000
+    assert (restore(applier), kernel.read(FIRST, MAX)) == ([], "3000000")
+
+
+def test_a_limit_of_the_operators_comes_back(applier, kernel, on_cpu_0):
+    kernel.write(FIRST, MAX, "2000000")
+    applier.apply(on_cpu_0(max="1GHz"))
+    assert (restore(applier), kernel.read(FIRST, MAX)) == ([], "2000000")
+
+
+def test_a_driver_that_refuses_the_default_preference_stays_healthy(root, stored, on_cpu_0):
+    class OlderAmd(Kernel):
+        def write(self, folder, file, value):
+            if value == "default":
+                raise OSError(errno.EINVAL, "Invalid argument")
+            super().write(folder, file, value)
+
+    applier = PowerApplier(kernel := OlderAmd(root), journal_in(stored))
+    applier.apply(on_cpu_0(governor="powersave"))
+    assert (kernel.read(FIRST, EPP), applier.failures(), applier.check()) == (
+        "balance_performance",
+        [],
+        0,
+    )
+
+
+def test_an_unreadable_file_is_reported_and_drops_no_other(root, applier, kernel, on_cpu_0):
+    plan = on_cpu_0(epp="power", max="1GHz")
+    (root / CPU / FIRST / EPP).unlink()
+    applier.apply(plan)
+    assert kernel.read(FIRST, MAX) == "1000000"
+    assert applier.failures() == [f"the profile p: {EPP} cannot be read, so it is not set"]
+
+
+def test_a_global_floor_is_lifted_for_a_profile_and_kept_for_other_cpus(
+    root, applier, kernel, on_cpu_0
+):
+    write_folder(
+        root, {f"{CPU}/intel_pstate/{f}": n for f, n in (("min_perf_pct", 100), ("no_turbo", 1))}
+    )
+    kernel.write = lambda *arguments: PowerFiles.write(kernel, *arguments)
+    before = contents(root)
+    applier.apply(on_cpu_0(max="1GHz"))
+    assert kernel.read("intel_pstate", "min_perf_pct") == "0"
+    assert [kernel.read(f"cpu{n}/cpufreq", MIN) for n in (0, 1)] == ["800000", "3000000"]
+    assert "turbo is off" in applier.clamps()[-1]
+    assert (restore(applier), contents(root)) == ([], before)
+
+
+@pytest.mark.parametrize("has_package", [True, False])
+def test_each_uncore_cluster_is_set_within_its_range_and_restored(root, stored, has_package):
+    def cluster(name, high, **ids):
+        limits = {"min_freq_khz": 800_000, "max_freq_khz": high}
+        files = {**limits, **{f"initial_{f}": khz for f, khz in limits.items()}, **ids}
+        return {f"{CPU}/intel_uncore_frequency/{name}/{f}": text for f, text in files.items()}
+
+    files = cluster("uncore00", 2_500_000, package_id=0, domain_id=0)
+    files |= cluster("uncore01", 1_800_000, package_id=0, domain_id=0)
+    write_folder(root, files | (cluster("package_00_die_00", 2_500_000) if has_package else {}))
+    before, sysfs_files = contents(root), PowerFiles(str(root / CPU))
+    applier = PowerApplier(sysfs_files, journal_in(stored))
+    applier.apply(plan_of(powered(read_machine(str(root)), uncore={"max": "2GHz"})))
+    folders = "intel_uncore_frequency/uncore00", "intel_uncore_frequency/uncore01"
+    assert [sysfs_files.number(each, "max_freq_khz") for each in folders] == [2_000_000, 1_800_000]
+    assert (restore(applier), contents(root)) == ([], before)
+
+
+def test_fixed_steps_never_round_a_cap_up():
+    machine = read_machine(str(shared("machines/epyc-7451.tar.gz")))
+    profile = {"name": "p", "min": "1825MHz", "max": "2025MHz"}
+    [(_, _, clock)] = plan_of(powered(machine, profile, reserved="0", reserve="p")).parts[0].clocks
+    assert (clock.min, clock.max) == (1_800_000, 1_800_000)
+
+
+def test_a_missing_min_keeps_the_drivers_floor(root):
+    write_folder(root, {f"{CPU}/{FIRST}/amd_pstate_lowest_nonlinear_freq": 1_500_000})
+    for high, low in (("2GHz", 1_500_000), ("1GHz", 1_000_000)):
+        state = powered(
+            read_machine(str(root)), {"name": "p", "max": high}, reserved="0", reserve="p"
+        )
+        assert plan_of(state).parts[0].clocks[0][2].min == low
+
+
+def test_profiles_that_meet_in_a_clock_domain_are_warned_of(root):
+    write_folder(
+        root, {f"{CPU}/cpu{n}/cpufreq/freqdomain_cpus": "0 1 2 3 4 5 6 7" for n in range(8)}
+    )
+    write_folder(root, {f"{CPU}/{FIRST}/scaling_available_frequencies": "3000000 2000000 800000"})
+    machine = read_machine(str(root))
+    profiles = {"name": "p", "max": "1GHz"}, {"name": "q", "max": "2GHz"}
+    state = powered(machine, *profiles, reserved=str(machine.cores[0]), reserve="p", share="q")
+    assert any("share a clock" in each for each in plan_of(state).warnings)

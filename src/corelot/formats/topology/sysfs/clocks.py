@@ -12,6 +12,7 @@ from corelot.formats.topology.sysfs.files import CPUS, UNCORE, SysfsFiles
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.topology import PERFORMANCE, PREFERENCES, Clocks, Die, Scaling
 
+CLUSTER = re.compile(r"uncore[0-9]{1,4}")
 _DIE = re.compile(r"package_([0-9]{1,4})_die_([0-9]{1,4})")
 
 
@@ -25,9 +26,13 @@ def read_clocks(
         _scaling(files, cpus, khz) for khz, cpus in normalise.grouped_by(ranges).items()
     )
     samples = [scaling.cpus.first for scaling in scalings] or [online.first]
+    has_steps = any(each.steps for each in scalings)  # Only acpi-cpufreq tells of clock domains.
     return Clocks(
         scalings=scalings,
-        shared_policies=tuple(_shared_policies(files, CpuSet.of(ranges))),
+        shared_policies=tuple(_groups(files, CpuSet.of(ranges), "related_cpus", "affected_cpus")),
+        shared_clocks=tuple(
+            _groups(files, CpuSet.of(ranges), "freqdomain_cpus") if has_steps else ()
+        ),
         idle_states=tuple(dict(_idle_states(files, samples)).items()),
         dies=tuple(_dies(files)),
     )
@@ -45,17 +50,26 @@ def _scaling(files: SysfsFiles, cpus: CpuSet, khz: tuple[int, int]) -> Scaling:
         governors=words("scaling_available_governors") or None,
         # AMD's driver hides the others for as long as the governor is `performance`.
         preferences=PREFERENCES if preferences == (PERFORMANCE,) else preferences,
+        steps=tuple(
+            sorted(
+                int(n)
+                for n in words("scaling_available_frequencies")
+                if n.isdecimal() and len(n) < 10
+            )
+        ),
+        floor=files.number(f"{CPUS}/cpu{cpus.first}/cpufreq/amd_pstate_lowest_nonlinear_freq") or 0,
     )
 
 
-def _shared_policies(files: SysfsFiles, cpus: CpuSet) -> Iterator[CpuSet]:
+def _groups(files: SysfsFiles, cpus: CpuSet, *names: str) -> Iterator[CpuSet]:
+    """Yield those of several CPUs, by the first of these files that there is."""
     seen = EMPTY
     for cpu in cpus:
         if cpu in seen:
             continue
         folder = f"{CPUS}/cpu{cpu}/cpufreq"
-        listed = files.cpulist(f"{folder}/related_cpus") or files.cpulist(f"{folder}/affected_cpus")
-        policy = ((listed or EMPTY) & cpus) - seen | CpuSet.of([cpu])
+        listed = next(filter(None, (files.cpulist(f"{folder}/{name}") for name in names)), EMPTY)
+        policy = (listed & cpus) - seen | CpuSet.of([cpu])
         seen |= policy
         if len(policy) > 1:
             yield policy
@@ -71,9 +85,16 @@ def _idle_states(files: SysfsFiles, cpus: Iterable[int]) -> Iterator[tuple[str, 
 
 
 def _dies(files: SysfsFiles) -> Iterator[Die]:
-    for found in filter(None, map(_DIE.fullmatch, files.names(UNCORE))):
-        low, high = (
-            files.number(f"{UNCORE}/{found[0]}/initial_{end}_freq_khz") for end in ("min", "max")
-        )
+    """Where a package has several dies, the kernel shows only their clusters."""
+    names = files.names(UNCORE)
+    folders = [(int(m[1]), int(m[2]), m[0]) for m in map(_DIE.fullmatch, names) if m]
+    for name in () if folders else filter(CLUSTER.fullmatch, names):
+        package, domain = (files.number(f"{UNCORE}/{name}/{k}_id") for k in ("package", "domain"))
+        folders.append((package or 0, domain or 0, name))
+    found: dict[tuple[int, int], tuple[int, int]] = {}
+    for package, die, name in sorted(folders):
+        low, high = (files.number(f"{UNCORE}/{name}/initial_{e}_freq_khz") for e in ("min", "max"))
         if low and high:
-            yield Die(int(found[1]), int(found[2]), (low, high))
+            known = found.get((package, die), (low, high))
+            found[package, die] = min(low, known[0]), max(high, known[1])
+    return (Die(package, die, khz) for (package, die), khz in found.items())

@@ -34,11 +34,13 @@ _WANTED = {
     f"{CPUS}/cpuidle": "current_driver current_governor*",
     f"{CPUS}/*_pstate": "status no_turbo m??_perf_pct",
     f"{UNCORE}/package_*": "m??_freq_khz initial_m??_freq_khz",
+    f"{UNCORE}/uncore*": "m??_freq_khz initial_m??_freq_khz package_id domain_id",
     _CPU: "online cpu_capacity",
     f"{_CPU}/topology": "*_id *_cpus *_siblings *_list",
     f"{_CPU}/cache/index*": "id level type size shared_cpu_*",
     f"{_CPU}/cpufreq": "cpuinfo_m??_freq scaling_m??_freq base_frequency scaling_driver "
-    "scaling_governor scaling_available_* energy_performance_* related_cpus affected_cpus",
+    "scaling_governor scaling_available_* energy_performance_* related_cpus affected_cpus "
+    "freqdomain_cpus amd_pstate_lowest_nonlinear_freq",
     f"{_CPU}/cpuidle/state*": "name latency residency disable",
     NODES: "online possible has_*",
     _NODE: "cpulist cpumap distance meminfo",

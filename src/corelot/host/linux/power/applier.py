@@ -4,15 +4,26 @@ The kernel accepts any limit, applies it a little later, and then shows what is 
 value that reads back wrong is written once, and again only if it changes.
 """
 
+import errno
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from corelot.allocate.power.plan import NO_PLAN, PowerPlan
 from corelot.host.conflicts import ConflictBackoff, conflict_message
 from corelot.host.linux import procfs
-from corelot.host.linux.power.files import EPP, DesiredSettings, PowerFiles, Settings, target_of
+from corelot.host.linux.power.files import (
+    EPP,
+    HARDWARE_LIMITS,
+    MIN_PERCENT,
+    PSTATE,
+    DesiredSettings,
+    PowerFiles,
+    Settings,
+    target_of,
+)
 from corelot.host.undo_journal import UndoJournal
 from corelot.model.topology import PREFERENCES
 
@@ -42,7 +53,7 @@ class PowerApplier:
 
     def apply(self, plan: PowerPlan) -> None:
         """Write the folders for which the plan differs from the last."""
-        before, self._desired = self._desired, self.files.desired(plan)
+        before, self._desired = self._desired, self.files.desired(plan, self.journal)
         folders = dict.fromkeys([*self._desired, *self.journal])
         changed = [f for f in folders if f not in before or before[f] != self._desired.get(f)]
         self._converge(changed, afresh=True)
@@ -72,6 +83,13 @@ class PowerApplier:
         found = self._report(
             lambda _, tried: tried.error and f"cannot be {tried.value}: {tried.error}"
         )
+        unread = {
+            f"{each.subject}: {file} cannot be read, so it is not set": None
+            for folder, each in self._desired.items()
+            if folder in self.journal
+            for file in each.settings.keys() - self.journal[folder].keys()
+        }
+        found += unread
         if yielded := sorted(self._conflicts.yielded() & self._desired.keys()):
             more = f" and {len(yielded) - 1} more" * (len(yielded) > 1)
             found.append(conflict_message(yielded[0] + more, self._suspects))
@@ -81,10 +99,13 @@ class PowerApplier:
         def describe(file: str, tried: _Attempt) -> str:
             # `default` and numbers read back as the word that they stand for.
             alias = file == EPP and tried.value not in PREFERENCES[1:]
+            alias |= file == MIN_PERCENT  # The kernel raises 0 to the hardware's minimum.
             clamped = tried.seen not in (None, tried.value) and not tried.error and not alias
             return f"is held at {tried.seen} by the kernel, not {tried.value}" * clamped
 
-        return self._report(describe)
+        is_capped = self._desired and self.files.read(PSTATE, "no_turbo") == "1"
+        no_turbo = "turbo is off (intel_pstate/no_turbo), so no CPU goes above its base speed"
+        return self._report(describe) + [no_turbo] * bool(is_capped)
 
     def _report(self, describe: Callable[[str, _Attempt], str]) -> list[str]:
         """Say each thing once, however many folders it is true of."""
@@ -123,13 +144,45 @@ class PowerApplier:
         return {folder for folder, _ in written}
 
     def _store_originals(self, folders: Iterable[str]) -> None:
+        """A folder that is new to a plan, or that has more files in it than before."""
         found = {}
-        for folder in folders:
-            if folder in self._desired and folder not in self.journal:
-                read = {file: self.files.read(folder, file) for file in self._desired[folder].files}
-                if all(read.values()):  # Else it has just gone offline, and waits for its turn.
-                    found[folder] = {file: text for file, text in read.items() if text}
-        self.journal.record(found)
+        for folder in filter(self._desired.__contains__, folders):
+            known = self.journal.get(folder, {})
+            files = [file for file in self._desired[folder].files if file not in known]
+            read = {file: text for file in files if (text := self.files.read(folder, file))}
+            # If the first is unreadable by now, its CPUs have just gone offline.
+            if read and (len(read) == len(files) or self.files.read(folder, next(iter(read)))):
+                found[folder] = read
+        self.journal.record({f: {**self.journal.get(f, {}), **read} for f, read in found.items()})
+        if clamped := self._only_clamped(found):
+            self.journal.record({f: {**self.journal[f], **ends} for f, ends in clamped.items()})
+
+    def _only_clamped(self, found: Mapping[str, Settings]) -> dict[str, Settings]:
+        """Return the hardware's limits in place of those that nobody had asked for.
+
+        The kernel shows the limit in effect. One that stays when the widest is asked for comes from
+        heat or firmware, and to write it back would make it last.
+        """
+        asked = {
+            (folder, file): widest
+            for folder, read in found.items()
+            for file, end in HARDWARE_LIMITS.items()
+            if file in read and (widest := self.files.read(folder, end)) not in (None, read[file])
+        }
+        unmoved = []
+        for (folder, file), widest in asked.items():
+            with suppress(OSError):
+                self.files.write(folder, file, str(widest))
+                unmoved.append((folder, file))
+        for pause in _READ_BACK_PAUSES:
+            time.sleep(pause if unmoved else 0)
+            unmoved = [
+                (f, file) for f, file in unmoved if self.files.read(f, file) == found[f][file]
+            ]
+        clamped: dict[str, Settings] = {}
+        for folder, file in unmoved:
+            clamped.setdefault(folder, {})[file] = str(asked[folder, file])
+        return clamped
 
     def _set(self, folder: str, file: str, value: str, afresh: bool) -> bool:
         attempts = self._attempts.setdefault(folder, {})
@@ -145,13 +198,22 @@ class PowerApplier:
         if last and (last.value, last.seen) == (value, actual) and not (afresh and last.error):
             return False
         try:
-            self.files.write(folder, file, value)
+            self._write(folder, file, value)
         except OSError as error:
             attempts[file] = _Attempt(value, actual, error.strerror or str(error))
             return False
         attempts[file] = _Attempt(value, actual)
         self.writes += 1
         return True
+
+    def _write(self, folder: str, file: str, value: str) -> None:
+        try:
+            self.files.write(folder, file, value)
+        except OSError as error:
+            # Older versions of amd-pstate list this preference, and refuse it.
+            if (file, value, error.errno) != (EPP, "default", errno.EINVAL):
+                raise
+            self.files.write(folder, file, "balance_performance")
 
     def _read_back(self, written: list[tuple[str, str]]) -> None:
         """Wait briefly for each write to show, as what was asked or at least as a change."""

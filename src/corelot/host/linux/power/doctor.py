@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from corelot.host.checks import CheckResult
 from corelot.host.linux.machine import with_our_rights
 from corelot.host.linux.power.energy import EnergyMeter
+from corelot.host.linux.power.files import PSTATE, PowerFiles
 from corelot.model.topology import Topology, format_range
 
 
@@ -21,6 +22,7 @@ def diagnose_power(topology: Topology) -> Iterator[CheckResult]:
         found = f"{format_range(*controls.khz)} by {first.driver}; governors: {governors}"
         found += "; with energy preferences" * bool(first.preferences)
         found += "; some CPUs share a policy" * bool(controls.shared_policies)
+        found += "; turbo is off" * (PowerFiles().read(PSTATE, "no_turbo") == "1")
         remedy = "" if controls.writable else "run as root, with /sys writable"
         yield CheckResult("clock speeds", controls.writable, found, remedy)
     if controls.idle_states:

@@ -19,8 +19,11 @@ def actual_settings(files: PowerFiles, cpus: CpuSet) -> list[Json]:
 
 
 def actual_uncore(files: PowerFiles, die: Die) -> Json:
-    folder = names.uncore_of(die)
-    return in_mhz((files.number(folder, names.UNCORE_MIN), files.number(folder, names.UNCORE_MAX)))
+    lows, highs = (
+        [khz for folder in files.uncores_of(die) if (khz := files.number(folder, file))]
+        for file in (names.UNCORE_MIN, names.UNCORE_MAX)
+    )
+    return in_mhz((min(lows, default=None), max(highs, default=None)))
 
 
 def _settings(files: PowerFiles, cpu: int) -> Json:
