@@ -19,6 +19,7 @@ _BATCH = re.compile(
 )
 _BUSY_CPUS, _LARGE_BYTES = 0.05, 256 * MIB
 _MEMORY_STEP, _MILLICORE_STEP = 64 * MIB, 100
+_MARGIN = 1.25  # Dedicated work cannot borrow.
 _MOST_REQUESTED = 0.75  # Of the CPUs. The rest is for the host, and for what is not listed.
 
 
@@ -49,59 +50,56 @@ class Proposal(NamedTuple):
 def propose(found: Iterable[Running], cpus: int) -> list[Proposal]:
     """Only servers that are known get CPUs of their own, and half of the machine at most."""
     proposals, names = [], set[str]()
-    room, dedicable = int(cpus * _MOST_REQUESTED * MILLI), cpus // 2
+    room, dedicable = int(cpus * _MOST_REQUESTED * MILLI), cpus // 2 * MILLI
     for each in sorted(found, key=lambda each: (-each.cpu, -each.memory, each.name)):
-        keys, reason = _classified(each, room, dedicable)
-        if keys:
-            millicores = keys.pop("cpu", 0)
-            assert isinstance(millicores, int)
-            room -= millicores
-            dedicable -= millicores // MILLI * (keys["qos"] is Qos.DEDICATED)
-            names.add(name := _unused(each.name, names))
-            target = int(each.target) if each.key == "pid" else each.target
-            keys = {"name": name, each.key: target, **keys, **_requests(each, keys, millicores)}
-        proposals.append(Proposal(each, keys, reason))
+        if why := each.obstacle or _why_negligible(each):
+            proposals.append(Proposal(each, {}, why))
+            continue
+        qos, wanted, why = _classified(each, min(room, dedicable))
+        millicores = min(wanted, room // _MILLICORE_STEP * _MILLICORE_STEP)
+        room, dedicable = room - millicores, dedicable - millicores * (qos is Qos.DEDICATED)
+        why += f" It uses {each.cpu:.2f} CPUs and {each.memory // MIB}Mi of memory."
+        why += " It requests less, since the machine is full." * (millicores < wanted)
+        names.add(name := _unused(each.name, names))
+        proposals.append(Proposal(each, _keys(each, name, qos, millicores), why))
     return proposals
 
 
-def _classified(each: Running, room: int, dedicable: int) -> tuple[dict[str, object], str]:
-    use = f"It uses {each.cpu:.2f} CPUs and {each.memory // MIB}Mi of memory."
-    words = [each.name, *sorted(each.programs)]
-    server = next((word for word in words if _SERVERS.match(word)), "")
-    if each.obstacle:
-        return {}, each.obstacle
-    if sign := each.batch_sign or ("its name suggests it" if _BATCH.search(each.name) else ""):
-        if not server:
-            return {"qos": Qos.RECLAIMED}, f"Background work, since {sign}. {use}"
-    elif (
-        not server
-        and each.key != "container"
-        and each.cpu < _BUSY_CPUS
-        and each.memory < _LARGE_BYTES
-    ):
-        return {}, "it is small and idle"
-    whole = math.ceil(each.cpu * 1.25)
-    if server and each.cpu >= 1 and whole <= dedicable and whole * MILLI <= room:
-        keys: dict[str, object] = {"qos": Qos.DEDICATED, "cpu": whole * MILLI}
-        return keys, f"A busy server ({server}), so it gets CPUs of its own. {use}"
+def _server_in(each: Running) -> str:
+    return next(filter(_SERVERS.match, (each.name, *sorted(each.programs))), "")
+
+
+def _batch_sign(each: Running) -> str:
+    return each.batch_sign or "its name suggests it" * bool(_BATCH.search(each.name))
+
+
+def _why_negligible(each: Running) -> str:
+    is_known = each.key == "container" or _server_in(each) or _batch_sign(each)
+    is_small = each.cpu < _BUSY_CPUS and each.memory < _LARGE_BYTES
+    return "it is small and idle" if is_small and not is_known else ""
+
+
+def _classified(each: Running, dedicable: int) -> tuple[Qos, int, str]:
+    """Return its class, the millicores that it should request, and why."""
+    server, sign = _server_in(each), _batch_sign(each)
+    if sign and not server:  # It requests nothing, so that it always has a place.
+        return Qos.RECLAIMED, 0, f"Background work, since {sign}."
+    whole = math.ceil(each.cpu * _MARGIN) * MILLI
+    if server and each.cpu >= 1 and whole <= dedicable:
+        return Qos.DEDICATED, whole, f"A busy server ({server}), so it gets CPUs of its own."
     millicores = max(math.ceil(each.cpu * MILLI / _MILLICORE_STEP), 1) * _MILLICORE_STEP
-    if millicores > room:
-        use += " It requests less, since the machine is full."
     why = f"A server ({server})." if server else "If nobody waits for it, make it `qos: reclaimed`."
-    return {
-        "qos": Qos.SHARED,
-        "cpu": min(millicores, room // _MILLICORE_STEP * _MILLICORE_STEP),
-    }, f"{why} {use}"
+    return Qos.SHARED, millicores, why
 
 
-def _requests(each: Running, keys: dict[str, object], millicores: int) -> dict[str, object]:
-    """Reclaimed work requests nothing, so that it always has a place."""
-    found: dict[str, object] = {}
+def _keys(each: Running, name: str, qos: Qos, millicores: int) -> dict[str, object]:
+    target = int(each.target) if each.key == "pid" else each.target
+    keys: dict[str, object] = {"name": name, each.key: target, "qos": qos.value}
     if millicores:
-        found["cpu"] = millicores // MILLI if millicores % MILLI == 0 else f"{millicores}m"
-    if keys["qos"] is not Qos.RECLAIMED and each.memory >= _MEMORY_STEP:
-        found["memory"] = f"{math.ceil(each.memory / _MEMORY_STEP) * _MEMORY_STEP // MIB}Mi"
-    return found
+        keys["cpu"] = millicores // MILLI if millicores % MILLI == 0 else f"{millicores}m"
+    if qos is not Qos.RECLAIMED and each.memory >= _MEMORY_STEP:
+        keys["memory"] = f"{math.ceil(each.memory / _MEMORY_STEP) * _MEMORY_STEP // MIB}Mi"
+    return keys
 
 
 def _unused(wanted: str, names: set[str]) -> str:

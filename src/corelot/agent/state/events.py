@@ -176,10 +176,7 @@ def _moves(old: State, new: State) -> Iterator[Event]:
         if earlier is None or (only_follows and (allocation.cpus or new.pools == old.pools)):
             continue
         was, now = old.placement(name), new.placement(name)
-        if not (was and now and was.cpus and now.cpus) or (was.pool, was.cpus) == (
-            now.pool,
-            now.cpus,
-        ):
+        if not (was and now and was.cpus and now.cpus) or where(was) == where(now):
             continue
         if only_follows:
             why = "with its pool, because other work came, went or changed"
@@ -197,12 +194,10 @@ def _pauses(old: State, new: State) -> Iterator[Event]:
         if allocation.request.qos is not Qos.RECLAIMED or not new.instances[name].process:
             continue
         if name in old.allocations and (paused := _is_paused(new, name)) != _is_paused(old, name):
-            why = new.suppression.pause or "no CPU is left for it"
-            yield (
-                Event(name, Kind.PAUSE, why)
-                if paused
-                else Event(name, Kind.RESUME, "it has a CPU again")
-            )
+            if paused:
+                yield Event(name, Kind.PAUSE, new.suppression.pause or "no CPU is left for it")
+            else:
+                yield Event(name, Kind.RESUME, "it has a CPU again")
 
 
 def _is_paused(state: State, name: str) -> bool:

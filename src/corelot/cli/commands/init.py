@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from json import dumps, loads
 
 import yaml
 
@@ -61,8 +60,7 @@ def _lines(proposals: Sequence[Proposal], notes: Sequence[str], seconds: float) 
     yield "workloads:" if listed else "workloads: []"
     for each in listed:
         yield from _comment(each.reason, "  ")
-        plain = loads(dumps(each.keys))  # YAML would tag an enum with its class.
-        line = yaml.safe_dump(plain, default_flow_style=True, sort_keys=False, width=1000)
+        line = yaml.safe_dump(each.keys, default_flow_style=True, sort_keys=False, width=1000)
         yield f"  - {line.strip()}"
     left: dict[str, list[str]] = {}
     for each in proposals:

@@ -18,6 +18,7 @@ from corelot.model.errors import escape_control_chars
 _PIPE_WIDTH = 160
 _GAP, _LEAST_TEXT_WIDTH, _LEAST_CUT_WIDTH = "  ", 30, 8
 _OF_TEXT = "NOTE", "LAST CHANGE"
+_UNBROKEN = "INSTANCE", "CHANGE", "STATE", "POOL", "NUMA", "USE", "WAIT", "REMOTE", "PID"
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -65,8 +66,8 @@ class _Table:
             yield from self._with_text_below(console, options, widths)
             return
         found = Table(box=None, pad_edge=False, header_style="bold")
-        for position, heading in enumerate(self.headings):
-            found.add_column(heading, overflow="fold", no_wrap=is_text and position < len(widths))
+        for heading in self.headings:
+            found.add_column(heading, overflow="fold", no_wrap=heading in _UNBROKEN)
         for row in self.rows:
             found.add_row(*row)
         yield found

@@ -35,7 +35,7 @@ def _container(value: Value) -> str:
 @with_schema(fields.seconds)
 def _timeout(value: Value) -> float:
     if not (seconds := fields.seconds(value)):
-        raise InputError("nothing is done in no time; write one like 30s, or leave this out")
+        raise InputError("a timeout must be longer than 0; write one like 30s, or leave this out")
     return seconds
 
 
@@ -53,15 +53,12 @@ def _ready(value: Value) -> Readiness:
             raise InputError("write an address such as http://127.0.0.1:8080/, or {after: 5s}")
         return Readiness(probe=read_probe(value), after=_AFTER_WITH_A_PROBE)
     found = fields.fields(value, _READY_KEYS)
-    if "probe" in found:
-        found.setdefault("after", _AFTER_WITH_A_PROBE)
-    elif "timeout" in found:
-        raise FieldError("this is for a probe; add `probe`, or use `after`", "timeout")
-    if (
-        (readiness := Readiness(**found)).probe
-        and readiness.timeout < found["after"]
-        and "after" in value
-    ):
+    if "probe" not in found:
+        if "timeout" in found:
+            raise FieldError("this is for a probe; add `probe`, or use `after`", "timeout")
+        return Readiness(**found)
+    readiness = Readiness(**{"after": _AFTER_WITH_A_PROBE, **found})
+    if "after" in found and readiness.timeout < readiness.after:
         raise FieldError("its timeout would pass before the first probe; raise that", "after")
     return readiness
 
