@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 NEEDS_QUIET := tests/lab/test_lending.py
+ADOPTION := tests/lab/test_adoption.py
 # These start agent after agent, to kill them or to take their homes away, or wait for rollouts.
 SLOW := $(patsubst %,tests/live/test_%.py,adoption changing crashes disk home inheritance output \
 	stopping stress terminal)
 
-.PHONY: run test test-lab lab-with-systemd lab-in-guests lab-here test-cluster test-install lint bench clean bytecode
+.PHONY: run test test-lab lab-with-systemd lab-in-guests lab-here test-adoption test-cluster test-install lint bench clean bytecode
 
 run: bytecode
 	@$(BIN)/python examples/demo/demo.py
@@ -23,13 +24,18 @@ test-lab: bytecode $(VENV)/has-test $(VENV)/has-lab
 
 # A guest keeps one CPU busy, so the other tests run beside it, but for those that measure load.
 lab-with-systemd:
-	$(BIN)/pytest tests/lab -m guest_systemd
+	$(BIN)/pytest tests/lab -m guest_systemd --ignore=$(ADOPTION)
 
 lab-in-guests:
-	$(BIN)/pytest tests/lab -m 'guest and not guest_systemd'
+	$(BIN)/pytest tests/lab -m 'guest and not guest_systemd' --ignore=$(ADOPTION)
 
 lab-here:
 	$(BIN)/pytest tests/lab -m 'not guest' --ignore=$(NEEDS_QUIET)
+
+# Podman and `service install` in the guest. They would take CI past half an hour.
+test-adoption: bytecode $(VENV)/has-test
+	bash tests/lab/install.sh
+	$(BIN)/pytest $(ADOPTION)
 
 test-cluster: bytecode $(VENV)/has-test
 	bash tests/lab/install.sh
