@@ -128,19 +128,24 @@ def test_a_profile_moves_with_its_pool(load_driver, fresh):
 
 def test_shared_policies_and_a_limit_between_the_drivers_steps(load_driver, fresh):
     load_driver("group=4")
-    configure(fresh, [*PROFILES, {"name": "odd", "max": "1250MHz"}], power={"share": "eco"})
+    configure(
+        fresh,
+        [*PROFILES, {"name": "odd", "min": "1050MHz", "max": "1250MHz"}],
+        power={"share": "eco"},
+    )
     fresh.launch("db", **DB)
     fresh.launch("cool", **{**DB, "cpu": 4, "power": "odd"})
     assert (str(fresh.cpus("db.0")), str(fresh.cpus("cool.0"))) == ("4-5", "8-11")
-    until_limits({ECO: "0-3", FAST: "4-7", (800, 1200): "8-11"})
+    until_limits({ECO: "0-3", FAST: "4-7", (1100, 1200): "8-11"})
     time.sleep(2.5)
     settled = writes(fresh)
     time.sleep(2.5)
     [node] = fresh.status()["nodes"].values()
     said = "\n".join(node["power_warnings"])
     assert "CPU 6-7 should have the profile eco, but shares a cpufreq policy" in said
-    assert "held at 1200000 by the kernel, not 1250000" in said
-    assert (fresh.home / "agent.log").read_text().count("held at 1200000") == 1
+    assert "held at 1100000 by the kernel, not 1050000" in said
+    assert "1250000" not in said
+    assert (fresh.home / "agent.log").read_text().count("held at 1100000") == 1
     assert writes(fresh) == settled
 
 
