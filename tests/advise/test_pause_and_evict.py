@@ -3,10 +3,12 @@ from itertools import groupby
 import pytest
 from msgspec.structs import replace
 
+from corelot.advise.lending import Lender, saturation
 from corelot.advise.pause_and_evict import EvictionDecision
 from corelot.advise.usage import Usage
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import JobLimits
+from corelot.model.cpuset import CpuSet
 from corelot.model.quantity import GIB
 from tests.support.clusters import workload
 from tests.support.machines import cpus, dedicated, even, request
@@ -166,3 +168,10 @@ def test_only_the_job_that_harms_at_any_throttle_is_paused_in_turns_and_then_evi
     assert runs_of(states)[:2] == [(("paused", "running"), 3), (("running", "running"), 1)]
     assert states[-1] == (None, "running")
     assert "it harms web.0 at any throttle" in simulation.shown("batch.0")["message"]
+
+
+@pytest.mark.parametrize(
+    ("use", "wait", "is_full"), [(1.6, 1.3, True), (1.6, 0.3, False), (1, 2, False)]
+)
+def test_a_pool_that_loses_time_to_the_hypervisor_is_full_all_the_same(use, wait, is_full):
+    assert bool(saturation(Lender(CpuSet.parse("0-1"), {"web.0": Usage(use, wait)}))) == is_full

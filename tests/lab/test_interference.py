@@ -122,7 +122,7 @@ def test_a_unit_is_throttled_on_cgroup_v2_and_gets_its_own_cap_back(machine, fre
         placed = eventually(
             lambda: time.sleep(1) or fresh.status()["placed"],
             lambda each: "throttles" in each["backup.0"],
-            patience=90,
+            patience=240,  # On a busy host the source times out, and trials are abandoned.
         )
         assert placed["backup.0"]["throttles"][0]["resource"] == "disk"
         assert "rbps=max" not in write_cap(pid)

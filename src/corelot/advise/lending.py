@@ -17,6 +17,7 @@ HOLD, _FORGOTTEN_AFTER = Backoff(10.0, 160.0), 300.0
 _STRIKES = 2
 _RISE, _USUAL_GAIN = 2.0, 0.3
 _SATURATED = 0.95
+_BUSY, _OVERLOADED = 0.7, 1.25  # Steal time and other processes can keep its use below that.
 
 
 class Lender(Struct, frozen=True):
@@ -99,4 +100,6 @@ def _learn(usual: float | None, usage: Usage, *, alone: bool) -> float | None:
 def saturation(lender: Lender) -> str:
     """Say that a lender is full, if it is."""
     use, size = sum(usage.cpu for usage in lender.members.values()), len(lender.cpus)
-    return f"it used {use:.2f} of its {size}" if use >= _SATURATED * size > 0 else ""
+    demand = sum(usage.demand for usage in lender.members.values())
+    is_full = use >= _SATURATED * size or (use >= _BUSY * size and demand >= _OVERLOADED * size)
+    return f"it used {use:.2f} of its {size}" if size and is_full else ""
