@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from typing import Any
 
 Loop = Callable[[], Coroutine[None, None, None]]
 
@@ -32,4 +33,13 @@ class Loops:
         """Finish, and let no loop take another step."""
         self.finish()
         for task in self._tasks:
+            task.cancel()
+
+
+async def first_of(*waits: Coroutine[Any, Any, None]) -> None:
+    """Wait for one of them, and for the others to have been cancelled."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(wait) for wait in waits]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
             task.cancel()

@@ -15,7 +15,7 @@ from corelot.model.version import __version__
 from corelot.model.workload import Qos
 
 _STATES = (*(phase.value for phase in Phase), "degraded", "paused")
-TIMES = {
+_TIMES = {
     "cpu": "The CPU time that each instance has used.",
     "wait": "The time that its threads have stood in run queues.",
     "throttled": "Its time behind its CPU limit.",
@@ -53,7 +53,7 @@ def state_metrics(controller: BaseController) -> Iterator[Metric]:
 def usage_metrics(
     state: State, sample: Sample, totals: Mapping[str, Mapping[str, float]]
 ) -> Iterator[Metric]:
-    for field, text in TIMES.items():
+    for field, text in _TIMES.items():
         seconds = {name: each.get(field, 0.0) for name, each in totals.items()}
         yield Metric(f"instance_{field}_seconds_total", text, seconds, ("name",))
     for field, name, text in (

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 
 from msgspec.structs import replace
@@ -11,9 +10,9 @@ from msgspec.structs import replace
 from corelot.agent.controller import Controller
 from corelot.agent.features.base import HostFeature
 from corelot.agent.state import transitions
-from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Exit, Instance, Phase
 from corelot.agent.store.state_store import Store
+from corelot.daemon.loops import first_of
 from corelot.host.enforcer import NOBODY, ProcessId
 from corelot.host.linux import procfs
 from corelot.host.linux.adoption import containers, processes
@@ -173,12 +172,8 @@ class AdoptionFeature(HostFeature[Controller]):
             self._update(controller.state.instances[name].running())
             log.info("%s: adopted process %d", name, process.pid)
         with closing(ProcessHandle(process)) as handle:
-            async with asyncio.TaskGroup() as group:
-                waits = handle.ended(), controller.until(_is_ending(name))
-                tasks = [group.create_task(wait) for wait in waits]
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                for task in tasks:
-                    task.cancel()
+            unwanted = controller.until(lambda state: bool(state.instances[name].ending))
+            await first_of(handle.ended(), unwanted)
         self._let_go(name, Exit(None, ran=False))
 
     async def _confine(self, name: str) -> None:
@@ -250,7 +245,3 @@ class _ContainerDirectory:
         }
         self._asked += 1
         self._due = time.monotonic() + _ASK_AGAIN.after(self._asked)
-
-
-def _is_ending(name: str) -> Callable[[State], bool]:
-    return lambda state: bool(state.instances[name].ending)

@@ -60,9 +60,8 @@ async def _watch(controller: Controller, watch: _Watch) -> None:
             await commit(lambda state: transitions.ready(state, name))
         return
     instance = controller.state.instances.get(name)
-    if (
-        began := instance.deadline_from if instance else None
-    ) is None:  # Stored for the next agent.
+    began = instance.deadline_from if instance else None
+    if began is None:  # It is stored for the next agent.
         began = time.monotonic()
         await commit(lambda s: s.with_instance(replace(s.instances[name], deadline_from=began)))
     await asyncio.sleep(began + deadline - time.monotonic())

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -25,6 +24,7 @@ from corelot.agent.state import transitions, vms
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Exit, Instance, Phase, StopReason
 from corelot.agent.store.database import StoreError
+from corelot.daemon.loops import first_of
 from corelot.host.enforcer import ProcessId, ResourceSpec
 from corelot.host.environment import own_variables
 from corelot.host.launcher import HeldProcess, Launcher, ProcessHandle
@@ -251,7 +251,7 @@ class _InstanceRunner:
             problem = await guest.boot(handle)
 
         if self._guest:
-            await _first(boot(self._guest), self._until(lambda: bool(self._instance.ending)))
+            await first_of(boot(self._guest), self._until(lambda: bool(self._instance.ending)))
         if not problem:
             await self._record_running()
         return problem
@@ -260,7 +260,7 @@ class _InstanceRunner:
         """Wait for the process to end or to be unwanted, clear its tree away, and record that."""
         began = time.monotonic()
         waits = [self._work_is_over(handle), self._until(lambda: bool(self._instance.ending))]
-        await _first(*waits, *([self._guest.follow_migrations()] if self._guest else []))
+        await first_of(*waits, *([self._guest.follow_migrations()] if self._guest else []))
         seconds, name, records = time.monotonic() - began, self._name, self._supervisor.exit_records
         left_behind = (
             0 if self._instance.ending else await count_left_behind(self._controller, name)
@@ -332,12 +332,3 @@ class _InstanceRunner:
 
 def _failure(error: OSError | CorelotError) -> Exit:
     return Exit(None, problem=f"cannot start: {explain(error)}")
-
-
-async def _first(*waits: Coroutine[Any, Any, None]) -> None:
-    """Wait for one of them, and for the others to have been cancelled."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(wait) for wait in waits]
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()

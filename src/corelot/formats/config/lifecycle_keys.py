@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corelot.formats.config.latency_key import read_probe
+from corelot.formats.config.supported_keys import ADOPTED, UNITS
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
 from corelot.formats.text.json_schema import with_schema
@@ -15,6 +16,16 @@ _HIGHEST_PID = 1 << 22
 _CONTAINER_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,252}")
 _AFTER_WITH_A_PROBE = 1.0  # Replicas can share a port, so another may answer for this one.
 _STARTERS = "command", "unit", "pid", "container"
+_UNIT_REFUSALS = {
+    "type": "a unit is followed whenever it runs; remove this",
+    "replicas": "a unit is one instance; name a slice to cover several",
+    "memory_policy": "only the start of a process can set this; write NUMAPolicy= in the unit",
+}
+_ADOPTED_REFUSALS = {
+    "type": "corelot follows it for as long as it runs; remove this",
+    "replicas": "it is one instance; write a workload for each",
+    "memory_policy": "only the start of a process can set this; remove it",
+}
 
 
 @with_schema({**json_schema.COUNT, "minimum": 2, "maximum": _HIGHEST_PID})
@@ -80,19 +91,20 @@ def check_lifecycle(workload: Workload, found: Mapping[str, Any]) -> None:
         raise FieldError(f"only a service has this, and not a {workload.type}; remove it", "ready")
 
 
-def check_one_starter(found: Mapping[str, Any]) -> None:
-    if len(given := [key for key in _STARTERS if key in found]) > 1:
+def check_external(workload: Workload, found: Mapping[str, Any]) -> None:
+    """Check a workload that names a unit, a container or a process."""
+    is_unit = bool(workload.launch.unit)
+    if not is_unit and len(given := [key for key in _STARTERS if key in found]) > 1:
         raise FieldError(f"there is a `{given[1]}` too; keep only one of them", given[0])
-
-
-def check_adopted(workload: Workload, found: Mapping[str, Any]) -> None:
-    """Check a workload that names a process or a container."""
-    if workload.type is not WorkloadType.SERVICE:
-        raise FieldError("corelot follows it for as long as it runs; remove this", "type")
-    if len(workload.indices) > 1:
-        raise FieldError("it is one instance; write a workload for each", "replicas")
-    if found.get("memory_policy", "bind") != "bind":
-        raise FieldError("only the start of a process can set this; remove it", "memory_policy")
-    if workload.limits.memory:
+    (UNITS if is_unit else ADOPTED).check(found)
+    is_wrong = {
+        "type": workload.type is not WorkloadType.SERVICE,
+        "replicas": len(workload.indices) > 1,
+        "memory_policy": found.get("memory_policy", "bind") != "bind",
+    }
+    for key, cause in (_UNIT_REFUSALS if is_unit else _ADOPTED_REFUSALS).items():
+        if is_wrong[key]:
+            raise FieldError(cause, key)
+    if workload.limits.memory and not is_unit:
         cause = "the kernel would not count all that it has already; set this where it is started"
         raise FieldError(cause, "limits", "memory")

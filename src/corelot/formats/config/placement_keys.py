@@ -18,8 +18,6 @@ from corelot.model.workload import (
     NumaPolicy,
     Qos,
     Selection,
-    Workload,
-    WorkloadType,
 )
 
 _DEVICE_NAME = re.compile(r"[^\s:/]{1,127}")
@@ -127,13 +125,3 @@ def read_unit(value: Value) -> str:
     if not _NAME.fullmatch(stem) or len(f"{stem}.{kind}") > _LONGEST_NAME:
         raise InputError(f"{name[:40]!r} is not a unit's name; write one like postgresql.service")
     return f"{stem}.{kind}"
-
-
-def check_unit(workload: Workload, found: Mapping[str, Any]) -> None:
-    if workload.type is not WorkloadType.SERVICE:
-        raise FieldError("a unit is followed whenever it runs; remove this", "type")
-    if len(workload.indices) > 1:
-        raise FieldError("a unit is one instance; name a slice to cover several", "replicas")
-    if found.get("memory_policy", "bind") != "bind":
-        cause = "only the start of a process can set this; write NUMAPolicy= in the unit"
-        raise FieldError(cause, "memory_policy")

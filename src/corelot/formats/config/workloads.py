@@ -11,17 +11,14 @@ from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.formats.config.latency_key import read_latency
 from corelot.formats.config.lifecycle_keys import (
     LIFECYCLE_KEYS,
-    check_adopted,
+    check_external,
     check_lifecycle,
-    check_one_starter,
 )
 from corelot.formats.config.placement_keys import (
     PLACEMENT_KEYS,
-    check_unit,
     read_unit,
     with_explicit_placement,
 )
-from corelot.formats.config.supported_keys import ADOPTED, UNITS
 from corelot.formats.config.vm_keys import VM_KEYS, with_vm_keys
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
@@ -88,13 +85,8 @@ def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> W
         values["constraints"] = NodeConstraints(**constraints)
     values |= {"name": name, "request": request, "launch": launch}
     workload = Workload(**_fields_of(Workload, values))
-    if launch.unit:
-        UNITS.check(key for key in found if key in KEYS)
-        check_unit(workload, found)
-    elif launch.is_external:
-        check_one_starter(found)
-        ADOPTED.check(key for key in found if key in KEYS)
-        check_adopted(workload, found)
+    if launch.is_external:
+        check_external(workload, {key: each for key, each in found.items() if key in KEYS})
     check_lifecycle(workload, found)
     return with_vm_keys(workload, found)
 
