@@ -168,11 +168,8 @@ def test_what_is_left_out_is_said(cli):
     broken = theirs("PowerProfile", "b", name="b", min=3000, max=2000)
     broken["metadata"]["uid"] = "1"
     rival = theirs("PowerWorkload", "z", allCores=True, powerProfile="missing")
-    said = cli(
-        "plan", NODES, *TWO_NODES[::2], theirs("TimeOfDay", "node1"), neighbour_cpus, broken, rival
-    ).err
+    said = cli("plan", NODES, *TWO_NODES[::2], neighbour_cpus, broken, rival).err
     for expected in (
-        "TimeOfDay is not supported",
         "only in the namespace intel-power: PowerProfile x",
         "broken power objects are left out",
         "node1: conflict: PowerWorkload/shared-node1-workload and PowerWorkload/z",

@@ -23,6 +23,7 @@ if [ "$architecture" = amd64 ]; then
     packages+=(gcc make libelf1)  # For its cpufreq driver.
     packages+=(wine wine64)
     packages+=(podman crun)
+    packages+=(libvirt-daemon libvirt-daemon-driver-qemu systemd-container)  # They enable no service.
 fi
 
 missing=()
@@ -58,6 +59,7 @@ unpack_prometheus() (
     echo "$0: cannot fetch Prometheus; its tests will skip" >&2
 
 [ "$architecture" = amd64 ] || give_up "the guest and Wine need an amd64 machine"
+bash "$here/cri_schema.sh" fetch || echo "$0: cannot fetch cri-api; its tests will skip" >&2
 bash "$here/wine.sh" || echo "$0: cannot set up Windows Python; its tests will skip" >&2
 # Old package lists name a kernel that the mirror no longer has.
 bash "$here/guest/kernel.sh" fetch ||

@@ -102,6 +102,8 @@ class _Boot:
         env |= {"PYTHONPYCACHEPREFIX": self._bytecode.name, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         env["GUEST_MODULES"] = _find("fakefreq.sh", kind)
         env["GUEST_IRQBALANCE"] = _find("irqbalance.sh", kind)
+        env["GUEST_RUNTIME"] = _find("runtime.sh", kind)
+        env["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
         run_tests = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
         run_tests += ["-p", "pytest_timeout", "--confcutdir", str(_SCRIPTS.parent), *tests]
         # Compiling is many times faster here than under emulation.

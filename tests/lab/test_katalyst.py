@@ -67,7 +67,7 @@ def pair(two_cpus):  # noqa: F811
 
 @BOTH_FLOWS
 def test_either_side_may_be_killed_and_started_again(pair, get_advice):
-    advisor, agent = pair.advisor(get_advice=get_advice), pair.agent(WEB, BATCH)
+    advisor, agent = pair.advisor("--overlap", get_advice=get_advice), pair.agent(WEB, BATCH)
     web = pair.corelot.until("web.0", state="running")["pid"]
     eventually(lambda: pair.advised("share") == pair.advised("reclaim") == 1)
 

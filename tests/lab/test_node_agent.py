@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from corelot.agent.katalyst.messages import AdviceRequest, CalculationEntries
 from corelot.formats.kubernetes.index import Kind, path_of
 from corelot.formats.kubernetes.scheduler_contract import (
     NUMA_ASSIGNMENT,
@@ -25,6 +27,7 @@ from corelot.model.cpuset import CpuSet
 from tests.lab.control_plane import MERGE, RefusedError, free_port
 from tests.lab.kube_cluster import NODES, PODS, Cluster, node, numa_assignment_of
 from tests.lab.node_agent import TSC, NodeAgent
+from tests.support.katalyst import ScriptedAdvisor, entry, pool, response
 from tests.support.live import eventually
 from tests.support.needs import REPOSITORY
 from tests.support.nri_runtime import CreationError, cpus_in, quota_in
@@ -197,6 +200,87 @@ def test_the_two_node_power_example_writes_nothing_on_the_other_node(cluster, ne
 
 def values_of(clocks):
     return {key: value for key, (value, _) in clocks.items()}
+
+
+@pytest.mark.usefixtures("with_crds")
+def test_katalysts_advisor_is_told_of_real_pods_only(cluster, new_agent):
+    agent, level = new_agent("advised", ramp_up=0), "katalyst.kubewharf.io/qos_level"
+    with ScriptedAdvisor(socket := agent.folder / "cpu_advisor.sock", get_advice=True) as advisor:
+        agent.start("--advisor", socket)
+        until_enforcing(cluster, agent)
+        theirs = pod("theirs", container("app", 2), annotations={level: "dedicated_cores"})
+        web = pod("front", container("app", "500m"), container("log", "100m"), scheduler="other")
+        for each in (theirs, pod("ours", container("app", 1), scheduler="other")):
+            run(cluster, agent, each, {1: 2000})
+        shared = run(cluster, agent, web)
+        uids = {n: cluster.get(f"{PODS}/{n}")["metadata"]["uid"] for n in ("theirs", "front")}
+
+        def last_request():
+            advisor.say(b"")
+            return next(reversed(advisor.received("GetAdvice")), AdviceRequest()).entries
+
+        entries = eventually(last_request, lambda found: uids["front"] in found)
+        assert {key for key, each in entries.items() if "" not in each.entries} == {*uids.values()}
+        log = entries[uids["front"]].entries["log"].metadata
+        assert (log.pod_namespace, log.pod_name, log.request_millicores) == (
+            "default",
+            "front",
+            100,
+        )
+        # Katalyst would take `ours` for shared work, so its CPU counts as reserved.
+        [reserved] = entries["reserve"].entries[""].allocation.assignments.values()
+        assert len(cpus(reserved)) == 3
+
+        advice = response(
+            pool("reserve", ("R", 3)), pool("share", ("S", 1)), pool("other", ("O", 2))
+        )
+        advice.entries[uids["theirs"]] = CalculationEntries(
+            {"app": entry("dedicated", ("X", 2, 1))}
+        )
+        advice.entries[uids["front"]] = CalculationEntries({"app": entry("other")})
+        eventually(
+            lambda: (
+                advisor.say(advice) or agent.status()["placed"]["default/front"]["pool"] == "other"
+            )
+        )
+        eventually(lambda: len(cpus_in(shared)) == 2)
+
+
+@pytest.mark.usefixtures("with_crds")
+def test_a_time_of_day_counts_on_its_own_node_only(cluster, new_agent):
+    def create(kind, name, **spec):
+        metadata = {"name": name, "namespace": "intel-power"}
+        body = {
+            "apiVersion": "power.intel.com/v1",
+            "kind": kind,
+            "metadata": metadata,
+            "spec": spec,
+        }
+        cluster.request("POST", power_path(kind), body)
+        stack.callback(cluster.request, "DELETE", f"{power_path(kind)}/{name}")
+
+    def highest(agent):
+        return [int(agent.clocks()[cpu, "scaling_max_freq"][0]) // 1000 for cpu in (0, 2, 7)]
+
+    night, day = agents = new_agent("night"), new_agent("day")
+    for agent in agents:
+        agent.start()
+        until_enforcing(cluster, agent)
+    labelled = pod("tuned", container("app", 2), scheduler="other")
+    labelled["metadata"]["labels"] = {"app": "db"}
+    assert cpus_in(run(cluster, night, labelled)) == cpus("2-3")
+    earlier, later = (time.strftime("%H:%M", time.gmtime(time.time() + s)) for s in (-3600, 3600))
+    pods = [{"labels": {"matchLabels": {"app": "db"}}, "target": "balance-power"}]
+    schedule = [
+        {"time": earlier, "powerProfile": "slow", "pods": pods},
+        {"time": later, "powerProfile": "performance"},
+    ]
+    with ExitStack() as stack:
+        create(Kind.POWER_PROFILE, "slow", name="slow", min=1200, max=1500, shared=True)
+        create(Kind.TIME_OF_DAY, "night", reservedCPUs=[0, 1], schedule=schedule)
+        eventually(lambda: highest(night), [3600, 2400, 1500].__eq__)
+        assert highest(day) == [3600] * 3
+    eventually(lambda: highest(night), ([3600] * 3).__eq__)
 
 
 @pytest.mark.usefixtures("with_crds")

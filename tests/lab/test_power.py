@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -225,3 +226,94 @@ def test_an_agent_that_may_not_write_says_so(load_driver, fresh):
     configure(fresh)
     refusal = fresh.submit({"name": "db", **DB})["unplaced"]["db.0"]
     assert "run it as root" in refusal["message"]
+
+
+def warnings(corelot):
+    [node] = corelot.status()["nodes"].values()
+    return "\n".join(node.get("power_warnings", ()))
+
+
+def test_acpi_cpufreq_gets_a_step_at_or_below_the_cap(load_driver, fresh):
+    load_driver("like=acpi")
+    before = everything()
+    assert read(2, "cpuinfo_max_freq") == "3000000"
+    configure(fresh, power={"share": "balance-power"})  # That is 1900 to 2100 MHz.
+    until_limits({(1800, 1800): "2-11"}, CpuSet.parse("2-11"))
+    fresh.launch("db", **{**DB, "power": "performance"})
+    until_limits({(2300, 2300): fresh.cpus("db.0")}, fresh.cpus("db.0"))
+    assert "which share a clock" in warnings(fresh)
+    assert "held at" not in warnings(fresh)
+    fresh.take_down()
+    assert everything() == before
+
+
+def test_amd_pstate_refuses_default_and_has_a_floor(load_driver, fresh):
+    load_driver("like=amd")
+    write(2, "scaling_governor", "performance")
+    with pytest.raises(OSError, match="Invalid"):
+        write(3, "energy_performance_preference", "default")
+    quiet = {"name": "quiet", "max": "2GHz", "governor": "powersave"}
+    status = configure(fresh, [quiet], power={"share": "quiet"})
+    until_limits({FULL: "0-1", (1400, 2000): "2-11"})
+    assert read(2, "energy_performance_preference") == "balance_performance"
+    assert status["agent"]["problems"] == []
+
+
+def test_an_unreadable_preference_drops_nothing_else(load_driver, fresh):
+    load_driver("like=amd", "unreadable=1")
+    [problem] = configure(fresh, power={"share": "balance-power"})["agent"]["problems"]
+    assert "energy_performance_preference cannot be read" in problem
+    until_limits({FULL: "0-1", (1700, 1900): "2-11"})
+
+
+def test_intels_global_floor_turbo_and_uncore_clusters(load_driver, fresh):
+    def uncore():
+        files = sorted((CPUS / "intel_uncore_frequency").glob("uncore*/m*_freq_khz"))
+        return [int(file.read_text()) // 1000 for file in files]
+
+    load_driver("like=intel")
+    (floor := CPUS / "intel_pstate/min_perf_pct").write_text("100")
+    (CPUS / "intel_pstate/no_turbo").write_text("1")
+    before = everything(), uncore()
+    configure(fresh, power={"share": "eco", "uncore": {"min": "1.2GHz", "max": "2.4GHz"}})
+    speeds = {0: "3000000", 2: "1000000"}  # A CPU without a profile keeps the floor.
+    eventually(lambda: {cpu: read(cpu, "scaling_cur_freq") for cpu in speeds}, speeds.__eq__)
+    assert uncore() == [2200, 1200, 2400, 1200]
+    assert "no_turbo" in warnings(fresh)
+    fresh.take_down()
+    assert ((everything(), uncore()), floor.read_text()) == (before, "100\n")
+
+
+def test_down_leaves_no_limit_that_was_only_clamped(load_driver, fresh):
+    load_driver("clamp=2000000")
+    until_limits({(800, 2000): ALL})
+    configure(fresh, power={"share": "eco"})
+    until_limits({(800, 2000): "0-1", ECO: "2-11"})
+    fresh.take_down()
+    Path("/sys/module/fakefreq/parameters/clamp").write_text("0")
+    until_limits({FULL: ALL})
+
+
+def test_a_schedule_is_joined_midway_and_follows_a_clock_that_is_set(load_driver, fresh, machine):
+    def move_clock(hours):
+        time.clock_settime(time.CLOCK_REALTIME, time.time() + 3600 * hours)
+
+    def hours_from_now(hours):
+        return time.strftime("%H:%M", time.gmtime(time.time() + 3600 * hours))
+
+    load_driver()
+    periods = [
+        {"at": hours_from_now(-1), "share": "crawl", "workloads": {"db": "eco"}},
+        {"at": hours_from_now(1)},
+    ]
+    configure(fresh, power={"share": "eco", "schedule": periods, "time_zone": "UTC"})
+    fresh.launch("db", **DB)
+    until_limits(now := {FULL: "0-1", ECO: "2-3", CRAWL: "4-11"})
+    with ExitStack() as later:
+        move_clock(2)
+        later.callback(move_clock, -2)
+        until_limits({FULL: "0-1", FAST: "2-3", ECO: "4-11"})
+    until_limits(now)
+    fresh.kill_agent()
+    fresh.restart_agent()
+    assert (limits(), writes(fresh)) == (now, 0)

@@ -39,6 +39,13 @@ for pid in sys.argv[1:]:
     found = security._sized("GetKernelObjectSecurity", process, 4).raw
     print(*security._writers(found, int.from_bytes(found[16:20], "little")))
 """
+HAS_JVM = """
+import ctypes, os, shutil, sys
+from corelot.host.windows.processes import has_module
+print(has_module(os.getpid(), "jvm.dll"))
+ctypes.CDLL(shutil.copy(f"{sys.prefix}/python3.dll", os.path.abspath("JVM.dll")))
+print(has_module(os.getpid(), "jvm.dll"))
+"""
 ROTATION = """
 from pathlib import Path
 from corelot.agent.process import logs
@@ -124,7 +131,7 @@ def test_what_needs_linux_is_refused_with_its_place(wine):
     file = wine.write(task("fine", "pass"), task("bad", "pass", rlimits={"nofile": 5}))
     assert "workloads[1].rlimits: only Linux" in wine("apply", file, status=2)[1]
     assert "--user: on Windows" in wine("run", "--user", "root", "--", "cmd", status=125)[1]
-    assert "needs Linux" in wine("kube", "agent", status=2)[1]
+    assert "only Linux" in wine("kube", "agent", "--advisor", "x", status=2)[1]
     assert not wine.pids(AGENT)
 
 
@@ -203,6 +210,27 @@ def test_pools_follow_and_a_new_agent_adopts_what_a_killed_one_left(wine, everyw
     assert wine.json("down")["stopped"] == ["web.0"]
     assert "asked to stop" in wine.log("web.0")
     assert not wine.pids("web")
+
+
+def test_a_lost_state_starts_no_service_twice(wine):
+    file = wine.write(service("once"), service("stray"))
+    shim = wine.json("apply", file)["placed"]["once.0"]["pid"]
+    pids = eventually(lambda: wine.pids("once"), lambda found: len(found) == 2)
+    [agent] = wine.pids(AGENT)
+    os.kill(agent, signal.SIGKILL)
+    eventually(lambda: not is_alive(agent))
+    for state in wine.home.glob("*.db*"):
+        state.unlink()
+    status = wine.json("apply", wine.write(service("once")))
+    assert (status["placed"]["once.0"]["pid"], wine.pids("once")) == (shim, pids)
+    assert status["agent"]["problems"][0].startswith("stray.0: process")
+    assert "differ only in case" in wine("apply", wine.write(service("Once")), status=2)[1]
+    assert sorted(wine.json("down")["stopped"]) == ["once.0", "stray.0"]
+    assert not wine.pids("once") + wine.pids("stray")
+
+
+def test_java_is_known_by_its_library(wine):
+    assert wine.python("-c", HAS_JVM)[0].split() == ["False", "True"]
 
 
 def test_reclaimed_work_is_suspended_while_no_cpu_is_left(wine, everywhere):

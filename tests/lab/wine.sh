@@ -9,7 +9,10 @@ python=$repository/.venv/bin/python
 [ -x "$python" ] || python=python3
 dependencies=$("$python" -c '
 import sys, tomllib
-print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")
+project = tomllib.load(sys.stdin.buffer)["project"]
+extras = sum(project["optional-dependencies"].values(), [])
+for_cri = {each.partition(";")[0] for each in extras if each.startswith(("grpclib", "protobuf"))}
+print(*project["dependencies"], *sorted(for_cri), sep="\n")
 ' <"$repository/pyproject.toml")
 [ "$(cat "$cache/ready" 2>/dev/null)" != "$dependencies" ] || exit 0
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import grpc
 
+from corelot.agent.katalyst.checkpoint import made_up_identities
 from corelot.agent.katalyst.codec import decode, encode
 from corelot.agent.katalyst.messages import (
     AdviceRequest,
@@ -18,6 +19,10 @@ from corelot.agent.katalyst.messages import (
     RemovePodRequest,
     WireBlock,
 )
+
+
+def reported(state):
+    return state, made_up_identities(state)
 
 
 def entry(owner, *blocks):

@@ -6,6 +6,8 @@ to others unless it says otherwise. Methods have the names of the functions.
 """
 # ruff: noqa: N802
 
+import ctypes
+from dataclasses import dataclass
 from itertools import count
 
 from corelot.model.quantity import GIB
@@ -15,6 +17,13 @@ from tests.support.kernel32_security import SecurityFunctions, check_access
 from tests.support.windows_machines import laid_out, masks_of
 
 SELF, ALL_RIGHTS = 2**64 - 1, 0x1FFFFF
+
+
+@dataclass(eq=False)
+class Event:
+    name: str
+    elevated: bool
+    is_set: bool = False
 
 
 class Kernel32(ProcessFunctions, SecurityFunctions):
@@ -51,8 +60,11 @@ class Kernel32(ProcessFunctions, SecurityFunctions):
         return [each for each in self.processes.values() if each.alive and each.job is job]
 
     def named(self, name):
+        return self._by_name().get(name)
+
+    def _by_name(self):
         held = (thing for each in self.processes.values() for thing, _ in each.handles.values())
-        return next((job for job in held if isinstance(job, FakeJob) and job.name == name), None)
+        return {each.name: each for each in held if isinstance(each, FakeJob | Event) and each.name}
 
     def pipe_to(self, client):
         return self._handle((client,))
@@ -72,10 +84,33 @@ class Kernel32(ProcessFunctions, SecurityFunctions):
 
     def DuplicateHandle(self, source, handle, target, copy, rights, inherit, options):
         assert (source, inherit, options, len(copy)) == (SELF, False, 0, 8)
-        self._handle(self._get(handle, FakeJob), rights, self._get(target, Process, 0x40))
+        self._handle(self._get(handle, (FakeJob, Event)), rights, self._get(target, Process, 0x40))
 
     def GetNamedPipeClientProcessId(self, pipe, pid):
         fill(pid, laid_out(4, (0, 4, self._get(pipe, tuple)[0].pid)))
+
+    # Events, and the names of objects.
+
+    def CreateEventW(self, attributes, manual, initial, name):
+        return self._handle(Event(name, self.caller.elevated))
+
+    def OpenEventW(self, rights, inherit, name):
+        if not (event := self.named(name)):
+            raise FailedError(2)
+        return self._handle(event, rights)
+
+    def SetEvent(self, handle):
+        self._get(handle, Event, 0x2).is_set = True
+
+    def NtOpenDirectoryObject(self, handle, rights, attributes):
+        fill(handle, laid_out(8, (0, 8, self._handle([*self._by_name()], rights))))
+
+    def NtQueryDirectoryObject(self, handle, entry, size, single, restart, position, length):
+        if not (names := self._get(handle, list, 0x1)):
+            return 0x8000001A
+        name = names.pop().removeprefix("Global\\").encode("utf-16-le")
+        fill(entry, laid_out(32, (0, 2, len(name)), (8, 8, ctypes.addressof(entry) + 32)) + name)
+        return 0
 
     # The machine.
 

@@ -23,6 +23,9 @@ class Process:
     job: FakeJob | None = None
     alive: bool = True
     priority: int = 0x20
+    disk_and_memory: dict = field(default_factory=lambda: {33: 2, 39: 5})
+    """Their priorities, by information class."""
+    modules: tuple = ()
     suspensions: int = 0
     memory: int = 0
     node: int | None = None
@@ -68,6 +71,10 @@ class ProcessFunctions:
     def SetPriorityClass(self, process, priority):
         self._get(process, Process, 0x200).priority = priority
 
+    def NtSetInformationProcess(self, process, kind, value, size):
+        assert size == len(value) == 4
+        self._get(process, Process, 0x200).disk_and_memory[kind] = field_of(value, 0, 4)
+
     def K32GetProcessMemoryInfo(self, handle, counters, size):
         assert size == len(counters) == 80
         memory = self._get(handle, Process, 0x1000).memory
@@ -105,12 +112,15 @@ class ProcessFunctions:
             raise FailedError(87)
         child = self.new_process(self._get(attributes[0x2000D], FakeJob, 0x1))
         child.priority, child.node = flags & 0x60, attributes.get(0x20004)
+        child.disk_and_memory = dict(self.caller.disk_and_memory)
         child.line, child.variables = line, block[:-2].split("\0")
         fill(created, laid_out(24, (0, 8, self._handle(child)), (8, 8, self._handle(Thread({})))))
 
     # Threads.
 
     def CreateToolhelp32Snapshot(self, flags, pid):
+        if flags == 0x18:
+            return self._handle(list(self.processes[pid].modules))
         assert flags == 4
         living = (each for each in self.processes.values() if each.alive)
         return self._handle([(thread, each.pid) for each in living for thread in each.threads])
@@ -123,6 +133,14 @@ class ProcessFunctions:
         fill(entry, laid_out(28, (0, 4, 28), (8, 4, thread), (12, 4, pid)))
 
     Thread32First = Thread32Next
+
+    def Module32NextW(self, snapshot, entry):
+        assert len(entry) == field_of(entry, 0, 4) == 1080
+        if not (left := self._get(snapshot, list)):
+            raise FailedError(18)
+        fill(entry, laid_out(48, (0, 4, 1080)) + f"{left.pop(0)}\0".encode("utf-16-le"))
+
+    Module32FirstW = Module32NextW
 
     def OpenThread(self, rights, inherit, thread):
         [owner] = (each for each in self.processes.values() if thread in each.threads)

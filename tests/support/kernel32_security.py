@@ -12,8 +12,8 @@ _DESCRIPTORS = [""]  # By address. The code keeps them for longer than a test la
 
 def check_access(caller, thing, *, to_change):
     """The default list of an elevated token leaves its user out, and its label is high."""
-    listed, labelled = f"(A;;GA;;;{USER})" in thing.descriptor, "(ML;;NW;;;ME)" in thing.descriptor
-    if thing.elevated and not caller.elevated and not (listed and (labelled or not to_change)):
+    listed = f"(A;;GA;;;{USER})" in thing.descriptor
+    if thing.elevated and not caller.elevated and (to_change or not listed):
         raise FailedError(5)
 
 
@@ -36,13 +36,22 @@ class SecurityFunctions:
         assert parts == 4  # The access list, and not the label.
         self._get(handle, object, 0x40000).descriptor = _DESCRIPTORS[address].partition("S:")[0]
 
+    def GetKernelObjectSecurity(self, handle, parts, buffer, size, length):
+        """The administrators own what an elevated process makes."""
+        fill(length, laid_out(4, (0, 4, 32)))
+        if size < 32:
+            raise FailedError(122)
+        owner = 18 if self._get(handle, object, 0x20000).elevated else 21
+        fill(buffer, laid_out(32, (4, 4, 20), (20, 1, 1), (21, 1, 1), (27, 1, 5), (28, 4, owner)))
+
     def GetTokenInformation(self, token, kind, buffer, size, length):
         self._get(token, str, 0x8)
-        assert (kind, size) == (1, len(buffer or b""))
+        assert size == len(buffer or b"")
+        authority, last = {1: (5, 21), 25: (16, 0x3000 if self.caller.elevated else 0x2000)}[kind]
         fill(length, laid_out(4, (0, 4, 28)))
         if size < 28:
             raise FailedError(122)
-        sid = laid_out(12, (0, 1, 1), (1, 1, 1), (7, 1, 5), (8, 4, 21))
+        sid = laid_out(12, (0, 1, 1), (1, 1, 1), (7, 1, authority), (8, 4, last))
         fill(buffer, laid_out(16, (0, 8, ctypes.addressof(buffer) + 16)) + sid)
 
     def LookupPrivilegeValueW(self, system, name, identifier):

@@ -45,7 +45,10 @@ class Corelot:
     def write(self, *workloads, **sections):
         """Write a file. A workload with no command sleeps."""
         path = self.folder / "workloads.json"
-        listed = [each if "pid" in each else {"command": SLEEP, **each} for each in workloads]
+        listed = [
+            each if {"pid", "domain"} & each.keys() else {"command": SLEEP, **each}
+            for each in workloads
+        ]
         path.write_text(json.dumps({"workloads": listed, **sections}))
         path.chmod(0o644)
         return path

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from corelot.formats.kubernetes.pods.pod import read_served_pod
 from corelot.kube.agent.container_resources import ContainerResources
-from corelot.kube.agent.nri import messages as nri
-from corelot.kube.agent.nri.convert import container_resources_of, resources_of
-from corelot.kube.agent.nri.ttrpc import CALLED, REQUEST, RESPONSE, SERVED, framed, messages
+from corelot.kube.agent.linux.nri import messages as nri
+from corelot.kube.agent.linux.nri.convert import container_resources_of, resources_of
+from corelot.kube.agent.linux.nri.ttrpc import CALLED, REQUEST, RESPONSE, SERVED, framed, messages
 from corelot.model.cpuset import CpuSet
 
 _LISTED_AT_ONCE = 2

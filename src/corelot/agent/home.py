@@ -79,6 +79,7 @@ class Home:
             cli_platform.make_private_folder(self.path)
             if not cli_platform.is_ours(self.path, alone=False):
                 raise self._not_ours(self.path)
+            cli_platform.protect_home(self.path)
             for folder in (folders := (self.logs, self.held, self.monitors)):
                 cli_platform.make_private_folder(folder)
             files = *self.path.glob("*.db*"), *self.path.glob("*.lock"), *self.path.glob("*.jsonl")

@@ -1,6 +1,7 @@
 """What can be known from the stored state while no agent is running."""
 
 import socket
+import time
 
 from corelot.agent.api.status_document import status_document
 from corelot.agent.home import Home
@@ -8,6 +9,7 @@ from corelot.agent.state import transitions
 from corelot.agent.state.after_restart import recover
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Exit
+from corelot.agent.state.power import at_time
 from corelot.agent.store.open_or_recover import StateFiles, any_alive, inspect_state_files
 from corelot.agent.store.state_store import Stored
 from corelot.formats.report.entries import Json
@@ -68,7 +70,7 @@ def _state_of(home: Home, stored: Stored) -> State:
             state = transitions.ended(state, name, how)
         elif instance.is_adopted and instance.process and not platform.is_alive(instance.process):
             state = transitions.gone(state, name, "the process that it had adopted has ended")
-    return state
+    return at_time(state, time.time())
 
 
 def _problems(home: Home, found: StateFiles) -> list[str]:

@@ -16,6 +16,12 @@ class CheckResult:
     remedy: str = ""
 
 
+NO_DEDICATED_VMS = (
+    "KubeVirt starts no VM with dedicatedCpuPlacement on this node, since it sets the label "
+    "cpumanager=true only for the kubelet's static CPU policy, under which corelot cannot pin"
+)
+
+
 class TscDiscovery(NamedTuple):
     """This machine's TSC, if it is known, and where that comes from."""
 

@@ -43,6 +43,9 @@ class CliPlatform(Protocol):
     def is_ours(self, path: Path, *, alone: bool) -> bool:
         """Tell whether we or the administrator own it; with `alone`, that not all may write it."""
 
+    def protect_home(self, path: Path) -> None:
+        """Keep it from less privileged programs of our own user, or raise `CorelotError`."""
+
     def open_private(self, path: Path, flags: int) -> int:
         """Like `os.open`, for a file that is created if need be and is only for us."""
 

@@ -65,7 +65,7 @@ class ResourceSpec(Struct, frozen=True, kw_only=True):
     unit: str = ""
     """The systemd unit that it is. All of that unit's processes then count as the tree."""
     container: bool = False
-    """It is a container that no unit stands for, and stays in the cgroup that it has."""
+    """It is a container or a domain that no unit stands for, and stays in its own cgroup."""
 
 
 @dataclass

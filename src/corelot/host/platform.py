@@ -77,6 +77,9 @@ class Platform(Protocol):
     def identify_adoptee(self, pid: int) -> ProcessId:
         """Raise `InputError` unless the agent could confine this process, and restore it."""
 
+    def check_domains(self) -> None:
+        """Raise `InputError` unless the agent could follow and pin libvirt's domains."""
+
     def are_related(self, one: int, other: int) -> bool:
         """Tell whether one of two processes that are to be adopted descends from the other."""
 

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.node_constraints import OperatingSystem, Taint
-from corelot.model.power import PoolProfiles, PowerObjects
+from corelot.model.power import PoolProfiles, PowerObjects, Schedule
 from corelot.model.settings import AuctionConfig
 from corelot.model.topology import Topology
 from corelot.model.tsc import Tsc
@@ -42,6 +42,12 @@ class NodeConfig(
     @property
     def sets_power(self) -> bool:
         return bool(self.power_objects) or self.power != _NOTHING_BOUND
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """The node's own outranks that of a TimeOfDay."""
+        theirs = self.power_objects.times_of_day
+        return self.power.schedule or (theirs[0].schedule if theirs else None)
 
 
 class NodeAttributes(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from corelot.model import selectors
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.topology import KHZ_PER_MHZ, PERFORMANCE, mhz
 
@@ -99,6 +101,49 @@ class UncoreLimits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max: Speed | None = None
 
 
+class CStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The idle states of one node."""
+
+    name: str
+    """That of its node."""
+    shared: IdleStates = IdleStates()
+    by_profile: tuple[tuple[str, IdleStates], ...] = ()
+    by_cpu: tuple[tuple[int, IdleStates], ...] = ()
+
+
+class Period(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What replaces a node's usual settings from one time of day until the next period."""
+
+    at: int
+    """In seconds after midnight."""
+    share: str = ""
+    reclaim: str = ""
+    reserve: str = ""
+    cstates: CStates | None = None
+    workloads: tuple[tuple[str, str], ...] = ()
+    """Profiles for dedicated work, by workload or instance."""
+    pods: tuple[tuple[selectors.Selector, str], ...] = ()
+    """The same by labels. Of two that select a pod, the later counts."""
+
+    @property
+    def time(self) -> str:
+        hours, minutes, seconds = self.at // 3600, self.at // 60 % 60, self.at % 60
+        return f"{hours:02}:{minutes:02}" + f":{seconds:02}" * bool(seconds)
+
+    @property
+    def profiles(self) -> list[str]:
+        targets = (profile for _, profile in (*self.workloads, *self.pods))
+        return [name for name in (self.share, self.reclaim, self.reserve, *targets) if name]
+
+
+class Schedule(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The periods of a day, in order. The last goes on past midnight."""
+
+    periods: tuple[Period, ...]
+    time_zone: str = ""
+    """Empty stands for the machine's own."""
+
+
 class PoolProfiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A node's own `power` key: the profile of each kind of pool."""
 
@@ -106,6 +151,7 @@ class PoolProfiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reclaim: str = ""
     reserve: str = ""
     uncore: tuple[UncoreLimits, ...] = ()
+    schedule: Schedule | None = None
 
     @property
     def by_pool(self) -> dict[str, str]:
@@ -139,16 +185,6 @@ class PowerWorkload(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cpus: CpuSet = EMPTY
 
 
-class CStates(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The idle states of one node."""
-
-    name: str
-    """That of its node."""
-    shared: IdleStates = IdleStates()
-    by_profile: tuple[tuple[str, IdleStates], ...] = ()
-    by_cpu: tuple[tuple[int, IdleStates], ...] = ()
-
-
 class Uncore(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The uncore limits of one node."""
 
@@ -157,7 +193,17 @@ class Uncore(Struct, frozen=True, kw_only=True, omit_defaults=True):
     limits: tuple[UncoreLimits, ...] = ()
 
 
-PowerObject = PowerProfile | PowerConfig | PowerWorkload | CStates | Uncore
+class TimeOfDay(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The schedule of one node."""
+
+    name: str
+    """That of its node."""
+    schedule: Schedule
+    reserved: CpuSet = EMPTY
+    """The CPUs that its profiles leave out, where the node has no shared PowerWorkload."""
+
+
+PowerObject = PowerProfile | PowerConfig | PowerWorkload | CStates | Uncore | TimeOfDay
 
 
 def title(each: PowerObject) -> str:
@@ -173,6 +219,7 @@ class PowerObjects(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workloads: tuple[PowerWorkload, ...] = ()
     cstates: tuple[CStates, ...] = ()
     uncores: tuple[Uncore, ...] = ()
+    times_of_day: tuple[TimeOfDay, ...] = ()
 
     @classmethod
     def of(cls, objects: Iterable[PowerObject]) -> PowerObjects:
@@ -185,13 +232,14 @@ class PowerObjects(Struct, frozen=True, kw_only=True, omit_defaults=True):
             workloads=tuple(each for each in ordered if isinstance(each, PowerWorkload)),
             cstates=tuple(each for each in ordered if isinstance(each, CStates)),
             uncores=tuple(each for each in ordered if isinstance(each, Uncore)),
+            times_of_day=tuple(each for each in ordered if isinstance(each, TimeOfDay)),
         )
 
     def __iter__(self) -> Iterator[PowerObject]:
-        return chain(self.profiles, self.configs, self.workloads, self.cstates, self.uncores)
+        return chain.from_iterable(astuple(self))
 
     def __bool__(self) -> bool:
-        return bool(self.profiles or self.configs or self.workloads or self.cstates or self.uncores)
+        return any(astuple(self))
 
     def all_profiles(self) -> dict[str, PowerProfile]:
         """Return the profiles by name, with the built-in ones that none of them replaces."""

@@ -186,11 +186,18 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pid: int = 0
     container: str = ""
     """Likewise a process that runs already, or the name of a Docker or Podman container."""
+    domain: str = ""
+    """Likewise the name of a libvirt domain."""
+
+    @property
+    def outside_name(self) -> str:
+        """That of its container or domain, which may end and come back."""
+        return self.container or self.domain
 
     @property
     def is_external(self) -> bool:
         """Whether something else starts and stops it, and corelot only confines it."""
-        return bool(self.unit or self.pid or self.container)
+        return bool(self.unit or self.pid or self.outside_name)
 
 
 class Readiness(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -5,6 +5,7 @@ from corelot.agent.katalyst.codec import encode
 from corelot.agent.katalyst.messages import AllocationInfo
 from tests.support.agents import running
 from tests.support.clusters import workload
+from tests.support.katalyst import reported
 from tests.support.machines import dedicated, request
 
 STATE = running(
@@ -16,18 +17,18 @@ STATE = running(
 
 
 def allocations(state):
-    groups = checkpoint.checkpoint(state).entries.items()
+    groups = checkpoint.checkpoint(*reported(state)).entries.items()
     return {(key, part): each for key, group in groups for part, each in group.entries.items()}
 
 
 def test_half_a_cpu_is_1_in_field_10_and_500_in_field_11():
-    sent = encode(checkpoint.containers(STATE)["web.0"])
+    sent = encode(checkpoint.containers(*reported(STATE))["web.0"]["main"])
     assert sent.endswith(b"\x4a\x0cshared_cores" + b"\x50\x01" + b"\x58\xf4\x03" + b"\x60\x01")
 
 
 def test_annotations_are_flattened():
     def annotations(name):
-        found = dict(checkpoint.containers(STATE)[name].annotations)
+        found = dict(checkpoint.containers(*reported(STATE))[name]["main"].annotations)
         assert found.pop("corelot/pid") == str(STATE.instances[name].process.pid)
         return found.pop("katalyst.kubewharf.io/qos_level"), found
 
@@ -60,7 +61,7 @@ def test_work_that_ramps_up_has_no_owner_unless_it_is_bound():
 
 
 def test_get_advice_lists_the_cpus_of_reclaimed_work_too():
-    entries = checkpoint.advice_request(STATE).entries
+    entries = checkpoint.advice_request(*reported(STATE)).entries
     batch, reclaim = entries["batch.0"].entries["main"], entries["reclaim"].entries[""]
     assert batch.allocation.assignments == reclaim.allocation.assignments != {}
     assert batch.metadata.qos_level == "reclaimed_cores"

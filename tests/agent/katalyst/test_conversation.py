@@ -26,7 +26,7 @@ from corelot.model.backoff import Backoff
 from corelot.model.errors import CorelotError
 from tests.support.agents import running
 from tests.support.clusters import workload
-from tests.support.katalyst import ScriptedAdvisor, pod, pool, response, sizes
+from tests.support.katalyst import ScriptedAdvisor, pod, pool, reported, response, sizes
 from tests.support.live import PATIENCE
 from tests.support.machines import dedicated, even, request
 
@@ -226,6 +226,7 @@ async def test_a_stalled_advisor_is_given_up_and_tried_again(path, get_advice, w
 @in_loop
 async def test_our_two_roles_follow_changes_and_find_each_other_again(path, get_advice):
     async with plugin(path, retry=Backoff(0.01, 0.02)) as agent:
+        agent.start("batch", request("reclaimed"))
         await until(lambda: "nothing listens there" in (agent.problem or ""))
         async with advisor(path, get_advice=get_advice):
             await until(lambda: agent.advised("share") == 3)
@@ -241,8 +242,9 @@ async def test_our_two_roles_follow_changes_and_find_each_other_again(path, get_
 
 @in_loop
 async def test_the_advisor_forgets_what_the_checkpoint_lacks_but_not_what_came_meanwhile(path):
-    state, checkpoints = running(workload("web", request(cpu=3))), asyncio.Queue()
-    described, asked = holdings.containers(state)["web.0"], []
+    state = running(workload("web", request(cpu=3)), workload("batch", request("reclaimed")))
+    checkpoints = asyncio.Queue()
+    described, asked = holdings.containers(*reported(state))["web.0"]["main"], []
 
     async def checkpoint(*_):
         asked.append(None)
@@ -250,7 +252,7 @@ async def test_the_advisor_forgets_what_the_checkpoint_lacks_but_not_what_came_m
 
     async def share_after(*states):
         for each in states:
-            checkpoints.put_nowait(holdings.checkpoint(each))
+            checkpoints.put_nowait(holdings.checkpoint(*reported(each)))
             advice = decode(m.AdviceResponse, await anext(stream))
         return sizes(advice, "share")[-1]
 
@@ -258,14 +260,14 @@ async def test_the_advisor_forgets_what_the_checkpoint_lacks_but_not_what_came_m
     await theirs.listen()
     async with advisor(path, period=0), RpcClient(path, NEVER) as peer:
         stream = peer.watch(rpc.LIST_AND_WATCH, NEVER)
-        checkpoints.put_nowait(holdings.checkpoint(running()))
+        checkpoints.put_nowait(holdings.checkpoint(*reported(running())))
         await anext(stream)
         await until(lambda: len(asked) == 2)
         await peer.call(rpc.ADD_CONTAINER, described)
-        checkpoints.put_nowait(holdings.checkpoint(running()))
+        checkpoints.put_nowait(holdings.checkpoint(*reported(running())))
         await anext(stream)
         assert await share_after(state) == 3
-        checkpoints.put_nowait(holdings.checkpoint(running()))
+        checkpoints.put_nowait(holdings.checkpoint(*reported(running())))
         await anext(stream)
         assert await share_after(state) == 1
         with pytest.raises(CallError, match="another plugin has the stream"):

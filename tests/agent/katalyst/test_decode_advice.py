@@ -8,7 +8,7 @@ from corelot.agent.state import reclaim as lending
 from corelot.allocate.pools.advice import BadAdviceError, StaleAdviceError
 from tests.support.agents import running
 from tests.support.clusters import workload
-from tests.support.katalyst import entry, pod, pool, response
+from tests.support.katalyst import entry, pod, pool, reported, response
 from tests.support.machines import dedicated, even, request
 
 
@@ -41,7 +41,8 @@ SOUND = {
 def advised(*changes, state=STATE, without=(), **more):
     sound = {key: each for key, each in SOUND.items() if key not in without}
     return lending.advised(
-        state, decode_advice(response(sound, *changes, **more), state.node_state)
+        state,
+        decode_advice(response(sound, *changes, **more), state.node_state, reported(state)[1]),
     )
 
 
@@ -115,7 +116,6 @@ def test_what_does_not_concern_us_is_passed_over():
 BAD = {
     "the pool reserve must be one block": pool("reserve", ("R", 1), ("Q", 1)),
     "must be one block, under NUMA key -1": pool("reserve", ("R", 2, 0)),
-    "gives the pool reserve 3 CPUs, and that has 2": pool("reserve", ("R", 3)),
     "block R of reclaim and reserve": pool("reclaim", ("R", 2)),
     "pool reserve has the owner 'share'": {"reserve": pool("share", ("R", 2))["share"]},
     "pool new has the owner 'share'": {"new": pool("share", ("Q", 1))["share"]},
@@ -142,6 +142,7 @@ BAD = {
     "near.0 is in share-NUMA0, and is not bound": pod("near.0", "share-NUMA0"),
 }
 STALE = {
+    "gives the pool reserve 3 CPUs, and that has 2": pool("reserve", ("R", 3)),
     "dedicated CPUs for 'gone.0/main'": pod("gone.0", "dedicated", ("Q", 1, 1)),
     "dedicated CPUs for 'db.0/side'": {
         "db.0": CalculationEntries({**SOUND["db.0"].entries, "side": entry("dedicated")})
@@ -168,16 +169,16 @@ def test_advice_from_before_dedicated_or_bound_work_came_is_stale(name):
 def test_bound_work_must_be_as_it_was_when_we_asked():
     asked = machine(workload("left", request(numa="bind"))).node_state
     with pytest.raises(StaleAdviceError, match="since it was asked for"):
-        decode_advice(response(SOUND), STATE.node_state, asked)
+        decode_advice(response(SOUND), STATE.node_state, reported(STATE)[1], asked)
 
 
 def test_reserve_is_on_both_sides_or_on_neither():
     with pytest.raises(BadAdviceError, match="lacks the pool reserve"):
         advised(without=["reserve"])
     small = running(topology=even(1, 2)).node_state
-    assert decode_advice(response(), small).blocks == ()
+    assert decode_advice(response(), small, {}).blocks == ()
     with pytest.raises(BadAdviceError, match="no CPU is reserved"):
-        decode_advice(response(pool("reserve", ("R", 0))), small)
+        decode_advice(response(pool("reserve", ("R", 0))), small, {})
 
 
 def test_a_mandatory_feature_gate_voids_the_advice():

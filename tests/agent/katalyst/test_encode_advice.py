@@ -17,7 +17,7 @@ from corelot.agent.state import reclaim, transitions
 from corelot.model.errors import InputError
 from tests.support.agents import running
 from tests.support.clusters import workload
-from tests.support.katalyst import block_ids, sizes
+from tests.support.katalyst import block_ids, reported, sizes
 from tests.support.machines import even, requests, topologies
 
 INIT, MAIN, SIDECAR, _ = m.ContainerType
@@ -37,9 +37,10 @@ def pools(**assignments):
     return {name: {"": container("", name, on=on)} for name, on in assignments.items()}
 
 
-def answer(entries, *, samples=({},), overlap=True, topology=None):
+def answer(entries, *, samples=({},), overlap=False, topology=None, batch=True):
     if not isinstance(entries, m.AdviceRequest):
         groups = {**pools(reserve={0: "0,8"}), **entries}
+        groups |= {"job": {"app": container("reclaimed", "reclaim")}} if batch else {}
         entries = m.AdviceRequest({key: m.ContainerAllocations(g) for key, g in groups.items()})
     surveyed = read_report(entries, topology or even(), overlap=overlap)
     advisor, ids = Advisor(), map(str, count())
@@ -98,6 +99,23 @@ def test_bound_work_gets_a_pool_on_its_node(hint):
     assert "share" not in advice.entries
 
 
+def test_without_reclaimed_pods_the_spare_cpus_belong_to_share():
+    pods = {f"uid{n}": {"app": container("shared", "share")} for n in range(20)}
+    advice = answer(pods, batch=False)
+    assert (sizes(advice, "share"), sizes(advice, "reclaim")) == ({-1: 13}, {-1: 1})
+    assert block_ids(advice, "share").isdisjoint(block_ids(advice, "reclaim"))
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_unbound_pods_get_no_block_of_a_bound_pool(batch):
+    bound = container("shared", "share-NUMA1", 3, numa_binding="true")
+    advice = answer(
+        {"a": {"app": bound}, "b": {"app": container("shared", "share", 2)}}, batch=batch
+    )
+    assert (sizes(advice, "share").keys(), sizes(advice, "share-NUMA1").keys()) == ({-1}, {1})
+    assert sizes(advice, "share-NUMA1")[1] == (3 if batch else 8)
+
+
 def test_a_container_that_was_never_described_is_judged_by_its_owner():
     advice = answer(
         {
@@ -125,7 +143,9 @@ def test_a_noisy_pod_is_isolated():
 
 def test_headroom_is_divided_as_the_reclaim_pool_is():
     entries = {"uid": {"app": container("shared", "share", 6)}}
-    [extra] = answer({**entries, **pools(reclaim={0: "1-2", 1: "4-7,12-13"})}).extra_entries
+    [extra] = answer(
+        {**entries, **pools(reclaim={0: "1-2", 1: "4-7,12-13"})}, overlap=True
+    ).extra_entries
     assert json.loads(extra.result.values["cpu_numa_headroom"]) == {"0": 2.0, "1": 6.0}
 
 
@@ -150,7 +170,7 @@ def test_our_plugin_takes_whatever_our_advisor_says(topology, wanted, overlap):
     for number, request in enumerate(wanted):
         state, _ = transitions.apply(state, [workload(f"w{number}", request)])
         state = transitions.admit_queued(state, [f"w{number}.0"])
-    advice = answer(checkpoint.advice_request(state), topology=topology, overlap=overlap)
-    after = reclaim.advised(state, decode_advice(advice, state.node_state))
+    advice = answer(checkpoint.advice_request(*reported(state)), topology=topology, overlap=overlap)
+    after = reclaim.advised(state, decode_advice(advice, state.node_state, reported(state)[1]))
     for name in state.node_state.allocations:
         assert after.placement(name).degraded == state.placement(name).degraded

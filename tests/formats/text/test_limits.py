@@ -11,7 +11,7 @@ from corelot.formats.text import fields, limits, yaml_tree
 from corelot.formats.text.documents import parse_documents
 from corelot.formats.topology import load, lscpu, windows_snapshot, xml_elements
 from corelot.formats.topology.sysfs import archive, file_tree
-from corelot.kube.agent.nri.ttrpc import MAX_MESSAGE_BYTES
+from corelot.kube.agent.linux.nri.ttrpc import MAX_MESSAGE_BYTES
 from corelot.kube.scheduler.queue import SchedulingQueue
 from corelot.model import cpuset
 from corelot.model.errors import InputError

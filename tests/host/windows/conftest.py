@@ -18,7 +18,7 @@ class Windows(Kernel32):
 
     def __init__(self, layout):
         super().__init__(layout)
-        self.wanted, self.enforcer = {}, None
+        self.wanted, self.enforcer, self.inherited = {}, None, {}
 
     def start_agent(self):
         """Kill the last one, if there was one."""
@@ -39,6 +39,7 @@ class Windows(Kernel32):
         workload = Workload(name=name, request=request or Request(), launch=launch)
         own = own_variables(name, cpus, "0", keeper.identity, policy)
         agent, self.caller = self.caller, keeper
+        keeper.disk_and_memory = dict(self.inherited)
         security.show_to_all_our_logons()
         command = self._get(spawn.spawn(exec_spec.prepare(workload, {"PATH": "p"}, own)), object)
         self.caller, command.shim = agent, keeper

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import AGENT, EnforceResult, ResourceSpec
 from corelot.host.environment import tree_mark
-from corelot.host.windows import platform
-from corelot.host.windows.job.job_object import Job
+from corelot.host.windows import platform, security
+from corelot.host.windows.job.job_object import Job, object_name
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
 from corelot.model.quantity import GIB, MIB
@@ -166,25 +166,44 @@ def test_a_new_agent_finds_the_job_while_one_holder_lives(windows, killed):
     assert command.job.masks == {1: 1}
 
 
-def test_a_command_without_elevation_runs_under_an_elevated_agent_and_sees_it(windows):
+def test_what_an_elevated_agent_makes_is_closed_to_programs_that_are_not(windows):
     windows.elevated = True
-    windows.start_agent()
+    shim = windows.run("a", "64").shim
+    assert windows._descriptor_in(security.only_for_us()).endswith("S:(ML;;NW;;;S-1-16-12288)")
     agent, windows.elevated = windows.caller, False
-    command = windows.run("a", "64")
-    assert command.job.masks == {1: 1}
-    windows.caller = command.shim
+    windows.caller = windows.new_process()
     assert platform.identify(agent.pid) == agent.identity
+    with pytest.raises(OSError, match="error 5"):
+        Job.open(tree_mark(shim.identity))
 
 
-def test_an_agent_without_elevation_adopts_what_an_elevated_one_left(windows):
+def test_without_its_state_an_agent_finds_what_runs_and_believes_no_lesser_program(windows):
     windows.elevated = True
+    kept, ended = windows.run("a.0", "0").shim, windows.run("b.0", "1").shim
+    windows.end(ended)
+    agent, windows.elevated = windows.caller, False
+    windows.caller = windows.new_process()
+    windows.CreateEventW(None, True, False, f"Global\\corelot-shim-{tree_mark(kept.identity)}-c.0")
+    windows.caller, windows.elevated, windows.wanted = agent, True, {}
+    assert windows.start_agent().unknown() == {"a.0": kept.identity}
+
+
+def test_a_scheduled_tasks_low_priorities_reach_only_reclaimed_work(windows):
+    windows.inherited = {33: 1, 39: 3}
+    assert windows.run("a", "0").disk_and_memory == {33: 2, 39: 5}
+    batch = windows.run("b", "0", request=Request(qos=Qos.RECLAIMED))
+    assert batch.disk_and_memory == {33: 1, 39: 2}
+
+
+@pytest.mark.parametrize(("module", "keys"), [("jvm.dll", "INT"), ("python3.dll", "TERM")])
+def test_java_is_asked_to_stop_with_the_keys_that_it_takes_for_that(windows, module, keys):
     command = windows.run("a", "0")
-    windows.elevated = False
-    assert windows.start_agent().members("a") == [command.shim.pid, command.pid]
-    change(windows, a=on("64"))
-    assert command.job.masks == {1: 1}
-    windows.enforcer.kill("a")
-    assert (command.shim.alive, command.alive) == (False, False)
+    command.modules = "ntdll.dll", module
+    names = {each: object_name(tree_mark(command.shim.identity), each) for each in ("INT", "TERM")}
+    for name in names.values():
+        windows.CreateEventW(None, False, False, name)
+    platform.watch(command.shim.identity).ask_to_stop("TERM", windows.enforcer.members("a"))
+    assert [each for each, name in names.items() if windows.named(name).is_set] == [keys]
 
 
 @pytest.mark.parametrize("noticed", [True, False])

@@ -8,11 +8,11 @@ import pytest
 
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup.files import NO_QUOTA
-from corelot.kube.agent import enforcer
 from corelot.kube.agent.cache import NodeCache
-from corelot.kube.agent.cgroups import PodCgroups, cgroup_path
 from corelot.kube.agent.container_resources import Container, ContainerResources
 from corelot.kube.agent.kubelet import conflicting_policy, reserved_cpus
+from corelot.kube.agent.linux import enforcer
+from corelot.kube.agent.linux.cgroups import PodCgroups, cgroup_path
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.model.errors import CorelotError
 from tests.formats.topology.made_up import write_folder
@@ -66,7 +66,7 @@ def test_a_change_is_written_at_once_and_the_runtime_is_told_of_it_later(tmp_pat
     cache, wanted = NodeCache({}), machine.state.resource_specs()
     cache.set_pod("p", machine.pods["p"])
     cache.add_container(Container("c", "app", "s", "p", "c", "", ContainerResources()))
-    pods = enforcer.PodEnforcer(PodCgroups(tmp_path), cache)
+    pods = enforcer.CgroupPodEnforcer(PodCgroups(tmp_path), cache)
     pods.follow(machine.state)
     for _ in range(2):
         assert cpuset.read_text() == "1"

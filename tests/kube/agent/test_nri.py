@@ -11,9 +11,9 @@ from hypothesis import given, strategies as st
 from corelot.daemon.protobuf import BadMessageError
 from corelot.host.linux.cgroup.files import NO_QUOTA
 from corelot.kube.agent.container_resources import ContainerResources
-from corelot.kube.agent.nri import messages as nri
-from corelot.kube.agent.nri.convert import updates_of
-from corelot.kube.agent.nri.ttrpc import NriError, converse, messages
+from corelot.kube.agent.linux.nri import messages as nri
+from corelot.kube.agent.linux.nri.convert import updates_of
+from corelot.kube.agent.linux.nri.ttrpc import NriError, converse, messages
 from corelot.model.errors import CorelotError
 from tests.support.machines import cpus
 

@@ -9,8 +9,8 @@ from corelot.daemon.problems import Problems
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup.hierarchies import UNIFIED
 from corelot.host.undo_journal import UndoJournal
-from corelot.kube.agent import pod_limits
-from corelot.kube.agent.pod_limits import PodLimitsFeature
+from corelot.kube.agent.linux import pod_limits
+from corelot.kube.agent.linux.pod_limits import PodLimitsFeature
 from corelot.model.workload import Limits
 
 QUOTA = "cpu.cfs_quota_us"

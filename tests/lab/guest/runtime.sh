@@ -6,25 +6,14 @@
 #
 # CONTAINERD_SUITE names the Debian release that containerd comes from: trixie has 1.7, and forky 2.
 set -euo pipefail
+source "$(dirname "$0")/../other_suite.sh"
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/corelot-lab
 suite=${CONTAINERD_SUITE:-trixie} # The first whose containerd has NRI.
 runtime=$cache/runtime-$suite-$(sha256sum <"$0" | cut -c 1-12)
 
-unpack() { # PACKAGE [APT OPTION]...
-    apt-get -qq -o APT::Sandbox::User="$(id -un)" "${@:2}" download "$1"
+unpack() { # PACKAGE
+    apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$1"
     dpkg-deb --extract "$1"_*.deb unpacked
-}
-
-unpack_containerd() { # With package lists of its own, so that the machine's stay as they are.
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-    mkdir -p lists/partial apt-cache none
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >sources
-    touch status
-    own=(-o "Dir::Etc::SourceList=$PWD/sources" -o "Dir::Etc::SourceParts=$PWD/none")
-    own+=(-o "Dir::State::Lists=$PWD/lists" -o "Dir::State::status=$PWD/status")
-    own+=(-o "Dir::Cache=$PWD/apt-cache" -o APT::Sandbox::User="$(id -un)")
-    apt-get -qq "${own[@]}" --error-on=any update
-    unpack containerd "${own[@]}"
 }
 
 build_image() { # In the layout that `ctr images import` reads. It also serves as the sandbox.
@@ -48,7 +37,7 @@ fetch() {
     work=$(mktemp -d "$cache/work.XXXXXX")
     trap 'rm -rf "$work"' EXIT
     cd "$work"
-    unpack_containerd
+    unpack_from "$suite" containerd
     unpack runc # That of the other suite would need a newer libc.
     unpack busybox-static
     unpack containernetworking-plugins

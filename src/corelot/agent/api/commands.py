@@ -180,6 +180,7 @@ class CommandService(StatusService):
     async def attach(self, workload: Workload, pid: int, *, wait: bool = False) -> Json:
         self._prepare_to_admit()
         cli_platform.check_workload(workload)
+        transitions.check_case(self.controller.state, [workload.name])
         name, process = workload.instance_name(0), platform.identify(pid)
         if name in self.controller.enforcer.unknown():
             raise CorelotError(f"{workload.name} exists; use another --name, or stop that one")

@@ -130,6 +130,7 @@ def _instance_entry(state: State, instance: Instance) -> Json:
         "unready": instance.unready,
         "rollout_error": instance.rollout_error,
         "container": workload.launch.container,
+        "domain": workload.launch.domain,
         "adopted": instance.is_adopted,
     }
     entry |= {key: value for key, value in optional.items() if value}

@@ -1,4 +1,4 @@
-"""Follow the processes and containers that workloads name, and give them back in the end."""
+"""Follow the processes, containers and domains that workloads name, and give them back."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from corelot.agent.controller import Controller
 from corelot.agent.features.base import HostFeature
+from corelot.agent.features.domains import DomainPins
 from corelot.agent.state import transitions
 from corelot.agent.state.instance import Exit, Instance, Phase
 from corelot.agent.store.state_store import Store
@@ -28,14 +29,14 @@ from corelot.model.errors import CorelotError, explain
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_GRACE_SECONDS = 10.0  # A container that is recreated within this keeps its CPUs.
+_GRACE_SECONDS = 10.0  # A container or domain that is back within this keeps its CPUs.
 _ASK_AGAIN = Backoff(0.5, 300.0)  # A runtime lists a container only a while after its start.
 
 
 class AdoptionFeature(HostFeature[Controller]):
     """What fills a systemd unit is confined as that unit, so that it stays systemd's.
 
-    Any other container is confined in its own cgroup, and any other process moves to corelot's.
+    Any other container or domain stays in its own cgroup, and any other process moves to corelot's.
     """
 
     _controller: Controller
@@ -45,6 +46,7 @@ class AdoptionFeature(HostFeature[Controller]):
         self.containers = ContainerCgroups(journal, observe=observe)
         self._processes = store.undo_journal("processes", boot, OriginalProcess)
         self._units, self._observe = units, observe
+        self.domains = DomainPins(store, boot, observe=observe)
         self._directory = _ContainerDirectory()
 
     def start(self, controller: Controller) -> None:
@@ -82,7 +84,7 @@ class AdoptionFeature(HostFeature[Controller]):
         while instance := self._instance(name):
             with controller.problems.recording(subject):
                 if instance.ending:
-                    self._let_go(name, Exit(None, ran=False))
+                    await self._let_go(name, Exit(None, ran=False))
                 elif instance.process and instance.process != NOBODY:
                     await self._hold(name, instance.process)
                     kept_until = time.monotonic() + _GRACE_SECONDS
@@ -94,17 +96,19 @@ class AdoptionFeature(HostFeature[Controller]):
 
     async def _look_for(self, instance: Instance, kept_until: float) -> None:
         controller, name, launch = self._controller, instance.name, instance.workload.launch
-        has_ended = instance.phase is Phase.GONE and not launch.container
+        has_ended = instance.phase is Phase.GONE and not launch.outside_name
         if instance.phase is Phase.QUEUED or has_ended or not controller.may_start:
             await self._until_changed(instance, None)
             return
         if launch.container:
             process, missing = await self._directory.find(launch.container)
+        elif launch.domain:
+            process, missing = await self.domains.find(launch.domain)
         else:
             process, missing = instance.adoptee, f"process {launch.pid} has ended"
         if self._instance(name) is not instance:
             return
-        is_kept = launch.container and time.monotonic() < kept_until
+        is_kept = launch.outside_name and time.monotonic() < kept_until
         if process and procfs.is_alive(process):
             if instance.phase is Phase.GONE:
                 self._update(instance.anew(instance.wanted))
@@ -139,7 +143,7 @@ class AdoptionFeature(HostFeature[Controller]):
     def _prepare(self, instance: Instance, process: ProcessId) -> str:
         """Return the unit as which it is to be confined, if there is one."""
         controller, name = self._controller, instance.name
-        if instance.workload.launch.container:
+        if instance.workload.launch.outside_name:
             folder = containers.cgroup_folders(process.pid).get(UNIFIED)
             pids = cgroup_files.members(filter(None, [folder]))
             unit = self._units.unit_that_is(pids) if folder and folder.endswith(".scope") else ""
@@ -151,7 +155,7 @@ class AdoptionFeature(HostFeature[Controller]):
         if unit:
             units = {**controller.state.units, name: unit}
             self._units.check(units, [name], controller.enforcer.root)
-        elif instance.workload.launch.container:
+        elif instance.workload.launch.outside_name:
             self.containers.follow(name, process.pid)
         elif not self._observe:
             original = processes.as_found(process, pids)
@@ -173,8 +177,9 @@ class AdoptionFeature(HostFeature[Controller]):
             log.info("%s: adopted process %d", name, process.pid)
         with closing(ProcessHandle(process)) as handle:
             unwanted = controller.until(lambda state: bool(state.instances[name].ending))
-            await first_of(handle.ended(), unwanted)
-        self._let_go(name, Exit(None, ran=False))
+            pins = [self.domains.keep(name)] if self._is_domain(name) else []
+            await first_of(handle.ended(), unwanted, *pins)
+        await self._let_go(name, Exit(None, ran=False))
 
     async def _confine(self, name: str) -> None:
         controller, wanted = self._controller, self._controller.wanted[name]
@@ -184,13 +189,19 @@ class AdoptionFeature(HostFeature[Controller]):
                 processes.move_descendants(original, leaf, self._others(name), idle=wanted.idle)
         controller.enforcer.adopt(name, wanted)
         controller.converge([name])
+        if self._is_domain(name):
+            await self.domains.apply(name)
+
+    def _is_domain(self, name: str) -> bool:
+        return bool(self._controller.state.instances[name].workload.launch.domain)
 
     async def _fail(self, name: str, error: OSError | CorelotError) -> None:
-        self._let_go(name, Exit(None, problem=f"cannot adopt it: {explain(error)}"))
+        await self._let_go(name, Exit(None, problem=f"cannot adopt it: {explain(error)}"))
         if instance := self._instance(name):
             await self._until_changed(instance, instance.backoff_seconds)
 
-    def _let_go(self, name: str, how: Exit) -> None:
+    async def _let_go(self, name: str, how: Exit) -> None:
+        await self.domains.release(name)
         self._give_back(name)
         self._controller.commit(transitions.ended(self._controller.state, name, how))
 

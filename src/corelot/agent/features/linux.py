@@ -36,8 +36,9 @@ class LinuxHost(Host):
         power = PowerFeature(store, boot, observe=observe)
         # Units before the fence: out of their cpusets, their threads may show an inherited mask.
         self._adoption = AdoptionFeature(store, boot, self.units, observe=observe)
-        self.features = [self._adoption, units, self._fence, power, ObservedPlacement()]
+        self.features = [self._adoption.domains, self._adoption, units, self._fence, power]
         self.features += [
+            ObservedPlacement(),
             MemoryProtectionFeature(),
             *latency_features(home, store, boot, observe=observe),
         ]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +11,7 @@ from contextlib import suppress
 from corelot.agent.controller import BaseController
 from corelot.agent.features.base import HostFeature
 from corelot.agent.state.agent_state import State
+from corelot.agent.state.power import at_time
 from corelot.agent.store.state_store import Store
 from corelot.allocate.power.plan import NO_PLAN, PowerPlan
 from corelot.daemon.metrics import Metric
@@ -23,6 +25,7 @@ from corelot.host.linux.power.readings import actual_settings, actual_uncore
 from corelot.model.cpuset import CpuSet
 from corelot.model.errors import CorelotError, explain
 from corelot.model.power import title
+from corelot.model.selectors import Labels
 from corelot.model.topology import Die, Topology
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,16 @@ _DETAILS = re.compile(r"(CPU|held at) [0-9,-]+| \(in .*")
 class PowerFeature(HostFeature[BaseController]):
     """The settings of cpufreq, cpuidle and the uncore, and readings of speed and energy."""
 
-    def __init__(self, store: Store, boot: str, root: str = CPUS, *, observe: bool = False) -> None:
+    def __init__(
+        self,
+        store: Store,
+        boot: str,
+        root: str = CPUS,
+        *,
+        observe: bool = False,
+        pod_labels: Callable[[], Mapping[str, Labels]] = dict,
+    ) -> None:
+        self._pod_labels = pod_labels
         self._applier = PowerApplier(PowerFiles(root), store.undo_journal("power", boot, Settings))
         self._observe, self._energy, self._problems = observe, EnergyMeter(), Problems()
         self._controller: BaseController | None = None
@@ -50,9 +62,8 @@ class PowerFeature(HostFeature[BaseController]):
 
     def start(self, controller: BaseController) -> None:
         self._controller, self._problems = controller, controller.problems
-        if not self._observe:
-            controller.listeners.append(self._on_commit)
-            self._follow(controller.state)
+        controller.listeners.append(self._on_commit)
+        self._follow(controller.state)
 
     async def run(self) -> None:
         if controller := self._controller:
@@ -99,6 +110,13 @@ class PowerFeature(HostFeature[BaseController]):
         self._follow(new)
 
     def _follow(self, state: State) -> None:
+        if self._controller and state.allocatable.node_config.schedule:
+            self._in_use.set()
+            state = self._controller.state = at_time(
+                self._controller.state, time.time(), self._pod_labels()
+            )
+        if self._observe:
+            return
         plan, topology = state.power, state.topology
         if plan is NO_PLAN and not self._applier.journal and not self._in_use.is_set():
             return
@@ -122,10 +140,11 @@ class PowerFeature(HostFeature[BaseController]):
         await self._in_use.wait()
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
+            # It looks at the clock each time, since that may be set, or jump after a suspend.
+            if controller.state.period or not self._applied:
+                self._follow(controller.state)
             if self._applied:
                 self._attempt(repair)
-            else:
-                self._follow(controller.state)
 
     async def _keep_reading(self, controller: BaseController) -> None:
         """Once someone has asked for readings, take them often enough to see every wrap."""
@@ -181,7 +200,7 @@ def power_document(state: State, warnings: Iterable[str] = (), root: str = CPUS)
     """Return what `corelot power --json` shows: the plan, beside what sysfs holds."""
     from corelot.formats.report.power_document import node_document
 
-    node = node_document(state.node, state.node_state, state.unsuppressed_pools)
+    node = node_document(state.node, state.node_state, state.unsuppressed_pools, state.period)
     files = PowerFiles(root)
     for entry in node["pools"]:
         entry["actual"] = actual_settings(files, CpuSet.parse(entry["cpus"]))

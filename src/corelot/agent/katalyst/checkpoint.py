@@ -1,4 +1,7 @@
-"""The agent's state as a plugin reports it. Each instance is a pod with one container."""
+"""The agent's state as a plugin reports it."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,36 +21,73 @@ from corelot.agent.katalyst.messages import (
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import Phase
 from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.node_state import NodeState
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.quantity import whole_cpus
-from corelot.model.workload import RECLAIM, SHARE, NumaPolicy, Qos
+from corelot.model.workload import RECLAIM, RESERVE, SHARE, NumaPolicy, Qos
 
-CONTAINER, _NAMESPACE = "main", "corelot"
 _NO_NODE = 2**64 - 1  # For CPUs that the kernel lists under none: -1, as an unsigned key.
 
 
-def containers(state: State) -> dict[str, ContainerMetadata]:
-    return {name: _metadata(state, name) for name in state.allocations}
+class PodIdentity(NamedTuple):
+    """What an advisor knows an instance as."""
+
+    uid: str
+    namespace: str
+    name: str
+    main: str
+    sidecars: tuple[tuple[str, int], ...] = ()
+    """The other containers that last, with the millicores that they request."""
+
+    @property
+    def containers(self) -> list[str]:
+        return [self.main, *(name for name, _ in self.sidecars)]
 
 
-def advice_request(state: State) -> AdviceRequest:
-    known = containers(state)
+Identities = Mapping[str, PodIdentity]
+"""By instance. One that is left out is not reported, and its dedicated CPUs count as reserved."""
+
+Containers = Mapping[str, Mapping[str, ContainerMetadata]]
+"""By the UID of their pod, and their name."""
+
+
+def made_up_identities(state: State) -> Identities:
+    """For instances that are no pods."""
+    return {name: PodIdentity(name, "corelot", name, "main") for name in state.allocations}
+
+
+def unreported_cpus(node_state: NodeState, pods: Identities) -> dict[str, CpuSet]:
+    held = node_state.allocations.items()
+    return {name: each.cpus for name, each in held if each.cpus and name not in pods}
+
+
+def containers(state: State, pods: Identities) -> Containers:
+    return {
+        pod.uid: {each.container_name: each for each in _metadata(state, name, pod)}
+        for name, pod in pods.items()
+    }
+
+
+def advice_request(state: State, pods: Identities) -> AdviceRequest:
+    known = containers(state, pods)
     entries: dict[str, ContainerAllocations] = {}
-    for (key, part), allocation in _allocations(state, unlisted={Qos.SHARED}).items():
-        metadata = ContainerMetadata(pod_uid=key) if part == POOL_ENTRY else known[key]
+    for (key, part), allocation in _allocations(state, pods, unlisted={Qos.SHARED}).items():
+        metadata = ContainerMetadata(pod_uid=key) if part == POOL_ENTRY else known[key][part]
         group = entries.setdefault(key, ContainerAllocations())
         group.entries[part] = ContainerAllocation(metadata, allocation)
     return AdviceRequest(entries)
 
 
-def checkpoint(state: State) -> Checkpoint:
+def checkpoint(state: State, pods: Identities) -> Checkpoint:
     entries: dict[str, AllocationEntries] = {}
-    for (key, part), each in _allocations(state, unlisted={Qos.SHARED, Qos.RECLAIMED}).items():
+    for (key, part), each in _allocations(
+        state, pods, unlisted={Qos.SHARED, Qos.RECLAIMED}
+    ).items():
         entries.setdefault(key, AllocationEntries()).entries[part] = each
     return Checkpoint(entries)
 
 
-def _metadata(state: State, name: str) -> ContainerMetadata:
+def _metadata(state: State, name: str, pod: PodIdentity) -> Iterator[ContainerMetadata]:
     instance, allocation = state.instances[name], state.allocations[name]
     request = allocation.request
     # Until it runs, its process may not be in the cgroup by which an advisor is to measure it.
@@ -63,24 +103,32 @@ def _metadata(state: State, name: str) -> ContainerMetadata:
         words.LEND: words.TRUE * request.lend,
         words.PID: str(process.pid) if process else "",
     }
-    return ContainerMetadata(
-        pod_uid=name,
-        pod_namespace=_NAMESPACE,
-        pod_name=name,
-        container_name=CONTAINER,
-        container_type=ContainerType.MAIN,
-        annotations={key: value for key, value in annotations.items() if value},
-        qos_level=words.QOS_LEVELS[request.qos],
-        request_cpus=whole_cpus(request.millicores),
-        request_millicores=request.millicores,
-        use_millicores=True,
-    )
+    own = max(request.millicores - sum(millicores for _, millicores in pod.sidecars), 0)
+    for index, (container, millicores) in enumerate(((pod.main, own), *pod.sidecars)):
+        yield ContainerMetadata(
+            pod_uid=pod.uid,
+            pod_namespace=pod.namespace,
+            pod_name=pod.name,
+            container_name=container,
+            container_type=ContainerType.SIDECAR if index else ContainerType.MAIN,
+            container_index=index,
+            annotations={key: value for key, value in annotations.items() if value},
+            qos_level=words.QOS_LEVELS[request.qos],
+            request_cpus=whole_cpus(millicores),
+            request_millicores=millicores,
+            use_millicores=True,
+        )
 
 
-def _allocations(state: State, *, unlisted: set[Qos]) -> dict[tuple[str, str], AllocationInfo]:
+def _allocations(
+    state: State, pods: Identities, *, unlisted: set[Qos]
+) -> dict[tuple[str, str], AllocationInfo]:
     """The CPUs of the classes in `unlisted` are left out: they are those of their pools."""
-    allocatable, pools, found = state.allocatable, dict(state.pools), {}
-    for name, allocation in state.allocations.items():
+    allocatable, pools = state.allocatable, dict(state.pools)
+    found: dict[tuple[str, str], AllocationInfo] = {}
+    pools[RESERVE] |= CpuSet.union(unreported_cpus(state.node_state, pods).values())
+    for name, pod in pods.items():
+        allocation = state.allocations[name]
         if (placed := state.placement(name)) is None:
             continue
         owner = words.owner_name(placed.pool, words.bound_node(allocation))
@@ -94,7 +142,8 @@ def _allocations(state: State, *, unlisted: set[Qos]) -> dict[tuple[str, str], A
         # With all its CPUs offline, dedicated work runs on others', which are not its to list.
         own = allocation.cpus if allocation.request.qos is Qos.DEDICATED else placed.cpus
         cpus = EMPTY if allocation.request.qos in unlisted else own
-        found[name, CONTAINER] = replace(_allocation(allocatable, owner, cpus), ramp_up=ramping)
+        info = replace(_allocation(allocatable, owner, cpus), ramp_up=ramping)
+        found |= {(pod.uid, container): info for container in pod.containers}
     needed = {RECLAIM, *(each.owner for each in found.values())}
     for pool, cpus in pools.items():
         if cpus or pool in needed:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from corelot.agent.katalyst.checkpoint import CONTAINER
+from corelot.agent.katalyst.checkpoint import Identities, unreported_cpus
 from corelot.agent.katalyst.constants import INTERRUPT, bound_node, shown, split_pool
 from corelot.agent.katalyst.messages import (
     ANY_NODE,
@@ -24,7 +24,10 @@ _ONLY_OWNER = {Qos.RECLAIMED: RECLAIM, Qos.SYSTEM: RESERVE}
 
 
 def decode_advice(
-    response: AdviceResponse, node_state: NodeState, asked: NodeState | None = None
+    response: AdviceResponse,
+    node_state: NodeState,
+    pods: Identities,
+    asked: NodeState | None = None,
 ) -> Advice:
     """Raise `BadAdviceError` if it breaks a rule. `asked` is what a GetAdvice call described."""
     for name, gate in response.supported_gates.items():
@@ -32,7 +35,7 @@ def decode_advice(
             raise BadAdviceError(f"it needs the feature gate {shown(name)}, which corelot lacks")
     if asked and _bound_members(asked) != _bound_members(node_state):
         raise StaleAdviceError("NUMA-bound shared work has come or gone since it was asked for")
-    reading = _Decoder(node_state)
+    reading = _Decoder(node_state, pods)
     for key, group in response.entries.items():
         for part, info in group.entries.items():
             reading.add_blocks(info)
@@ -69,8 +72,10 @@ class _Shared:
 
 
 class _Decoder:
-    def __init__(self, node_state: NodeState) -> None:
-        self._node_state = node_state
+    def __init__(self, node_state: NodeState, pods: Identities) -> None:
+        self._node_state, self._pods = node_state, pods
+        self._names = {pod.uid: name for name, pod in pods.items()}
+        self._unreported = unreported_cpus(node_state, pods)
         self._requested = {each.request.pool for each in node_state.allocations.values()}
         self._by_id: dict[str, _Shared] = {}
         self._blockless: list[Block] = []
@@ -108,30 +113,35 @@ class _Decoder:
             self._blockless.append(Block(size=0, pools=(pool,)))
 
     def add_container(self, uid: str, container: str, info: CalculationInfo) -> None:
-        allocation = self._node_state.allocations.get(uid) if container == CONTAINER else None
-        if allocation is None:
+        name = self._names.get(uid)
+        if name is None or container not in self._pods[name].containers:
             if info.owner == DEDICATED:
                 unknown = shown(f"{uid}/{container}")
                 raise StaleAdviceError(f"it has dedicated CPUs for {unknown}, which is not here")
-            return  # It has gone, and holds nothing.
+        elif container == self._pods[name].main:
+            self._add_instance(name, info)
+
+    def _add_instance(self, name: str, info: CalculationInfo) -> None:
+        allocation = self._node_state.allocations[name]
         qos, node = allocation.request.qos, bound_node(allocation)
         if (info.owner == DEDICATED) != (qos is Qos.DEDICATED):
-            raise StaleAdviceError(f"{uid} is {qos} work, and has the owner {shown(info.owner)}")
+            raise StaleAdviceError(f"{name} is {qos} work, and has the owner {shown(info.owner)}")
         if qos is Qos.DEDICATED:
             for _, block in _blocks(info):
-                self._by_id[block.id].holders.add(uid)
+                self._by_id[block.id].holders.add(name)
         elif info.owner == NO_OWNER:
             if node is not None:
-                raise BadAdviceError(f"{uid} is bound to NUMA node {node}, and has no owner pool")
+                raise BadAdviceError(f"{name} is bound to NUMA node {node}, and has no owner pool")
         elif self._node_state.shares(allocation.request):
-            self._add_member(uid, info.owner, node)
+            self._add_member(name, info.owner, node)
         elif info.owner != _ONLY_OWNER[qos]:
-            raise BadAdviceError(f"{uid} is {qos} work, and cannot be in {shown(info.owner)}")
+            raise BadAdviceError(f"{name} is {qos} work, and cannot be in {shown(info.owner)}")
 
     def advice(self) -> Advice:
         if self._node_state.allocatable.reserved and not self._has_reserve:
             raise BadAdviceError(f"it lacks the pool {RESERVE}")
-        if unknown := sorted(_bound_members(self._node_state).keys() - self._members.keys()):
+        bound = _bound_members(self._node_state).keys() & self._pods.keys()
+        if unknown := sorted(bound - self._members.keys()):
             raise StaleAdviceError(f"it does not know the NUMA-bound instance {unknown[0]}")
         blocks = [
             Block(
@@ -144,6 +154,11 @@ class _Decoder:
             for name, each in self._by_id.items()
             # One that `reserve` shares with another owner stays, for validation to refuse by name.
             if each.holders or each.pools != {RESERVE}
+        ]
+        # Validation drops the lending of those without `lend`.
+        blocks += [
+            Block(size=len(cpus), pools=(RECLAIM,), holders=(name,))
+            for name, cpus in self._unreported.items()
         ]
         # Ids are new in each round, and must not decide who gets which CPU.
         blocks.sort(
@@ -163,11 +178,12 @@ class _Decoder:
             raise BadAdviceError(f"{name} is in {owner}, and is not bound to that node")
 
     def _check_reserve(self, info: CalculationInfo) -> None:
-        self._has_reserve, size = True, len(self._node_state.allocatable.reserved)
+        self._has_reserve = True
+        size = sum(map(len, (self._node_state.allocatable.reserved, *self._unreported.values())))
         if not size:
             raise BadAdviceError(f"it has the pool {RESERVE}, and no CPU is reserved")
         if list(info.by_node) != [ANY_NODE] or len(blocks := info.by_node[ANY_NODE].blocks) != 1:
             raise BadAdviceError(f"the pool {RESERVE} must be one block, under NUMA key {ANY_NODE}")
         if blocks[0].size != size:
             given = counted(blocks[0].size, "CPU")
-            raise BadAdviceError(f"it gives the pool {RESERVE} {given}, and that has {size}")
+            raise StaleAdviceError(f"it gives the pool {RESERVE} {given}, and that has {size}")

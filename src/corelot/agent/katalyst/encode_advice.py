@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -29,42 +29,62 @@ from corelot.allocate.pools.advice import FALLBACK, Advice, Block
 from corelot.allocate.pools.sizes import slices_of
 from corelot.model.cpuset import EMPTY, NumaSet
 from corelot.model.quantity import MILLI
-from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, Qos
+from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, Qos
 
 
-def complete_advice(advice: Advice, given: SizingInput) -> Advice:
-    """Add the blocks of dedicated work, of `reclaim`, and of pools that have too little room."""
-    node_state, allocatable = given.node_state, given.node_state.allocatable
-    lent = (RECLAIM,) if given.overlap else ()
+def _blocks_of(advice: Advice, given: SizingInput, owners: Collection[str]) -> list[Block]:
+    """Return all but that of `reserve`, with the pools named as the `owners` of shared pods are."""
+    node_state = given.node_state
     left, blocks = _room(node_state), list[Block]()
-    for pool_slice in sorted(
-        slices_of(node_state, advice), key=lambda pool_slice: pool_slice.numa_node is None
-    ):
-        missing = pool_slice.size
-        for key in left if pool_slice.numa_node is None else (pool_slice.numa_node,):
+    for part in sorted(slices_of(node_state, advice), key=lambda part: part.numa_node is None):
+        forms = {pool: words.owner_name(pool, part.numa_node) for pool in part.pools}
+        pools = tuple(form if form in owners else pool for pool, form in forms.items())
+        missing = part.size
+        for key in left if part.numa_node is None else (part.numa_node,):
             if size := min(missing, left.get(key, 0)):
-                blocks.append(Block(size=size, numa_node=key, pools=pool_slice.pools + lent))
+                blocks.append(Block(size=size, numa_node=key, pools=pools))
                 left[key] -= size
                 missing -= size
-        if missing == pool_slice.size > 0 and (
-            lenders := [each for each in blocks if pool_slice.numa_node in (None, each.numa_node)]
+        if missing == part.size > 0 and (
+            lenders := [each for each in blocks if part.numa_node in (None, each.numa_node)]
         ):
             host = max(lenders, key=lambda block: block.size)
-            pools = tuple(dict.fromkeys(pool_slice.pools + host.pools))
-            blocks[blocks.index(host)] = replace(host, pools=pools)
-    blocks += [
+            blocks[blocks.index(host)] = replace(
+                host, pools=tuple(dict.fromkeys(pools + host.pools))
+            )
+    if not any(each.request.qos is Qos.RECLAIMED for each in node_state.allocations.values()):
+        _give_spare_to_share(blocks, left)
+    if given.overlap:
+        blocks = [replace(each, pools=(*each.pools, RECLAIM)) for each in blocks]
+    spare = (
         Block(size=size, numa_node=key, pools=(RECLAIM,)) for key, size in left.items() if size
-    ]
+    )
+    return [*blocks, *spare, *_dedicated_blocks(node_state)]
+
+
+def _give_spare_to_share(blocks: list[Block], left: dict[int | None, int]) -> None:
+    """One CPU stays over, since Katalyst's plugin fills an empty `reclaim` from anyone's CPUs."""
+    kept = 0
+    for key, spare in left.items():
+        forms = {SHARE, words.owner_name(SHARE, key)}
+        own = [each for each in blocks if each.numa_node == key and forms.intersection(each.pools)]
+        if spare and (own or key is None):
+            left[key] = int(spare > 1 and not kept)
+            kept += left[key]
+            if own:
+                blocks[blocks.index(own[0])] = replace(own[0], size=own[0].size + spare - left[key])
+            else:
+                blocks.append(Block(size=spare - left[key], pools=(SHARE,)))
+
+
+def _dedicated_blocks(node_state: NodeState) -> Iterator[Block]:
     for name, allocation in node_state.allocations.items():
         if allocation.request.qos is Qos.DEDICATED:
             pools = (RECLAIM,) if allocation.request.lend else ()
-            by_node = allocatable.seen_by(allocation.request).millicores_by_node(allocation.cpus)
-            for node, millicores in by_node.items():
+            seen = node_state.allocatable.seen_by(allocation.request)
+            for node, millicores in seen.millicores_by_node(allocation.cpus).items():
                 key = None if node == NO_NODE else node
-                blocks.append(
-                    Block(size=millicores // MILLI, numa_node=key, pools=pools, holders=(name,))
-                )
-    return replace(advice, blocks=tuple(blocks), partial=False)
+                yield Block(size=millicores // MILLI, numa_node=key, pools=pools, holders=(name,))
 
 
 def _room(node_state: NodeState) -> dict[int | None, int]:
@@ -92,17 +112,17 @@ def encode_advice(
     report: PluginReport, recommendation: Recommendation, new_id: Callable[[], str]
 ) -> AdviceResponse:
     given, node_state = report.sizing_input, report.sizing_input.node_state
-    advice = complete_advice(recommendation.advice, given)
+    advice = recommendation.advice
     wanted = {
         uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
     }
-    blocks, forms = list(advice.blocks), set(wanted.values())
+    blocks = _blocks_of(advice, given, set(wanted.values()))
     if reserved := given.pools.get(RESERVE):
         blocks.append(Block(size=len(reserved), pools=(RESERVE,)))
     listed: defaultdict[Entry, dict[int, NumaBlocks]] = defaultdict(dict)
     for block in blocks:
-        entries, name = list(_entries_of(block, report, forms)), new_id()
+        entries, name = list(_entries_of(block, report)), new_id()
         node = ANY_NODE if block.numa_node is None else block.numa_node
         for entry in entries:
             others = [_target(other) for other in entries if other != entry]
@@ -126,16 +146,10 @@ def encode_advice(
     return AdviceResponse(groups, given.overlap, [ExtraEntry(result=headroom)])
 
 
-def _entries_of(block: Block, report: PluginReport, forms: set[str]) -> Iterator[Entry]:
-    """`forms` are the owners that shared pods are to have."""
+def _entries_of(block: Block, report: PluginReport) -> Iterator[Entry]:
     for uid in block.holders:
         yield from ((uid, container) for container in report.pods[uid].containers)
-    for pool in block.pools:
-        # Members that are not bound run on all of their pool, its blocks on nodes included.
-        names = [
-            n for n in dict.fromkeys((words.owner_name(pool, block.numa_node), pool)) if n in forms
-        ]
-        yield from ((name, POOL_ENTRY) for name in names or [pool])
+    yield from ((pool, POOL_ENTRY) for pool in block.pools)
 
 
 def _target(entry: Entry) -> OverlapTarget:

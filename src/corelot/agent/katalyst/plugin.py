@@ -6,13 +6,14 @@ Nothing in the agent waits for this. While no advice applies, the built-in advis
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
-from corelot.agent.controller import Controller
+from corelot.agent.controller import BaseController
 from corelot.agent.katalyst import checkpoint, rpc
+from corelot.agent.katalyst.checkpoint import Containers, Identities, made_up_identities
 from corelot.agent.katalyst.codec import decode
 from corelot.agent.katalyst.constants import USUAL, Timing
 from corelot.agent.katalyst.decode_advice import decode_advice
@@ -20,12 +21,12 @@ from corelot.agent.katalyst.listener import Listener, plugin_socket
 from corelot.agent.katalyst.messages import (
     AdviceResponse,
     Checkpoint,
-    ContainerMetadata,
     Empty,
     RemovePodRequest,
 )
 from corelot.agent.katalyst.rpc import Context, RpcClient, UnimplementedError
 from corelot.agent.loops.advice import AdviceLoop
+from corelot.agent.state.agent_state import State
 from corelot.allocate.node_state import NodeState
 from corelot.allocate.pools.advice import StaleAdviceError
 from corelot.model.errors import CorelotError
@@ -34,17 +35,20 @@ log = logging.getLogger(__name__)
 
 _SUBJECT = "the outside advisor"
 
-Containers = Mapping[str, ContainerMetadata]
-
 
 class KatalystPlugin:
     """Asks an outside advisor for advice, as Katalyst's CPU plugin does."""
 
     def __init__(
-        self, controller: Controller, advice_loop: AdviceLoop, advisor: Path, timing: Timing = USUAL
+        self,
+        controller: BaseController,
+        advice_loop: AdviceLoop,
+        advisor: Path,
+        timing: Timing = USUAL,
+        identify: Callable[[State], Identities] = made_up_identities,
     ) -> None:
         self._controller, self._advice_loop = controller, advice_loop
-        self._advisor, self._timing = advisor, timing
+        self._advisor, self._timing, self._identify = advisor, timing, identify
         routes = [rpc.GET_CHECKPOINT.served_by(self._checkpoint)]
         self._listener = Listener(plugin_socket(advisor), routes)
         self._stale_in_a_row = 0
@@ -71,8 +75,16 @@ class KatalystPlugin:
             failures = self._timing.failures_after(failures, lasted=time.monotonic() - began)
             await asyncio.sleep(self._timing.retry.after(failures))
 
+    @property
+    def _pods(self) -> Identities:
+        return self._identify(self._controller.state)
+
+    @property
+    def _containers(self) -> Containers:
+        return checkpoint.containers(self._controller.state, self._pods)
+
     async def _checkpoint(self, _: Empty, __: Context) -> Checkpoint:
-        return checkpoint.checkpoint(self._controller.state)
+        return checkpoint.checkpoint(self._controller.state, self._pods)
 
     async def _converse(self) -> None:
         self._stale_in_a_row = 0
@@ -85,14 +97,14 @@ class KatalystPlugin:
 
     async def _keep_asking(self, peer: RpcClient) -> NoReturn:
         while True:
-            state = self._controller.state
-            reply = await peer.call(rpc.GET_ADVICE, checkpoint.advice_request(state))
+            state, told = self._controller.state, self._containers
+            reply = await peer.call(rpc.GET_ADVICE, checkpoint.advice_request(state, self._pods))
             self._take(reply, asked=state.node_state)
             # An advisor that is stale again, though nothing has changed, is not worth hurrying.
             if self._stale_in_a_row != 1:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timing.period):
-                        await self._change_from(checkpoint.containers(state))
+                        await self._change_from(told)
 
     async def _push_and_watch(self, peer: RpcClient) -> None:
         await self._listener.listen()  # The advisor dials back, and may have swept the folder.
@@ -112,18 +124,19 @@ class KatalystPlugin:
 
     async def _push(self, peer: RpcClient, pushed: Containers) -> Containers:
         """Send what differs from `pushed`, and return what the advisor then knows."""
-        wanted = checkpoint.containers(self._controller.state)
-        for name, old in pushed.items():
+        wanted = self._containers
+        for uid, old in pushed.items():
             # An advisor need not expect a pod to change its class.
-            if name not in wanted or wanted[name].qos_level != old.qos_level:
-                await peer.call(rpc.REMOVE_POD, RemovePodRequest(name))
-        for name, new in wanted.items():
-            if new != pushed.get(name):
-                await peer.call(rpc.ADD_CONTAINER, new)
+            levels = {each.qos_level for each in (*old.values(), *wanted.get(uid, {}).values())}
+            if uid not in wanted or len(levels) > 1:
+                await peer.call(rpc.REMOVE_POD, RemovePodRequest(uid))
+        for uid, new in wanted.items():
+            for container in new.values() if new != pushed.get(uid) else ():
+                await peer.call(rpc.ADD_CONTAINER, container)
         return wanted
 
     async def _change_from(self, known: Containers) -> None:
-        while checkpoint.containers(self._controller.state) == known:
+        while self._containers == known:
             await self._controller.next_change()
             await asyncio.sleep(self._timing.gathering)
 
@@ -131,7 +144,7 @@ class KatalystPlugin:
         try:
             response = decode(AdviceResponse, message)
             self._advice_loop.offer(
-                decode_advice(response, self._controller.state.node_state, asked)
+                decode_advice(response, self._controller.state.node_state, self._pods, asked)
             )
         except CorelotError as error:
             self._stale_in_a_row = (

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from corelot.agent.process.environment import Environment
 from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import EVICTIONS, Change, Instance, Phase, StopReason
+from corelot.formats.config.lifecycle_keys import EXTERNAL_KEYS
 from corelot.host.enforcer import NOBODY, ProcessId
 from corelot.host.environment import own_variables
 from corelot.host.launcher import Launcher
@@ -58,12 +59,14 @@ def with_adoptees(state: State, changes: Mapping[str, Change], members: Members)
             continue
         launch = instance.wanted.launch
         try:
-            if launch.pid or launch.container:
+            if launch.pid or launch.outside_name:
                 _check_apart(state, instance, members)
+            if launch.domain:
+                platform.check_domains()
             if launch.pid:
-                state = state.with_instance(replace(instance, adoptee=_adoptee(state, launch.pid)))
+                state = state.with_instance(replace(instance, adoptee=_adoptee(state, instance)))
         except InputError as error:
-            key = "pid" if launch.pid else "container"
+            key = next(key for key in EXTERNAL_KEYS if getattr(launch, key))
             raise InputError(f"{instance.workload.name}: {key}: {error}") from None
     return state
 
@@ -81,10 +84,14 @@ def _check_apart(state: State, instance: Instance, members: Members) -> None:
             raise InputError(f"it and {name} are in one process tree; name only the upper one")
 
 
-def _adoptee(state: State, pid: int) -> ProcessId:
+def _adoptee(state: State, instance: Instance) -> ProcessId:
     """One that corelot has already would not pass the checks for a new one."""
-    known = (each.adoptee for each in state.instances.values() if each.adoptee)
-    return next((each for each in known if each.pid == pid), None) or platform.identify_adoptee(pid)
+    pid = instance.wanted.launch.pid
+    for each in state.instances.values():
+        known = each.adoptee
+        if known and known.pid == pid and (each is instance or platform.is_alive(known)):
+            return known
+    return platform.identify_adoptee(pid)
 
 
 def _stops_work(instance: Instance, change: Change, *, evicts: bool) -> bool:

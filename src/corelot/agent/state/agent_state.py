@@ -21,6 +21,7 @@ from corelot.host.enforcer import NOBODY, ProcessId, ResourceSpec, ThreadPins
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.node import AgentSettings, NodeAttributes
 from corelot.model.node_constraints import OperatingSystem
+from corelot.model.power import Period
 from corelot.model.quantity import MILLI
 from corelot.model.refusal import Refusal
 from corelot.model.topology import Topology
@@ -76,6 +77,8 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     """The services and updates that have their room once some processes have ended. Not stored."""
     deferred: frozenset[str] = frozenset()
     """What is not admitted until then, if it is queued. Not stored."""
+    period: Period | None = None
+    """The one of the power schedule that is in force. Not stored."""
     unattended: bool = False
     """No agent runs that would start anything, so reclaimed work may use the CPUs kept for that."""
 
@@ -146,7 +149,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
     @property
     def power(self) -> PowerPlan:
         """Suppression comes and goes within seconds, and clocks do not follow it."""
-        return plan_power(self.node_state, self.unsuppressed_pools)
+        return plan_power(self.node_state, self.unsuppressed_pools, self.period)
 
     def ramps_up(self, workload: Workload) -> bool:
         return workload.request.qos is Qos.SHARED and self.settings.lending.ramp_up > 0
@@ -218,7 +221,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 # A quota throttles even a process that has its CPUs to itself.
                 limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
                 unit=instance.unit,
-                container=bool(instance.workload.launch.container) and not instance.unit,
+                container=bool(instance.workload.launch.outside_name) and not instance.unit,
             )
             if request.pins_vcpus:
                 wanted[name] = self._with_thread_pins(name, wanted[name])

@@ -8,6 +8,7 @@ from corelot.agent.state.instance import Instance
 from corelot.agent.state.transitions import KEPT_FOR_A_SERVICE, update_pools
 from corelot.auction.node_filters import mismatch
 from corelot.auction.node_fit import try_node
+from corelot.formats.config.lifecycle_keys import EXTERNAL_KEYS
 from corelot.host.enforcer import ProcessId
 from corelot.model.errors import CorelotError, InputError
 from corelot.model.refusal import Reason, Refusal, some_of
@@ -79,11 +80,11 @@ def check_fits_alone(state: State, workload: Workload) -> None:
 
 
 def _check_attachable(state: State, workload: Workload, process: ProcessId) -> None:
-    if workload.type is WorkloadType.VM:
-        raise InputError("type: corelot has to start a VM itself; use `corelot apply`")
-    for key in ("unit", "pid", "container"):
+    for key in EXTERNAL_KEYS:
         if getattr(workload.launch, key):
             raise InputError(f"{key}: that is not the process which asks; use `corelot apply`")
+    if workload.type is WorkloadType.VM:
+        raise InputError("type: corelot has to start a VM itself; use `corelot apply`")
     if workload.retries:
         raise InputError("retries: corelot cannot run this command again; use `corelot apply`")
     if state.named(workload.name):

@@ -157,8 +157,8 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def is_adopted(self) -> bool:
-        """Whether its workload names a process or a container."""
-        return bool(self.workload.launch.pid or self.workload.launch.container)
+        """Whether its workload names a process, a container or a domain."""
+        return bool(self.workload.launch.pid or self.workload.launch.outside_name)
 
     @property
     def is_external(self) -> bool:
@@ -177,7 +177,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def tracked_process(self) -> ProcessId | None:
         """Its process, if that is in the agent's own cgroups or process trees."""
-        return None if self.pod or self.unit or self.workload.launch.container else self.process
+        return None if self.pod or self.unit or self.workload.launch.outside_name else self.process
 
     @property
     def item(self) -> PendingInstance:
@@ -243,7 +243,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         message = _message(how, is_late=is_late)
         problem = Problem.NOT_STARTED if how.problem else None
         idle = replace(idle, exit_status=how.status, message=message, problem=problem)
-        if self.workload.type is WorkloadType.SERVICE:
+        if self.workload.type is WorkloadType.SERVICE or self.is_adopted:
             failures = 1 if how.seconds >= STABLE_SECONDS else self.failures + 1
             return replace(idle, phase=Phase.BACKOFF, failures=failures)
         if how.problem or how.status or is_late:

@@ -1,6 +1,6 @@
-"""Which changes of the power settings an agent accepts. No I/O."""
+"""Which power settings are in force, and which changes an agent accepts. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -8,12 +8,25 @@ from corelot.agent.state.agent_state import State
 from corelot.agent.state.instance import FINISHED
 from corelot.allocate.power.admission import impossibility
 from corelot.allocate.power.node_config import PowerError
+from corelot.allocate.power.periods import with_pods
 from corelot.formats.config.power import check_requested
+from corelot.formats.config.schedule import period_at
 from corelot.formats.text.fields import FieldError
 from corelot.model.errors import InputError, suggest
 from corelot.model.node import AgentSettings
 from corelot.model.power import PowerObjects, title
+from corelot.model.selectors import Labels
 from corelot.model.workload import Workload
+
+
+def at_time(state: State, timestamp: float, labels: Mapping[str, Labels] = {}) -> State:
+    """Return it with the period that is in force. `labels` has those of pods, by their uid."""
+    period = None
+    if schedule := state.allocatable.node_config.schedule:
+        instances = state.instances.items()
+        by_name = {name: labels[each.pod] for name, each in instances if each.pod in labels}
+        period = with_pods(period_at(schedule, timestamp), by_name)
+    return state if period == state.period else replace(state, period=period)
 
 
 def check_change(old: State, new: State) -> None:

@@ -21,6 +21,7 @@ from corelot.formats.text.limits import agent_instances
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import InputError, suggest
 from corelot.model.node import AgentSettings
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.topology import Topology
 from corelot.model.workload import MemoryPolicy, Qos, Workload, WorkloadType
@@ -40,6 +41,7 @@ def apply(
         wanted |= {each.workload.name for each in state.instances.values() if not each.attached}
     others = sum(each.workload.name not in wanted for each in state.instances.values())
     agent_instances().add(others + sum(len(workload.indices) for workload in workloads))
+    check_case(state, [workload.name for workload in workloads])
     instances, changes = dict(state.instances), {}
     for workload in workloads:
         for index in workload.indices:
@@ -60,6 +62,20 @@ def apply(
             is_due = instance.ending or (instance.update and name not in state.awaiting)
             changes[name] = Change.RESTARTED if is_due else change
     return state, changes | dict.fromkeys(surplus, Change.REMOVED)
+
+
+def check_case(state: State, names: Sequence[str]) -> None:
+    """On Windows, names that differ only in case would share a log."""
+    if state.os is not OperatingSystem.WINDOWS:
+        return
+    known = {each.workload.name for each in state.instances.values()}
+    folded = {name.casefold(): name for name in known}
+    for name in (name for name in names if name not in known):
+        if (other := folded.setdefault(name.casefold(), name)) != name:
+            raise InputError(
+                f"{name} and {other} differ only in case, so on Windows they would share a log; "
+                "rename one, or stop the old one first"
+            )
 
 
 def stop(state: State, names: Sequence[str]) -> tuple[State, list[str]]:
@@ -176,6 +192,8 @@ def with_topology(
     reserved = state.default_reserved if old.allocations else default_reserved(topology)
     allocatable = allocatable_of(state.node, topology, settings, reserved, neighbour_cpus)
     node_state = replace(refit(allocatable, old.allocations), withheld=old.withheld)
+    if allocatable.node_config.schedule != old.allocatable.node_config.schedule:
+        state = replace(state, period=None)
     return update_pools(
         replace(state, settings=settings, default_reserved=reserved, node_state=node_state)
     )

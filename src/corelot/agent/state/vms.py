@@ -38,7 +38,7 @@ def with_vcpus(state: State, name: str, vcpus: Sequence[tuple[int, Hashable]]) -
     if len(threads) < wanted:
         raise CorelotError(
             f"QEMU runs {wanted} vCPUs on {counted(len(threads), 'thread')}, and each needs its "
-            "own; use -accel kvm, or -accel tcg,thread=multi"
+            "own; use KVM, or -accel tcg,thread=multi"
         )
     cores: dict[Hashable, tuple[int, ...]] = {}
     for thread, core in vcpus:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from corelot.allocate.allocatable import Allocatable
+from corelot.allocate.power.periods import config_during
 from corelot.allocate.power.resolve_profile import (
     READ_ONLY,
     ResolvedProfile,
@@ -17,11 +18,13 @@ from corelot.allocate.power.resolve_profile import (
 from corelot.allocate.power.uncore import DieLimits, resolve_uncore
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import suggest
-from corelot.model.power import CStates, PowerWorkload, title
+from corelot.model.node import NodeConfig
+from corelot.model.power import CStates, Period, PowerWorkload, title
 from corelot.model.workload import RESERVE
 
 OWN_KEY = "power"
 
+_OWN_SCHEDULE = f"{OWN_KEY}.schedule"
 _WAITS = "it waits for the profile {}, which is not defined"
 
 
@@ -49,41 +52,73 @@ class NodePowerConfig:
     reserved: list[tuple[CpuSet, ResolvedProfile | None]] = field(default_factory=list)
     """The CPUs which that one leaves out."""
     pinned: list[tuple[CpuSet, ResolvedProfile]] = field(default_factory=list)
+    dedicated: dict[str, ResolvedProfile] = field(default_factory=dict)
+    """From its schedule, by workload or instance."""
     cstates: CStates | None = None
     uncore: DieLimits = ()
     faults: list[PowerError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def scheduled_for(self, instance: str) -> ResolvedProfile | None:
+        workload, _, index = instance.rpartition(".")
+        return self.dedicated.get(instance) or self.dedicated.get(workload * index.isdigit())
+
 
 @lru_cache(maxsize=1024)
-def power_config_of(allocatable: Allocatable) -> NodePowerConfig:
-    reader = _Reader(allocatable)
+def power_config_of(allocatable: Allocatable, period: Period | None = None) -> NodePowerConfig:
+    """Whichever the `period`, it has the faults of all, so that none waits for the night."""
+    config, node_config = _read(allocatable, period), allocatable.node_config
+    if not node_config.schedule:
+        return config
+    sources = [_OWN_SCHEDULE] * bool(node_config.power.schedule)
+    sources += map(title, node_config.power_objects.times_of_day)
+    usual = _read(allocatable, None)
+    config.faults, config.warnings = list(usual.faults), list(usual.warnings)
+    for other in sources[1:]:
+        config.warnings.append(f"conflict: {sources[0]} and {other}; only {sources[0]} counts")
+    for each in node_config.schedule.periods:
+        found, since = _read(allocatable, each), f"from {each.time}"
+        faults = (fault for fault in found.faults if fault not in usual.faults)
+        config.faults += (PowerError(sources[0], f"{since}, {f.cause}", f.profile) for f in faults)
+        config.warnings += (f"{since}, {w}" for w in found.warnings if w not in usual.warnings)
+    return config
+
+
+def _read(allocatable: Allocatable, period: Period | None) -> NodePowerConfig:
+    node_config = allocatable.node_config
+    reader = _Reader(allocatable, config_during(node_config, period) if period else node_config)
     reader.read_own_key()
     reader.read_shared_workloads()
     reader.read_pinned_workloads()
     reader.read_cstates()
     reader.read_uncore()
+    if period:
+        reader.read_dedicated(period)
     return reader.config
 
 
 class _Reader:
-    def __init__(self, allocatable: Allocatable) -> None:
+    def __init__(self, allocatable: Allocatable, node_config: NodeConfig) -> None:
         self.config = NodePowerConfig()
         self._allocatable, self._topology = allocatable, allocatable.topology
-        self._own = allocatable.node_config.power
-        self._objects = allocatable.node_config.power_objects
+        self._own, self._objects = node_config.power, node_config.power_objects
         self._profiles = self._objects.all_profiles()
 
     def read_own_key(self) -> None:
         for pool, name in self._own.by_pool.items():
             subject = f"{OWN_KEY}.{pool}"
             cpus = self._allocatable.reserved if pool == RESERVE else self._allocatable.eligible
-            if name not in self._profiles:
-                self._fault(
-                    subject, f"no profile is called {name!r}; {suggest(name, self._profiles)}"
-                )
-            elif found := self._bind(subject, name, cpus):
+            if self._is_defined(subject, name) and (found := self._bind(subject, name, cpus)):
                 self.config.pools[pool] = found
+
+    def read_dedicated(self, period: Period) -> None:
+        resolved = {}
+        for name in dict.fromkeys(profile for _, profile in (*period.workloads, *period.pods)):
+            if not self._own.schedule or self._is_defined(_OWN_SCHEDULE, name):
+                resolved[name] = self._bind("dedicated work", name, EMPTY)
+        self.config.dedicated = {
+            w: found for w, p in period.workloads if (found := resolved.get(p))
+        }
 
     def read_shared_workloads(self) -> None:
         # The oldest stays, as in Intel's Power Manager, but by what it says and not by arrival.
@@ -158,6 +193,11 @@ class _Reader:
         own = [(cpus, self._bind(subject, name, cpus) if name else None) for cpus, name in reserved]
         if shared and len(self.config.faults) == faults:
             self.config.everywhere, self.config.reserved = shared, own
+
+    def _is_defined(self, subject: str, name: str) -> bool:
+        if name not in self._profiles:
+            self._fault(subject, f"no profile is called {name!r}; {suggest(name, self._profiles)}")
+        return name in self._profiles
 
     def _bind(self, subject: str, name: str, cpus: CpuSet) -> ResolvedProfile | None:
         if name not in self._profiles:  # Objects arrive in any order, so this is no fault.

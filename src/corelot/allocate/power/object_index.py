@@ -9,11 +9,14 @@ from corelot.allocate.power.resolve_profile import resolve
 from corelot.model.node import HOSTNAME_LABEL, Node, NodeConfig
 from corelot.model.power import (
     RESOURCE_PREFIX,
+    CStates,
     PowerConfig,
     PowerObject,
     PowerObjects,
     PowerWorkload,
     Selector,
+    TimeOfDay,
+    Uncore,
 )
 
 # The part of a node's CPUs that pods may have with a profile, as in Intel's Power Manager.
@@ -34,10 +37,9 @@ class PowerObjectIndex:
                 self._by_node[workload.node].append(workload)
             else:
                 self._by_label[workload.selector[:1]].append(workload)
-        for cstates in objects.cstates:
-            self._by_node[cstates.name].append(cstates)
-        for uncore in objects.uncores:
-            self._by_node[uncore.name].append(uncore)
+        for each in objects:
+            if isinstance(each, CStates | Uncore | TimeOfDay):
+                self._by_node[each.name].append(each)
 
     def config_of(self, node: Node) -> NodeConfig:
         """Return a node's config, with its objects and the profiles that it could need."""
@@ -46,6 +48,9 @@ class PowerObjectIndex:
         for each in own:
             if isinstance(each, PowerWorkload):
                 bound += [each.profile, *(profile for _, profile in each.reserved)]
+        schedules = [each.schedule for each in own if isinstance(each, TimeOfDay)]
+        for schedule in filter(None, [node.node_config.power.schedule, *schedules]):
+            bound += (name for period in schedule.periods for name in period.profiles)
         profiles = [self._for_pools[name] for name in bound if name in self._for_pools]
         return replace(
             node.node_config, power_objects=PowerObjects.of([*self._for_all, *profiles, *own])

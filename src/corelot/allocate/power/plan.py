@@ -12,7 +12,7 @@ from corelot.allocate.power.precedence import ProfileRequest, requests_on, resol
 from corelot.allocate.power.resolve_profile import PolicySettings
 from corelot.allocate.power.uncore import DieLimits
 from corelot.model.cpuset import EMPTY, CpuSet
-from corelot.model.power import CStates, IdleStates
+from corelot.model.power import CStates, IdleStates, Period
 from corelot.model.topology import POWERSAVE, Scaling, Topology
 from corelot.model.workload import DEDICATED, SHARE
 
@@ -40,15 +40,20 @@ class PowerPlan(Struct, frozen=True):
 NO_PLAN = PowerPlan()
 
 
-def plan_power(state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
+def plan_power(
+    state: NodeState, pools: Mapping[str, CpuSet], period: Period | None = None
+) -> PowerPlan:
+    """`period` is the one of its schedule that is in force."""
     if not state.profiled and not state.allocatable.node_config.sets_power:
         return NO_PLAN
-    return plan_in_full(state, pools)
+    return plan_in_full(state, pools, period)
 
 
-def plan_in_full(state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
+def plan_in_full(
+    state: NodeState, pools: Mapping[str, CpuSet], period: Period | None = None
+) -> PowerPlan:
     """Like `plan_power`, but list the pools even if none has a profile."""
-    topology, config = state.topology, power_config_of(state.allocatable)
+    topology, config = state.topology, power_config_of(state.allocatable, period)
     requests = requests_on(state, pools, config)
     resolved = resolve_policies(requests, topology)
     parts = tuple(_part(request, cpus) for request, cpus in resolved if cpus)
@@ -58,6 +63,7 @@ def plan_in_full(state: NodeState, pools: Mapping[str, CpuSet]) -> PowerPlan:
         *config.warnings,
         *(str(fault) for fault, is_fault in going_without if not is_fault),
         *_overruled(resolved),
+        *_scheduled_in_vain(state),
         *_mixed_cores(parts, topology),
         *_held_at_minimum(parts),
     ]
@@ -100,6 +106,15 @@ def _going_without(state: NodeState) -> Iterator[tuple[PowerError, bool]]:
             if not allocation.cpus <= found.able:
                 fault = PowerError(name, f"it runs without the profile {profile}: {found.obstacle}")
                 yield fault, found.impossible and not found.profile.optional
+
+
+def _scheduled_in_vain(state: NodeState) -> Iterator[str]:
+    if not (schedule := state.allocatable.node_config.power.schedule):
+        return
+    dedicated = [name for name, each in state.allocations.items() if each.cpus]
+    known = {*dedicated, *(name.rpartition(".")[0] for name in dedicated)}
+    for name in sorted({name for each in schedule.periods for name, _ in each.workloads} - known):
+        yield f"the schedule names {name}, which has no dedicated CPUs here"
 
 
 def _overruled(resolved: Sequence[tuple[ProfileRequest, CpuSet]]) -> Iterator[str]:

@@ -60,6 +60,10 @@ def _in_order(
     state: NodeState, pools: Mapping[str, CpuSet], config: NodePowerConfig
 ) -> Iterator[ProfileRequest]:
     allocatable = state.allocatable
+    for name, allocation in sorted(state.allocations.items()) if config.dedicated else ():
+        if allocation.cpus and (found := config.scheduled_for(name)):
+            cpus = state.kept_for(allocation) & found.able
+            yield ProfileRequest(DEDICATED, cpus, found, Rank.DEDICATED)
     for _, allocation in sorted(state.allocations.items()) if state.profiled else ():
         for profile, cpus in profile_parts(state, allocation) if allocation.cpus else ():
             found = offered(allocatable, profile)

@@ -1,13 +1,14 @@
 """A plan: account for what runs, empty the drained nodes, and auction the rest."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
 from corelot.allocate.node_state import NodeState
 from corelot.allocate.placement import Placement, place_all
 from corelot.allocate.pools.layout import Pools, lay_out
+from corelot.allocate.power.periods import with_pods
 from corelot.allocate.power.plan import PowerPlan, plan_power
 from corelot.allocate.preemption import admitting, choose_victims, reason_for_eviction
 from corelot.auction.batch import hold_auction
@@ -18,6 +19,7 @@ from corelot.auction.tsc_rates import with_rates
 from corelot.auction.types import AuctionResult, NodeInfo, PendingInstance, RunningInstance
 from corelot.model.errors import InputError, suggest
 from corelot.model.node import Node
+from corelot.model.power import Period
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.settings import AuctionConfig
 from corelot.model.workload import Qos, Workload
@@ -37,6 +39,8 @@ class PlanInput:
     drained: Sequence[NodeInfo]
     misfits: Mapping[str, str]
     """What is wrong with each running instance that its node would not admit."""
+    periods: Mapping[str, Period] = field(default_factory=dict)
+    """The one in force on each node that has a schedule."""
 
     def item(self, name: str) -> PendingInstance:
         return self.items.get(name) or self.running[name].item
@@ -61,6 +65,7 @@ class NodeResult:
     pools: Pools
     placements: Mapping[str, Placement]
     power: PowerPlan
+    period: Period | None = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,11 @@ def make_plan(given: PlanInput) -> Plan:
         state = result.node_states[info.name]
         pools = lay_out(state, {})
         placements = place_all(state, pools)
-        outcomes.append(NodeResult(info, state, pools, placements, plan_power(state, pools)))
+        if period := given.periods.get(info.name):
+            pods = {name: given.item(name).pod for name in state.allocations}
+            period = with_pods(period, {name: pod.label_map for name, pod in pods.items() if pod})
+        power = plan_power(state, pools, period)
+        outcomes.append(NodeResult(info, state, pools, placements, power, period))
     return Plan(given, result, outcomes)
 
 

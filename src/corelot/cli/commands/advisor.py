@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
+from cyclopts import Parameter
+
 from corelot.cli.output import OK, PATH_OR_DASH, JsonFlag, print_json
 from corelot.formats.topology.load import read_machine
 from corelot.host.platform import platform
@@ -22,11 +24,11 @@ def advisor(
     *,
     machine: Annotated[str | None, PATH_OR_DASH] = None,
     cpus: str | None = None,
-    no_overlap: bool = False,
+    overlap: Annotated[bool, Parameter(negative="--no-overlap")] = False,
     stream_only: bool = False,
     json: JsonFlag = False,
 ) -> int:
-    """Advise Katalyst's CPU plugin, or `corelot agent --advisor`, on pool sizes.
+    """Advise Katalyst's CPU plugin, or an agent with --advisor, on pool sizes.
 
     It runs in the foreground until TERM or Ctrl-C, and changes nothing itself.
     With --json it prints its socket and process id once it serves.
@@ -34,7 +36,7 @@ def advisor(
     For example:
 
       corelot advisor
-      corelot advisor /run/advice/cpu_advisor.sock --no-overlap
+      corelot advisor /run/advice/cpu_advisor.sock --overlap
 
     Parameters
     ----------
@@ -44,8 +46,8 @@ def advisor(
         Advise for this machine, as `corelot topology` takes it, instead of the one that we are on.
     cpus
         The CPUs that the plugin has, such as 0-31, if its cpuset is narrower than ours.
-    no_overlap
-        Keep reclaimed work off the CPUs of shared pools.
+    overlap
+        Let reclaimed work run on the CPUs of shared pools too.
     stream_only
         Serve only ListAndWatch, and not GetAdvice, like Katalyst's advisor of May 2024.
     """
@@ -60,7 +62,7 @@ def advisor(
             print_json({"socket": str(socket.absolute()), "pid": os.getpid()})
             sys.stdout.flush()
 
-    session = AdvisorSession(_machine(machine, cpus), overlap=not no_overlap)
+    session = AdvisorSession(_machine(machine, cpus), overlap=overlap)
     serve(AdvisorService(socket.absolute(), session, get_advice=not stream_only), ready)
     return OK
 

@@ -20,6 +20,7 @@ from corelot.model.version import __version__
 _NAMESPACE = "kube-system"
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # The cache is large, lasts, and has no cycles.
 _LABEL = re.compile(r"((?:[a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62})=([\w.-]{0,63})", re.ASCII)
+_SOCKET = re.compile(r"(/[\w.-]+){3,}", re.ASCII)
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
@@ -122,10 +123,12 @@ def scheduler(
 def manifests(
     *,
     image: str = f"corelot:{__version__}",
+    windows_image: str | None = None,
     namespace: str = _NAMESPACE,
     node_selector: Repeated = None,
     namespace_selector: Repeated = None,
     kube_scheduler: str | None = None,
+    advisor: str | None = None,
     observe: bool = False,
     tsc_labels: bool = False,
     crds: Repeated = None,
@@ -142,6 +145,8 @@ def manifests(
     ----------
     image
         Built from the Dockerfile, and pushed where the nodes can pull it.
+    windows_image
+        Built from Dockerfile.windows. With it, Windows nodes get an agent too.
     namespace
         It must exist; kube-system by default.
     node_selector
@@ -150,6 +155,8 @@ def manifests(
         KEY=VALUE: agents pin only the pods of namespaces with this label. Repeatable.
     kube_scheduler
         An image of kube-scheduler to run with the extender, if you cannot configure your own.
+    advisor
+        The socket of Katalyst's advisor on each Linux node, if that is to size the pools.
     observe
         Agents decide and report, but change nothing.
     tsc_labels
@@ -161,6 +168,8 @@ def manifests(
         raise InputError(
             "--tsc-labels changes nodes, and --observe is to change nothing; choose one"
         )
+    if advisor is not None and not _SOCKET.fullmatch(advisor):
+        raise InputError("--advisor: write the absolute path of a socket in a folder of its own")
     import yaml
 
     from corelot.kube.manifests.agent import agent_objects
@@ -175,6 +184,7 @@ def manifests(
     namespace, named = _checked(namespace), [n for each in crds or () for n in each.split(",")]
     namespaces = read_selector("--namespace-selector", namespace_selector)
     second = fields.under("--kube-scheduler", fields.word, kube_scheduler) if kube_scheduler else ""
+    windows = fields.under("--windows-image", fields.word, windows_image) if windows_image else ""
     objects = [
         *fields.under("--crds", foreign_crds, named),
         *scheduler_objects(
@@ -187,6 +197,8 @@ def manifests(
             node_selector=selector,
             namespace_selector=namespaces,
             observe=observe,
+            windows_image=windows,
+            advisor=advisor or "",
         ),
     ]
     if namespace != _NAMESPACE:

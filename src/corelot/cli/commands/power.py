@@ -55,7 +55,8 @@ def _planned(files: Sequence[str]) -> Json:
     plan = make_plan(read_plan(files))
     unplaced = {name: refusal.message for name, refusal in plan.result.refusals.items()}
     nodes = {
-        n.node_info.name: node_document(n.node_info.name, n.node_state, n.pools) for n in plan.nodes
+        n.node_info.name: node_document(n.node_info.name, n.node_state, n.pools, n.period)
+        for n in plan.nodes
     }
     return {"nodes": nodes, "unplaced": unplaced}
 

@@ -47,9 +47,8 @@ def install(*files: File, json: JsonFlag = False) -> int:
     env = {name: value for name, value in for_corelot(os.environ).items() if name != "HOME"}
     waiting = service.startable_later(units)
     before, texts = service.installed(), service.unit_texts(paths, client.home.path, env, waiting)
-    holder = client.home.read_pid_file()
-    if (main := service.main_pid()) and not (holder and holder.process.pid == main):
-        raise CorelotError("the service runs the agent of another home; uninstall that first")
+    main = _own_agent(client, service.main_pid(), "uninstall that first")
+    was_enabled = service.systemctl("is-enabled", service.AGENT, check=False).strip() == "enabled"
     try:
         service.set_unit_files(texts)
         if not main:
@@ -57,6 +56,8 @@ def install(*files: File, json: JsonFlag = False) -> int:
         service.systemctl("restart", service.AGENT)
         service.systemctl("enable", service.AGENT)
     except (OSError, CorelotError) as error:
+        if not was_enabled:
+            service.systemctl("disable", service.AGENT, check=False)
         service.systemctl("stop", service.AGENT, check=False)
         service.systemctl("reset-failed", service.AGENT, check=False)
         service.set_unit_files(before)
@@ -86,9 +87,7 @@ def uninstall(*, json: JsonFlag = False) -> int:
 
     service.check_machine()
     client, pid = Client(Home.from_environment()), None
-    holder = client.home.read_pid_file()
-    if (main := service.main_pid()) and not (holder and holder.process.pid == main):
-        raise CorelotError("the service runs the agent of another home; set CORELOT_HOME to that")
+    main = _own_agent(client, service.main_pid(), "set CORELOT_HOME to that")
     if removed := list(service.installed()):
         service.systemctl("disable", "--now", service.AGENT)
         service.systemctl("reset-failed", service.AGENT, check=False)
@@ -103,6 +102,14 @@ def uninstall(*, json: JsonFlag = False) -> int:
         successor = f"; the workloads run on under agent {pid}" if pid else ""
         print(f"{service.AGENT} is removed{successor}" if removed else "no service is installed")
     return OK
+
+
+def _own_agent(client: Client, main: int, remedy: str) -> int:
+    """Return the service's main process, if that is this home's agent or there is none."""
+    holder = client.home.read_pid_file()
+    if main and not (holder and holder.process.pid == main):
+        raise CorelotError(f"the service runs the agent of another home; {remedy}")
+    return main
 
 
 def _check_system() -> None:

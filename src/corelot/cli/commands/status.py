@@ -24,7 +24,11 @@ _METHODS = {
     "jobs": "Job Objects",
     "affinity": "CPU affinity alone",
 }
-_ON_KUBERNETES = {"nri": "enforcing through NRI", "none": "changing nothing"}
+_ON_KUBERNETES = {
+    "nri": "enforcing through NRI",
+    "cri": "enforcing through CRI",
+    "none": "changing nothing",
+}
 _LAST_EVENTS = 10
 
 

@@ -21,6 +21,13 @@ def power_view(document: Json) -> Group:
     parts: list[RenderableType] = [terminal.table(headings, rows)] if rows else []
     if bare := [name for name, node in nodes.items() if not node["cpufreq"]]:
         parts.append(terminal.plain(f"no cpufreq, so no clock speed can be set: {some_of(bare)}"))
+    periods: dict[str, list[str]] = {}
+    for name, period in ((n, node["period"]) for n, node in nodes.items() if "period" in node):
+        span = (
+            f"from {period['since']} until {period['until']}, {period['time_zone'] or 'local time'}"
+        )
+        periods.setdefault(span, []).append(name)
+    parts += (terminal.plain(f"{some_of(names)}: as scheduled {s}") for s, names in periods.items())
     if applied := document.get("objects"):
         parts.append(terminal.plain(f"applied: {some_of(applied, _MOST_ROWS)}", "dim"))
     warnings = warning_lines({name: node["warnings"] for name, node in nodes.items()})

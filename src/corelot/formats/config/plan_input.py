@@ -1,5 +1,7 @@
 """The files of a plan, ours and Kubernetes', as one input for the auction."""
 
+import dataclasses
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -13,6 +15,7 @@ from corelot.auction.whatif.plan import PlanInput, build_plan_input
 from corelot.formats.config.inputs import Inputs, SourceLocation
 from corelot.formats.config.nodes import read_running
 from corelot.formats.config.power_inputs import PowerInputs
+from corelot.formats.config.schedule import period_at
 from corelot.formats.config.vm_keys import VM_KEYS
 from corelot.formats.config.workloads import KEYS
 from corelot.formats.report.vms import notes_on_vms
@@ -67,6 +70,9 @@ def read_plan_input(
             raise
         raise origins[error.instance].error(error.cause, error.key) from None
     power.check_node_infos(given.node_infos)
+    schedules, now = {node.name: node.node_config.schedule for node in configured}, time.time()
+    periods = {name: period_at(each, now) for name, each in schedules.items() if each}
+    given = dataclasses.replace(given, periods=periods)
     return given, notes + power.notes + notes_on_vms(given)
 
 

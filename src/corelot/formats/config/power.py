@@ -3,11 +3,19 @@
 import re
 from collections.abc import Mapping
 
+from corelot.formats.config.schedule import read_periods, read_time_zone
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
 from corelot.formats.text.json_schema import with_schema
 from corelot.model.errors import InputError, suggest
-from corelot.model.power import IdleStates, PoolProfiles, PowerProfile, Speed, UncoreLimits
+from corelot.model.power import (
+    IdleStates,
+    PoolProfiles,
+    PowerProfile,
+    Schedule,
+    Speed,
+    UncoreLimits,
+)
 from corelot.model.topology import KHZ_PER_MHZ, PERFORMANCE, POWERSAVE, PREFERENCES
 
 GOVERNORS = (PERFORMANCE, POWERSAVE, "schedutil", "ondemand", "conservative", "userspace")
@@ -179,6 +187,8 @@ POOL_PROFILE_KEYS = {
     "reclaim": ConfigKey(fields.name, "The profile of the CPUs that only reclaimed work has."),
     "reserve": ConfigKey(fields.name, "The profile of the reserved CPUs."),
     "uncore": ConfigKey(_uncore, "Limits for the clock of caches and memory controllers."),
+    "schedule": ConfigKey(read_periods, "Other profiles for some times of the day."),
+    "time_zone": ConfigKey(read_time_zone, "That of the schedule. By default the machine's."),
 }
 
 
@@ -186,4 +196,10 @@ POOL_PROFILE_KEYS = {
 def read_pool_profiles(value: Value) -> PoolProfiles:
     if isinstance(value, str):
         raise InputError(f"say which CPUs get it, as in {{share: {value[:40]}}}")
-    return PoolProfiles(**fields.fields(value, POOL_PROFILE_KEYS))
+    found = fields.fields(value, POOL_PROFILE_KEYS)
+    periods, zone = found.pop("schedule", ()), found.pop("time_zone", "")
+    if zone and not periods:
+        raise FieldError("this is for a schedule; add `schedule`, or remove it", "time_zone")
+    return PoolProfiles(
+        **found, schedule=Schedule(periods=periods, time_zone=zone) if periods else None
+    )

@@ -100,6 +100,8 @@ class PowerInputs:
         named = {workload.request.power for workload, _ in self._inputs.workloads}
         for each in self.objects.workloads:
             named.update([each.profile, *(profile for _, profile in each.reserved)])
+        for time_of_day in self.objects.times_of_day:
+            named.update(name for each in time_of_day.schedule.periods for name in each.profiles)
         return [p for p in written if isinstance(p, PowerProfile) and p.name not in named]
 
     def _located(self, node: str, fault: PowerError) -> InputError | None:

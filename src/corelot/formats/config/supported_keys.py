@@ -35,8 +35,8 @@ UNITS = SupportedKeys(
     "systemd starts and stops a unit; remove this, or `unit`",
 )
 ADOPTED = SupportedKeys(
-    UNITS.keys | {"pid", "container"},
-    "corelot neither starts nor stops a process or container that it adopts; remove this",
+    UNITS.keys | {"pid", "container", "domain"},
+    "corelot neither starts nor stops a process, container or domain that it adopts; remove this",
 )
 LINUX = SupportedKeys(
     ADOPTED.keys | _PROCESS | {"user", "rlimits"}, "corelot cannot do this on Linux; remove it"
@@ -48,6 +48,7 @@ WINDOWS = SupportedKeys(
         "unit": "systemd units need Linux; give a `command` instead",
         "pid": "corelot adopts processes only on Linux; give a `command` instead",
         "container": "corelot adopts containers only on Linux; give a `command` instead",
+        "domain": "libvirt needs Linux; run this VM there",
         "near": "corelot knows no devices on Windows; give `numa_nodes` instead",
         "latency": "corelot watches latency only on Linux; remove this",
         "isolated": "only Linux isolates CPUs; remove this",

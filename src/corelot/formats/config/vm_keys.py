@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from corelot.formats.config.lifecycle_keys import read_timeout
 from corelot.formats.qemu_command import read_command
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
@@ -45,19 +46,12 @@ def read_tsc(value: Value) -> Tsc:
     return Tsc(fields.required(found, "hz", "2400000000"), found.get("scalable", False))
 
 
-@with_schema(fields.seconds)
-def _start_timeout(value: Value) -> float:
-    if not (seconds := fields.seconds(value)):
-        raise InputError("no QEMU starts in no time; write a duration such as 30s")
-    return seconds
-
-
 VM_KEYS = {
     "invtsc": ConfigKey(fields.boolean, "The VM needs one TSC rate for life."),
     "reenlightenment": ConfigKey(fields.boolean, "The VM needs a fixed TSC rate to migrate."),
     "tsc_hz": ConfigKey(read_rate, "The VM's TSC rate."),
     "migratable": ConfigKey(fields.boolean, "Whether a drain may move the VM. Default true."),
-    "start_timeout": ConfigKey(_start_timeout, "How long QEMU has to start."),
+    "start_timeout": ConfigKey(read_timeout, "How long QEMU has to start."),
 }
 
 

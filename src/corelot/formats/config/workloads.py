@@ -10,9 +10,11 @@ from msgspec import Struct
 from corelot.allocate.pools.advice import FALLBACK, ISOLATION
 from corelot.formats.config.latency_key import read_latency
 from corelot.formats.config.lifecycle_keys import (
+    EXTERNAL_KEYS,
     LIFECYCLE_KEYS,
     check_external,
     check_lifecycle,
+    with_domain_defaults,
 )
 from corelot.formats.config.placement_keys import (
     PLACEMENT_KEYS,
@@ -72,11 +74,11 @@ def read_counted(instances: LimitCounter, folder: str | None, value: Value) -> W
 
 
 def build_workload(name: str, found: Mapping[str, Any], folder: str | None) -> Workload:
-    found = with_explicit_placement(found)
+    found = with_domain_defaults(with_explicit_placement(found))
     values = {_FIELD_OF.get(key, key): value for key, value in found.items()}
     request = Request(**_fields_of(Request, values))
     _check_request(request, found)
-    cwd = found.get("cwd", None if found.keys() & {"unit", "pid", "container"} else folder)
+    cwd = found.get("cwd", None if found.keys() & EXTERNAL_KEYS else folder)
     values["cwd"] = (
         os.path.normpath(os.path.join(folder, cwd)) if folder and "cwd" in found else cwd
     )

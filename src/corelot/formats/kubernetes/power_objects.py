@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from corelot.formats.kubernetes.fields import Notes
-from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, Kind, Object, is_stored
+from corelot.formats.kubernetes.index import POWER_API, POWER_KINDS, Object, is_stored
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.text import fields
 from corelot.formats.text.fields import Value, optional
@@ -31,8 +31,6 @@ def read_power_objects(objects: Iterable[Object], notes: Notes) -> Iterator[Powe
             continue
         if each.read(_namespace) != NAMESPACE:
             notes.add(f"power objects count only in the namespace {NAMESPACE}", f"{kind} {name}")
-        elif kind in (Kind.TIME_OF_DAY, Kind.TIME_OF_DAY_CRON_JOB):
-            notes.add(f"{kind} is not supported, so its schedule is not followed", name)
         elif kind in READERS:  # The other kinds are what the operator reports.
             yield from _read(each, notes)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from corelot.formats.config import power
+from corelot.formats.config import power, schedule
 from corelot.formats.config.workloads import read_label_pairs
-from corelot.formats.kubernetes.fields import one_of, required
+from corelot.formats.kubernetes.fields import one_of, read_selector, required
 from corelot.formats.kubernetes.index import POWER_API, Kind
 from corelot.formats.text import fields
 from corelot.formats.text.fields import FieldError, Reader, Value, optional
@@ -18,15 +18,19 @@ from corelot.model.power import (
     BUILT_IN,
     CStates,
     IdleStates,
+    Period,
     PowerConfig,
     PowerObject,
     PowerProfile,
     PowerWorkload,
+    Schedule,
     Speed,
+    TimeOfDay,
     Uncore,
     UncoreLimits,
     by_preference,
 )
+from corelot.model.selectors import Selector
 from corelot.model.topology import POWERSAVE
 
 _Keys = dict[str, Reader[Any]]
@@ -163,6 +167,54 @@ def _uncore(name: str, spec: Value) -> Uncore:
     return Uncore(name=name, limits=(*system, *found.get("dieSelector", ())))
 
 
+def _time_of_day(name: str, spec: Value) -> TimeOfDay:
+    def read_pod(value: Value) -> tuple[Selector, str]:
+        found = fields.fields(value, {"labels": read_selector, "target": fields.name})
+        labels = fields.required(found, "labels", "{matchLabels: {app: db}}")
+        return labels, fields.required(found, "target", "eco")
+
+    def read_entry(value: Value) -> Period:
+        keys: _Keys = {
+            "time": schedule.read_time,
+            "powerProfile": _or_empty(fields.name),
+            "cState": partial(_cstates, name),
+            "pods": fields.list_of(read_pod),
+        }
+        found = fields.fields(value, keys)
+        return Period(
+            at=fields.required(found, "time", '"08:00"'),
+            share=found.get("powerProfile", ""),
+            cstates=found.get("cState"),
+            pods=found.get("pods", ()),
+        )
+
+    keys: _Keys = {
+        "timeZone": _or_empty(schedule.read_time_zone),
+        "reservedCPUs": fields.cpu_list,
+        "schedule": lambda value: schedule.in_order(fields.list_of(read_entry)(value)),
+    }
+    found = fields.fields(spec, keys)
+    periods = _carried_on(
+        fields.required(found, "schedule", '[{time: "08:00", powerProfile: eco}]')
+    )
+    zone, reserved = found.get("timeZone") or "UTC", found.get("reservedCPUs", EMPTY)
+    return TimeOfDay(
+        name=name, schedule=Schedule(periods=periods, time_zone=zone), reserved=reserved
+    )
+
+
+def _carried_on(entries: tuple[Period, ...]) -> tuple[Period, ...]:
+    """What an entry sets holds until another changes it, also past midnight."""
+    periods, last = [], Period(at=0)
+    for each in entries * 2:
+        kept = (pair for pair in last.pods if pair[0] not in dict(each.pods))
+        share, cstates = each.share or last.share, each.cstates or last.cstates
+        periods.append(
+            last := replace(each, share=share, cstates=cstates, pods=(*kept, *each.pods))
+        )
+    return tuple(periods[len(entries) :])
+
+
 def _speed(unit: str, value: Value) -> Speed | None:
     return power.speed_in(number, unit) if (number := fields.count(value)) else None
 
@@ -187,4 +239,5 @@ READERS: dict[str, Callable[[str, Value], PowerObject]] = {
     Kind.POWER_WORKLOAD: _workload,
     Kind.C_STATES: _cstates,
     Kind.UNCORE: _uncore,
+    Kind.TIME_OF_DAY: _time_of_day,
 }

@@ -62,7 +62,7 @@ def _read(capture: Capture) -> Topology:
         raise InputError(f"NUMA node {max(nodes)} is beyond the highest, {MAX_ID}")
     all_cores = normalise.covering_cores((core & cpus for core in cores), cpus)
     nodes = nodes or {0: cpus}
-    memory = _capacities(capture, sorted(nodes))
+    memory = _capacities(capture, dict(sorted(nodes.items())))
     return Topology(
         cpus=cpus,
         cores=all_cores,
@@ -106,16 +106,16 @@ def _within_range(masks: list[tuple[int, int]]) -> CpuSet:
     return cpus_of(masks)
 
 
-def _capacities(capture: Capture, nodes: list[int]) -> dict[int, int]:
-    """Windows tells only what is free on a node, and that leaves out what our workloads hold.
+def _capacities(capture: Capture, nodes: Mapping[int, CpuSet]) -> dict[int, int]:
+    """Windows tells only what is free on a node, and that leaves out even the standby cache.
 
     So the total is split evenly, except that a node has at least what is free on it, and one
-    with nothing free is taken to have no memory.
+    with neither CPUs nor anything free is taken to have no memory.
     """
     if capture.memory is None:
         return {}
     free = {node: capture.free.get(node, 1) for node in nodes}
-    sharing = sorted((n for n in nodes if free[n]), key=lambda n: -free[n]) or nodes
+    sharing = sorted((n for n in nodes if free[n] or nodes[n]), key=lambda n: -free[n])
     capacities, left = dict.fromkeys(nodes, 0), capture.memory
     for done, node in enumerate(sharing):
         capacities[node] = min(max(free[node], left // (len(sharing) - done)), left)

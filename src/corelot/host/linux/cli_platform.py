@@ -59,6 +59,10 @@ def is_ours(path: Path, *, alone: bool) -> bool:
     return found.st_uid == os.geteuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def protect_home(path: Path) -> None:
+    """Privilege goes by the user here."""
+
+
 def open_private(path: Path, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW | os.O_CLOEXEC, 0o600)
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from corelot.host.checks import CheckResult
-from corelot.host.linux import autogroup, cpu_lists, procfs
+from corelot.host.checks import NO_DEDICATED_VMS, CheckResult
+from corelot.host.linux import autogroup, cpu_lists, procfs, pseudofs
 from corelot.host.linux.affinity.enforcer import permitted
 from corelot.host.linux.cgroup import choose_parent
 from corelot.host.linux.cgroup.choose_parent import NoCgroups, ParentChoice, ParentKind
@@ -16,6 +16,7 @@ from corelot.model.refusal import counted
 from corelot.model.topology import Topology
 
 _WITHOUT_CGROUPS = "needs cgroups"
+_KUBEVIRT, _CPU_MANAGER = "/var/run/kubevirt", "/var/lib/kubelet/cpu_manager_state"
 _IDLE_CGROUPS_SINCE = (5, 15)
 
 
@@ -24,7 +25,7 @@ def diagnose(topology: Topology, cgroup_root: str | None) -> list[CheckResult]:
     enforcement = (
         _without_cgroups(choice) if isinstance(choice, NoCgroups) else _with_cgroups(choice)
     )
-    return [*_machine(topology), *enforcement, *_systemd(choice), *_conflicts()]
+    return [*_machine(topology), *enforcement, *_systemd(choice), *_conflicts(), *_kubevirt()]
 
 
 def _machine(topology: Topology) -> Iterator[CheckResult]:
@@ -124,3 +125,8 @@ def _conflicts() -> Iterator[CheckResult]:
     for name in running:
         does, remedy = procfs.CONFLICTING_DAEMONS[name]
         yield CheckResult("neighbours", False, f"{name} is running, and {does}", remedy)
+
+
+def _kubevirt() -> Iterator[CheckResult]:
+    if os.path.isdir(_KUBEVIRT) and '"static"' not in pseudofs.read_or_empty(_CPU_MANAGER):
+        yield CheckResult("KubeVirt", False, NO_DEDICATED_VMS, "keep other nodes for those VMs")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -22,7 +23,7 @@ from corelot.host.linux.process.handles import ProcessHandle
 from corelot.host.linux.process.launcher import Launcher
 from corelot.host.linux.usage import free_resources, meters
 from corelot.model.cpuset import CpuSet, NumaSet
-from corelot.model.errors import CorelotError
+from corelot.model.errors import CorelotError, InputError
 from corelot.model.node import AgentSettings
 from corelot.model.node_constraints import OperatingSystem
 from corelot.model.topology import Topology
@@ -126,3 +127,10 @@ async def listening(address: Path, protocol: Callable[[], asyncio.Protocol]) -> 
 
 def caller(transport: asyncio.BaseTransport) -> tuple[int, bool]:
     return cli_platform.peer_of(transport.get_extra_info("socket"))
+
+
+def check_domains() -> None:
+    if os.geteuid():
+        raise InputError("only root can follow libvirt's domains; run the agent as root")
+    if not shutil.which("virsh"):
+        raise InputError("virsh is not on the agent's PATH; install libvirt's clients")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from corelot.formats.config.supported_keys import WINDOWS
@@ -13,7 +14,7 @@ from corelot.host.windows import pipe_client, processes, security, unsupported, 
 from corelot.host.windows.detach import start_apart
 from corelot.host.windows.job import exec_spec, shim, spawn
 from corelot.host.windows.win32 import Win32Error
-from corelot.model.errors import InputError
+from corelot.model.errors import CorelotError, InputError
 from corelot.model.workload import Workload
 
 _READ, _WRITE, _APPEND_ONLY = 0x80000000, 0x40000000, 0x4 | 0x80 | 0x100000
@@ -67,6 +68,27 @@ def is_ours(path: Path, *, alone: bool) -> bool:
         path.lstat()  # If it has gone, that is the error to raise.
         raise
     return owner in (security.own_user(), *security.ADMINISTRATORS) and not open_to_all
+
+
+@cache
+def protect_home(path: Path) -> None:
+    """What is stored there is run, so an elevated agent must not share it with anything less."""
+    try:
+        (new := path / f"{os.getpid()}.new").touch()
+    except PermissionError:
+        raise CorelotError(f"{path} is an elevated agent's; {pipe_client.ELEVATE}") from None
+    owner = security.of_file(str(new)).owner
+    new.unlink()
+    if not security.is_elevated():
+        return
+    # Only with elevation can a file be given to the administrators.
+    owners = {security.of_file(str(each)).owner for each in path.glob("*.db*")}
+    if owner in security.ADMINISTRATORS and not owners.issubset(security.ADMINISTRATORS):
+        raise CorelotError(
+            f"{path} was written without elevation, so an elevated agent does not run what it "
+            "holds; set CORELOT_HOME, or run `corelot down` without elevation and delete it"
+        )
+    security.keep_from_lower_integrity(str(path))
 
 
 def open_private(path: Path, flags: int) -> int:

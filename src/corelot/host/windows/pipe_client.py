@@ -9,8 +9,10 @@ from pathlib import Path
 
 from corelot.host.windows import security, win32
 from corelot.host.windows.win32 import Buffer, Win32Error
+from corelot.model.errors import CorelotError
 
 OVERLAPPED, CHUNK = 0x40000000, 65536
+ELEVATE = "run this as an administrator, or set CORELOT_HOME"
 
 _READ_AND_WRITE, _OPEN_EXISTING = 0xC0000000, 3
 _NO_IMPERSONATION = 0x100000 | 0x10000  # Whoever listens may learn who we are, and no more.
@@ -85,7 +87,9 @@ def _open(name: str, seconds: int) -> int:
             if error.code == win32.FILE_NOT_FOUND:
                 raise FileNotFoundError from None
             if error.code == win32.ACCESS_DENIED:
-                raise PermissionError from None
+                if security.is_elevated():
+                    raise PermissionError from None
+                raise CorelotError(f"the agent is elevated, or another user's; {ELEVATE}") from None
             if error.code != _PIPE_BUSY:
                 raise
             if time.monotonic() > deadline:

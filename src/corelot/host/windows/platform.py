@@ -9,6 +9,7 @@ from corelot.formats.topology.windows_snapshot import save_capture
 from corelot.host.checks import TscDiscovery
 from corelot.host.enforcer import Meter, ProcessId
 from corelot.host.windows import doctor, machine, pipe_server, processes, security, unsupported
+from corelot.host.windows.job import spawn
 from corelot.host.windows.job.enforcer import JobEnforcer
 from corelot.host.windows.job.launcher import Launcher
 from corelot.model.cpuset import CpuSet, NumaSet
@@ -88,7 +89,8 @@ def threads_meter(threads: Sequence[int]) -> Meter:
 
 def open_enforcer(name: str, **about_cgroups: object) -> JobEnforcer:
     security.show_to_all_our_logons()  # `corelot down` waits for the agent to end.
-    return JobEnforcer()
+    spawn.reset_priorities(idle=False)
+    return JobEnforcer(name)
 
 
 def detach() -> list[str]:
@@ -109,3 +111,7 @@ def identify_adoptee(pid: int) -> ProcessId:
 def are_related(one: int, other: int) -> bool:
     """No process is adopted here."""
     return False
+
+
+def check_domains() -> None:
+    raise InputError("libvirt needs Linux")

@@ -15,6 +15,8 @@ from corelot.host.windows.win32 import Win32Error
 
 TERMINATE, DUPLICATE, SET, SUSPEND, QUERY = 0x1, 0x40, 0x200, 0x800, 0x1000
 _SYNCHRONIZE, _SET_EVENT = 0x100000, 0x2
+_SNAPSHOT_OF_MODULES = 0x8 | 0x10  # Of 64 and of 32 bits.
+_MODULE_ENTRY = struct.Struct("<I44x512s520x")  # Its own size, and the name.
 _MEMORY_COUNTERS = struct.Struct("<I12xQ48xQ")  # Its own size, the working set, the private bytes.
 
 
@@ -64,6 +66,20 @@ def ask_to_stop(process: ProcessId, stop_signal: str) -> None:
     kill(process)
 
 
+def has_module(pid: int, name: str) -> bool:
+    """Tell whether a process has loaded a DLL. `name` is in lower case."""
+    with (
+        suppress(Win32Error),
+        win32.closing(win32.call("CreateToolhelp32Snapshot", _SNAPSHOT_OF_MODULES, pid)) as listed,
+    ):
+        step, entry = "Module32FirstW", win32.buffer(_MODULE_ENTRY.pack(_MODULE_ENTRY.size, b""))
+        while win32.invoke(step, [listed, entry])[0]:
+            step, (_, found) = "Module32NextW", _MODULE_ENTRY.unpack(entry.raw)
+            if found.decode("utf-16-le", "replace").partition("\0")[0].lower() == name:
+                return True
+    return False
+
+
 def private_memory(handle: int) -> int:
     """Return about how many bytes of its own a process has in memory."""
     counters = win32.buffer(_MEMORY_COUNTERS.pack(_MEMORY_COUNTERS.size, 0, 0))
@@ -91,7 +107,9 @@ class ProcessHandle:
     def ask_to_stop(self, stop_signal: str, pids: Collection[int]) -> None:
         """The keys reach all that share the shim's console. Without it, none can be asked."""
         if self.alive and stop_signal in CONSOLE_EVENTS:
-            ask_to_stop(self.process, stop_signal)
+            # Java answers Ctrl-Break with a thread dump, and goes on.
+            is_java = any(has_module(pid, "jvm.dll") for pid in pids)
+            ask_to_stop(self.process, "INT" if is_java else stop_signal)
             return
         for pid in pids:
             with suppress(ProcessLookupError):

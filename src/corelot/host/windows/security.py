@@ -14,7 +14,8 @@ ADMINISTRATORS = "S-1-5-18", "S-1-5-32-544"  # The system, and the group.
 _CROWDS = "S-1-1-0", "S-1-5-4", "S-1-5-11", "S-1-5-32-545"  # Everyone, and kinds of all users.
 _QUERY_TOKEN, _ADJUST_PRIVILEGES, _TOKEN_USER, _ENABLED = 0x8, 0x20, 1, 0x2
 _ACCESS, _OWNER_AND_ACCESS = 0x4, 0x1 | 0x4
-_NOT_ELEVATED = "S:(ML;;NW;;;ME)"  # The label of medium integrity.
+_TOKEN_INTEGRITY, _HIGH_INTEGRITY, _LABEL, _A_FILE = 25, 0x3000, 0x10, 1
+_READ_AND_RELABEL, _SHARED, _OPEN_EXISTING, _ALSO_A_FOLDER = 0x800A0000, 0x7, 3, 0x2000000
 _RIGHTS_TO_CHANGE = 0x2 | 0x4 | 0x40 | 0x10000 | 0x40000 | 0x80000 | 0x10000000 | 0x40000000
 _DESCRIPTOR = struct.Struct("<4xI8xI")  # Where its owner and its access list start.
 _LIST, _ENTRY, _ALLOWS = struct.Struct("<4xH2x"), struct.Struct("<BxHI"), 0
@@ -34,10 +35,11 @@ def own_user() -> str:
 
 
 def user_of(process: int) -> str:
-    with win32.closing(win32.fetch("OpenProcessToken", process, _QUERY_TOKEN)) as token:
-        found = _sized("GetTokenInformation", token, _TOKEN_USER)
-    [address] = struct.unpack_from("<Q", found.raw)
-    return _sid(found.raw, address - ctypes.addressof(found))
+    return _sid_in_token(process, _TOKEN_USER)
+
+
+def is_elevated() -> bool:
+    return int(_own_integrity().rpartition("-")[2]) >= _HIGH_INTEGRITY
 
 
 def enable_privilege(name: str) -> None:
@@ -49,14 +51,25 @@ def enable_privilege(name: str) -> None:
 
 
 def only_for_us(*others: str, inherited: bool = False) -> Buffer:
-    """Return the SECURITY_ATTRIBUTES of an object that we own, and that nobody else may open."""
+    """Return the SECURITY_ATTRIBUTES of an object that we own, and that nobody else may open.
+
+    If we are elevated, our own user may not write it without that.
+    """
     entries = (f"(A;{'OICI' * inherited};FA;;;{user})" for user in (own_user(), *others))
-    return _attributes(f"O:{own_user()}D:P{''.join(entries)}")
+    descriptor = _parsed(f"O:{own_user()}D:P{''.join(entries)}{_label(inherited=inherited)}")
+    return win32.buffer(_ATTRIBUTES.pack(_ATTRIBUTES.size, descriptor))
 
 
-def for_all_our_logons() -> Buffer:
-    """By default, what an elevated process makes is closed to its own user without elevation."""
-    return _attributes(_our_logons() + _NOT_ELEVATED)
+def keep_from_lower_integrity(folder: str) -> None:
+    """Let no program that is less privileged than we are write the folder, or anything in it."""
+    present, label, defaulted = win32.buffer(4), win32.buffer(8), win32.buffer(4)
+    descriptor = _parsed(_label(inherited=True))
+    win32.call("GetSecurityDescriptorSacl", descriptor, present, label, defaulted)
+    how = _READ_AND_RELABEL, _SHARED, None, _OPEN_EXISTING, _ALSO_A_FOLDER, 0
+    with win32.closing(win32.call("CreateFileW", folder, *how)) as handle:
+        what = handle, _A_FILE, _LABEL, None, None, None, win32.number(label)
+        if error := win32.invoke("SetSecurityInfo", what)[0]:
+            raise Win32Error("SetSecurityInfo", error)
 
 
 def show_to_all_our_logons() -> None:
@@ -84,8 +97,19 @@ def _our_logons() -> str:
     return "D:" + "".join(f"(A;;GA;;;{user})" for user in (own_user(), *ADMINISTRATORS))
 
 
-def _attributes(text: str) -> Buffer:
-    return win32.buffer(_ATTRIBUTES.pack(_ATTRIBUTES.size, _parsed(text)))
+def _label(*, inherited: bool) -> str:
+    return f"S:(ML;{'OICI' * inherited};NW;;;{_own_integrity()})"
+
+
+def _own_integrity() -> str:
+    return _sid_in_token(win32.OWN_PROCESS, _TOKEN_INTEGRITY)
+
+
+def _sid_in_token(process: int, kind: int) -> str:
+    with win32.closing(win32.fetch("OpenProcessToken", process, _QUERY_TOKEN)) as token:
+        found = _sized("GetTokenInformation", token, kind)
+    [address] = struct.unpack_from("<Q", found.raw)
+    return _sid(found.raw, address - ctypes.addressof(found))
 
 
 @cache

@@ -20,6 +20,7 @@ FOR_EVER, TIMED_OUT = 0xFFFFFFFF, 258
 TICKS_PER_SECOND = 10_000_000
 
 _NO_SUCH_FUNCTION = 127
+_UNICODE_STRING, _OBJECT_ATTRIBUTES = struct.Struct("<HH4xQ"), struct.Struct("<I12xQ24x")
 # All others return 32 bits, and leave the rest of the register undefined.
 _GIVE_HANDLES = (
     *("CreateEventW", "CreateFileW", "CreateJobObjectW", "CreateNamedPipeW", "GetStdHandle"),
@@ -62,6 +63,20 @@ def call_native(function: str, *arguments: Argument) -> None:
         raise Win32Error(function, invoke("RtlNtStatusToDosError", [status])[0])
     if error == _NO_SUCH_FUNCTION:
         raise Win32Error(function, error)
+
+
+def open_native(function: str, rights: int, path: str) -> int:
+    """Open an object by its path in the kernel's namespace, which Win32's names cannot reach."""
+    text = buffer(path.encode("utf-16-le"))
+    string = buffer(_UNICODE_STRING.pack(len(text), len(text), ctypes.addressof(text)))
+    attributes = buffer(_OBJECT_ATTRIBUTES.pack(_OBJECT_ATTRIBUTES.size, ctypes.addressof(string)))
+    call_native(function, handle := buffer(8), rights, attributes)
+    return number(handle)
+
+
+def give(handle: int, process: int, rights: int) -> None:
+    """Give a process a handle of its own, which keeps the object and its name alive."""
+    call("DuplicateHandle", OWN_PROCESS, handle, process, buffer(8), rights, False, 0)
 
 
 def buffer(content: int | bytes) -> Buffer:

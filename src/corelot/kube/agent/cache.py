@@ -9,7 +9,7 @@ from corelot.model.selectors import Labels
 
 
 class NodeCache:
-    """The informer and the NRI plugin write here. The rest of the agent only reads."""
+    """Only the informer and the connection to the runtime write here."""
 
     def __init__(self, namespace_selector: Labels) -> None:
         self.namespaces = Namespaces({}, namespace_selector)

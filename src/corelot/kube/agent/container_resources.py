@@ -108,7 +108,7 @@ class ContainerResources(Struct, frozen=True):
 
 @dataclass
 class Container:
-    """A container that has not stopped, as NRI tells of it."""
+    """A container that has not stopped, as the runtime tells of it."""
 
     id: str
     name: str
@@ -117,6 +117,7 @@ class Container:
     """Its uid."""
     cgroup: str
     pod_cgroup: str
+    """Both are empty on Windows."""
     resources: ContainerResources
     """What it was last given, through the runtime or in its cgroup."""
     period: int = DEFAULT_PERIOD

@@ -10,8 +10,6 @@ from aiohttp import web
 from corelot.agent.api.server import listen, reading_routes
 from corelot.agent.api.status import StatusService
 from corelot.agent.controller import BaseController
-from corelot.agent.features.interference import InterferenceFeature, latency_features
-from corelot.agent.features.power import PowerFeature
 from corelot.agent.home import Home
 from corelot.agent.locks import lock_home
 from corelot.agent.loops.advice import AdviceLoop
@@ -21,25 +19,19 @@ from corelot.agent.store.state_store import Store, Stored
 from corelot.daemon.loops import Loop, Loops
 from corelot.daemon.monitoring import Monitoring
 from corelot.formats.report.entries import Json
-from corelot.host.linux import procfs, tsc
-from corelot.host.linux.machine import LiveMachine
-from corelot.host.linux.power.files import CPUS
 from corelot.host.platform import platform
 from corelot.kube.agent import transitions
-from corelot.kube.agent.cache import NodeCache
-from corelot.kube.agent.cgroups import PodCgroups
-from corelot.kube.agent.enforcer import PodEnforcer
+from corelot.kube.agent.host import NodeHost
 from corelot.kube.agent.kubelet import conflicting_policy
 from corelot.kube.agent.node_controller import NodeController
-from corelot.kube.agent.nri.plugin import NriPlugin
 from corelot.kube.agent.options import RELEASE, NodeAgentOptions
 from corelot.kube.agent.pod_controller import PodController
-from corelot.kube.agent.pod_limits import PodLimitsFeature
 from corelot.kube.agent.publisher import Publisher
-from corelot.kube.agent.release import Features, release
+from corelot.kube.agent.release import release
 from corelot.kube.client.api import Api, connect
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.version import __version__
 
 log = logging.getLogger(__name__)
@@ -63,8 +55,10 @@ def release_alone(home: Home, options: NodeAgentOptions) -> Json:
 
     async def run(store: Store) -> Json:
         _load(home, store)
+        host = _open_host(options)
+        features = host.features(home, store, observe=False)
         async with connect(options.kubeconfig) as api:
-            return await release(api, store, _host_features(home, store, options), options)
+            return await release(api, store, host, features, options)
 
     with lock_home(home) as store:
         return asyncio.run(run(store))
@@ -79,13 +73,14 @@ def _load(home: Home, store: Store) -> Stored:
     return stored
 
 
-def _host_features(
-    home: Home, store: Store, options: NodeAgentOptions, *, observe: bool = False
-) -> Features:
-    cpus, boot = str(options.root / CPUS.lstrip("/")), procfs.boot_id()
-    power = PowerFeature(store, boot, cpus, observe=observe)
-    latency = latency_features(home, store, boot, observe=observe, root=options.root)
-    return [power, PodLimitsFeature(store, boot, observe=observe), *latency]
+def _open_host(options: NodeAgentOptions) -> NodeHost:
+    if platform.KIND is OperatingSystem.WINDOWS:
+        from corelot.kube.agent.windows.host import WindowsNode
+
+        return WindowsNode(options)
+    from corelot.kube.agent.linux.host import LinuxNode
+
+    return LinuxNode(options)
 
 
 class _Daemon:
@@ -96,27 +91,29 @@ class _Daemon:
     ) -> None:
         self._api, self._home, self._store = api, home, store
         self._settings, self._options = settings, options
-        stored, boot = _load(home, store), procfs.boot_id()
+        stored, boot = _load(home, store), platform.boot_id()
         if stored.header.boot != boot:  # No container is left, and each pod has its assignment.
             stored = Stored()
-        self._cache, machine = NodeCache(options.namespace_selector), LiveMachine(options.root)
-        self._enforcer = enforcer = PodEnforcer(PodCgroups(options.root), self._cache)
+        self._host = host = _open_host(options)
+        self._cache, machine = host.cache, host.machine
+        self._enforcer = enforcer = host.enforcer
         enforcer.observing = self._why_observing()
-        self._features = _host_features(home, store, options, observe=bool(enforcer.observing))
-        for feature in self._features:  # No pause or cap may wait for the API server.
-            if isinstance(feature, PodLimitsFeature | InterferenceFeature):
-                feature.restore()
+        self._features = host.features(home, store, observe=bool(enforcer.observing))
         topology = machine.topology(*enforcer.usable())
         # The stored settings hold until the API server has been heard.
         first = stored.header.settings if stored.header.boot else settings
-        state = recover(stored, first, topology, node=options.node, boot=boot)
+        state = recover(stored, first, topology, node=options.node, boot=boot, os=platform.KIND)
         self._controller = controller = BaseController(state, store, enforcer, machine)
         controller.commit(state)
         self._pods = PodController(api, self._cache, controller, enforcer, options)
         self._node = NodeController(api, controller, enforcer.warning_by_subject, settings, options)
-        self._plugin = NriPlugin(self._cache, self._pods, enforcer, controller.problems, options)
-        self._publisher = Publisher(api, controller, enforcer, self._node, self._plugin, options)
-        self._reconciler, self._advice_loop = Reconciler(controller, home), AdviceLoop(controller)
+        self._runtime = host.runtime(self._pods, controller.problems)
+        self._publisher = Publisher(api, controller, enforcer, self._node, self._runtime, options)
+        self._reconciler, self._advice_loop = (
+            Reconciler(controller, home),
+            AdviceLoop(controller, from_outside=bool(options.advisor)),
+        )
+        self._advice_loop.check_settings(state)
         self._loops, self._until_release = Loops(), Loops()
         self._releasing = asyncio.Lock()
 
@@ -136,10 +133,11 @@ class _Daemon:
         async with monitoring.serving(self._settings.metrics), AsyncExitStack() as stack:
             own = [web.post(RELEASE, self._release), web.post("/v1/{rest:.*}", _refuse)]
             await listen(self._home, [*reading_routes(service), *monitoring.routes, *own], stack)
+            advisor = await self._connect_advisor(stack)
             log.info("corelot %s is up on %s", __version__, self._options.node)
             for warning in self._enforcer.warnings:
                 log.warning("%s", warning)
-            work = partial(self._until_release.run, self._work)
+            work = partial(self._until_release.run, partial(self._work, advisor))
             try:
                 await self._loops.run(work, self._reconciler.run, end_at_signal)
             except* _PolicyChangedError:
@@ -147,8 +145,8 @@ class _Daemon:
                     "the kubelet's policy has changed; start the agent again"
                 ) from None
 
-    async def _work(self) -> None:
-        pods, node, plugin = self._pods, self._node, self._plugin
+    async def _work(self, advisor: list[Loop]) -> None:
+        pods, node = self._pods, self._node
         async with asyncio.TaskGroup() as group:
 
             def start(*loops: Loop) -> None:
@@ -163,12 +161,25 @@ class _Daemon:
             node.sync()
             pods.start()
             start(node.run, node.await_power, pods.run, pods.keep_evicting)
-            start(plugin.run, pods.status_writer.run, self._advice_loop.run)
+            start(self._runtime.run, pods.status_writer.run, self._advice_loop.run, *advisor)
             for feature in self._features:
                 feature.start(self._controller)
                 start(feature.run)
-            found = self._settings.attributes.tsc or (await asyncio.to_thread(tsc.discover)).tsc
+            found = (
+                self._settings.attributes.tsc
+                or (await asyncio.to_thread(platform.discover_tsc)).tsc
+            )
             await self._publisher.run(found)
+
+    async def _connect_advisor(self, stack: AsyncExitStack) -> list[Loop]:
+        if not (socket := self._options.advisor):
+            return []
+        from corelot.agent.katalyst.plugin import KatalystPlugin
+        from corelot.kube.agent.advisor_pods import pod_identities
+
+        identify = partial(pod_identities, pods=self._cache.pods)
+        plugin = KatalystPlugin(self._controller, self._advice_loop, socket, identify=identify)
+        return [(await stack.enter_async_context(plugin)).run]
 
     async def _keep_checking(self) -> None:
         pods, node = self._pods.informer, self._node.node_informer
@@ -212,7 +223,7 @@ class _Daemon:
                 transitions.sync_pods(self._controller.state, {}, {}, self._cache.namespaces)
             )
             report = await release(
-                self._api, self._store, self._features, self._options, self._cache
+                self._api, self._store, self._host, self._features, self._options
             )
             self._cache.replace_containers(())
             return web.json_response(report)

@@ -12,9 +12,11 @@ from pathlib import Path
 from corelot.formats.text import fields
 from corelot.formats.text.documents import read_documents
 from corelot.formats.text.fields import optional
+from corelot.host.platform import platform
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.model.cpuset import EMPTY, CpuSet
 from corelot.model.errors import CorelotError
+from corelot.model.node_constraints import OperatingSystem
 
 _MANAGERS = {"cpu_manager_state": "cpuManagerPolicy", "memory_manager_state": "memoryManagerPolicy"}
 
@@ -25,7 +27,9 @@ def conflicting_policy(folder: Path) -> str:
         try:
             policy = str(json.loads((folder / file).read_bytes())["policyName"])
         except FileNotFoundError:
-            if file == "cpu_manager_state":
+            # On Windows the managers exist only behind a feature gate.
+            is_optional = platform.KIND is OperatingSystem.WINDOWS and folder.is_dir()
+            if file == "cpu_manager_state" and not is_optional:
                 cause = f"there is no {folder / file}, so the kubelet's CPU policy is not known"
                 raise CorelotError(f"{cause}; name its folder with --kubelet-dir") from None
         except OSError as error:
@@ -34,7 +38,7 @@ def conflicting_policy(folder: Path) -> str:
             raise CorelotError(f"{folder / file} names no policy") from None
         else:
             if policy.lower() != "none":
-                return f"the kubelet's {setting} is {policy}, and it would undo the agent's cpusets"
+                return f"the kubelet's {setting} is {policy}, and it would undo the agent's pins"
     return ""
 
 
@@ -63,6 +67,8 @@ def reserved_cpus(options: NodeAgentOptions) -> CpuSet:
 
 def _flags(own_socket: Path) -> tuple[dict[str, str], Path]:
     """Return those of whoever listens there, and its root folder. Any pod could take its name."""
+    if platform.KIND is OperatingSystem.WINDOWS:
+        return {}, Path("/")
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(1)
         connection.connect(str(own_socket))

@@ -20,6 +20,7 @@ from corelot.formats.kubernetes.power_objects import NAMESPACE
 from corelot.formats.kubernetes.power_specs import READERS, read_power_object
 from corelot.formats.kubernetes.resource_list import CPU, amount_reader
 from corelot.formats.text.fields import optional
+from corelot.host.checks import NO_DEDICATED_VMS
 from corelot.kube.agent import kubelet
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.client.api import Api, Object
@@ -99,6 +100,7 @@ class NodeController:
         state = self._controller.state
         topology = state.topology
         labels = self.node["metadata"].get("labels", {})
+        self._warnings.set("KubeVirt", NO_DEDICATED_VMS * (labels.get("cpumanager") == "false"))
         attributes = replace(
             self._configured.attributes, labels={**self._configured.attributes.labels, **labels}
         )

@@ -7,6 +7,7 @@ from corelot.model.selectors import Labels
 
 RELEASE = "/v1/release"
 """The route on the agent's socket."""
+CRI_PIPE = r"\\.\pipe\containerd-containerd"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,8 @@ class NodeAgentOptions:
     kubeconfig: Path | None
     nri_socket: Path
     kubelet_dir: Path
+    cri_pipe: str = CRI_PIPE
+    advisor: Path | None = None
     observe: bool = False
     namespace_selector: Labels = field(default_factory=dict)
     root: Path = Path("/")

@@ -125,6 +125,16 @@ class PodController:
                 note = "a container started on all CPUs while the agent was away, and is pinned now"
                 self._emit_warning(pod.ref, "PinnedLate", "Pin", note)
 
+    def tell_outcome(self) -> None:
+        """The enforcer has learnt which pins took."""
+        controller, before = self._controller, dict(self._controller.problems)
+        controller.converge(controller.wanted)
+        self.status_writer.due.set()
+        for name, cause in controller.problems.items() - before.items():
+            instance = controller.state.instances.get(name)
+            if instance and (pod := self._cache.pods.get(instance.pod)):
+                self._emit_warning(pod.ref, "FailedPinning", "Pin", cause)
+
     async def keep_evicting(self) -> None:
         asked: set[str] = set()
         while True:

@@ -19,7 +19,9 @@ _GATHER_SECONDS, _RETRY_SECONDS = 0.1, 5.0
 _WITHOUT_CONDITION = {"conditions": [{"type": PINNED, "$patch": "delete"}]}
 
 
-def status_patch(state: State, instance: Instance, pod: Pod, problem: str) -> Object:
+def status_patch(
+    state: State, instance: Instance, pod: Pod, problem: str, *, confirmed: bool = True
+) -> Object:
     """Return a patch for `pods/status`, which is empty if there is nothing to change."""
     patch: Object = {}
     allocation = None if instance.unmanaged else state.allocations.get(instance.name)
@@ -36,7 +38,7 @@ def status_patch(state: State, instance: Instance, pod: Pod, problem: str) -> Ob
         nodes = numa_nodes_of(allocation)
         message = problem or f"It has {where}" + f" on NUMA node {nodes}" * bool(nodes)
         # Before a container runs, the agent could still die and leave it to start unpinned.
-        is_known = instance.phase is Phase.RUNNING or pod.pinned
+        is_known = (instance.phase is Phase.RUNNING and (confirmed or problem)) or pod.pinned
         pinned = not problem if is_known else None
     elif not allocation and instance.message:
         pinned, message = False, instance.message
@@ -104,6 +106,7 @@ class PodStatusWriter:
         if pod is None or pod.terminating or self._patched.get(pod.uid) == pod.version:
             return
         problem = self._controller.problems.get(name, "")
-        if patch := status_patch(state, state.instances[name], pod, problem):
+        confirmed = self._enforcer.is_confirmed(name)
+        if patch := status_patch(state, state.instances[name], pod, problem, confirmed=confirmed):
             await patch_status(self._api, pod, patch)
             self._patched[pod.uid] = pod.version

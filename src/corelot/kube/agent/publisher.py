@@ -21,8 +21,8 @@ from corelot.formats.kubernetes.scheduler_contract import (
 from corelot.kube.agent import node_objects
 from corelot.kube.agent.enforcer import PodEnforcer
 from corelot.kube.agent.node_controller import NodeController, power_path
-from corelot.kube.agent.nri.plugin import NriPlugin
 from corelot.kube.agent.options import NodeAgentOptions
+from corelot.kube.agent.runtime import RuntimeConnection
 from corelot.kube.client.api import CONFLICT, MERGE, NOT_FOUND, Api, ApiError, Object, decode, now
 from corelot.kube.client.informer import until_defined
 from corelot.kube.manifests.parts import MANAGED
@@ -117,18 +117,18 @@ class Publisher:
         controller: BaseController,
         enforcer: PodEnforcer,
         node_controller: NodeController,
-        plugin: NriPlugin,
+        runtime: RuntimeConnection,
         options: NodeAgentOptions,
     ) -> None:
         self._api, self._controller, self._enforcer = api, controller, enforcer
-        self._node_controller, self._plugin, self._options = node_controller, plugin, options
+        self._node_controller, self._runtime, self._options = node_controller, runtime, options
         self._topology, self._power_node = own_objects(api, options.node)
         self._headroom, self._heartbeat, self._last_beat = 0, "", float("-inf")
         self._allocations: object = None
         controller.listeners.append(lambda *_: node_controller.changed.set())
 
     async def run(self, tsc: Tsc | None) -> None:
-        await self._plugin.tried.wait()
+        await self._runtime.tried.wait()
         steps: dict[str, _Step] = {"the NodeResourceTopology": self._write_topology}
         if not self._enforcer.observing:
             steps["the PowerNode"] = self._write_power_node
@@ -176,7 +176,7 @@ class Publisher:
         if urgent or began - self._last_beat >= HEARTBEAT_SECONDS:
             self._headroom, self._heartbeat, self._last_beat = spare, now(), began
             self._allocations = state.allocations
-        is_enforcing = self._plugin.is_reachable and not self._enforcer.observing
+        is_enforcing = self._runtime.can_pin and not self._enforcer.observing
         mode = mode or (ENFORCING if is_enforcing else OBSERVING)
         wanted = node_objects.topology_object(
             state, mode, self._headroom, self._heartbeat, self._options.namespace_selector

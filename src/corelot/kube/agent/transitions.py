@@ -26,6 +26,7 @@ from corelot.formats.kubernetes.pods.pinning import (
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.kube.agent.container_resources import Held, Namespaces, own_cpus
 from corelot.model.cpuset import EMPTY, CpuSet, NumaSet
+from corelot.model.node_constraints import OperatingSystem
 from corelot.model.refusal import Reason, Refusal
 from corelot.model.workload import NumaPolicy, Qos, Request, Workload
 
@@ -125,6 +126,8 @@ def _followed(
     has_asked = pod.ours or bool(template.annotations) or wants_pinning(template.workload.request)
     managed = has_asked and namespaces.manages(pod)
     forbidden = why_forbidden(pod, namespaces.labels_of(pod.key.namespace)) if managed else ""
+    if managed and state.os is OperatingSystem.WINDOWS:
+        forbidden = forbidden or _needs_linux(template.workload)
     workload = _workload_of(pod, name, managed=managed and not forbidden)
     instance, message = known or Instance(workload=workload, pod=pod.uid), ""
     if forbidden:
@@ -162,6 +165,11 @@ def _followed(
         ending=instance.ending or (StopReason.REMOVE if stopping else None),
     )
     return state if instance == known else state.with_instance(instance)
+
+
+def _needs_linux(workload: Workload) -> str:
+    asked = {"latency": workload.latency, "power": workload.request.power}
+    return next((f"{OURS}{key} needs a Linux node" for key, given in asked.items() if given), "")
 
 
 def _is_excessive(old: Allocation, pod: Pod) -> bool:

@@ -158,7 +158,7 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
+        with suppress(AttributeError, OSError):  # Not every system has each.
             made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return made
 

@@ -165,10 +165,9 @@ def _tls(
     if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if certificate:
-        with tempfile.NamedTemporaryFile() as both:  # ssl reads a key only from a file.
-            both.write(certificate + b"\n" + key)
-            both.flush()
-            context.load_cert_chain(both.name)
+        with tempfile.TemporaryDirectory() as folder:  # ssl reads a key only from a file.
+            (both := Path(folder, "client.pem")).write_bytes(certificate + b"\n" + key)
+            context.load_cert_chain(both)
     return context
 
 

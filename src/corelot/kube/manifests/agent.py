@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from corelot.formats.kubernetes.pods.annotations import CLASS_KEYS
 from corelot.formats.kubernetes.scheduler_contract import NUMA_ASSIGNMENT, PINNED
 from corelot.formats.kubernetes.tsc_labels import RATE
+from corelot.kube.manifests.agent_pods import linux_pod, windows_pod
 from corelot.kube.manifests.parts import (
     MANAGED,
-    METRICS,
-    METRICS_PORT,
     WATCH_CRDS,
     Component,
     Manifest,
-    probe,
     rule,
 )
 from corelot.model.power import GROUP as POWER
@@ -20,12 +18,6 @@ from corelot.model.power import GROUP as POWER
 _ADMISSION = "admissionregistration.k8s.io/v1"
 _TOPOLOGY = "topology.node.k8s.io"
 _OWN_NODE = "request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]"
-# The name, the path on the node and in the container, what must be there, and whether it is read.
-_FOLDERS = (
-    ("state", "/var/lib/corelot", "DirectoryOrCreate", False),
-    ("nri", "/var/run/nri", "DirectoryOrCreate", False),
-    ("kubelet", "/var/lib/kubelet", "Directory", True),
-)
 
 
 def agent_objects(
@@ -35,10 +27,19 @@ def agent_objects(
     node_selector: Mapping[str, str],
     namespace_selector: Mapping[str, str],
     observe: bool,
+    windows_image: str = "",
+    advisor: str = "",
 ) -> list[Manifest]:
     """The policies come before the rights that they limit."""
-    component = Component("agent", namespace)
+    component, windows = Component("agent", namespace), Component("agent-windows", namespace)
     flags = [f"--namespace-selector={key}={value}" for key, value in namespace_selector.items()]
+    flags += ["--observe"] * observe
+    sets = [
+        component.running("DaemonSet", linux_pod(component, image, node_selector, flags, advisor))
+    ]
+    if windows_image:
+        pod = windows_pod(windows, windows_image, node_selector, flags)
+        sets.append(windows.running("DaemonSet", {**pod, "serviceAccountName": component.name}))
     return [
         component.namespaced("v1", "ServiceAccount"),
         *_own_node_policy(component),
@@ -46,11 +47,15 @@ def agent_objects(
         *_eviction_policies(component),
         *component.granted("ClusterRole", _rules(observe)),
         *component.granted(
-            "Role", [{**rule("apps", "daemonsets", "get"), "resourceNames": [component.name]}]
+            "Role",
+            [
+                {
+                    **rule("apps", "daemonsets", "get"),
+                    "resourceNames": [component.name, windows.name],
+                }
+            ],
         ),
-        component.running(
-            "DaemonSet", _pod(component, image, node_selector, flags + ["--observe"] * observe)
-        ),
+        *sets,
     ]
 
 
@@ -59,7 +64,11 @@ def _rules(observe: bool) -> list[Manifest]:
         ("", "pods", "get list watch"),
         ("", "nodes", "get list watch"),
         ("", "namespaces", "list watch"),
-        (POWER, "powerconfigs powerprofiles powerworkloads cstates uncores", "list watch"),
+        (
+            POWER,
+            "powerconfigs powerprofiles powerworkloads cstates uncores timeofdays",
+            "list watch",
+        ),
         (_TOPOLOGY, "noderesourcetopologies", "get create update delete"),
         (POWER, "powernodes", "get" if observe else "get create update delete"),
     ]
@@ -169,51 +178,3 @@ def _policy(
             _ADMISSION, "ValidatingAdmissionPolicyBinding", suffix, spec=binding
         ),
     ]
-
-
-def _pod(
-    component: Component, image: str, node_selector: Mapping[str, str], flags: list[str]
-) -> Manifest:
-    release = [
-        "corelot",
-        "kube",
-        "release",
-        f"--unless-daemonset={component.namespace}/{component.name}",
-    ]
-    container = {
-        "name": "agent",
-        "image": image,
-        "args": ["kube", "agent", METRICS, *flags],
-        "env": [{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
-        "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
-        # No CPU limit: the runtime waits only two seconds for an answer.
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
-        # This gives it the node's cgroups, a writable /sys, and /dev/kvm for the TSC rate.
-        "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
-        # A restart would not mend what /healthz reports, so that decides only on readiness.
-        "startupProbe": probe("/metrics", seconds=5, failures=30),
-        "livenessProbe": probe("/metrics", seconds=5, failures=6),
-        "readinessProbe": probe("/healthz", seconds=5, failures=3),
-        # Once the runtime is stopping this container, it takes no updates from a new plugin.
-        "lifecycle": {"preStop": {"exec": {"command": release}}},
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [
-            {"name": "tmp", "mountPath": "/tmp"},  # For the certificates of a kubeconfig.
-            *({"name": name, "mountPath": path, "readOnly": ro} for name, path, _, ro in _FOLDERS),
-        ],
-    }
-    return {
-        "priorityClassName": "system-node-critical",
-        "terminationGracePeriodSeconds": 120,
-        "hostPID": True,  # To read how long the threads of pods wait for a CPU.
-        "nodeSelector": {"kubernetes.io/os": "linux", **node_selector},
-        "tolerations": [{"operator": "Exists"}],
-        "containers": [container],
-        "volumes": [
-            {"name": "tmp", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}},
-            *(
-                {"name": n, "hostPath": {"path": path, "type": kind}}
-                for n, path, kind, _ in _FOLDERS
-            ),
-        ],
-    }

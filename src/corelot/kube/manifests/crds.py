@@ -45,6 +45,13 @@ def _power() -> list[Json]:
         **dict.fromkeys(("name", "id", "pod", "powerProfile", "workload"), _TEXT),
         exclusiveCpus=numbers,
     )
+    cstates = _fields(
+        sharedPoolCStates=states,
+        exclusivePoolCStates=_map(states),
+        individualCoreCStates=_map(states),
+    )
+    pods = _list(_fields(labels=_ANYTHING, target=_TEXT))
+    entry = _fields(time=_TEXT, powerProfile=_TEXT, cState=cstates, pods=pods)
     specs = {
         Kind.POWER_CONFIG: _fields(
             powerNodeSelector=labels, powerProfiles=texts, customDevices=texts
@@ -60,11 +67,8 @@ def _power() -> list[Json]:
             reservedCPUs=_list(_ANYTHING),  # Numbers or objects, under the same apiVersion.
             workloadNodes=_fields(name=_TEXT, cpuIds=numbers, containers=_list(container)),
         ),
-        Kind.C_STATES: _fields(
-            sharedPoolCStates=states,
-            exclusivePoolCStates=_map(states),
-            individualCoreCStates=_map(states),
-        ),
+        Kind.C_STATES: cstates,
+        Kind.TIME_OF_DAY: _fields(timeZone=_TEXT, reservedCPUs=numbers, schedule=_list(entry)),
         Kind.UNCORE: _fields(
             sysMin=_NUMBER,
             sysMax=_NUMBER,

@@ -51,7 +51,7 @@ class ContainerCgroups:
     def follow(self, name: str, pid: int) -> None:
         found = OriginalContainer(containers.cgroup_folders(pid))
         if not os.path.exists(f"{found.cpuset}/cpuset.cpus") and not self._observe:
-            raise CorelotError("its container has no cgroup of its own with the cpuset controller")
+            raise CorelotError("it has no cgroup of its own with the cpuset controller")
         self.release(name)
         self.journal.record({name: found})
 
@@ -142,8 +142,10 @@ class ContainerCgroups:
 def _settings(original: OriginalContainer, wanted: ResourceSpec) -> Iterator[Setting]:
     """The container keeps its own weight and quota, unless the workload needs others."""
     unified, cpu = UNIFIED in original.folders, original.path_of("cpu")
+    # Version 1 refuses a cpuset that is narrower than those which libvirt keeps below it.
+    is_libvirts = not unified and containers.DOMAIN_CGROUP.match(original.cpuset)
     for kind, ids in (("cpus", wanted.cpus), ("mems", wanted.numa_nodes)):
-        if ids:
+        if ids and not is_libvirts:
             yield Setting("cpuset", f"cpuset.{kind}", str(ids))
     weight = cgroup_files.share_of(wanted, unified=unified)
     path = f"{cpu}/{weight.file}"

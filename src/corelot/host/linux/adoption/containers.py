@@ -11,6 +11,8 @@ from corelot.model.errors import CorelotError
 _RUNTIMES = "docker", "podman"
 _TIMEOUT_SECONDS = 30
 _UP_TO_THE_ID = re.compile(r".*?[0-9a-f]{64}[^/]*")
+DOMAIN_CGROUP = re.compile(r".*?/(machine-qemu[^/]*\.scope|[^/]*\.libvirt-qemu)")
+"""The cgroup of one of libvirt's domains, with systemd and without."""
 
 
 def has_runtime() -> bool:
@@ -34,10 +36,13 @@ def running() -> dict[str, int]:
 
 
 def cgroup_folders(pid: int) -> dict[str, str]:
-    """Return those of the container that a process is in, unless this process is in it too."""
+    """Return those of the container or domain that a process is in, unless we are in it too."""
     own = pseudofs.read_or_empty("/proc/self/cgroup")
     # The runtime may keep the processes in a cgroup below the container's own.
-    matches = {key: _UP_TO_THE_ID.match(folder) for key, folder in cgroups_of(pid).items()}
+    matches = {
+        key: DOMAIN_CGROUP.match(folder) or _UP_TO_THE_ID.match(folder)
+        for key, folder in cgroups_of(pid).items()
+    }
     return {k: m[0] for k, m in matches.items() if m and m[0].rpartition("/")[2] not in own}
 
 

@@ -8,10 +8,10 @@ from corelot.host.enforcer import AGENT, EnforceResult, Meter, ProcessId, Resour
 from corelot.host.environment import tree_mark
 from corelot.host.shrink_first import shrink_first
 from corelot.host.windows import machine, processes, win32
-from corelot.host.windows.job import probe
+from corelot.host.windows.job import markers, probe
 from corelot.host.windows.job.affinity import Pinner
 from corelot.host.windows.job.job_object import Job, JobLimits, rate_for
-from corelot.host.windows.job.process_tree import ProcessTree, TreeMeter
+from corelot.host.windows.job.process_tree import ProcessTree
 from corelot.host.windows.win32 import Win32Error
 from corelot.model.cpuset import CpuSet, NumaSet
 from corelot.model.errors import CorelotError
@@ -22,7 +22,8 @@ class JobEnforcer:
 
     root = None
 
-    def __init__(self) -> None:
+    def __init__(self, agent: str) -> None:
+        self._agent, self._marked = agent, markers.find(agent)
         self._machine = machine.LiveMachine()
         self._lacks = lacks = probe.probe(self.usable()[0])
         self._trees: dict[str, ProcessTree] = {}
@@ -57,6 +58,7 @@ class JobEnforcer:
             if job and (shim := processes.open_process(wanted.process, processes.DUPLICATE)):
                 with win32.closing(shim):
                     job.anchor_in(shim)
+                    markers.leave(self._agent, name, wanted.process, shim)
         except Win32Error as error:
             raise CorelotError(f"cannot confine process {wanted.process.pid}: {error}") from None
         return []
@@ -85,7 +87,7 @@ class JobEnforcer:
         return outcome
 
     def meter(self, name: str) -> Meter | None:
-        return TreeMeter(self._trees[name]) if name in self._trees else None
+        return self._trees[name].meter() if name in self._trees else None
 
     def free_memory_and_total(self) -> tuple[int, int] | None:
         return machine.free_memory_and_total()
@@ -103,8 +105,8 @@ class JobEnforcer:
         return {}
 
     def unknown(self) -> dict[str, ProcessId]:
-        """Windows cannot list jobs."""
-        return {}
+        left = self._marked.items()
+        return {n: shim for n, shim in left if n not in self._trees and processes.is_alive(shim)}
 
     def oom_kills(self, name: str) -> int:
         """Windows refuses memory, and kills nobody for it."""

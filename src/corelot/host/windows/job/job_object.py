@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from corelot.formats.topology import windows_groups as groups
-from corelot.host.windows import security, win32
+from corelot.host.windows import win32
 from corelot.host.windows.win32 import Win32Error
 from corelot.model.cpuset import CpuSet
 
@@ -51,8 +51,7 @@ class Job:
 
     @classmethod
     def create(cls, tree: str | None) -> "Job":
-        who_and_name = security.for_all_our_logons(), tree and object_name(tree)
-        handle, error = win32.invoke("CreateJobObjectW", who_and_name)
+        handle, error = win32.invoke("CreateJobObjectW", [None, tree and object_name(tree)])
         if handle and error == win32.ALREADY_EXISTS:  # Whoever made it could change its limits.
             win32.close(handle)
             handle = 0
@@ -65,6 +64,12 @@ class Job:
         return cls(win32.call("OpenJobObjectW", _ALL_RIGHTS, False, object_name(tree)))
 
     @classmethod
+    def of_container(cls, container: str) -> "Job":
+        """It can only be queried, and that takes the system's account. The name is hcsshim's."""
+        path = f"\\Container_{container}"
+        return cls(win32.open_native("NtOpenJobObject", _RIGHT_TO_QUERY, path))
+
+    @classmethod
     def around_us(cls) -> "Job":
         """It can only be queried, and that fails if there is none."""
         return cls(0)
@@ -74,8 +79,7 @@ class Job:
 
     def anchor_in(self, process: int) -> None:
         """Give a process a handle, which keeps the name alive and cannot change the limits."""
-        ours = win32.OWN_PROCESS, self.handle
-        win32.call("DuplicateHandle", *ours, process, win32.buffer(8), _RIGHT_TO_QUERY, False, 0)
+        win32.give(self.handle, process, _RIGHT_TO_QUERY)
 
     def affinity(self) -> CpuSet:
         listed = self._query(_AFFINITY, win32.group_count() * groups.AFFINITY.size)

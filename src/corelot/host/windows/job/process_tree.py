@@ -1,13 +1,13 @@
 """One instance's processes: its shim, and the job in which that runs the command."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import ProcessId
 from corelot.host.windows import processes, win32
 from corelot.host.windows.job.affinity import Pinner
-from corelot.host.windows.job.job_object import IDLE_PRIORITY, Job
+from corelot.host.windows.job.job_object import IDLE_PRIORITY, NORMAL_PRIORITY, Job
 from corelot.host.windows.win32 import Win32Error
 from corelot.model.cpuset import EMPTY, CpuSet
 
@@ -44,13 +44,10 @@ class ProcessTree:
         return changed
 
     def lower(self) -> bool:
-        changed = False
-        for _, process in self._members(processes.SET):
-            with suppress(Win32Error):  # It is ending.
-                if win32.call("GetPriorityClass", process) != IDLE_PRIORITY:
-                    win32.call("SetPriorityClass", process, IDLE_PRIORITY)
-                    changed = True
-        return changed
+        return self.job is not None and set_idle(self.job, True)
+
+    def meter(self) -> "JobsMeter":
+        return JobsMeter(lambda: [("", self.job)] if self.job else [])
 
     def pause(self) -> bool:
         """Suspensions add up, so each process gets only one."""
@@ -107,25 +104,38 @@ class ProcessTree:
             return False
 
 
-class TreeMeter:
+def set_idle(job: Job, idle: bool) -> bool:
+    """Give each member idle priority, or take that away. Tell whether anything changed."""
+    changed = False
+    for _, process in job.members(processes.SET):
+        with suppress(Win32Error):  # It is ending.
+            if (win32.call("GetPriorityClass", process) == IDLE_PRIORITY) != idle:
+                win32.call("SetPriorityClass", process, IDLE_PRIORITY if idle else NORMAL_PRIORITY)
+                changed = True
+    return changed
+
+
+class JobsMeter:
     """Windows does not tell how long a job waited for a CPU, or was throttled."""
 
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
-        self._last: tuple[float, float] | None = None
+    def __init__(self, jobs: Callable[[], Iterable[tuple[str, Job]]]) -> None:
+        """`jobs` gives those that there are now, each with a key."""
+        self._jobs = jobs
+        self._last: tuple[float, dict[str, float]] | None = None
 
     def read(self, now: float) -> Usage | None:
-        if (job := self._tree.job) is None:
-            return None
+        used, memory = {}, 0
         try:
-            used = job.cpu_seconds()
-            memory = sum(processes.private_memory(each) for _, each in job.members(0))
+            for key, job in self._jobs():
+                used[key] = job.cpu_seconds()
+                memory += sum(processes.private_memory(each) for _, each in job.members(0))
         except Win32Error:
             return None
         last, self._last = self._last, (now, used)
-        if last is None or not 0 < now - last[0] <= _STALE_SECONDS:
+        if not used or last is None or not 0 < now - last[0] <= _STALE_SECONDS:
             return None
-        return Usage((used - last[1]) / (now - last[0]), memory=memory)
+        seconds = sum(total - last[1].get(key, total) for key, total in used.items())
+        return Usage(seconds / (now - last[0]), memory=memory)
 
-    def cpu_clock(self, stack: ExitStack) -> Callable[[], float] | None:
-        return self._tree.job.cpu_seconds if self._tree.job else None
+    def cpu_clock(self, stack: ExitStack) -> Callable[[], float]:
+        return lambda: sum(job.cpu_seconds() for _, job in self._jobs())

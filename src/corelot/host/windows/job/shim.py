@@ -40,8 +40,7 @@ def main(records: str, exits: str) -> int:
     win32.call("SetConsoleCtrlHandler", None, False)  # Ignoring Ctrl-C is inherited.
     win32.invoke("SetErrorMode", [_NO_ERROR_DIALOGS])  # So is this.
     names = (object_name(spec["tree"], name) for name in CONSOLE_EVENTS)
-    who = security.for_all_our_logons()
-    requests = [win32.call("CreateEventW", who, False, False, name) for name in names]
+    requests = [win32.call("CreateEventW", None, False, False, name) for name in names]
     try:
         command = spawn.spawn(spec)
     except StartError as error:

@@ -21,6 +21,8 @@ _UNICODE_ENVIRONMENT, _EXTENDED_STARTUP, _USE_STANDARD_HANDLES = 0x400, 0x80000,
 # STARTUPINFOEXW: its own size, flags, the three standard handles, the attributes.
 _STARTUP = struct.Struct("<I56xI16x3QQ")
 _CREATED = struct.Struct("<QQ8x")  # The process and its first thread.
+_DISK_PRIORITY, _MEMORY_PRIORITY, _BELOW_NORMAL_PRIORITY = 33, 39, 0x4000
+_PRIORITIES = {_DISK_PRIORITY: (1, 2), _MEMORY_PRIORITY: (2, 5)}  # Low, and normal.
 _STANDARD_HANDLES, _INHERIT = (-10, -11, -12), 0x1
 
 
@@ -55,6 +57,7 @@ def spawn(spec: ExecSpec) -> int:
         doing = f"run {program!r}"
         if not (found := _find(program, spec["env"])):
             raise StartError(f"{doing}: there is no such program", NOT_FOUND)
+        reset_priorities(idle=spec["idle"])
         with closing(Job.open(spec["tree"])) as job:
             process = _create(subprocess.list2cmdline([found, *arguments]), spec, job)
             with suppress(Win32Error):  # It has ended already.
@@ -62,6 +65,15 @@ def spawn(spec: ExecSpec) -> int:
     except (OSError, ValueError) as error:
         raise StartError(f"{doing}: {getattr(error, 'strerror', None) or error}") from None
     return process
+
+
+def reset_priorities(*, idle: bool) -> None:
+    """A scheduled task has low disk and memory priority, and all that we start inherits ours."""
+    for kind, (low, normal) in _PRIORITIES.items():
+        value = win32.buffer(struct.pack("<I", low if idle else normal))
+        win32.invoke("NtSetInformationProcess", [win32.OWN_PROCESS, kind, value, len(value)])
+    if win32.invoke("GetPriorityClass", [win32.OWN_PROCESS])[0] == _BELOW_NORMAL_PRIORITY:
+        win32.invoke("SetPriorityClass", [win32.OWN_PROCESS, NORMAL_PRIORITY])
 
 
 def check(spec: ExecSpec) -> str:

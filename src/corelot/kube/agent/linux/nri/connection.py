@@ -7,8 +7,8 @@ from pathlib import Path
 
 from corelot.formats.kubernetes.pods.pod import Pod
 from corelot.formats.kubernetes.scheduler_contract import seconds_since
-from corelot.kube.agent.nri.messages import Empty, Event, Message, Subscription, Updates
-from corelot.kube.agent.nri.ttrpc import Handlers, NriError, converse
+from corelot.kube.agent.linux.nri.messages import Empty, Event, Message, Subscription, Updates
+from corelot.kube.agent.linux.nri.ttrpc import Handlers, NriError, converse
 
 TOLERATED_WAIT_SECONDS = 5.0
 _HANDSHAKE_SECONDS = 60

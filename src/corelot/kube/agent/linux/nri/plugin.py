@@ -2,65 +2,38 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 
 from corelot.daemon.problems import Problems
 from corelot.formats.kubernetes.pods.pod import PodRef
 from corelot.kube.agent.cache import NodeCache
-from corelot.kube.agent.enforcer import PodEnforcer
-from corelot.kube.agent.nri import convert, messages as nri
-from corelot.kube.agent.nri.connection import TOLERATED_WAIT_SECONDS, join, slow_to_stop
-from corelot.kube.agent.nri.ttrpc import NriError
+from corelot.kube.agent.linux.enforcer import CgroupPodEnforcer
+from corelot.kube.agent.linux.nri import convert, messages as nri
+from corelot.kube.agent.linux.nri.connection import TOLERATED_WAIT_SECONDS, join, slow_to_stop
 from corelot.kube.agent.options import NodeAgentOptions
 from corelot.kube.agent.pod_controller import PodController
-from corelot.model.backoff import Backoff
+from corelot.kube.agent.runtime import RETRIES, RuntimeConnection
 
 log = logging.getLogger(__name__)
 
-_SUBJECT = "the container runtime"
-_RETRIES = Backoff(0.1, 1.0)
-_RESTART_SECONDS = 30.0
 _TOLERANCE_PER_WAIT, _MOST_TOLERATED_SECONDS = 0.25, 30.0
 
 
-class NriPlugin:
+class NriPlugin(RuntimeConnection):
     """Puts the runtime's events into the cache, and answers with the enforcer's updates."""
 
     def __init__(
         self,
         cache: NodeCache,
         pod_controller: PodController,
-        enforcer: PodEnforcer,
+        enforcer: CgroupPodEnforcer,
         problems: Problems,
         options: NodeAgentOptions,
     ) -> None:
-        self._cache, self._pod_controller = cache, pod_controller
-        self._enforcer, self._problems = enforcer, problems
+        super().__init__(problems)
+        self._cache, self._pod_controller, self._enforcer = cache, pod_controller, enforcer
         self._socket = options.nri_socket
         self._parts: list[nri.Listing] = []
-        self._connected = asyncio.Event()
-        self._lost = float("-inf")
-        self.tried = asyncio.Event()
-        """Set once the first attempt to connect has had an outcome."""
-
-    @property
-    def is_reachable(self) -> bool:
-        """A runtime that merely restarts still counts."""
-        return self._connected.is_set() or time.monotonic() - self._lost < _RESTART_SECONDS
-
-    async def run(self) -> None:
-        retries = _RETRIES.delays()
-        while True:
-            try:
-                await self._serve()
-            except NriError as error:
-                self._problems.set(_SUBJECT, str(error))
-            if self._connected.is_set():
-                self._connected.clear()
-                self._lost, retries = time.monotonic(), _RETRIES.delays()
-            self.tried.set()
-            await asyncio.sleep(next(retries))
 
     async def _until_no_pod_stops_slowly(self) -> None:
         """A node on which another pod is always stopping must get its plugin too."""
@@ -68,13 +41,10 @@ class NriPlugin:
         first = {pod.uid for pod in slow_to_stop(pods.values(), tolerated)}
         while slow := slow_to_stop(pods.values(), tolerated):
             cause = "to connect now would hold up all other containers"
-            self._problems.set(
-                _SUBJECT, f"waiting until {slow[0].key.title} has stopped, since {cause}"
-            )
-            self.tried.set()
-            await asyncio.sleep(_RETRIES.longest)
+            self._has_failed(f"waiting until {slow[0].key.title} has stopped, since {cause}")
+            await asyncio.sleep(RETRIES.longest)
             if first.isdisjoint(pod.uid for pod in slow):
-                more = _TOLERANCE_PER_WAIT * _RETRIES.longest
+                more = _TOLERANCE_PER_WAIT * RETRIES.longest
                 tolerated = min(tolerated + more, _MOST_TOLERATED_SECONDS)
 
     async def _serve(self) -> None:
@@ -88,9 +58,7 @@ class NriPlugin:
         self._parts = []
         connection = await join(self._socket, "50", list(nri.Event), self._synchronize, handlers)
         log.info("the runtime has listed %d containers", len(self._cache.containers))
-        self._problems.set(_SUBJECT, None)
-        self._connected.set()
-        self.tried.set()
+        self._has_connected()
         await connection
 
     def _synchronize(self, payload: bytes) -> nri.Updates:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from corelot.formats.kubernetes.pods.annotations import KATALYST, OURS
 from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
 from corelot.host.linux.cgroup.files import DEFAULT_PERIOD
-from corelot.kube.agent.cgroups import cgroup_path
 from corelot.kube.agent.container_resources import Container, ContainerResources
-from corelot.kube.agent.nri import messages as nri
+from corelot.kube.agent.linux.cgroups import cgroup_path
+from corelot.kube.agent.linux.nri import messages as nri
 from corelot.model.cpuset import CpuSet
 
 _SHARES_PER_CPU = 1024

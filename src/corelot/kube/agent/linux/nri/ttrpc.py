@@ -11,7 +11,7 @@ from contextlib import aclosing, closing
 from pathlib import Path
 
 from corelot.formats.kubernetes.scheduler_contract import PLUGIN_NAME
-from corelot.kube.agent.nri.messages import (
+from corelot.kube.agent.linux.nri.messages import (
     Answer,
     Call,
     Message,

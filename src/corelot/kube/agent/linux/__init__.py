@@ -1,0 +1,1 @@
+"""The node agent on Linux, which enforces through NRI and cgroups."""

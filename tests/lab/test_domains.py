@@ -1,0 +1,172 @@
+"""libvirt's domains, under Debian's libvirtd. Each is a QEMU with no disk."""
+
+import os
+import re
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from corelot.model.cpuset import CpuSet
+from tests.lab.kernel_view import cpus_of
+from tests.lab.machine import NODES, in_guests
+from tests.support.live import eventually
+from tests.support.needs import need
+
+QEMU_CONF = """user = "root"
+group = "root"
+security_driver = "none"
+stdio_handler = "file"
+namespaces = []
+dynamic_ownership = 0
+remember_owner = 0
+"""
+DOMAIN = """<domain type='qemu'>
+  <name>guest's one</name>
+  <memory unit='MiB'>32</memory>
+  <vcpu>2</vcpu>
+  <iothreads>1</iothreads>
+  {}
+  <os><type arch='x86_64' machine='pc'>hvm</type></os>
+  <cpu><topology sockets='1' cores='1' threads='2'/></cpu>
+  <devices><controller type='usb' model='none'/><memballoon model='none'/></devices>
+</domain>"""
+NAME, OWN_PIN = "guest's one", "<cputune><vcpupin vcpu='1' cpuset='4-11,^5'/></cputune>"
+DEDICATED = {"name": "vm", "domain": NAME, "qos": "dedicated", "cpu": 2, "whole_cores": True}
+
+
+def virsh(*words, given=None):
+    command = ["virsh", "--quiet", "--connect", "qemu:///system", *map(str, words)]
+    return subprocess.run(
+        command, input=given, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+class Libvirtd:
+    def __init__(self):
+        Path("/etc/libvirt").mkdir(exist_ok=True)
+        Path("/etc/libvirt/qemu.conf").write_text(QEMU_CONF)
+        Path("/etc/libvirt/libvirtd.conf").write_text('auth_unix_rw = "none"\n')
+        # Debian's build looks its own user up, and probes every emulator that it finds.
+        if "libvirt-qemu" not in Path("/etc/passwd").read_text():
+            for file, rest in (("passwd", "64055:64055::/:/bin/false"), ("group", "64055:")):
+                with open(f"/etc/{file}", "a") as table:
+                    table.write(f"libvirt-qemu:*:{rest}\n")
+        Path("/usr/bin/qemu-system-i386").unlink(missing_ok=True)
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(["/usr/sbin/libvirtd"])
+        eventually(Path("/run/libvirt/libvirt-sock").exists)
+        virsh("version")
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+
+@pytest.fixture
+def libvirtd(machine, guest):
+    need(shutil.which("libvirtd", path="/usr/sbin"), "needs libvirtd; run tests/lab/install.sh")
+    with ExitStack() as stack:
+        daemon = Libvirtd()
+        stack.callback(daemon.stop)
+        stack.callback(subprocess.run, ["virsh", f'destroy "{NAME}"; undefine "{NAME}"'])
+        yield daemon
+
+
+def start_domain(more=""):
+    """Paused, since its firmware would spin."""
+    virsh("define", "/dev/stdin", given=DOMAIN.format(more))
+    virsh("start", "--paused", NAME)
+
+
+def qemu():
+    return int(next(Path("/run/libvirt/qemu").glob("guest*.pid")).read_text())
+
+
+def threads():
+    """Return the CPUs of each vCPU, of the I/O thread and of the main thread."""
+    found = {"main": cpus_of(qemu())}
+    for folder in Path(f"/proc/{qemu()}/task").iterdir():
+        if named := re.match(r"CPU (\d)|IO iothread", (folder / "comm").read_text()):
+            found[named[1] or "io"] = cpus_of(int(folder.name))
+    return found
+
+
+def memory_nodes():
+    return re.search(r"Mems_allowed_list:\s*(\S+)", Path(f"/proc/{qemu()}/status").read_text())[1]
+
+
+def until_pinned(corelot):
+    def look():
+        status = corelot.status()
+        entry = status["placed"].get("vm.0", {})
+        [node] = status["nodes"].values()
+        own, share = CpuSet.parse(entry.get("cpus", "")), CpuSet.parse(node["pools"]["share"])
+        vcpus = {str(number): CpuSet.of([cpu]) for number, cpu in enumerate(own)}
+        is_up = entry.get("state") == "running" and entry["pid"] == qemu()
+        return is_up and threads(), {**vcpus, "main": share, "io": share}, entry
+
+    return eventually(look, lambda seen: seen[0] == seen[1])[2]
+
+
+@in_guests("systemd", "cgroup1")
+def test_a_domain_is_pinned_followed_and_restored(libvirtd, fresh, tmp_path):
+    start_domain(OWN_PIN)
+    before, defined = threads(), virsh("dumpxml", "--inactive", NAME)
+    assert before["1"] == CpuSet.parse("4,6-11")
+    fresh.apply({**DEDICATED, "numa_nodes": "1"})
+    entry = until_pinned(fresh)
+    assert (CpuSet.parse(entry["cpus"]) <= NODES[1], memory_nodes()) == (True, "1")
+    assert f"vcpu='0' cpuset='{entry['vcpus'][0]['cpus']}'" in virsh("dumpxml", NAME)
+    assert virsh("dumpxml", "--inactive", NAME) == defined
+
+    fresh.launch("db", qos="dedicated", cpu=2)
+    until_pinned(fresh)
+    virsh("vcpupin", "--live", NAME, 0, threads()["main"])
+    until_pinned(fresh)
+    fresh.stop("db")
+    fresh.kill_agent()
+    fresh.restart_agent()
+    virsh(f'destroy "{NAME}"; start --paused "{NAME}"')
+    until_pinned(fresh)
+
+    virsh("save", NAME, tmp_path / "saved")  # It leaves and arrives as in a migration.
+    fresh.until("vm.0", state="gone")
+    virsh("restore", "--paused", tmp_path / "saved")
+    until_pinned(fresh)
+    assert fresh.status()["agent"]["problems"] == []
+
+    libvirtd.stop()
+    assert "cannot be restored" in fresh("down", status=1).stderr
+    libvirtd.start()
+    fresh("down")
+    balanced = CpuSet.of(os.sched_getaffinity(0))
+    assert {n: cpus & balanced for n, cpus in threads().items()} == {
+        n: cpus & balanced for n, cpus in before.items()
+    }
+    assert (memory_nodes(), "corelot" in virsh("dumpxml", NAME)) == ("0-1", False)
+
+
+@in_guests("systemd")
+def test_what_a_domain_cannot_have_is_said(libvirtd, fresh):
+    def message(**keys):
+        fresh.send(workloads=[{**DEDICATED, **keys}])
+        return eventually(lambda: fresh.instance("vm.0")["message"])
+
+    start_domain("<numatune><memory mode='strict' nodeset='0'/></numatune>")
+    before = threads()
+    fresh.start_agent(tsc={"hz": 2_400_000_000})
+    assert "has 2 vCPUs and cpu is 4" in message(cpu=4)
+    fresh.stop("vm")
+    assert "strict <numatune> for NUMA node 0" in message(numa_nodes="1")
+    fresh.stop("vm")
+    fresh.send(workloads=[{"name": "vm", "domain": NAME, "cpu": 1, "tsc_hz": "2.4GHz"}])
+    [problem] = eventually(lambda: fresh.status()["agent"]["problems"])
+    assert "<timer name='tsc' frequency='2400000000'/>" in problem
+    assert set(threads().values()) == {fresh.cpus("vm.0")}
+    fresh.stop("vm")
+    assert {n: cpus & before[n] for n, cpus in threads().items()} == before
