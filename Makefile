@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 NEEDS_QUIET := tests/lab/test_lending.py
-ADOPTION := tests/lab/test_adoption.py
+ADOPTION := $(patsubst %,tests/lab/test_%.py,adoption cri domains)
 # These start agent after agent, to kill them or to take their homes away, or wait for rollouts.
 SLOW := $(patsubst %,tests/live/test_%.py,adoption changing crashes disk home inheritance output \
 	stopping stress terminal)
@@ -24,17 +24,18 @@ test-lab: bytecode $(VENV)/has-test $(VENV)/has-lab
 
 # A guest keeps one CPU busy, so the other tests run beside it, but for those that measure load.
 lab-with-systemd:
-	$(BIN)/pytest tests/lab -m guest_systemd --ignore=$(ADOPTION)
+	$(BIN)/pytest tests/lab -m guest_systemd $(addprefix --ignore=,$(ADOPTION))
 
 lab-in-guests:
-	$(BIN)/pytest tests/lab -m 'guest and not guest_systemd' --ignore=$(ADOPTION)
+	$(BIN)/pytest tests/lab -m 'guest and not guest_systemd' $(addprefix --ignore=,$(ADOPTION))
 
 lab-here:
 	$(BIN)/pytest tests/lab -m 'not guest' --ignore=$(NEEDS_QUIET)
 
-# Podman and `service install` in the guest. They would take CI past half an hour.
-test-adoption: bytecode $(VENV)/has-test
+# Podman, containerd, libvirtd and `service install` in the guest. They would take CI too long.
+test-adoption: bytecode $(VENV)/has-test $(VENV)/has-lab
 	bash tests/lab/install.sh
+	bash tests/lab/guest/runtime.sh fetch
 	$(BIN)/pytest $(ADOPTION)
 
 test-cluster: bytecode $(VENV)/has-test

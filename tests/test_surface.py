@@ -12,6 +12,7 @@ SERVER = "sockets=2 cores=4 threads=2 llcs=2 mhz=1200-3600"
 RARE = {
     "nodes": [
         {"name": "a", "machine": SERVER, "power": {"share": "eco", "uncore": {"max": "2GHz"}}},
+        {"name": "night", "machine": "cores=1", "power": {"schedule": [{"at": "20:00"}]}},
         {"name": "w", "machine": "cores=4 groups=2", "os": "windows"},
     ],
     "power_profiles": [{"name": "eco", "governor": "powersave", "max_idle_latency": "2us"}],

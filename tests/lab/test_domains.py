@@ -33,7 +33,7 @@ DOMAIN = """<domain type='qemu'>
   <cpu><topology sockets='1' cores='1' threads='2'/></cpu>
   <devices><controller type='usb' model='none'/><memballoon model='none'/></devices>
 </domain>"""
-NAME, OWN_PIN = "guest's one", "<cputune><vcpupin vcpu='1' cpuset='4-11,^5'/></cputune>"
+NAME, OWN_PIN = "guest's one", "<cputune><vcpupin vcpu='1' cpuset='5-7,^5'/></cputune>"
 DEDICATED = {"name": "vm", "domain": NAME, "qos": "dedicated", "cpu": 2, "whole_cores": True}
 
 
@@ -117,7 +117,7 @@ def until_pinned(corelot):
 def test_a_domain_is_pinned_followed_and_restored(libvirtd, fresh, tmp_path):
     start_domain(OWN_PIN)
     before, defined = threads(), virsh("dumpxml", "--inactive", NAME)
-    assert before["1"] == CpuSet.parse("4,6-11")
+    assert before["1"] == CpuSet.parse("6-7")
     fresh.apply({**DEDICATED, "numa_nodes": "1"})
     entry = until_pinned(fresh)
     assert (CpuSet.parse(entry["cpus"]) <= NODES[1], memory_nodes()) == (True, "1")

@@ -7,10 +7,11 @@ from contextlib import suppress
 from corelot.agent.controller import Controller
 from corelot.agent.features.host import FenceStatus
 from corelot.agent.home import Home
+from corelot.agent.state.agent_state import State
 from corelot.agent.store.state_store import Store
 from corelot.allocate.fence.cpuset_plan import Fence, host_cpus
 from corelot.allocate.fence.mask_plan import OriginalMasks
-from corelot.host.enforcer import ProcessId
+from corelot.host.enforcer import NOBODY, ProcessId
 from corelot.host.linux import cpu_lists
 from corelot.host.linux.affinity.restore_after_reset import AffinityResets
 from corelot.host.linux.cgroup.events import CgroupEvents, inode
@@ -101,6 +102,8 @@ class FenceFeature(FenceStatus):
             or "".join(self._host_fence.problems(cpus))
         ):
             return problem
+        if cpus <= _kept_for_domains(state):
+            return "its domain is not running"
         if kept := cpus - self._host_fence.fence.avoid:
             return f"the host keeps CPU {kept}, since it has no other; set reserved_cpus"
         return "processes outside the container are out of reach" * host_fence.in_container()
@@ -156,7 +159,7 @@ class FenceFeature(FenceStatus):
 
     def _wanted(self) -> Fence:
         state = self._controller.state
-        dedicated = state.dedicated
+        dedicated = state.dedicated - _kept_for_domains(state)
         if not dedicated or self._is_lifted or host_fence.why_off(state.settings):
             return Fence()
         self._in_use.set()
@@ -239,3 +242,13 @@ class FenceFeature(FenceStatus):
         names = (*controller.wanted, *awaited)
         trees = (pid for name in names for pid in controller.enforcer.members(name))
         return {*trees, *(each.process.pid for each in controller.wanted.values())}
+
+
+def _kept_for_domains(state: State) -> CpuSet:
+    """libvirt could not start a domain whose own pins name fenced CPUs."""
+    return CpuSet.union(
+        state.node_state.kept_for(allocation)
+        for name, allocation in state.allocations.items()
+        if (instance := state.instances[name]).workload.launch.domain
+        and instance.process in (None, NOBODY)
+    )
