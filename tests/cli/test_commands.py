@@ -36,6 +36,17 @@ def test_a_saved_snapshot_reads_back(cli):
     assert json.loads(cli("topology", "here.tar.gz", "--json").out) == json.loads(live)
 
 
+@pytest.mark.parametrize(("policy", "is_told"), [("none", True), ("static", False)])
+def test_doctor_tells_where_kubevirt_starts_no_dedicated_vm(
+    cli, tmp_path, monkeypatch, policy, is_told
+):
+    doctor = pytest.importorskip("corelot.host.linux.doctor")
+    (state := tmp_path / "cpu_manager_state").write_text(json.dumps({"policyName": policy}))
+    monkeypatch.setattr(doctor, "_KUBEVIRT", str(tmp_path))
+    monkeypatch.setattr(doctor, "_CPU_MANAGER", str(state))
+    assert ("dedicatedCpuPlacement" in cli("doctor").out) == is_told
+
+
 def test_queries_start_no_agent(cli, tmp_path):
     assert json.loads(cli("status", "--json").out)["agent"]["pid"] is None
     assert "no agent is running" in cli("top").out

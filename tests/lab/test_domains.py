@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -34,14 +36,21 @@ DOMAIN = """<domain type='qemu'>
   <devices><controller type='usb' model='none'/><memballoon model='none'/></devices>
 </domain>"""
 NAME, OWN_PIN = "guest's one", "<cputune><vcpupin vcpu='1' cpuset='5-7,^5'/></cputune>"
+HERE = "qemu:///system"
+# A libvirtd with folders, a name and an identity of its own, which makes no cgroups.
+OTHER_HOST = """hostname other
+for folder in /run/libvirt /var/lib/libvirt /etc/libvirt; do mount -t tmpfs none $folder; done
+printf '%s' "$1" 'cgroup_controllers = []' > /etc/libvirt/qemu.conf
+printf '%s\\n' 'auth_unix_rw = "none"' "unix_sock_dir = \\"$2\\"" "host_uuid = \\"$3\\"" \\
+    > /etc/libvirt/libvirtd.conf
+exec /usr/sbin/libvirtd --pid-file "$2/pid"
+"""
 DEDICATED = {"name": "vm", "domain": NAME, "qos": "dedicated", "cpu": 2, "whole_cores": True}
 
 
-def virsh(*words, given=None):
-    command = ["virsh", "--quiet", "--connect", "qemu:///system", *map(str, words)]
-    return subprocess.run(
-        command, input=given, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+def virsh(*words, host=HERE):
+    command = ["virsh", "--quiet", "--connect", host, *map(str, words)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 class Libvirtd:
@@ -77,9 +86,24 @@ def libvirtd(machine, guest):
         yield daemon
 
 
+@pytest.fixture
+def other_host(libvirtd):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        script = "sh", "-ec", OTHER_HOST, "sh", QEMU_CONF, folder, str(uuid.uuid4())
+        daemon = stack.enter_context(subprocess.Popen(["unshare", "--mount", "--uts", *script]))
+        stack.callback(daemon.terminate)
+        eventually(Path(folder, "libvirt-sock").exists)
+        uri = f"qemu+unix:///system?socket={folder}/libvirt-sock"
+        stack.callback(subprocess.run, ["virsh", "--connect", uri, "destroy", NAME])
+        yield uri
+
+
 def start_domain(more=""):
     """Paused, since its firmware would spin."""
-    virsh("define", "/dev/stdin", given=DOMAIN.format(more))
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(DOMAIN.format(more), file=file, flush=True)
+        virsh("define", file.name)
     virsh("start", "--paused", NAME)
 
 
@@ -134,7 +158,7 @@ def test_a_domain_is_pinned_followed_and_restored(libvirtd, fresh, tmp_path):
     virsh(f'destroy "{NAME}"; start --paused "{NAME}"')
     until_pinned(fresh)
 
-    virsh("save", NAME, tmp_path / "saved")  # It leaves and arrives as in a migration.
+    virsh("save", NAME, tmp_path / "saved")
     fresh.until("vm.0", state="gone")
     virsh("restore", "--paused", tmp_path / "saved")
     until_pinned(fresh)
@@ -151,6 +175,21 @@ def test_a_domain_is_pinned_followed_and_restored(libvirtd, fresh, tmp_path):
     assert (memory_nodes(), "corelot" in virsh("dumpxml", NAME)) == ("0-1", False)
 
 
+@in_guests("cgroup1")
+def test_a_domain_migrates_away_and_back(other_host, fresh, tmp_path):
+    start_domain()
+    (tmp_path / "defined.xml").write_text(virsh("dumpxml", "--inactive", "--migratable", NAME))
+    fresh.apply(DEDICATED)
+    until_pinned(fresh)
+    live = "migrate", "--live", "--migrateuri", "tcp://127.0.0.1"
+    virsh(*live, "--xml", tmp_path / "defined.xml", NAME, other_host)
+    assert "vcpupin" not in virsh("dumpxml", NAME, host=other_host)
+    fresh.until("vm.0", state="gone")
+    virsh(*live, NAME, HERE, host=other_host)
+    until_pinned(fresh)
+    assert fresh.status()["agent"]["problems"] == []
+
+
 @in_guests("systemd")
 def test_what_a_domain_cannot_have_is_said(libvirtd, fresh):
     def message(**keys):
@@ -159,7 +198,7 @@ def test_what_a_domain_cannot_have_is_said(libvirtd, fresh):
 
     start_domain("<numatune><memory mode='strict' nodeset='0'/></numatune>")
     before = threads()
-    fresh.start_agent(tsc={"hz": 2_400_000_000})
+    fresh.start_agent(tsc={"hz": "2.4GHz"})
     assert "has 2 vCPUs and cpu is 4" in message(cpu=4)
     fresh.stop("vm")
     assert "strict <numatune> for NUMA node 0" in message(numa_nodes="1")

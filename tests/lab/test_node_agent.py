@@ -133,6 +133,8 @@ def test_without_any_crd_it_runs_and_says_what_is_missing(cluster, new_agent, cl
     shown = " ".join(cli("status").out.split())
     assert all(each in shown for each in ("through NRI", "default/plain", "CRD is not installed"))
     assert "from Kubernetes only" in cli("down", status=1).err
+    cluster.request("PATCH", f"{NODES}/bare", {"metadata": {"labels": {"cpumanager": "false"}}}, MERGE)
+    eventually(lambda: "dedicatedCpuPlacement" in str(agent.status()["agent"]["warnings"]))
     agent.process.terminate()
     assert agent.process.wait() == 0
     assert "belongs to `corelot kube agent`" in cli("down", status=1).err

@@ -4,6 +4,7 @@ import msgspec
 import msgspec.inspect as types
 
 from corelot.agent.features.demotion import Demoted
+from corelot.agent.features.domains import OriginalDomain
 from corelot.agent.state.instance import Instance
 from corelot.agent.store.state_store import Header
 from corelot.allocate.fence.mask_plan import OriginalMasks
@@ -16,7 +17,7 @@ from corelot.host.linux.power.files import Settings
 from corelot.host.linux.units.overrides import OriginalUnit
 
 JOURNALS = {"power": Settings, "units": OriginalUnit, "isolation": OriginalMasks, "disk_caps": int}
-JOURNALS |= {"demoted": Demoted, "pod_limits": str}
+JOURNALS |= {"demoted": Demoted, "pod_limits": str, "domains": OriginalDomain}
 JOURNALS |= {"processes": OriginalProcess, "containers": OriginalContainer}
 STORED = {
     "header": Header,

@@ -35,7 +35,12 @@ def vcpu_threads(pid: int) -> dict[int, int]:
 def is_arriving(name: str) -> bool:
     """Tell whether it is still being started or migrated here. It takes no changes until then."""
     state = _virsh(["domstate", "--reason", "--domain", name]).strip()
-    return state in ("paused (starting up)", "paused (migrating)") or state.startswith("shut off")
+    if state != "paused (migrating)":
+        return state == "paused (starting up)" or state.startswith("shut off")
+    try:  # One that was restored as paused keeps that reason, so only its job tells.
+        return _virsh(["domjobinfo", "--domain", name]).split() != ["Job", "type:", "None"]
+    except CorelotError:  # libvirt refuses the question on a migration's destination.
+        return True
 
 
 def describe(name: str, *, as_defined: bool = False) -> Domain:
