@@ -45,6 +45,8 @@ def test_manifests_run_a_second_kube_scheduler_with_the_extender(cli):
             "--node-selector 'trial': write a label as KEY=VALUE",
         ),
         ("kube manifests --namespace Ours", "--namespace 'Ours': write small letters"),
+        ("kube manifests --advisor /var/run/a.sock", "--advisor: write the absolute path"),
+        ("kube manifests --windows-image a --node-selector kubernetes.io/os=linux", "drop one"),
         ("kube scheduler --kubeconfig absent", "absent: No such file or directory"),
         ("kube scheduler --kubeconfig empty", "empty: "),
         ("kube scheduler --kubeconfig empty --lease 0", "--lease: give between"),

@@ -110,6 +110,8 @@ def test_a_time_of_day_changes_only_its_node_and_only_what_an_entry_names(profil
         (scheduled(), "it has no entry"),
         (scheduled({"at": "8:00"}, time_zone="Europe/Berln"), "Europe/Berlin"),
         (scheduled({"at": "8:00"}, time_zone="../etc"), "is not a time zone"),
+        (scheduled({"at": "8:00"}, time_zone="utc"), "did you mean 'UTC'"),
+        (scheduled({"at": "8:00"}, time_zone="UTC+2"), "and no offset"),
         (scheduled({"at": "1:00", "share": "eko"}, {"at": "1:01"}), "from 01:00, no profile is"),
         (scheduled({"at": "1:00", "workloads": {"db": "eko"}}), "from 01:00, no profile is"),
         (scheduled(*({"at": f"{n // 60}:{n % 60:02}"} for n in range(101))), "at most 100"),

@@ -1,6 +1,5 @@
 """libvirt's domains, under Debian's libvirtd. Each is a QEMU with no disk."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 
 from corelot.model.cpuset import CpuSet
 from tests.lab.kernel_view import cpus_of
-from tests.lab.machine import NODES, in_guests
+from tests.lab.machine import ISOLATED, NODES, in_guests
 from tests.support.live import eventually
 from tests.support.needs import need
 
@@ -120,6 +119,11 @@ def threads():
     return found
 
 
+def balanced(masks):
+    """Without the CPUs that the kernel isolates, which a thread does not get back."""
+    return {n: cpus - ISOLATED for n, cpus in masks.items()}
+
+
 def memory_nodes():
     return re.search(r"Mems_allowed_list:\s*(\S+)", Path(f"/proc/{qemu()}/status").read_text())[1]
 
@@ -155,6 +159,7 @@ def test_a_domain_is_pinned_followed_and_restored(libvirtd, fresh, tmp_path):
     fresh.stop("db")
     fresh.kill_agent()
     fresh.restart_agent()
+    until_pinned(fresh)
     virsh(f'destroy "{NAME}"; start --paused "{NAME}"')
     until_pinned(fresh)
 
@@ -168,10 +173,7 @@ def test_a_domain_is_pinned_followed_and_restored(libvirtd, fresh, tmp_path):
     assert "cannot be restored" in fresh("down", status=1).stderr
     libvirtd.start()
     fresh("down")
-    balanced = CpuSet.of(os.sched_getaffinity(0))
-    assert {n: cpus & balanced for n, cpus in threads().items()} == {
-        n: cpus & balanced for n, cpus in before.items()
-    }
+    assert balanced(threads()) == balanced(before)
     assert (memory_nodes(), "corelot" in virsh("dumpxml", NAME)) == ("0-1", False)
 
 
@@ -200,6 +202,7 @@ def test_what_a_domain_cannot_have_is_said(libvirtd, fresh):
     before = threads()
     fresh.start_agent(tsc={"hz": "2.4GHz"})
     assert "has 2 vCPUs and cpu is 4" in message(cpu=4)
+    assert "corelot" not in virsh("dumpxml", NAME)
     fresh.stop("vm")
     assert "strict <numatune> for NUMA node 0" in message(numa_nodes="1")
     fresh.stop("vm")
@@ -207,5 +210,7 @@ def test_what_a_domain_cannot_have_is_said(libvirtd, fresh):
     [problem] = eventually(lambda: fresh.status()["agent"]["problems"])
     assert "<timer name='tsc' frequency='2400000000'/>" in problem
     assert set(threads().values()) == {fresh.cpus("vm.0")}
+    virsh("iothreaddel", "--live", NAME, 1)
+    del before["io"]
     fresh.stop("vm")
-    assert {n: cpus & before[n] for n, cpus in threads().items()} == before
+    assert balanced(threads()) == balanced(before)

@@ -133,7 +133,9 @@ def test_without_any_crd_it_runs_and_says_what_is_missing(cluster, new_agent, cl
     shown = " ".join(cli("status").out.split())
     assert all(each in shown for each in ("through NRI", "default/plain", "CRD is not installed"))
     assert "from Kubernetes only" in cli("down", status=1).err
-    cluster.request("PATCH", f"{NODES}/bare", {"metadata": {"labels": {"cpumanager": "false"}}}, MERGE)
+    cluster.request(
+        "PATCH", f"{NODES}/bare", {"metadata": {"labels": {"cpumanager": "false"}}}, MERGE
+    )
     eventually(lambda: "dedicatedCpuPlacement" in str(agent.status()["agent"]["warnings"]))
     agent.process.terminate()
     assert agent.process.wait() == 0
@@ -250,7 +252,7 @@ def test_katalysts_advisor_is_told_of_real_pods_only(cluster, new_agent):
 
 @pytest.mark.usefixtures("with_crds")
 def test_a_time_of_day_counts_on_its_own_node_only(cluster, new_agent):
-    def create(kind, name, **spec):
+    def create(kind, name, /, **spec):
         metadata = {"name": name, "namespace": "intel-power"}
         body = {
             "apiVersion": "power.intel.com/v1",

@@ -126,7 +126,7 @@ def test_containers_through_events_restarts_and_release(cluster, wine):
         assert (runtime.cpus(db), len(own), runtime.rate(db)) == (own, 40, 10_000)
         assert min(own) < 64 < max(own)
         assert runtime.cpus(web) == ALL - RESERVED - own
-        assert runtime.updates[-2:] == [web, db]  # The CPUs leave before they join.
+        assert runtime.updates[-3:] == [web, db, db]  # The CPUs leave, they join, and the cap goes.
 
         vm = here.run(guaranteed("vm", 2), hyper_v=True)
         pinned, why = eventually(lambda: condition(cluster, "vm"))
@@ -165,11 +165,11 @@ def test_a_pin_that_did_not_take_is_never_shown_as_pinned(cluster, wine):
     with WindowsNode("second", cluster, wine) as here:
         here.runtime.drops_affinity = True
         here.start()
-        key = here.run(guaranteed("old", 2))
+        key = here.run(guaranteed("old", 2), rate=286)
         pinned, why = eventually(lambda: condition(cluster, "old"))
         assert (pinned, f"its Job Object has {ALL}" in why) == ("False", True)
         here.until_mode("observing")
-        assert here.runtime.updates.count(key) <= 2
+        assert (here.runtime.updates.count(key) <= 2, here.runtime.rate(key)) == (True, 286)
 
         here.runtime.drops_affinity = False  # As after an upgrade.
         here.runtime.tell("down")

@@ -219,7 +219,7 @@ def test_a_lost_state_starts_no_service_twice(wine):
     [agent] = wine.pids(AGENT)
     os.kill(agent, signal.SIGKILL)
     eventually(lambda: not is_alive(agent))
-    for state in wine.home.glob("*.db*"):
+    for state in wine.home.rglob("*.db*"):
         state.unlink()
     status = wine.json("apply", wine.write(service("once")))
     assert (status["placed"]["once.0"]["pid"], wine.pids("once")) == (shim, pids)

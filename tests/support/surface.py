@@ -62,7 +62,7 @@ def annotation_names():
     names = (each for each in vars(scheduler_contract).values() if isinstance(each, str))
     yield from (name for name in names if re.fullmatch(r"(\w+\.)?corelot/[\w-]+", name))
     yield GANG_SIZE
-    yield constants.PID
+    yield from (constants.PID, constants.UNREPORTED)
 
 
 def file_keys(form, path=""):

@@ -23,6 +23,15 @@ class Pins(Struct, frozen=True):
     iothreads: dict[int, CpuSet]
     memory: NumaSet = EMPTY
 
+    def for_threads_of(self, now: "Pins") -> "Pins":
+        """vCPUs and I/O threads can come and go while a domain runs."""
+        return Pins(
+            {vcpu: self.vcpus.get(vcpu, EMPTY) for vcpu in now.vcpus},
+            self.emulator,
+            {thread: self.iothreads.get(thread, EMPTY) for thread in now.iothreads},
+            self.memory,
+        )
+
 
 class Domain(Struct, frozen=True, kw_only=True):
     """One domain, as `virsh dumpxml` shows it."""

@@ -207,8 +207,11 @@ PowerObject = PowerProfile | PowerConfig | PowerWorkload | CStates | Uncore | Ti
 
 
 def title(each: PowerObject) -> str:
-    """Return what tells an object from all others, such as `PowerProfile/eco`."""
-    return f"{type(each).__name__}/{each.name}"
+    """Return what tells an object from all others, such as `PowerProfile/eco`.
+
+    One that is made from a part of another is named by that one's title.
+    """
+    return each.name if "/" in each.name else f"{type(each).__name__}/{each.name}"
 
 
 class PowerObjects(Struct, frozen=True, kw_only=True, omit_defaults=True):

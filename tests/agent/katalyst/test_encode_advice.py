@@ -15,6 +15,7 @@ from corelot.agent.katalyst.decode_advice import decode_advice
 from corelot.agent.katalyst.encode_advice import encode_advice
 from corelot.agent.state import reclaim, transitions
 from corelot.model.errors import InputError
+from corelot.model.workload import Qos, Request
 from tests.support.agents import running
 from tests.support.clusters import workload
 from tests.support.katalyst import block_ids, reported, sizes
@@ -106,6 +107,26 @@ def test_without_reclaimed_pods_the_spare_cpus_belong_to_share():
     assert block_ids(advice, "share").isdisjoint(block_ids(advice, "reclaim"))
 
 
+def test_beside_dedicated_pods_too():
+    pods = {f"uid{n}": {"app": container("shared", "share")} for n in range(20)}
+    for node, held in enumerate(("1,9", "4,12")):
+        pods[f"db{node}"] = {"app": container("dedicated", "dedicated", on={node: held})}
+    advice = answer(pods, batch=False)
+    assert [sum(sizes(advice, pool).values()) for pool in ("share", "reclaim")] == [9, 1]
+
+
+def test_a_reclaimed_pod_that_is_not_reported_still_keeps_the_spare_cpus_for_reclaim():
+    state = running(
+        workload("web", Request(millicores=1000)), workload("job", Request(qos=Qos.RECLAIMED))
+    )
+    pods = checkpoint.made_up_identities(state)
+    told, untold = (
+        answer(checkpoint.advice_request(state, each), topology=state.topology)
+        for each in (pods, {"web.0": pods["web.0"]})
+    )
+    assert sizes(untold, "reclaim") == sizes(told, "reclaim") != {-1: 1}
+
+
 @pytest.mark.parametrize("batch", [False, True])
 def test_unbound_pods_get_no_block_of_a_bound_pool(batch):
     bound = container("shared", "share-NUMA1", 3, numa_binding="true")
@@ -113,7 +134,7 @@ def test_unbound_pods_get_no_block_of_a_bound_pool(batch):
         {"a": {"app": bound}, "b": {"app": container("shared", "share", 2)}}, batch=batch
     )
     assert (sizes(advice, "share").keys(), sizes(advice, "share-NUMA1").keys()) == ({-1}, {1})
-    assert sizes(advice, "share-NUMA1")[1] == (3 if batch else 8)
+    assert sizes(advice, "share-NUMA1")[1] == (3 if batch else 7)
 
 
 def test_a_container_that_was_never_described_is_judged_by_its_owner():

@@ -133,6 +133,10 @@ class AdoptionFeature(HostFeature[Controller]):
             await controller.next_change()  # It has been renamed, and is let go first.
             return
         try:
+            if instance.workload.launch.domain:
+                await self.domains.check(name)
+                if self._instance(name) is not instance:
+                    return
             unit = self._prepare(instance, process)
         except (OSError, CorelotError) as error:
             await self._fail(name, error)

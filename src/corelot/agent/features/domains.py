@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import defaultdict
 from contextlib import suppress
 
 from msgspec import Struct
@@ -47,7 +48,8 @@ class DomainPins(HostFeature[Controller]):
         self._applied: dict[str, tuple[Domain, Pins, dict[int, int]]] = {}
         """The domain, its pins, and the thread of each vCPU, by instance."""
         self._conflicts = ConflictBackoff()
-        self._changing = threading.Lock()  # A thread goes on when its task is cancelled.
+        # A thread goes on when its task is cancelled.
+        self._changing = defaultdict[str, threading.Lock](threading.Lock)
 
     def start(self, controller: Controller) -> None:
         self._controller = controller
@@ -86,6 +88,13 @@ class DomainPins(HostFeature[Controller]):
             return None, str(error)
         return process, ""
 
+    async def check(self, name: str) -> None:
+        """Refuse a domain before anything of it is changed."""
+        called = self._controller.state.instances[name].workload.launch.domain
+        domain = await asyncio.to_thread(libvirt.describe, called)
+        if name in (state := self._controller.state).allocations:
+            domains.check(state, name, domain)
+
     async def apply(self, name: str) -> None:
         """Raise `CorelotError` if the domain cannot have what it should."""
         controller, instance = self._controller, self._controller.state.instances[name]
@@ -105,12 +114,12 @@ class DomainPins(HostFeature[Controller]):
         while True:
             with problems.recording(subject := f"the pins of {name}"):
                 if name not in self._applied or self._is_stale(name):
+                    self._applied.pop(name, None)
                     await self.apply(name)
             if name in self._applied:
                 cause = domains.tsc_problem(self._controller.state, name, self._applied[name][0])
                 problems.set(f"the TSC of {name}", cause)
             if subject in problems:
-                self._applied.pop(name, None)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             with suppress(TimeoutError):
@@ -134,11 +143,9 @@ class DomainPins(HostFeature[Controller]):
 
     def _is_stale(self, name: str) -> bool:
         """Drift shows in /proc, so libvirt is not asked while all is well."""
-        (domain, pins, threads), pid = (
-            self._applied[name],
-            self._controller.wanted[name].process.pid,
-        )
-        if self._wanted(name, domain) != pins or libvirt.vcpu_threads(pid) != threads:
+        domain, pins, threads = self._applied[name]
+        pid = self._controller.wanted[name].process.pid
+        if libvirt.vcpu_threads(pid) != threads or self._wanted(name, domain) != pins:
             return True
         pinned = {thread: pins.vcpus.get(vcpu) for vcpu, thread in threads.items()}
         masks = () if self._observe or not pins.emulator else procfs.thread_masks(pid)
@@ -177,24 +184,23 @@ class DomainPins(HostFeature[Controller]):
             pins = nowhere if own.is_marked else own.pins
             is_ours = domain.is_marked and domain.memory_mode == MOVABLE
             pins = replace(pins, memory=(pins.memory or libvirt.all_nodes()) if is_ours else EMPTY)
-        pins = Pins(
-            {vcpu: pins.vcpus.get(vcpu, EMPTY) for vcpu in domain.pins.vcpus},
-            pins.emulator,
-            {thread: pins.iothreads.get(thread, EMPTY) for thread in domain.pins.iothreads},
-            pins.memory or (new.pins.memory and (domain.pins.memory or libvirt.all_nodes())),
-        )
+        if new.pins.memory and not pins.memory:
+            pins = replace(pins, memory=domain.pins.memory or libvirt.all_nodes())
         self._journal.record({name: replace(new, pins=pins)})
         return new.pins.memory or pins.memory
 
     def _pin(self, domain: str, pins: Pins) -> None:
-        with self._changing:
+        with self._changing[domain]:
             libvirt.pin(domain, pins, mark=True)
 
     def _put_back(self, original: OriginalDomain) -> None:
+        if not procfs.is_alive(original.process):
+            return
         try:
-            with self._changing:
+            with self._changing[original.name]:
+                pins = original.pins.for_threads_of(libvirt.describe(original.name).pins)
                 if procfs.is_alive(original.process):
-                    libvirt.pin(original.name, original.pins, mark=False)
+                    libvirt.pin(original.name, pins, mark=False)
         except CorelotError:
             if procfs.is_alive(original.process):
                 raise

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -112,6 +113,8 @@ class PowerFeature(HostFeature[BaseController]):
     def _follow(self, state: State) -> None:
         if self._controller and state.allocatable.node_config.schedule:
             self._in_use.set()
+            if sys.platform != "win32":
+                time.tzset()  # The machine's zone may have been changed.
             state = self._controller.state = at_time(
                 self._controller.state, time.time(), self._pod_labels()
             )

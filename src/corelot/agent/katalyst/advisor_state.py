@@ -47,6 +47,7 @@ class PluginReport(Struct, frozen=True):
 
     sizing_input: SizingInput
     pods: Mapping[str, ReportedPod]
+    has_reclaimed: bool
 
 
 def cpus_named(request: AdviceRequest) -> CpuSet:
@@ -59,8 +60,10 @@ def read_report(request: AdviceRequest, topology: Topology, *, overlap: bool) ->
         raise InputError(f"the plugin has the CPUs {unknown}, and the advisor's machine has not")
     pools: dict[str, CpuSet] = {}
     pods: dict[str, Containers] = {}
+    has_reclaimed = False
     for key, group in request.entries.items():
         if entry := group.entries.get(POOL_ENTRY):
+            has_reclaimed |= key == RECLAIM and words.UNREPORTED in entry.metadata.annotations
             pool, _ = words.split_pool(key)
             pools[pool] = pools.get(pool, EMPTY) | _cpus(key, entry.allocation)
         if containers := {n: each for n, each in group.entries.items() if n != POOL_ENTRY}:
@@ -78,9 +81,9 @@ def read_report(request: AdviceRequest, topology: Topology, *, overlap: bool) ->
         ramping=frozenset(uid for uid, each in pods.items() if _main(each).allocation.ramp_up),
         overlap=overlap,
     )
-    return PluginReport(
-        given, {uid: ReportedPod(tuple(each), _pid(each)) for uid, each in pods.items()}
-    )
+    has_reclaimed |= any(each.request.qos is Qos.RECLAIMED for each in allocations.values())
+    reported = {uid: ReportedPod(tuple(each), _pid(each)) for uid, each in pods.items()}
+    return PluginReport(given, reported, has_reclaimed)
 
 
 def _main(containers: Containers) -> ContainerAllocation:

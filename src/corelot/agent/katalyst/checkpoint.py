@@ -70,9 +70,12 @@ def containers(state: State, pods: Identities) -> Containers:
 
 def advice_request(state: State, pods: Identities) -> AdviceRequest:
     known = containers(state, pods)
+    left_out = {each.request.qos for name, each in state.allocations.items() if name not in pods}
+    notes = {RECLAIM: {words.UNREPORTED: words.TRUE}} if Qos.RECLAIMED in left_out else {}
     entries: dict[str, ContainerAllocations] = {}
     for (key, part), allocation in _allocations(state, pods, unlisted={Qos.SHARED}).items():
-        metadata = ContainerMetadata(pod_uid=key) if part == POOL_ENTRY else known[key][part]
+        of_pool = ContainerMetadata(pod_uid=key, annotations=notes.get(key, {}))
+        metadata = of_pool if part == POOL_ENTRY else known[key][part]
         group = entries.setdefault(key, ContainerAllocations())
         group.entries[part] = ContainerAllocation(metadata, allocation)
     return AdviceRequest(entries)

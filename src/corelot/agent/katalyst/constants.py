@@ -18,7 +18,7 @@ HEADROOM = "cpu_numa_headroom"
 QOS_LEVEL = "katalyst.kubewharf.io/qos_level"
 NUMA_BINDING, NUMA_EXCLUSIVE, NUMA_HINT = "numa_binding", "numa_exclusive", "numa_hint"
 CPUSET_POOL = "cpuset_pool"
-LEND, PID = "corelot/lend", "corelot/pid"
+LEND, PID, UNREPORTED = "corelot/lend", "corelot/pid", "corelot/unreported_pods"
 TRUE = "true"
 
 _BOUND_POOL = re.compile(r"(.+)-NUMA([0-9]{1,3})")

@@ -32,9 +32,9 @@ from corelot.model.quantity import MILLI
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, Qos
 
 
-def _blocks_of(advice: Advice, given: SizingInput, owners: Collection[str]) -> list[Block]:
+def _blocks_of(advice: Advice, report: PluginReport, owners: Collection[str]) -> list[Block]:
     """Return all but that of `reserve`, with the pools named as the `owners` of shared pods are."""
-    node_state = given.node_state
+    node_state = report.sizing_input.node_state
     left, blocks = _room(node_state), list[Block]()
     for part in sorted(slices_of(node_state, advice), key=lambda part: part.numa_node is None):
         forms = {pool: words.owner_name(pool, part.numa_node) for pool in part.pools}
@@ -52,9 +52,9 @@ def _blocks_of(advice: Advice, given: SizingInput, owners: Collection[str]) -> l
             blocks[blocks.index(host)] = replace(
                 host, pools=tuple(dict.fromkeys(pools + host.pools))
             )
-    if not any(each.request.qos is Qos.RECLAIMED for each in node_state.allocations.values()):
+    if not report.has_reclaimed:
         _give_spare_to_share(blocks, left)
-    if given.overlap:
+    if report.sizing_input.overlap:
         blocks = [replace(each, pools=(*each.pools, RECLAIM)) for each in blocks]
     spare = (
         Block(size=size, numa_node=key, pools=(RECLAIM,)) for key, size in left.items() if size
@@ -64,17 +64,16 @@ def _blocks_of(advice: Advice, given: SizingInput, owners: Collection[str]) -> l
 
 def _give_spare_to_share(blocks: list[Block], left: dict[int | None, int]) -> None:
     """One CPU stays over, since Katalyst's plugin fills an empty `reclaim` from anyone's CPUs."""
-    kept = 0
+    # By choice it is on a node of bound pods, where the others would rather not run.
+    keeper = [key for key, spare in left.items() if spare][-1:]
     for key, spare in left.items():
         forms = {SHARE, words.owner_name(SHARE, key)}
         own = [each for each in blocks if each.numa_node == key and forms.intersection(each.pools)]
-        if spare and (own or key is None):
-            left[key] = int(spare > 1 and not kept)
-            kept += left[key]
-            if own:
-                blocks[blocks.index(own[0])] = replace(own[0], size=own[0].size + spare - left[key])
-            else:
-                blocks.append(Block(size=spare - left[key], pools=(SHARE,)))
+        left[key] = int(key in keeper)
+        if own:
+            blocks[blocks.index(own[0])] = replace(own[0], size=own[0].size + spare - left[key])
+        elif spare > left[key]:
+            blocks.append(Block(size=spare - left[key], numa_node=key, pools=(SHARE,)))
 
 
 def _dedicated_blocks(node_state: NodeState) -> Iterator[Block]:
@@ -117,7 +116,7 @@ def encode_advice(
         uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
     }
-    blocks = _blocks_of(advice, given, set(wanted.values()))
+    blocks = _blocks_of(advice, report, set(wanted.values()))
     if reserved := given.pools.get(RESERVE):
         blocks.append(Block(size=len(reserved), pools=(RESERVE,)))
     listed: defaultdict[Entry, dict[int, NumaBlocks]] = defaultdict(dict)

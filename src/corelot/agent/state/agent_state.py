@@ -207,11 +207,12 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 cpus = self.node_state.unallocated or self.allocatable.reserved
             borrows = self.unattended and not cpus and request.qos is Qos.RECLAIMED
             cpus = self._vacant() if borrows else cpus
+            # Its allocation may be its successor's already. A domain's pages are libvirt's to move.
+            keeps_pages = instance.ending or instance.workload.launch.domain
             wanted[name] = ResourceSpec(
                 process=instance.process or NOBODY,
                 cpus=cpus,
-                # Its allocation may be its successor's already, so its pages are not moved.
-                numa_nodes=EMPTY if instance.ending else nodes,
+                numa_nodes=EMPTY if keeps_pages else nodes,
                 millicores=request.millicores,
                 protected_memory=0 if request.qos is Qos.RECLAIMED else request.memory,
                 exclusive=request.qos is Qos.DEDICATED,

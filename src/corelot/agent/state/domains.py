@@ -12,14 +12,20 @@ from corelot.model.tsc import format_rate, whole_khz
 from corelot.model.workload import MEMORY
 
 
-def wanted_pins(state: State, name: str, spec: ResourceSpec, domain: Domain) -> Pins:
+def check(state: State, name: str, domain: Domain) -> None:
     """Raise `CorelotError` if the domain cannot have what its workload asks for."""
-    request, own = state.allocations[name].request, domain.pins
+    request, count = state.allocations[name].request, len(domain.pins.vcpus)
+    if request.pins_vcpus and count != (cpus := request.millicores // MILLI):
+        has = counted(count, "vCPU")
+        raise CorelotError(f"its domain has {has} and cpu is {cpus}; make them agree")
+    _nodes(state, name, domain)
+
+
+def wanted_pins(state: State, name: str, spec: ResourceSpec, domain: Domain) -> Pins:
+    check(state, name, domain)
+    own = domain.pins
     vcpus, others = dict.fromkeys(own.vcpus, spec.cpus), spec.cpus
     if spec.threads:
-        if len(own.vcpus) != (cpus := request.millicores // MILLI):
-            has = counted(len(own.vcpus), "vCPU")
-            raise CorelotError(f"its domain has {has} and cpu is {cpus}; make them agree")
         vcpus = pin_vcpus(domain.cores, state.cpus_of(name), state.topology)
         others = spec.threads.others
     return Pins(vcpus, others, dict.fromkeys(own.iothreads, others), _nodes(state, name, domain))

@@ -128,7 +128,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pod: str = ""
     """The uid of the Kubernetes pod that it is. The kubelet starts and stops its processes."""
     unmanaged: bool = False
-    """It is a pod that did not ask for corelot, and stays in `share` whatever it does."""
+    """It is a pod that did not ask for corelot, and is never taken for a runaway."""
     previous: Revision | None = None
     """It is kept until the rollout has reached all replicas."""
     unready: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from corelot.model.node import NodeConfig
-from corelot.model.power import Period, PowerWorkload
+from corelot.model.power import Period, PowerWorkload, title
 from corelot.model.selectors import Labels, selects
 
 
@@ -15,11 +15,12 @@ def config_during(config: NodeConfig, period: Period) -> NodeConfig:
         pools = {pool: getattr(period, pool) for pool in ("share", "reclaim", "reserve")}
         return replace(config, power=replace(own, **{p: name for p, name in pools.items() if name}))
     if period.cstates:
-        objects = replace(objects, cstates=(period.cstates,))
+        cstates = replace(period.cstates, name=title(objects.times_of_day[0]))
+        objects = replace(objects, cstates=(cstates,))
     if period.share:
         # As in Intel's Power Manager: it changes the shared PowerWorkload, or stands in for one.
         source, workloads = objects.times_of_day[0], objects.workloads
-        made = PowerWorkload(name=source.name, selector=(), reserved=((source.reserved, ""),))
+        made = PowerWorkload(name=title(source), selector=(), reserved=((source.reserved, ""),))
         shared = [each for each in workloads if each.selector is not None] or [made]
         others = (each for each in workloads if each.selector is None)
         changed = (replace(each, profile=period.share) for each in shared)

@@ -20,7 +20,6 @@ from corelot.model.version import __version__
 _NAMESPACE = "kube-system"
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # The cache is large, lasts, and has no cycles.
 _LABEL = re.compile(r"((?:[a-z0-9.-]{1,253}/)?[A-Za-z0-9][\w.-]{0,62})=([\w.-]{0,63})", re.ASCII)
-_SOCKET = re.compile(r"(/[\w.-]+){3,}", re.ASCII)
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
@@ -168,11 +167,10 @@ def manifests(
         raise InputError(
             "--tsc-labels changes nodes, and --observe is to change nothing; choose one"
         )
-    if advisor is not None and not _SOCKET.fullmatch(advisor):
-        raise InputError("--advisor: write the absolute path of a socket in a folder of its own")
     import yaml
 
     from corelot.kube.manifests.agent import agent_objects
+    from corelot.kube.manifests.agent_pods import read_socket
     from corelot.kube.manifests.crds import foreign_crds
     from corelot.kube.manifests.extender import extender_objects
     from corelot.kube.manifests.scheduler import scheduler_objects
@@ -185,6 +183,8 @@ def manifests(
     namespaces = read_selector("--namespace-selector", namespace_selector)
     second = fields.under("--kube-scheduler", fields.word, kube_scheduler) if kube_scheduler else ""
     windows = fields.under("--windows-image", fields.word, windows_image) if windows_image else ""
+    if windows and "kubernetes.io/os" in selector:
+        raise InputError("--node-selector kubernetes.io/os contradicts --windows-image; drop one")
     objects = [
         *fields.under("--crds", foreign_crds, named),
         *scheduler_objects(
@@ -198,7 +198,7 @@ def manifests(
             namespace_selector=namespaces,
             observe=observe,
             windows_image=windows,
-            advisor=advisor or "",
+            advisor="" if advisor is None else fields.under("--advisor", read_socket, advisor),
         ),
     ]
     if namespace != _NAMESPACE:

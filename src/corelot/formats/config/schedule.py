@@ -7,11 +7,12 @@ from datetime import datetime, timedelta, tzinfo
 from corelot.formats.text import fields, json_schema
 from corelot.formats.text.fields import ConfigKey, FieldError, Value
 from corelot.formats.text.json_schema import with_schema
-from corelot.model.errors import InputError, suggest
+from corelot.model.errors import InputError
 from corelot.model.power import Period, Schedule
 
 MAX_PERIODS = 100
 
+_ZONE_ADVICE = "write a name like Europe/Berlin or UTC, and no offset"
 _TIME = re.compile(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?")
 
 
@@ -26,13 +27,16 @@ def read_time(value: Value) -> int:
 
 @with_schema({**json_schema.TEXT, "examples": ["UTC", "Europe/Berlin"]})
 def read_time_zone(value: Value) -> str:
+    import difflib
     import zoneinfo
 
     try:
         _zone(name := fields.word(value))
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        advice = suggest(name, sorted(zoneinfo.available_timezones()))
-        raise InputError(f"{name[:60]!r} is not a time zone like Europe/Berlin; {advice}") from None
+        known = {each.lower(): each for each in zoneinfo.available_timezones() - {"localtime"}}
+        close = difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=0.8)
+        advice = f"did you mean {known[close[0]]!r}?" if close else _ZONE_ADVICE
+        raise InputError(f"{name[:60]!r} is not a time zone; {advice}") from None
     return name
 
 

@@ -142,7 +142,10 @@ def wanted_resources(
         pod, instance = pods.get(uid), state.instances.get(names.get(uid, ""))
         if instance is None or instance.unmanaged:
             touched = (each for each in containers if not namespaces.leaves_alone(each))
-            others |= {each.id: in_share.over(as_kubelet_set(each, pod)) for each in touched}
+            # Only an outside advisor moves such a pod to another pool.
+            pool = state.advice.members.get(names.get(uid, ""), SHARE)
+            in_pool = ContainerResources(state.pools.get(pool) or in_share.cpus)
+            others |= {each.id: in_pool.over(as_kubelet_set(each, pod)) for each in touched}
             continue
         wanted, qos = resource_specs[instance.name], instance.workload.request.qos
         # The runtime fails a container if two plugins set its memory nodes.

@@ -1,9 +1,11 @@
 """The pod of the node agent, on Linux and on Windows."""
 
+import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from corelot.kube.manifests.parts import METRICS, METRICS_PORT, Component, Manifest, probe
+from corelot.model.errors import InputError
 
 # The name, the path on the node and in the container, what must be there, and whether it is read.
 _FOLDERS = (
@@ -11,9 +13,18 @@ _FOLDERS = (
     ("nri", "/var/run/nri", "DirectoryOrCreate", False),
     ("kubelet", "/var/lib/kubelet", "Directory", True),
 )
+_SOCKET = re.compile(r"(/\w[\w.-]*){3,}", re.ASCII)
 _NODE_NAME = {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
 # A HostProcess container has the host's PATH, and its image lies in that folder.
 _ON_WINDOWS = [r"%CONTAINER_SANDBOX_MOUNT_POINT%\Python\python.exe", "-m", "corelot"]
+
+
+def read_socket(path: str) -> str:
+    """Its folder is mounted, so that may hold none of the other mounts."""
+    folder, taken = PurePosixPath(path).parent, (PurePosixPath(each[1]) for each in _FOLDERS)
+    if not _SOCKET.fullmatch(path) or any(each.is_relative_to(folder) for each in taken):
+        raise InputError("write the absolute path of a socket in a folder of its own")
+    return path
 
 
 def linux_pod(

@@ -15,6 +15,7 @@ from corelot.model.errors import CorelotError, explain
 
 _PID_FILES = "/run/libvirt/qemu"
 _VCPU_THREAD = re.compile(r"CPU ([0-9]+)/(KVM|TCG)")
+_UUID = re.compile("\0-uuid\0([0-9a-f-]{36})")
 _TIMEOUT_SECONDS = 40  # libvirt itself waits 30 s for a domain that is busy.
 
 
@@ -34,22 +35,23 @@ def vcpu_threads(pid: int) -> dict[int, int]:
 
 def is_arriving(name: str) -> bool:
     """Tell whether it is still being started or migrated here. It takes no changes until then."""
-    state = _virsh(["domstate", "--reason", "--domain", name]).strip()
+    chosen = _chosen(name)
+    state = _virsh(["domstate", "--reason", *chosen]).strip()
     if state != "paused (migrating)":
         return state == "paused (starting up)" or state.startswith("shut off")
     try:  # One that was restored as paused keeps that reason, so only its job tells.
-        return _virsh(["domjobinfo", "--domain", name]).split() != ["Job", "type:", "None"]
+        return _virsh(["domjobinfo", *chosen]).split() != ["Job", "type:", "None"]
     except CorelotError:  # libvirt refuses the question on a migration's destination.
         return True
 
 
 def describe(name: str, *, as_defined: bool = False) -> Domain:
-    return read_domain(_virsh(["dumpxml", "--domain", name, *["--inactive"] * as_defined]))
+    return read_domain(_virsh(["dumpxml", *_chosen(name), *["--inactive"] * as_defined]))
 
 
 def pin(name: str, pins: Pins, *, mark: bool) -> None:
     """Change only the running domain, and not its definition. Empty `memory` is left as it is."""
-    live = "--live", "--domain", name
+    live = "--live", *_chosen(name)
     marking = ["metadata", *live, "--uri", MARK]
     marking += ["--key", "corelot", "--set", "<pinned/>"] if mark else ["--remove"]
     commands = [[command, *live, *rest] for command, *rest in _commands(pins)]
@@ -58,6 +60,15 @@ def pin(name: str, pins: Pins, *, mark: bool) -> None:
 
 def all_nodes() -> NumaSet:
     return NumaSet.parse(pseudofs.read_or_empty("/sys/devices/system/node/has_memory") or "0")
+
+
+def _chosen(name: str) -> tuple[str, str]:
+    """By its UUID, since virsh would take a name like 101 for the id of another domain."""
+    process = process_of(name)
+    command = pseudofs.read_or_empty(f"/proc/{process.pid}/cmdline") if process else ""
+    if not (found := _UUID.search(command)):
+        raise CorelotError(f"no domain called {name} is running here")
+    return "--domain", found[1]
 
 
 def _commands(pins: Pins) -> Iterator[list[str]]:

@@ -7,9 +7,10 @@ from contextlib import closing, suppress
 
 from corelot.daemon.problems import Problems
 from corelot.formats.kubernetes.scheduler_contract import OPT_OUT
-from corelot.host.linux.cgroup.files import LEAST_QUOTA
+from corelot.host.linux.cgroup.files import LEAST_QUOTA, NO_QUOTA
 from corelot.host.shrink_first import shrink_first
 from corelot.host.windows.job.process_tree import set_idle
+from corelot.host.windows.win32 import Win32Error
 from corelot.kube.agent.cache import NodeCache
 from corelot.kube.agent.container_resources import Container, ContainerResources, from_spec
 from corelot.kube.agent.pod_controller import PodController
@@ -45,12 +46,19 @@ def container_of(sandbox: cri.Sandbox, listed: cri.Container) -> Container:
 async def update_and_check(
     client: cri.CriClient, key: str, wanted: ContainerResources, everywhere: CpuSet
 ) -> ContainerResources:
-    """Return what the job of a running container has afterwards, or raise `CorelotError`."""
-    await client.update(key, wanted.cpus, container_jobs.rate_of(wanted.quota))
+    """Return what the job of a running container has afterwards, or raise `CorelotError`.
+
+    Its cap is lifted only once its pin is seen to hold.
+    """
+    rate, lifts = container_jobs.rate_of(wanted.quota), wanted.quota == NO_QUOTA
+    await client.update(key, wanted.cpus, 0 if lifts else rate)
     if (found := container_jobs.read(key, everywhere)).cpus != wanted.cpus:
         cause = f"the runtime accepted CPU {wanted.cpus}, but its Job Object has {found.cpus}"
         raise DroppedError(cause)
-    return found
+    if not (lifts and differs(found, wanted)):
+        return found
+    await client.update(key, wanted.cpus, rate)
+    return container_jobs.read(key, everywhere)
 
 
 def differs(actual: ContainerResources, wanted: ContainerResources) -> bool:
@@ -74,6 +82,7 @@ class CriConnection(RuntimeConnection):
         self._enforcer, self._address = enforcer, address
         self._running: set[str] = set()
         self._lowered: set[str] = set()
+        self._has_pinned = False
         self._attempts: dict[str, tuple[ContainerResources, float]] = {}
         """What was last asked for each container that does not show it yet, and when."""
 
@@ -82,7 +91,7 @@ class CriConnection(RuntimeConnection):
         return super().can_pin and _DROPS not in self._enforcer.warning_by_subject
 
     async def _serve(self) -> None:
-        self._attempts = {}  # The runtime may be a newer one.
+        self._attempts, self._has_pinned = {}, False  # The runtime may be of another version.
         self._enforcer.warning_by_subject.set(_DROPS, None)
         with closing(cri.CriClient(self._address)) as client:
             events = asyncio.create_task(client.set_on_events(self._enforcer.due))
@@ -156,14 +165,16 @@ class CriConnection(RuntimeConnection):
                 with suppress(cri.RefusedError):
                     await client.update(key, wanted.cpus)
                 container.resources = wanted
-        except (cri.RefusedError, DroppedError) as error:
+        except NoJobError:
+            pass  # It has just ended.
+        except cri.DisconnectedError:
+            raise
+        except CorelotError as error:
             self._attempts[key] = wanted, time.monotonic()
             refused = "the runtime refused the update: " * isinstance(error, cri.RefusedError)
             enforcer.failures[key] = f"{refused}{error}"
-            if isinstance(error, DroppedError):
+            if isinstance(error, DroppedError) and not self._has_pinned:
                 enforcer.warning_by_subject.set(_DROPS, _DROPS)
-        except NoJobError:
-            pass  # It has just ended.
 
     async def _pin(
         self, client: cri.CriClient, container: Container, wanted: ContainerResources
@@ -175,12 +186,14 @@ class CriConnection(RuntimeConnection):
         enforcer.failures.pop(key, None)
         self._attempts.pop(key, None)
         if moves:
+            self._has_pinned = True
             enforcer.warning_by_subject.set(_DROPS, None)
 
     def _follow_idle(self, idle: Collection[str]) -> None:
         """CRI has no priority class, and its weight would replace a container's cap."""
         for key, job in container_jobs.opened({*idle, *self._lowered}):
-            set_idle(job, key in idle)
+            with suppress(Win32Error):  # It has just ended.
+                set_idle(job, key in idle)
         self._lowered = set(idle)
 
     async def _end_pauses(self, client: cri.CriClient) -> None:

@@ -118,6 +118,10 @@ class RefusedError(CorelotError):
         self.status = error.status
 
 
+class DisconnectedError(CorelotError):
+    """The runtime cannot be reached at all."""
+
+
 class CriClient:
     """A connection to a named pipe or a Unix socket. Calls raise `CorelotError`."""
 
@@ -174,6 +178,7 @@ class CriClient:
         except TimeoutError:
             raise CorelotError(f"{self._address}: {method} got no answer in time") from None
         except (StreamTerminatedError, ProtocolError):
-            raise CorelotError(f"{self._address}: the connection broke") from None
+            raise DisconnectedError(f"{self._address}: the connection broke") from None
         except OSError as error:
-            raise CorelotError(f"cannot connect to {self._address}: {error.strerror}") from None
+            cause = f"cannot connect to {self._address}: {error.strerror}"
+            raise DisconnectedError(cause) from None
