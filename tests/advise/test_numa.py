@@ -1,7 +1,7 @@
 """Advice on a machine of two NUMA nodes, with eight CPUs each."""
 
 from corelot.advise.usage import Usage
-from corelot.agent.katalyst.encode_advice import complete_advice
+from corelot.agent.katalyst.encode_advice import all_blocks
 from corelot.agent.state import reclaim
 from corelot.allocate.pools.advice import Advice, Block
 from tests.support.clusters import workload
@@ -35,6 +35,7 @@ def test_no_block_for_any_node_needs_the_cpus_of_a_node_with_bound_work():
     web = workload("web", request(cpu=1))
     simulation = Simulation(MACHINE, workload("db", dedicated(2, numa="bind")), web)
     simulation.run(3, web=Usage(8, wait=0))
-    advice = complete_advice(simulation.verdict.advice, reclaim.sizing_input_of(simulation.state))
-    by_key = {key: sum(b.size for b in advice.blocks if b.numa_node == key) for key in (None, 0, 1)}
+    given = reclaim.sizing_input_of(simulation.state)
+    blocks = all_blocks(simulation.verdict.advice, given, (), has_reclaimed=False)
+    by_key = {key: sum(b.size for b in blocks if b.numa_node == key) for key in (None, 0, 1)}
     assert by_key == {None: 8, 0: 8, 1: 0}

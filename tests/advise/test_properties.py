@@ -1,9 +1,10 @@
 """Whatever is measured on whatever machine, the advisor's advice is sound."""
 
 from hypothesis import given, strategies as st
+from msgspec.structs import replace
 
 from corelot.advise.usage import Usage
-from corelot.agent.katalyst.encode_advice import complete_advice
+from corelot.agent.katalyst.encode_advice import all_blocks
 from corelot.agent.state import reclaim
 from corelot.allocate.node_state import Allocation
 from corelot.auction.node_fit import fit
@@ -28,11 +29,10 @@ def test_exclusive_cpus_stay_exclusive_and_services_keep_cpus(topology, work, ov
         state = simulation.run(4, **uses).state
         check(state)
         # What we would tell another plugin, we would take from another advisor.
-        check(
-            reclaim.advised(
-                state, complete_advice(simulation.verdict.advice, reclaim.sizing_input_of(state))
-            )
-        )
+        advice, inputs = simulation.verdict.advice, reclaim.sizing_input_of(state)
+        for has_reclaimed in (False, True):
+            blocks = all_blocks(advice, inputs, (), has_reclaimed=has_reclaimed)
+            check(reclaim.advised(state, replace(advice, blocks=tuple(blocks))))
 
 
 def check(state):

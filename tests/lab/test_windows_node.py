@@ -150,6 +150,7 @@ def test_containers_through_events_restarts_and_release(cluster, wine):
         again = runtime.start(cluster.get(f"{PODS}/db"), rate=5714)
         here.start()
         here.until_cpus(again, own)
+        eventually(lambda: runtime.rate(again) == 10_000)
         settled = runtime.updates.count(again)
         time.sleep(2.5)
         assert runtime.updates.count(again) == settled

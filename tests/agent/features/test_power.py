@@ -128,7 +128,7 @@ def test_frequency_and_energy_are_coarse_in_value_and_in_time(tmp_path, monkeypa
     state = applied(started("node1"), power_objects=OBJECTS)
     store = SimpleNamespace(undo_journal=lambda *_: UndoJournal())
     feature = PowerFeature(store, "boot", str(tmp_path), observe=True)
-    feature.start(controller := SimpleNamespace(state=state, problems=Problems()))
+    feature.start(controller := SimpleNamespace(state=state, problems=Problems(), listeners=[]))
 
     def scrape(khz, microjoules):
         write_folder(tmp_path, {"cpu3/cpufreq/scaling_cur_freq": khz})

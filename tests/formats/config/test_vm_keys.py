@@ -52,7 +52,7 @@ def test_a_32_bit_qemu_gets_the_rate_for_its_own_kind_of_cpu():
         ({"command": ["qemu", "-cpu", "max,tsc-frequency=x"]}, "cannot read the TSC rate 'x'"),
         ({"command": ["qemu", "-cpu", "max,tsc-freq=2G"], "tsc_hz": "3GHz"}, "sets 2000000000"),
         ({"tsc_hz": "2.4"}, "tsc_hz: no TSC runs at 2.4 Hz"),
-        ({"start_timeout": 0}, "start_timeout: no QEMU starts in no time"),
+        ({"start_timeout": 0}, "start_timeout: a timeout must be longer than 0"),
     ],
 )
 def test_mistakes_name_their_key(cli, keys, complaint):

@@ -95,16 +95,16 @@ def test_the_large_cores_of_a_hybrid_chip_come_first(read):
     assert [*map(str, machine.cores)] == ["0-1", "2-3", "4", "5"]
 
 
-@pytest.mark.parametrize("flags", ["", "-J", "-e", "-e -J", "-e -a"])
 @pytest.mark.parametrize("name", ["xeon-2s", "epyc-7451", "arm-2s", "power9-gpu-nodes"])
-def test_each_form_of_the_real_lscpu_gives_a_real_machines_layout(read, tmp_path, name, flags):
+def test_each_form_of_the_real_lscpu_gives_a_real_machines_layout(read, tmp_path, name):
     need(shutil.which("lscpu"), "needs lscpu")
     with tarfile.open(snapshot := shared(f"machines/{name}.tar.gz")) as archive:
         archive.extractall(tmp_path / "root", filter="tar")
     root = next((tmp_path / "root").glob("**/sys/devices/system/cpu")).parents[3]
-    command = ["env", "LC_ALL=C", "lscpu", "--sysroot", root, *flags.split()]
-    printed = subprocess.check_output(command, text=True)
-    assert layout(read(printed)) == layout(read_machine(str(snapshot)))
+    real = layout(read_machine(str(snapshot)))
+    for flags in ("", "-J", "-e", "-e -J", "-e -a"):
+        command = ["env", "LC_ALL=C", "lscpu", "--sysroot", root, *flags.split()]
+        assert layout(read(subprocess.check_output(command, text=True))) == real, flags
 
 
 def test_its_own_json_is_read_back(read):

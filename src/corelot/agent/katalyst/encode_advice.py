@@ -32,9 +32,11 @@ from corelot.model.quantity import MILLI
 from corelot.model.workload import DEDICATED, RECLAIM, RESERVE, SHARE, Qos
 
 
-def _blocks_of(advice: Advice, report: PluginReport, owners: Collection[str]) -> list[Block]:
+def all_blocks(
+    advice: Advice, given: SizingInput, owners: Collection[str], *, has_reclaimed: bool
+) -> list[Block]:
     """Return all but that of `reserve`, with the pools named as the `owners` of shared pods are."""
-    node_state = report.sizing_input.node_state
+    node_state = given.node_state
     left, blocks = _room(node_state), list[Block]()
     for part in sorted(slices_of(node_state, advice), key=lambda part: part.numa_node is None):
         forms = {pool: words.owner_name(pool, part.numa_node) for pool in part.pools}
@@ -52,9 +54,9 @@ def _blocks_of(advice: Advice, report: PluginReport, owners: Collection[str]) ->
             blocks[blocks.index(host)] = replace(
                 host, pools=tuple(dict.fromkeys(pools + host.pools))
             )
-    if not report.has_reclaimed:
+    if not has_reclaimed:
         _give_spare_to_share(blocks, left)
-    if report.sizing_input.overlap:
+    if given.overlap:
         blocks = [replace(each, pools=(*each.pools, RECLAIM)) for each in blocks]
     spare = (
         Block(size=size, numa_node=key, pools=(RECLAIM,)) for key, size in left.items() if size
@@ -116,7 +118,7 @@ def encode_advice(
         uid: words.owner_name(pool, words.bound_node(node_state.allocations[uid]))
         for uid, pool in advice.members.items()
     }
-    blocks = _blocks_of(advice, report, set(wanted.values()))
+    blocks = all_blocks(advice, given, set(wanted.values()), has_reclaimed=report.has_reclaimed)
     if reserved := given.pools.get(RESERVE):
         blocks.append(Block(size=len(reserved), pools=(RESERVE,)))
     listed: defaultdict[Entry, dict[int, NumaBlocks]] = defaultdict(dict)
