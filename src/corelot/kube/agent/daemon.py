@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
@@ -31,8 +33,17 @@ from corelot.kube.agent.release import release
 from corelot.kube.client.api import Api, connect
 from corelot.model.errors import CorelotError
 from corelot.model.node import AgentSettings
-from corelot.model.node_constraints import OperatingSystem
 from corelot.model.version import __version__
+
+_open_host: Callable[[NodeAgentOptions], NodeHost]
+if os.name == "nt":
+    from corelot.kube.agent.windows.host import WindowsNode
+
+    _open_host = WindowsNode
+else:
+    from corelot.kube.agent.linux.host import LinuxNode
+
+    _open_host = LinuxNode
 
 log = logging.getLogger(__name__)
 
@@ -71,16 +82,6 @@ def _load(home: Home, store: Store) -> Stored:
             f"{home.path} belongs to `corelot agent`; run `corelot down` first, or set CORELOT_HOME"
         )
     return stored
-
-
-def _open_host(options: NodeAgentOptions) -> NodeHost:
-    if platform.KIND is OperatingSystem.WINDOWS:
-        from corelot.kube.agent.windows.host import WindowsNode
-
-        return WindowsNode(options)
-    from corelot.kube.agent.linux.host import LinuxNode
-
-    return LinuxNode(options)
 
 
 class _Daemon:
