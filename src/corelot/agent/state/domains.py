@@ -14,15 +14,12 @@ from corelot.model.workload import MEMORY
 
 def check(state: State, name: str, domain: Domain) -> None:
     """Raise `CorelotError` if the domain cannot have what its workload asks for."""
-    request, count = state.allocations[name].request, len(domain.pins.vcpus)
-    if request.pins_vcpus and count != (cpus := request.millicores // MILLI):
-        has = counted(count, "vCPU")
-        raise CorelotError(f"its domain has {has} and cpu is {cpus}; make them agree")
+    _check_vcpus(state, name, domain)
     _nodes(state, name, domain)
 
 
 def wanted_pins(state: State, name: str, spec: ResourceSpec, domain: Domain) -> Pins:
-    check(state, name, domain)
+    _check_vcpus(state, name, domain)
     own = domain.pins
     vcpus, others = dict.fromkeys(own.vcpus, spec.cpus), spec.cpus
     if spec.threads:
@@ -52,6 +49,13 @@ def migration_warning(state: State, domain: Domain) -> str:
     host = state.attributes.tsc
     remedy = f"; {_set(whole_khz(host.hz))}" if host else ""
     return f"its domain cannot migrate without a fixed TSC rate{remedy}"
+
+
+def _check_vcpus(state: State, name: str, domain: Domain) -> None:
+    request, count = state.allocations[name].request, len(domain.pins.vcpus)
+    if request.pins_vcpus and count != (cpus := request.millicores // MILLI):
+        has = counted(count, "vCPU")
+        raise CorelotError(f"its domain has {has} and cpu is {cpus}; make them agree")
 
 
 def _rate(hz: int | None) -> str:
