@@ -1,6 +1,7 @@
 """The whole controller, against a made-up machine on which we know who is to blame."""
 
 import random
+import statistics
 
 import pytest
 
@@ -133,12 +134,14 @@ def test_a_throttle_ends_once_the_job_does_no_harm():
 
 
 def test_a_missed_target_is_excused_only_while_the_service_is_slow_by_itself():
-    machine = Machine(0, {WRITER: 0.5}, by_itself=0.04)
-    machine.run(60)
-    assert machine.run(60)[1][WRITER] > 0.02
-    machine.by_itself = 0.001
-    machine.run(300)
-    assert Signal.LATENCY.harm(machine.run(60)[0]) <= 0.01
+    shares = []
+    for machine in (Machine(seed, {WRITER: 0.5}, by_itself=0.04) for seed in range(9)):
+        machine.run(60)
+        shares.append(machine.run(60)[1][WRITER])
+        machine.by_itself = 0.001
+        machine.run(300)
+        assert Signal.LATENCY.harm(machine.run(60)[0]) <= 0.01
+    assert statistics.median(shares) > 8 * FLOOR
 
 
 def test_a_job_that_was_cleared_is_tried_again_when_the_harm_grows():
@@ -255,6 +258,18 @@ def test_a_disk_that_was_still_recovering_at_the_floor_does_not_excuse_the_write
     machine.by_itself = 0.001
     machine.run(12)
     assert machine.throttled[WRITER] < 0.025 * OWN_RATES[WRITER]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_disk_that_was_still_recovering_at_the_floor_excuses_no_missed_target(seed):
+    machine = Machine(seed, {WRITER: 0.5})
+    while not machine.throttled:
+        machine.run(1)
+    machine.by_itself = 0.08
+    machine.run(3)
+    machine.by_itself = 0.001
+    machine.run(22)
+    assert Signal.LATENCY.harm(machine.run(20)[0]) <= 0.0125
 
 
 def test_steal_is_unusual_only_while_it_is_new():

@@ -16,8 +16,9 @@ from corelot.model.quantity import KIB
 FLOOR = 1 / 512  # Of a job's own rate. It never stops, since it may hold a lock.
 _LEAST_RATE = {Limit.CPU: 0.02, Limit.DISK: 256.0 * KIB, Limit.PAUSE: 0.0}
 _BASELINE_READINGS = {Signal.LATENCY: 2, Signal.STALLS: 3}
-_MOST_READINGS, _PATIENT_READINGS = 30, 10
+_MOST_READINGS, _PATIENT_READINGS, _RECOVERY_READINGS = 30, 10, 7
 _FIRST_LIFE, _FIRST_SEPARATION, _LONGEST_LIFE = 30, 120, 900  # In readings.
+_AGING_WHILE_MISSED = 3  # A baseline that excuses a missed target is soon measured again.
 _PAUSED_READINGS, _IDLE_READINGS, _UNUSED_READINGS = 300, 5, 600
 # Of the slow requests that the quantile allows: the most to aim for, and few enough to give more.
 _AIM, _SAFE = 0.85, 0.65
@@ -171,9 +172,10 @@ class Throttles:
             self._since_change.pop()
 
     def _learn_baseline(self, signal: Signal) -> None:
-        if len(self._since_change) < _BASELINE_READINGS[signal]:
+        readings, needed = list(self._since_change), _BASELINE_READINGS[signal]
+        if len(readings) < needed or self._may_still_recover(readings, signal):
             return
-        self.baseline, self._baseline_age = summed(self._since_change), 0
+        self.baseline, self._baseline_age = summed(readings[-needed:]), 0
         least, (_, safe) = signal.harm(self.baseline), self._bounds(signal)
         before = max(signal.harm(each.cause.free) for each in self._turns)
         if before > 0 and least >= _USELESS * before:
@@ -186,13 +188,18 @@ class Throttles:
         self._is_at_floor = False
         self._changed()
 
+    def _may_still_recover(self, readings: list[Reading], signal: Signal) -> bool:
+        """A disk goes on emptying its cache for some seconds after a job has had its full rate."""
+        last = summed(readings[-_BASELINE_READINGS[signal] :])
+        is_missed = signal is Signal.LATENCY and exceeds(last, self._allowed)
+        is_first = not all(each.share for each in self._turns)
+        return is_missed and is_first and len(readings) < _RECOVERY_READINGS
+
     def _adjust(self, pressing: list[_Throttle], signal: Signal) -> None:
-        total, (aim, safe) = summed(self._since_change), self._bounds(signal)
-        harm, is_latency = signal.harm(total), signal is Signal.LATENCY
-        # A baseline that excuses a missed target must be shown to hold still.
-        self._baseline_age += not is_latency or harm > self._allowed
-        if not is_latency and harm + _STALL_SLACK < _OUTDATED * signal.harm(self.baseline):
-            self._baseline_age += _FIRST_LIFE // 2
+        total, is_latency = summed(self._since_change), signal is Signal.LATENCY
+        harm = signal.harm(total)
+        self._revise_baseline(total, signal)
+        aim, safe = self._bounds(signal)
         rated = [each for each in pressing if each.share < 1]
         eased = [each for each in pressing if each is self._last_eased]
         suspect = [*eased, *(each for each in rated if each.share > FLOOR), *pressing][0]
@@ -210,6 +217,17 @@ class Throttles:
             self._changed(rated[0])
         elif not is_over:
             self._lift_in_time([each for each in pressing if each.share == 1])
+
+    def _revise_baseline(self, total: Reading, signal: Signal) -> None:
+        """Lower it, or age it so that it is measured again."""
+        harm, at_floor = signal.harm(total), signal.harm(self.baseline)
+        if signal is Signal.STALLS:
+            is_outdated = harm + _STALL_SLACK < _OUTDATED * at_floor
+            self._baseline_age += 1 + is_outdated * _FIRST_LIFE // 2
+        elif harm > self._allowed:
+            self._baseline_age += _AGING_WHILE_MISSED
+        elif harm < at_floor and len(self._since_change) >= _BASELINE_READINGS[signal]:
+            self.baseline = total  # It would do no worse than this at the floor.
 
     def _lift_in_time(self, unrated: list[_Throttle]) -> None:
         for each in unrated:
