@@ -149,6 +149,7 @@ def cluster(request):
         made = Cluster(plane, node)
         node.run(f"/run/lab/busybox insmod {node.modules}/fakefreq.ko active=1")
         made.until(lambda: plane.get("/api/v1/nodes")["items"])
+        node.run("ln -sf /usr/share/zoneinfo/Asia/Tokyo /etc/localtime")
         made.install()
         command = [sys.executable, "-m", "corelot", "kube", "scheduler"]
         with subprocess.Popen([*command, "--kubeconfig", plane.kubeconfig]) as scheduler:
@@ -158,6 +159,13 @@ def cluster(request):
                 assert "Traceback" not in node.run("cat /var/log/pods/*agent*/*/*.log")
             finally:
                 scheduler.terminate()
+
+
+def test_the_agents_pod_has_the_time_zone_of_its_node(cluster):
+    pid = cluster.status()["agent"]["pid"]
+    zone = f"$(tr '\\0' '\\n' </proc/{pid}/environ | grep ^TZ=)"
+    in_pod = f"nsenter --mount --target {pid} /usr/bin/env {zone} /usr/bin/date +%Z"
+    assert cluster.node.run(in_pod) == "JST"
 
 
 def test_pods_of_any_scheduler_start_in_share(cluster):

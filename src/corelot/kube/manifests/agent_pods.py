@@ -15,6 +15,8 @@ _FOLDERS = (
 )
 _SOCKET = re.compile(r"(/\w[\w.-]*){3,}", re.ASCII)
 _NODE_NAME = {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+# With the node's processes in view, this is the node's own file, and needs no mount that can fail.
+_NODE_TIME_ZONE = {"name": "TZ", "value": ":/proc/1/root/etc/localtime"}
 # A HostProcess container has the host's PATH, and its image lies in that folder.
 _ON_WINDOWS = [r"%CONTAINER_SANDBOX_MOUNT_POINT%\Python\python.exe", "-m", "corelot"]
 
@@ -37,6 +39,7 @@ def linux_pod(
         folders.append(("advisor", str(PurePosixPath(advisor).parent), "DirectoryOrCreate", False))
     container = {
         **_container(component, image, flags, ["corelot"]),
+        "env": [_NODE_NAME, _NODE_TIME_ZONE],
         # This gives it the node's cgroups, a writable /sys, and /dev/kvm for the TSC rate.
         "securityContext": {"privileged": True, "runAsUser": 0, "readOnlyRootFilesystem": True},
         "volumeMounts": [
