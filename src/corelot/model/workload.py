@@ -190,14 +190,14 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Likewise the name of a libvirt domain."""
 
     @property
-    def outside_name(self) -> str:
-        """That of its container or domain, which may end and come back."""
+    def container_or_domain(self) -> str:
+        """Its name. Either may end and come back."""
         return self.container or self.domain
 
     @property
     def is_external(self) -> bool:
         """Whether something else starts and stops it, and corelot only confines it."""
-        return bool(self.unit or self.pid or self.outside_name)
+        return bool(self.unit or self.pid or self.container_or_domain)
 
 
 class Readiness(Struct, frozen=True, kw_only=True, omit_defaults=True):

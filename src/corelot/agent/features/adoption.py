@@ -96,7 +96,7 @@ class AdoptionFeature(HostFeature[Controller]):
 
     async def _look_for(self, instance: Instance, kept_until: float) -> None:
         controller, name, launch = self._controller, instance.name, instance.workload.launch
-        has_ended = instance.phase is Phase.GONE and not launch.outside_name
+        has_ended = instance.phase is Phase.GONE and not launch.container_or_domain
         if instance.phase is Phase.QUEUED or has_ended or not controller.may_start:
             await self._until_changed(instance, None)
             return
@@ -108,7 +108,7 @@ class AdoptionFeature(HostFeature[Controller]):
             process, missing = instance.adoptee, f"process {launch.pid} has ended"
         if self._instance(name) is not instance:
             return
-        is_kept = launch.outside_name and time.monotonic() < kept_until
+        is_kept = launch.container_or_domain and time.monotonic() < kept_until
         if process and procfs.is_alive(process):
             if instance.phase is Phase.GONE:
                 self._update(instance.anew(instance.wanted))
@@ -147,7 +147,7 @@ class AdoptionFeature(HostFeature[Controller]):
     def _prepare(self, instance: Instance, process: ProcessId) -> str:
         """Return the unit as which it is to be confined, if there is one."""
         controller, name = self._controller, instance.name
-        if instance.workload.launch.outside_name:
+        if instance.workload.launch.container_or_domain:
             folder = containers.cgroup_folders(process.pid).get(UNIFIED)
             pids = cgroup_files.members(filter(None, [folder]))
             unit = self._units.unit_that_is(pids) if folder and folder.endswith(".scope") else ""
@@ -159,7 +159,7 @@ class AdoptionFeature(HostFeature[Controller]):
         if unit:
             units = {**controller.state.units, name: unit}
             self._units.check(units, [name], controller.enforcer.root)
-        elif instance.workload.launch.outside_name:
+        elif instance.workload.launch.container_or_domain:
             self.containers.follow(name, process.pid)
         elif not self._observe:
             original = processes.as_found(process, pids)

@@ -59,7 +59,7 @@ def with_adoptees(state: State, changes: Mapping[str, Change], members: Members)
             continue
         launch = instance.wanted.launch
         try:
-            if launch.pid or launch.outside_name:
+            if launch.pid or launch.container_or_domain:
                 _check_apart(state, instance, members)
             if launch.domain:
                 platform.check_domains()

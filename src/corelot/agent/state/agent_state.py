@@ -222,7 +222,7 @@ class State(Struct, frozen=True, kw_only=True, eq=False):
                 # A quota throttles even a process that has its CPUs to itself.
                 limits=replace(limits, millicores=None) if request.qos is Qos.DEDICATED else limits,
                 unit=instance.unit,
-                container=bool(instance.workload.launch.outside_name) and not instance.unit,
+                container=bool(instance.workload.launch.container_or_domain) and not instance.unit,
             )
             if request.pins_vcpus:
                 wanted[name] = self._with_thread_pins(name, wanted[name])

@@ -158,7 +158,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_adopted(self) -> bool:
         """Whether its workload names a process, a container or a domain."""
-        return bool(self.workload.launch.pid or self.workload.launch.outside_name)
+        return bool(self.workload.launch.pid or self.workload.launch.container_or_domain)
 
     @property
     def is_external(self) -> bool:
@@ -177,7 +177,8 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def tracked_process(self) -> ProcessId | None:
         """Its process, if that is in the agent's own cgroups or process trees."""
-        return None if self.pod or self.unit or self.workload.launch.outside_name else self.process
+        is_elsewhere = self.pod or self.unit or self.workload.launch.container_or_domain
+        return None if is_elsewhere else self.process
 
     @property
     def item(self) -> PendingInstance:
