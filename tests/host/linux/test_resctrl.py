@@ -135,6 +135,17 @@ def test_half_of_20_gb_a_second_in_each_vendors_unit(tree, name, limit):
     assert set(files.bandwidth(0.5, {0: 20e9}).values()) == {limit}
 
 
+@pytest.mark.parametrize(
+    ("mode", "smt", "least"), [("max", "1", None), ("max", "0", 0.1), ("per-thread", "1", 0.1)]
+)
+def test_bandwidth_is_not_throttled_where_that_would_reach_a_sibling(tree, mode, smt, least):
+    mount, files = tree("resctrl.full")
+    (mount / "info/MB/thread_throttle_mode").write_text(mode)
+    (folder := mount / "../../devices/system/cpu/smt").mkdir()
+    (folder / "active").write_text(smt)
+    assert files.least_bandwidth_share() == least
+
+
 def test_without_a_free_closid_it_warns_and_offers_no_limit_on_bandwidth(tree, monkeypatch):
     _, files = tree("resctrl.full")
     resctrl.os.mkdir = Mock(side_effect=OSError(errno.ENOSPC, ""))

@@ -50,6 +50,9 @@ class Resctrl:
         """Return the least that it can throttle to, or None if it cannot."""
         if BANDWIDTH not in self._schemata(self._mount):
             return None
+        mode = pseudofs.read_or_empty(f"{self._mount}/info/{BANDWIDTH}/thread_throttle_mode")
+        if mode == "max" and pseudofs.read_or_empty(f"{self._cpus}/smt/active") == "1":
+            return None  # It would throttle a service on the job's sibling too.
         if not self._bytes_per_unit():
             return max(self._info(BANDWIDTH, "min_bandwidth"), 1) / 100
         # An absolute limit is only a share of something if the use is known.
