@@ -100,15 +100,18 @@ def managed(folder: Path, target: float) -> None:
     try:
         document = {"workloads": [{**each, "cwd": str(folder)} for each in workloads]}
         can_throttle = ask("apply", "-", document=document)["agent"]["enforcement"] != "affinity"
-        began = time.monotonic()
+        began, has_recovered = time.monotonic(), False
         for _ in range(MOST_STEPS if can_throttle else 2):
             measure(f"under corelot, from {time.monotonic() - began:.0f} s", *logs)
             placed = ask("status")["placed"]
-            if "throttles" in placed["backup.0"] and placed["db.0"]["latency"]["met"]:
+            has_recovered = "throttles" in placed["backup.0"] and placed["db.0"]["latency"]["met"]
+            if has_recovered:
                 break
         print(f"\n$ corelot why db\n{corelot('why', 'db')}")
         if not can_throttle:
             print("Without cgroups corelot can name the job, but not throttle it. Try it as root.")
+        elif not has_recovered:
+            print("The demo ended before a throttle had brought the service within its target.")
     finally:
         corelot("down")
 
@@ -119,14 +122,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="corelot-demo-", dir="/var/tmp") as name:
         folder, os.environ["CORELOT_HOME"] = Path(name), f"{name}/home"
         print("A service commits 200 times a second. One batch job writes to the same disk, and")
-        print(
-            "another computes. Under corelot, the service's target is 4 times its median alone.\n"
-        )
+        print("another computes. Under corelot, the service has a latency target.\n")
         print(f"  {'':<34}{'db, p99':>10}{'backup':>14}{'reports':>12}")
         alone = unmanaged("alone", folder)
         lowest = [["nice", "-n", "19", "ionice", "-c", "3", *each] for each in (BACKUP, REPORTS)]
         unmanaged("batch at the lowest weights", folder, *lowest)
-        managed(folder, round(max(4 * alone.median, 1e-4), 5))  # One hiccup would set a p99.
+        # The p99 counts only so far, since one hiccup can set it.
+        target = max(4 * alone.median, min(2 * alone.p99, 12 * alone.median), 1e-4)
+        managed(folder, round(target, 5))
 
 
 if __name__ == "__main__":
