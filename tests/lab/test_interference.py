@@ -88,6 +88,16 @@ def test_the_guilty_writer_is_named_and_throttled_until_the_agent_dies(cgroups):
         eventually(lambda: not write_cap(guilty))
 
 
+def test_a_throttle_does_not_pass_to_another_command_of_the_same_name(cgroups):  # noqa: F811
+    guilty = cgroups.apply(DB, writer("backup"))["placed"]["backup.0"]["pid"]
+    with slow_while_it_writes(guilty) as latency:
+        cgroups.apply({**DB, "latency": latency})
+        eventually(lambda: cgroups.instance("backup.0").get("throttles"), patience=60)
+        placed = cgroups.apply({**writer("backup"), "command": ["sleep", "99"]})["placed"]
+        eventually(lambda: "throttles" not in cgroups.instance("backup.0"))
+        assert write_cap(placed["backup.0"]["pid"]) == ""
+
+
 def test_a_buffered_writer_is_slowed_and_its_pages_are_written_as_they_come(cgroups):  # noqa: F811
     pid = cgroups.apply(DB, {**writer("log"), "command": [sys.executable, "-c", BUFFER]})["placed"][
         "log.0"

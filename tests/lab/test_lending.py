@@ -80,6 +80,8 @@ def test_a_runaway_has_idle_priority_until_the_agent_dies(corelot):
     assert (hog["pool"], hog["cpus"]) == ("share", corelot.both)
     eventually(lambda: priorities() == ({os.SCHED_IDLE}, True))
     assert "at idle priority beyond its request" in " ".join(corelot("status").stdout.split())
+    causes = corelot.json("why", "hog")["causes"]
+    assert [each["culprit"] for each in causes if each["resource"] == "cpu"] == ["hog.0"]
     corelot.kill_agent()
     eventually(lambda: priorities() == ({os.SCHED_OTHER}, False))
 

@@ -42,8 +42,10 @@ class Machine:
             e.cause.suspect: OWN_RATES[e.cause.suspect] if e.rate is None else e.rate for e in found
         }
 
-    def window(self, seconds, rates):
+    def window(self, seconds, rates, *, runs=False):
+        """With `runs`, it is the turn of the jobs that are paused."""
         rates = OWN_RATES | self.throttled | rates
+        rates = {s: rate for s, rate in rates.items() if not runs or s.limit is not Limit.PAUSE}
         share = self.by_itself + sum(n * rates[s] / OWN_RATES[s] for s, n in self.guilty.items())
         apart = {e.cause.suspect for e in self.monitor.throttles.restrictions() if e.is_separated}
         share -= sum(self.guilty.get(s, 0) * rates[s] / OWN_RATES[s] for s in apart)
@@ -66,7 +68,9 @@ class Machine:
         self.readings, self.got = [], dict.fromkeys(OWN_RATES, 0.0)
         while self.now < began + seconds:
             used, jobs = OWN_RATES | self.throttled | self.asleep, {each.job for each in OWN_RATES}
-            monitor.observe(self.window(1, {}), used, jobs=jobs, has_source=self.has_source)
+            monitor.keep_only(jobs, self.now)
+            reading = self.window(1, {}, runs=len(self.readings) % 4 == 0)
+            monitor.observe(reading, used, has_source=self.has_source)
             if rates := monitor.suspects(self.now, used):
                 self.try_(rates)
         shares = {s: got / OWN_RATES[s] / (self.now - began) for s, got in self.got.items()}
@@ -80,7 +84,7 @@ class Machine:
             while True:
                 held = {each: rate_at(FLOOR, each, rates[each]) for each in steps.send(reading)}
                 held |= self.rates(at_floor=True)
-                reading = self.window(monitor.window_seconds, held)
+                reading = self.window(monitor.window_seconds(), held)
         except StopIteration as end:
             monitor.conclude(end.value, rates, began, self.now, self.separable)
 
@@ -115,7 +119,7 @@ def test_a_service_that_is_slow_by_itself_blames_nobody_and_costs_batch_little(h
     machines = [Machine(seed, {}, by_itself=0.3, has_source=has_source) for seed in range(10)]
     assert min(min(each.run(600)[1].values()) for each in machines) > 0.98
     assert [each.throttled for each in machines] == [{}] * 10
-    assert {each.job for each in machines[0].monitor.cleared} == {"writer", "other", "hog"}
+    assert all(each.trials for each in machines)
 
 
 def test_nobody_is_tried_while_the_service_meets_its_target():
@@ -206,6 +210,41 @@ def test_a_pause_comes_last_and_only_if_it_helps_where_the_floor_does_not(by_its
     assert machine.throttled.keys() == {HOG, *[Suspect("hog", Limit.PAUSE)] * paused}
 
 
+def test_a_pause_ends_once_the_jobs_turns_do_no_harm():
+    machine = Machine(0, {HOG: 0.5})
+    machine.at_any_rate = {"hog": 0.1}
+    while not machine.monitor.throttles.paused:
+        machine.run(1)
+    machine.at_any_rate = {}
+    machine.run(15)
+    assert machine.throttled.keys() == {HOG}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_job_that_harms_in_two_ways_gets_both_limits_and_no_pause(seed):
+    guilty = {WRITER: 0.4, Suspect("writer", Limit.CPU): 0.15}
+    machine = Machine(seed, guilty)
+    machine.run(120)
+    assert machine.throttled.keys() == guilty.keys()
+
+
+def test_a_job_stays_cleared_only_while_it_is_there_and_for_a_time():
+    machine = Machine(0, {}, by_itself=0.3)
+    machine.run(30)
+    machine.monitor.keep_only({"hog"}, machine.now)
+    assert machine.monitor.cleared.keys() == {HOG}
+    machine.monitor.keep_only({"hog"}, machine.now + 3600)
+    assert machine.monitor.cleared == {}
+
+
+@pytest.mark.parametrize("is_probed", [True, False])
+def test_a_service_so_slow_that_few_probes_fit_suffers(is_probed):
+    monitor = ServiceMonitor(0.99, is_probed=is_probed)
+    for _ in range(10):
+        monitor.observe(Reading(1, requests=1, slow=1), {}, has_source=True)
+    assert (monitor.suffers, monitor.is_too_quiet) == (is_probed, not is_probed)
+
+
 def test_a_trial_of_many_jobs_blames_the_large_ones_when_time_is_up():
     rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 if n < 20 else 0.05 for n in range(40)}
     draw, seconds, reading = random.Random(0), 0, None
@@ -215,8 +254,8 @@ def test_a_trial_of_many_jobs_blames_the_large_ones_when_time_is_up():
             slow = sum(100 * (rates[each] == 1) for each in rates.keys() - steps.send(reading))
             reading, seconds = Reading(1, requests=10_000, slow=slow), seconds + 1
     except StopIteration as end:
-        found = {each.suspect for each in end.value.causes}
-    assert (seconds < 150, found) == (True, set(list(rates)[:20]))
+        found = {each.suspect: each.others for each in end.value.causes}
+    assert (seconds < 150, found) == (True, dict.fromkeys(list(rates)[:20], 39))
 
 
 def test_a_throttled_job_that_has_gone_quiet_shields_no_other():

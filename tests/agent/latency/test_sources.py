@@ -8,9 +8,12 @@ from contextlib import suppress
 import pytest
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
+from corelot.advise.usage import Usage
 from corelot.agent.latency import histogram, probe
 from corelot.agent.latency.histogram import HistogramSource, read_buckets
 from corelot.agent.latency.probe import ProbeSource
+from corelot.agent.latency.watched_service import WatchedService
+from corelot.cli.views.latency import latency_line
 from corelot.model.errors import CorelotError
 from corelot.model.workload import LatencyTarget
 
@@ -77,6 +80,21 @@ def test_buckets_are_added_up_over_labels_whatever_those_hold():
     assert read_buckets(generate_latest(registry), "t_ms") == {0.001: 1, 0.005: 2, math.inf: 3}
 
 
+def test_an_edge_that_some_series_lack_is_left_out():
+    series = {"a": ("0.001", "0.005", "+Inf"), "b": ("5e-3", "0.1", "+Inf")}
+    lines = (f't_bucket{{s="{s}",le="{e}"}} 7\n' for s, edges in series.items() for e in edges)
+    assert read_buckets("".join(lines).encode(), "t") == {0.005: 14, math.inf: 14}
+
+
+def test_requests_beyond_the_last_bucket_show_as_above_a_target_on_its_edge():
+    service = WatchedService(source := scraping()("127.0.0.1:1"))
+    source.total.update({0.002: 1, math.inf: 50})
+    service.read(1, Usage())
+    entry = service.latency_entry()
+    assert entry["current"] > entry["target"]
+    assert latency_line(entry).plain == "▅ p99 over 2ms, target 2ms"
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -93,8 +111,12 @@ def test_a_page_without_sound_buckets_is_refused(line):
 
 def test_only_new_requests_count_and_a_reset_is_reported_and_left_out():
     problems = set()
-    answers = [page(1000, 50), page(1010, 51), page(3, 0), page(7, 2)]
-    source, _ = run(scraping(), answers, lambda s: problems.add(s.problem) or s.total.total() > 11)
+
+    def is_over(source):
+        problems.add(source.problem)
+        return source.total.total() > 11 and not source.problem
+
+    source, _ = run(scraping(), [page(1000, 50), page(1010, 51), page(3, 0), page(7, 2)], is_over)
     assert (source.total, source.problem) == ({0.002: 14, math.inf: 3}, "")
     assert any("was reset" in problem for problem in problems)
 
@@ -105,7 +127,7 @@ def test_only_new_requests_count_and_a_reset_is_reported_and_left_out():
         (b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\n", "follows no redirect"),
         (lambda: b"HTTP/1.0 200 OK\r\n\r\n" + b"#" * (5 << 20), "larger than 4Mi"),
         (b"HTTP/1.0 200 OK\r\n\r\nup 1\n", "has no histogram t"),
-        (b"-ERR what\r\n", "cannot read"),
+        (b"-ERR what\r\n", "its answer is broken HTTP"),
         (None, "does not answer in 1 s"),
     ],
     ids=["redirect", "huge", "another page", "no HTTP", "silence"],

@@ -10,6 +10,7 @@ from corelot.advise.usage import NOTICEABLE_WAIT, TOLERATED_WAIT_PER_USE
 
 RECENT_READINGS = 10
 _LEAST_REQUESTS = 20  # In those readings. Fewer tell nothing of a tail.
+_LEAST_PROBES = 5  # Those are few only when each takes long, and a trial can ask for more.
 _STRIKES = 3
 _RISE = 1.5  # In times its usual stalls.
 _USUAL_GAIN_UP, _USUAL_GAIN_DOWN = 0.05, 0.2
@@ -22,9 +23,10 @@ _REST_SECONDS = 10.0
 class ServiceMonitor:
     """It remembers, but reads no clock and no file."""
 
-    def __init__(self, quantile: float | None) -> None:
+    def __init__(self, quantile: float | None, *, is_probed: bool = False) -> None:
         """`quantile` is that of its latency target, if it has one."""
         self._allowed = 1 - quantile if quantile else 0.0
+        self._least_requests = _LEAST_PROBES if is_probed else _LEAST_REQUESTS
         self._readings: deque[Reading] = deque(maxlen=RECENT_READINGS)
         self._usual: float | None = None
         """Its stalls for each second of use, while no batch work runs. It can fall at any time."""
@@ -37,7 +39,7 @@ class ServiceMonitor:
     @property
     def is_too_quiet(self) -> bool:
         is_known = len(self._readings) == RECENT_READINGS
-        return is_known and summed(self._readings).requests < _LEAST_REQUESTS
+        return is_known and summed(self._readings).requests < self._least_requests
 
     @property
     def suffers(self) -> bool:
@@ -50,9 +52,11 @@ class ServiceMonitor:
     @property
     def _throttles_suffice(self) -> bool:
         """It did well with the known causes at the floor, so those only need to be cut further."""
-        baseline, is_latency = self.throttles.baseline, self.signal is Signal.LATENCY
-        was_harmed = exceeds(baseline, self._allowed) if is_latency else self.is_stalled(baseline)
-        return self.throttles.can_tighten and not was_harmed
+        return self.throttles.can_tighten and not self._is_harmed(self.throttles.baseline)
+
+    def _is_harmed(self, reading: Reading) -> bool:
+        is_latency = self.signal is Signal.LATENCY
+        return exceeds(reading, self._allowed) if is_latency else self.is_stalled(reading)
 
     def is_stalled(self, reading: Reading) -> bool:
         is_unusual = Signal.STALLS.harm(reading) > max(
@@ -60,46 +64,44 @@ class ServiceMonitor:
         )
         return is_unusual and sum(reading.stalls.values()) > NOTICEABLE_WAIT
 
-    @property
-    def window_seconds(self) -> float:
-        """Long enough for a few slow requests."""
+    def window_seconds(self, speedup: float = 1.0) -> float:
+        """Long enough for a few slow requests, if those come so many times as often in a trial."""
         if self.signal is Signal.STALLS:
             return _SHORTEST_WINDOW
         last = summed(list(self._readings)[-_STRIKES:])
-        seconds = _SLOW_PER_WINDOW * last.seconds / (last.slow or 1)
+        seconds = _SLOW_PER_WINDOW * last.seconds / (last.slow or 1) / speedup
         return min(max(seconds, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
-    def observe(
-        self,
-        reading: Reading,
-        used: Mapping[Suspect, float],
-        *,
-        jobs: Collection[str],
-        has_source: bool,
-    ) -> None:
-        """`used` has the rates of the batch work that is busy, and `jobs` names all there is."""
+    def observe(self, reading: Reading, used: Mapping[Suspect, float], *, has_source: bool) -> None:
+        """`used` has the rates of the batch work that is busy."""
         self._readings.append(reading)
-        has_requests = summed(self._readings).requests >= _LEAST_REQUESTS
+        has_requests = summed(self._readings).requests >= self._least_requests
         self.signal = Signal.LATENCY if has_source and has_requests else Signal.STALLS
         stall, usual = Signal.STALLS.harm(reading), self._usual
         if reading.cpu and (not used or stall < (usual or 0)):
             gain = _USUAL_GAIN_DOWN if stall < (usual or 0) else _USUAL_GAIN_UP
             self._usual = stall if usual is None else usual + gain * (stall - usual)
         self.throttles.observe(reading, self.signal, used)
+        # A paused job runs in some of these readings.
+        is_known = self.throttles.paused and len(self._readings) == RECENT_READINGS
+        if is_known and not any(map(self._is_harmed, self._readings)):
+            self.throttles.paused.clear()
+
+    def keep_only(self, jobs: Collection[str], now: float) -> None:
+        """Forget what trials found of any other job, and whatever has expired."""
         self.throttles.keep_only(jobs)
+        self.cleared = {s: end for s, end in self.cleared.items() if now < end and s.job in jobs}
 
     def suspects(self, now: float, used: Mapping[Suspect, float]) -> dict[Suspect, float]:
         """Return those that are due for a trial, with their rates."""
         if now < self._next_trial or not self.suffers or self._throttles_suffice:
             return {}
-        is_worse = self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict
-        self.cleared = {s: end for s, end in self.cleared.items() if now < end and not is_worse}
-        throttled = {suspect.job for suspect in self.throttles.own_rates}
-        due = {suspect: rate for suspect, rate in used.items() if suspect.job not in throttled}
-        # Those are at their floor during a trial, so only a pause can hold them back further.
-        due |= {Suspect(job, Limit.PAUSE): 1.0 for job in sorted(throttled)}
-        paused = {each.cause.suspect for each in self.throttles.restrictions()}
-        return {s: rate for s, rate in due.items() if s not in self.cleared and s not in paused}
+        if self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict:
+            self.cleared = {}
+        # A trial pauses a throttled job only if no other limit on it helps.
+        due = {**used, **{Suspect(job, Limit.PAUSE): 1.0 for job, _ in self.throttles.own_rates}}
+        in_force = {each.cause.suspect for each in self.throttles.restrictions()}
+        return {s: rate for s, rate in due.items() if s not in self.cleared and s not in in_force}
 
     def conclude(
         self,

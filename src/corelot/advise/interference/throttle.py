@@ -93,7 +93,7 @@ class Throttles:
         self._turns: deque[_Throttle] = deque()
         """The first is the next to change."""
         self._last_eased: _Throttle | None = None
-        self._paused: dict[Cause, int] = {}
+        self.paused: dict[Cause, int] = {}
         """For how many readings each has been."""
         self._since_change: deque[Reading] = deque(maxlen=_MOST_READINGS)
         self.baseline = Reading()
@@ -102,7 +102,7 @@ class Throttles:
         self._baseline_age, self._baseline_life = 0, _FIRST_LIFE
 
     def __bool__(self) -> bool:
-        return bool(self._turns or self._paused)
+        return bool(self._turns or self.paused)
 
     @property
     def own_rates(self) -> dict[Suspect, float]:
@@ -113,11 +113,11 @@ class Throttles:
         return any(each.unused < _IDLE_READINGS for each in self._turns)
 
     def restrictions(self, *, at_floor: bool = False) -> Iterator[Restriction]:
-        paused = {cause.suspect.job for cause in self._paused}
+        paused = {cause.suspect.job for cause in self.paused}
         for each in self._turns:
             is_least = at_floor or self._is_at_floor or each.cause.suspect.job in paused
             yield each.at(FLOOR if is_least else each.share)
-        yield from (Restriction(cause, 0.0, 0.0, is_separated=False) for cause in self._paused)
+        yield from (Restriction(cause, 0.0, 0.0, is_separated=False) for cause in self.paused)
 
     def add(
         self,
@@ -126,8 +126,8 @@ class Throttles:
         separable: Collection[str] = (),
     ) -> None:
         """The `separable` jobs have CPUs that are farther from the service than others."""
-        self._paused |= {each: 0 for each in causes if each.suspect.limit is Limit.PAUSE}
-        if not (throttled := [each for each in causes if each not in self._paused]):
+        self.paused |= {each: 0 for each in causes if each.suspect.limit is Limit.PAUSE}
+        if not (throttled := [each for each in causes if each not in self.paused]):
             return
         for each in self._turns:  # Those were set against harm that had another cause too.
             each.share, each.raises, each.is_lifted = 0.0, None, False
@@ -147,17 +147,17 @@ class Throttles:
             for each in self._turns
             if each.cause.suspect.job in jobs and each.unused < _UNUSED_READINGS
         )
-        self._paused = {
+        self.paused = {
             cause: age
-            for cause, age in self._paused.items()
+            for cause, age in self.paused.items()
             if cause.suspect.job in jobs and age < _PAUSED_READINGS
         }
 
     def observe(self, reading: Reading, signal: Signal, used: Mapping[Suspect, float]) -> None:
         """`used` has the jobs' rates."""
-        self._paused = {cause: age + 1 for cause, age in self._paused.items()}
+        self.paused = {cause: age + 1 for cause, age in self.paused.items()}
         # A settling reading began before the last change, and pauses come and go.
-        if self._is_settling or (self._paused and not self._is_at_floor) or not self._turns:
+        if self._is_settling or (self.paused and not self._is_at_floor) or not self._turns:
             self._is_settling = False
             return
         for each, now in zip(self._turns, self.restrictions(), strict=True):

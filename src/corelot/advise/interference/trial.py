@@ -49,6 +49,8 @@ class Cause(Struct, frozen=True):
     held: Reading
     """The service's windows, added up, while the suspect ran freely and while it was held back."""
     pairs: int
+    others: int = 0
+    """How many more were held back with it, if the trial could not tell them apart."""
 
     @property
     def resource(self) -> Resource:
@@ -99,8 +101,9 @@ class _Pairs:
         total = sum(math.copysign(math.sqrt(abs(gain)), gain) for gain in gains)
         return self.left < _HELPS_BELOW and total >= _SIGNIFICANT * math.sqrt(sum(map(abs, gains)))
 
-    def cause(self, suspect: Suspect) -> Cause:
-        return Cause(suspect, self._signal, summed(self.free), summed(self.held), len(self.free))
+    def cause(self, suspect: Suspect, others: int = 0) -> Cause:
+        free, held = summed(self.free), summed(self.held)
+        return Cause(suspect, self._signal, free, held, len(self.free), others)
 
 
 def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[], bool]) -> Steps:
@@ -149,7 +152,8 @@ def _try_limits(
                     causes += found
                     continue
             # If none stands out, the large ones do the harm together.
-            causes += (together.cause(e) for e in group if rates[e] >= rates[group[0]] / 10)
+            large = [each for each in group if rates[each] >= rates[group[0]] / 10]
+            causes += (together.cause(each, len(group) - 1) for each in large)
             if signal.harm(unexplained) <= _LEFT_OVER * signal.harm(causes[0].free):
                 return Verdict(causes, cleared, unexplained)
     return Verdict(causes, cleared, unexplained)

@@ -13,9 +13,10 @@ from corelot.agent.controller import BaseController
 from corelot.agent.latency.job_throttler import JobThrottler
 from corelot.agent.latency.watched_service import WatchedService
 from corelot.agent.state import transitions
+from corelot.agent.state.agent_state import State
 from corelot.host.linux.usage.consumers import Survey, survey
 from corelot.model.errors import CorelotError, InputError
-from corelot.model.quantity import MIB, format_resource_rate
+from corelot.model.quantity import MIB, MILLI, format_resource_rate
 from corelot.model.workload import Qos
 
 _SURVEY_SECONDS = 1.0
@@ -50,6 +51,8 @@ async def explain_workload(
     causes = sorted(_proven(monitor, throttler), key=lambda cause: -cause["relief"])
     tried = {each.job for each in monitor.cleared} | {each["culprit"] for each in causes}
     likely = [e for e in _likely(name, controller, reading, seen) if e["culprit"] not in tried]
+    if name in state.runaways:
+        likely = [_runaway(name, state, usage), *(e for e in likely if e["resource"] != "cpu")]
     suffers = monitor.suffers
     if monitor.signal is Signal.STALLS:  # A stall that has become usual counts if it has a cause.
         suffers = monitor.is_stalled(reading) or bool(likely)
@@ -78,8 +81,7 @@ async def _look_at(name: str, controller: BaseController) -> tuple[Usage, Survey
 
 
 def _proven(monitor: ServiceMonitor, throttler: JobThrottler) -> Iterator[Json]:
-    # Of a job's restrictions, the last is the strictest.
-    for each in {r.cause.suspect.job: r for r in monitor.throttles.restrictions()}.values():
+    for each in monitor.throttles.restrictions():
         cause, suspect = each.cause, each.cause.suspect
         if cause.signal is Signal.LATENCY:
             before, after = map(Signal.LATENCY.harm, (cause.free, cause.held))
@@ -87,15 +89,28 @@ def _proven(monitor: ServiceMonitor, throttler: JobThrottler) -> Iterator[Json]:
         else:
             before, after = (sum(each.stalls.values()) for each in (cause.free, cause.held))
             effect = f"the service stalled {before:.0%} of the time while it ran, and {after:.0%}"
+        held = "it was held back" + f" with {cause.others} more" * bool(cause.others)
         yield {
             "culprit": suspect.job,
             "resource": cause.resource,
             "proven": True,
             "relief": round(before - after, 4),
-            "evidence": f"in {cause.pairs} pairs of windows, {effect} while it was held back",
+            "evidence": f"in {cause.pairs} pairs of windows, {effect} while {held}",
             "action": throttler.describe(each)
             + f", {each.share:.1%} of what it used" * bool(each.rate),
         }
+
+
+def _runaway(name: str, state: State, usage: Usage) -> Json:
+    """It waits for CPU time that it has not requested, whoever gets that."""
+    requested = state.instances[name].workload.request.millicores / MILLI
+    return {
+        "culprit": name,
+        "resource": Resource.CPU,
+        "proven": False,
+        "evidence": f"it wants {usage.demand:.2f} CPUs and requests {requested:g}",
+        "action": "as a runaway, it yields to the others in its pool; raise its `cpu`",
+    }
 
 
 def _likely(

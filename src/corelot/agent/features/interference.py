@@ -35,7 +35,7 @@ from corelot.host.linux.cgroup.disk_throttle import DiskThrottle
 from corelot.host.linux.resctrl import Resctrl
 from corelot.host.linux.usage.free_resources import stolen_seconds
 from corelot.model.errors import CorelotError, explain
-from corelot.model.workload import LatencyTarget, Qos
+from corelot.model.workload import LatencyTarget, Launch, Qos
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,10 @@ def latency_features(
     resctrl = ResctrlFeature(home.name, Resctrl(str(root / "sys")))
     interference = InterferenceFeature(store, boot, resctrl, observe=observe)
     return [interference] if observe else [DemotionFeature(store, boot), resctrl, interference]
+
+
+def _launches(state: State) -> dict[str, Launch]:
+    return {job: state.instances[job].workload.launch for job in jobs_of(state)}
 
 
 class InterferenceFeature(HostFeature[BaseController]):
@@ -70,6 +74,7 @@ class InterferenceFeature(HostFeature[BaseController]):
         """The rates of those that the trial holds back in this window."""
         self._recorded: dict[tuple[str, str, str], str] = {}
         """What the history says is done, by job, service and resource."""
+        self._launches: Mapping[str, Launch] = {}
         self._trials: Counter[str] = Counter()
         self._steal, self._stolen = StealDetector(), math.inf
 
@@ -158,16 +163,15 @@ class InterferenceFeature(HostFeature[BaseController]):
         held |= {each.job for each in self._suspects}
         matters = bool(held) or any(each.is_awake for each in self._services.values())
         used = self._throttler.measure(sample.instances, seconds, disks=matters, held=held)
-        jobs, is_stolen = jobs_of(state), self._is_stolen(seconds, matters=matters and bool(used))
+        is_stolen = self._is_stolen(seconds, matters=matters and bool(used))
+        self._follow_jobs(state, sample.time)
         for name in self._services.keys() & sample.instances.keys():
             service, usage = self._services[name], sample.instances[name]
             was_awake, service.is_awake = service.is_awake, bool(usage.cpu or usage.is_stalled)
             if was_awake or service.is_awake or service.source or service.monitor.throttles:
                 reading = service.read(seconds, usage)
-                if is_stolen:
-                    service.monitor.throttles.keep_only(jobs)
-                elif name != self._on_trial:
-                    service.monitor.observe(reading, used, jobs=jobs, has_source=service.has_source)
+                if not is_stolen and name != self._on_trial:
+                    service.monitor.observe(reading, used, has_source=service.has_source)
         urgent = {
             e.target
             for n, e in self._services.items()
@@ -203,6 +207,14 @@ class InterferenceFeature(HostFeature[BaseController]):
             name: kept.get(name) or WatchedService(self._sources[each][0] if each else None)
             for name, each in wanted.items()
         }
+
+    def _follow_jobs(self, state: State, now: float) -> None:
+        """What a trial found of a job does not hold for another command under the same name."""
+        before, self._launches = self._launches, _launches(state)
+        same = {job for job, launch in self._launches.items() if before.get(job) == launch}
+        for monitor in (each.monitor for each in self._services.values()):
+            if monitor.throttles or monitor.cleared:
+                monitor.keep_only(same, now)
 
     def _may_try(self, state: State) -> bool:
         """A pause in the middle of a trial would look like its effect."""
@@ -246,7 +258,8 @@ class InterferenceFeature(HostFeature[BaseController]):
         self, name: str, service: WatchedService, rates: Mapping[Suspect, float]
     ) -> Verdict | None:
         """Return None if the trial had to be abandoned."""
-        signal, seconds = service.monitor.signal, service.monitor.window_seconds
+        signal, tried = service.monitor.signal, self._launches
+        seconds = service.monitor.window_seconds(service.source.speedup if service.source else 1)
         if not (meter := self._controller.enforcer.meter(name)):
             return None
         if service.source:
@@ -259,10 +272,12 @@ class InterferenceFeature(HostFeature[BaseController]):
                 self._apply()
                 await self._settle(held)
                 reading = await service.measure(meter, seconds)
+                launches = _launches(self._controller.state)
                 if (
                     reading is None
                     or self._services.get(name) is not service
-                    or not {each.job for each in held}.issubset(jobs_of(self._controller.state))
+                    or any(job not in launches for job, _ in held)
+                    or any(launches[job] != tried.get(job) for job, _ in rates if job in launches)
                     or (signal is Signal.LATENCY and not service.has_source)
                     or not self._may_try(self._controller.state)
                 ):

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import time
 from collections import Counter, defaultdict
 from itertools import pairwise
 
@@ -16,6 +17,7 @@ from corelot.model.workload import LatencyTarget
 
 MAX_PAGE_BYTES, MAX_BUCKETS = 4 * MIB, 10_000
 _SCRAPE_SECONDS = 1.0
+_RESET_SCRAPES = 5  # A reset is reported for so long that `status` and a scrape can see it.
 _HEADERS = {"Accept": "text/plain", "Accept-Encoding": "identity"}
 _UNITS = {"_milliseconds": 1e-3, "_ms": 1e-3, "_microseconds": 1e-6, "_nanoseconds": 1e-9}
 _QUOTED = rb'"(?:[^"\\\n]++|\\.)*+"'
@@ -38,7 +40,7 @@ def read_buckets(page: bytes, name: str) -> dict[float, float]:
     values = defaultdict(list)
     for text, value in re.findall(re.escape(start) + _BUCKET, page):
         values[text].append(value)
-    counts: dict[float, float] = {}
+    counts: defaultdict[float, list[float]] = defaultdict(list)
     for text, listed in values.items():
         try:
             edge, each = float(text) * unit, list(map(float, listed))
@@ -46,10 +48,11 @@ def read_buckets(page: bytes, name: str) -> dict[float, float]:
             edge, each = math.nan, [0]
         if math.isnan(edge) or min(each) < 0 or not sum(each) < 2**63:
             raise CorelotError(f"a bucket of {name} has no number for its edge or its count")
-        counts[edge] = counts.get(edge, 0) + sum(each)
+        counts[edge] += each
     if math.inf not in counts:
         raise CorelotError(f"the page has no histogram {name}")
-    return counts
+    # The sum at an edge that some series lack would leave out their requests.
+    return {edge: sum(each) for edge, each in counts.items() if len(each) == len(counts[math.inf])}
 
 
 class HistogramSource(LatencySource):
@@ -62,6 +65,7 @@ class HistogramSource(LatencySource):
         self._last: dict[float, float] | None = None
         self._session: aiohttp.ClientSession | None = None
         self._scraping = asyncio.Lock()
+        self._reset_at = -math.inf
 
     async def run(self) -> None:
         async with aiohttp.ClientSession(
@@ -82,9 +86,12 @@ class HistogramSource(LatencySource):
             try:
                 self._last = read_buckets(await self._fetch(self._session), self.target.histogram)
                 self._count(self._last if last is None else last, self._last)
-                self.problem = ""
+                is_recent = time.monotonic() - self._reset_at < _RESET_SCRAPES * _SCRAPE_SECONDS
+                self.problem = f"{self.target.metrics}: the histogram was reset" * is_recent
             except TimeoutError:
                 self.problem = f"{self.target.metrics} does not answer in {TIMEOUT_SECONDS:g} s"
+            except (aiohttp.ClientPayloadError, aiohttp.ClientResponseError):
+                self.problem = f"cannot read {self.target.metrics}: its answer is broken HTTP"
             except aiohttp.ClientError as error:
                 self.problem = f"cannot read {self.target.metrics}: {str(error)[:200]}"
             except CorelotError as error:
@@ -107,7 +114,8 @@ class HistogramSource(LatencySource):
         if is_slow(edges[0], seconds):
             raise CorelotError(f"no bucket ends at or below the target, {format_seconds(seconds)}")
         if before.keys() != now.keys() or any(now[edge] < before[edge] for edge in edges):
-            raise CorelotError("the histogram was reset")
+            self._reset_at = time.monotonic()
+            return
         within = [0.0, *(now[edge] - before[edge] for edge in edges)]
         counts = (round(upper - lower) for lower, upper in pairwise(within))
         self.total += Counter(dict(zip(edges, counts, strict=True)))

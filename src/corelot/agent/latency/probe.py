@@ -38,13 +38,21 @@ class ProbeSource(LatencySource):
         self._url = urlsplit(target.probe)
         self._request = _request_for(self._url)
         self._address: tuple[socket.AddressFamily, tuple[Any, ...]] | None = None
+        self._mean = 0.0
+        """Of the recent answers' times."""
+
+    @property
+    def speedup(self) -> float:
+        return 1.0 if self.is_urgent else max(_CALM_SECONDS / (_URGENT_SECONDS + self._mean), 1.0)
 
     async def run(self) -> None:
         failures = 0
         while True:
             try:
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    self.total[self._edge_of(await self._probe())] += 1
+                    seconds = await self._probe()
+                self.total[self._edge_of(seconds)] += 1
+                self._mean += (seconds - self._mean) / 4
                 failures, self.problem = 0, ""
             except (OSError, CorelotError) as error:
                 failures, self._address = failures + 1, None

@@ -30,6 +30,11 @@ class LatencySource(ABC):
         self.total: Counter[float] = Counter()
         """All requests so far, by the upper edge of their bucket. No count ever falls."""
 
+    @property
+    def speedup(self) -> float:
+        """How many times as many requests it will count once it is urgent."""
+        return 1.0
+
     @abstractmethod
     async def run(self) -> None:
         """Keep counting, until this is cancelled."""

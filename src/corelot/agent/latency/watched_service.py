@@ -21,7 +21,10 @@ class WatchedService:
 
     def __init__(self, source: LatencySource | None) -> None:
         self.source, self.target = source, source.target if source else None
-        self.monitor = ServiceMonitor(source.target.quantile if source else None)
+        self.monitor = ServiceMonitor(
+            source.target.quantile if source else None,
+            is_probed=bool(source and source.target.probe),
+        )
         self.is_awake = False
         """It ran during the last sample. The many that sleep cost nothing."""
         self._counted = self.since(Counter())
@@ -64,7 +67,7 @@ class WatchedService:
         return Reading.of(seconds, usage, latencies, self.target.seconds if self.target else 0)
 
     def latency_entry(self) -> Json | None:
-        """Times are in seconds. Each is the upper edge of a bucket, or else the last edge."""
+        """Times are in seconds. Each is the upper edge of a bucket, or twice the last edge."""
         if not self.target or not self.source:
             return None
         quantile, recent = self.target.quantile, Counter[float]()
@@ -75,13 +78,14 @@ class WatchedService:
 
         def shown(latencies: Latencies) -> float | None:
             edge = quantile_of(latencies, quantile)
-            return edge and round(edge if math.isfinite(edge) else last_edge, 6)
+            return edge and round(edge if math.isfinite(edge) else 2 * last_edge, 6)
 
         return {
             "target": self.target.seconds,
             "quantile": quantile,
             "source": self.source.KIND,
             "current": shown(recent),
+            "last_edge": round(last_edge, 6),
             "requests": total.requests,
             "slow": total.slow,
             "met": total.slow <= (1 - quantile) * total.requests + 1e-9 if total.requests else None,

@@ -47,7 +47,10 @@ def why(name: str, /, *, json: JsonFlag = False) -> int:
 
 def _view(document: Json) -> Iterator[RenderableType]:
     name, causes = document["instance"], document["causes"]
-    if not document["suffers"] and (document["latency"] or {}).get("met") is False:
+    latency = document["latency"] or {}
+    if not document["suffers"] and latency.get("problem"):
+        yield terminal.plain(f"{name} is not stalled, but its latency is unknown", "bold yellow")
+    elif not document["suffers"] and latency.get("met") is False:
         yield terminal.plain(f"{name} has missed its target, but not for long", "bold yellow")
     elif not document["suffers"]:
         yield terminal.plain(f"{name} is doing well" + " now" * bool(causes), "bold green")
@@ -66,7 +69,7 @@ def _view(document: Json) -> Iterator[RenderableType]:
         )
         yield terminal.plain(f"   Evidence: {cause['evidence']}.")
         yield terminal.plain(f"   Action: {cause['action']}.")
-    if document["cleared"]:
+    if document["cleared"] and (document["suffers"] or causes):
         yield terminal.plain(
             f"\nHolding back {', '.join(document['cleared'])} did not help.".strip()
         )

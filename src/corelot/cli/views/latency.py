@@ -31,8 +31,8 @@ def latency_line(entry: Json) -> Text:
     if entry["current"] is None:
         line.append(f" {percentile} unknown")
     else:
-        past_all = "over " * (not entry["met"] and entry["current"] <= target)
-        now = f" {percentile} {past_all}{format_seconds(entry['current'])}"
+        known = min(entry["current"], entry["last_edge"])
+        now = f" {percentile} {'over ' * (known < entry['current'])}{format_seconds(known)}"
         line.append(now, "green" if entry["met"] else "red")
     line.append(f", target {format_seconds(target)}")
     if entry["problem"]:
