@@ -19,11 +19,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.figures import Figure
-from benchmarks.isolation.arms import Bench
+from benchmarks.isolation.arms import Bench, Result
 from benchmarks.isolation.cases import CASES, Case, Managed, Unmanaged
 from benchmarks.isolation.services import postgres_programs
 
 _ALONE_SECONDS = 3
+_HEAVY_WRITER, _RECOVERY_SECONDS = 200, 3  # A disk is slow for a while after so many MiB/s.
 
 
 class Run(NamedTuple):
@@ -34,6 +35,9 @@ class Run(NamedTuple):
     idle_used: float
     disk: float
     blamed: list[str]
+    alone_ms: float
+    steal: float
+    """In percent, while the service was alone. A hypervisor's delays make every ratio smaller."""
 
 
 def measure(cases: list[str], rounds: int, results: Path | None) -> list[Figure]:
@@ -80,21 +84,37 @@ def median_and_interval(values: list[float]) -> tuple[float, tuple[float, float]
 
 
 def _round(bench: Bench, name: str, number: int) -> Iterator[Run]:
-    case, alone, is_fresh = CASES[name], 0.0, True
+    case, is_fresh = CASES[name], True
+    alone: Result | None = None
     for title in random.Random(f"{name} {number}").sample(list(case.arms), len(case.arms)):
         arm = case.arms[title]
-        os.sync()
         if isinstance(arm, Managed) and not is_fresh:
             bench.restart_agent()
-            alone = 0.0
-        alone = alone or bench.measure(_ALONE_SECONDS).p99
-        with _start(bench, case, arm, alone):
+            alone = None
+        alone = alone or bench.measure(_ALONE_SECONDS)
+        with _start(bench, case, arm, alone.p99):
             time.sleep(arm.wait if arm else 0)
             result = bench.measure(arm.seconds if arm else _ALONE_SECONDS)
-        yield Run(name, number, title, result.p99 / alone, *result[1:])
+        yield _paired(name, number, title, result, alone)
+        os.sync()
+        time.sleep(_RECOVERY_SECONDS * (result.disk > _HEAVY_WRITER))
         is_fresh = is_fresh and not arm
         if isinstance(arm, Managed):  # That took long.
-            alone = 0.0
+            alone = None
+
+
+def _paired(case: str, number: int, arm: str, result: Result, alone: Result) -> Run:
+    return Run(
+        case,
+        number,
+        arm,
+        times_alone=round(result.p99 / alone.p99, 3),
+        idle_used=round(result.idle_used, 1),
+        disk=round(result.disk, 1),
+        blamed=result.blamed,
+        alone_ms=round(alone.p99 * 1000, 2),
+        steal=round(alone.steal, 1),
+    )
 
 
 def _start(
@@ -118,6 +138,9 @@ def _figures(name: str, by_arm: dict[str, list[Run]]) -> Iterator[Figure]:
         label = f"{name}, {title}, {len(runs)} rounds"
         ratios = [run.times_alone for run in runs]
         yield _median(f"{label}: p99", ratios, "x alone", at_most=ours.most_times_alone)
+        quiet = sorted(runs, key=lambda run: run.steal)[: (len(runs) + 1) // 2]
+        ratios = [run.times_alone for run in quiet]
+        yield _median(f"{label}: p99, in the half with least steal", ratios, "x alone")
         if arm and "stress-ng" in programs:
             used = [run.idle_used for run in runs]
             yield _median(f"{label}: idle CPU", used, "%", at_least=ours.least_idle_used)

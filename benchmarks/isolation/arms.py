@@ -1,6 +1,5 @@
 """Ways to run a neighbour beside a service that is under load, and what comes of them."""
 
-import math
 import os
 import signal
 import statistics
@@ -39,7 +38,6 @@ Commands = Mapping[str, list[str]]
 # Ramp-up is off, so that a short run shows what follows it. Other processes are not ours to move.
 _SETTINGS = {"ramp_up": "0", "reserved_cpus": str(CpuSet.of(OTHERS)), "isolate_host": "false"}
 _IDLE, _IOWAIT = 4, 5  # Columns of /proc/stat.
-_LITTLE_STOLEN, _MOST_EXTRA_PARTS = 0.015, 15  # That is one tick.
 _numbers = count()
 
 
@@ -51,12 +49,8 @@ class Result(NamedTuple):
     disk: float
     """What the neighbour read and wrote, in MiB/s."""
     blamed: list[str]
-
-
-class _Part(NamedTuple):
-    stolen: float
-    latencies: list[float]
-    counters: list[float]
+    steal: float
+    """The percentage of all CPU time that a hypervisor took."""
 
 
 class Bench:
@@ -79,21 +73,14 @@ class Bench:
         self._client.start_agent()
 
     def measure(self, seconds: float) -> Result:
-        """Use the seconds in which a hypervisor stole least, and wait a while for some with none.
-
-        A host that writes out what its guest has written delays that guest long afterwards.
-        """
-        parts, wanted = list[_Part](), math.ceil(seconds)
-        while len(parts) < wanted + _MOST_EXTRA_PARTS:
-            parts.append(self._measure_part(seconds / wanted))
-            if sum(each.stolen <= _LITTLE_STOLEN for each in parts) == wanted:
-                break
-        parts = sorted(parts, key=lambda each: each.stolen)[:wanted]
-        p99 = statistics.quantiles([n for each in parts for n in each.latencies], n=100)[-1]
-        got, idle, moved = map(sum, zip(*(each.counters for each in parts), strict=True))
+        first, before = len(self._latencies), self._counters()
+        time.sleep(seconds)
+        p99 = statistics.quantiles(self._latencies[first:], n=100)[-1]
+        got, idle, moved, stolen = (b - a for a, b in zip(before, self._counters(), strict=True))
         placed = self._client.status()["placed"].items()
         blamed = sorted(name.split("-")[0] for name, entry in placed if "throttles" in entry)
-        return Result(p99, 100 * got / (got + idle), moved / seconds / 2**20, blamed)
+        steal = 100 * stolen / seconds / (os.cpu_count() or 1)
+        return Result(p99, 100 * got / (got + idle), moved / seconds / 2**20, blamed, steal)
 
     @contextmanager
     def managed(self, commands: Commands, keys: Workload, target: float = 0) -> Iterator[None]:
@@ -143,24 +130,18 @@ class Bench:
                 self._pids.append(process.pid)
             yield
 
-    def _measure_part(self, seconds: float) -> _Part:
-        first, before, stolen = len(self._latencies), self._counters(), stolen_seconds()
-        time.sleep(seconds)
-        counters = [b - a for a, b in zip(before, self._counters(), strict=True)]
-        return _Part(stolen_seconds() - stolen, self._latencies[first:], counters)
-
     def _apply(self, *workloads: Workload) -> dict:
         listed = [{"cwd": str(self._folder), **each} for each in workloads]
         return self._client.request("POST", "/v1/apply", {"workloads": listed})["placed"]
 
-    def _counters(self) -> tuple[float, float, float]:
+    def _counters(self) -> tuple[float, float, float, float]:
         pids, got = [each for pid in self._pids for each in procfs.descendants(pid)], 0.0
         for pid in pids:
             with suppress(OSError):
                 got += cpu_seconds(pid)
         rows = {row[0]: row for row in map(str.split, Path("/proc/stat").read_text().splitlines())}
         idle = sum(int(rows[f"cpu{cpu}"][n]) for cpu in (FIRST, SECOND) for n in (_IDLE, _IOWAIT))
-        return got, idle / os.sysconf("SC_CLK_TCK"), disk_bytes(pids)
+        return got, idle / os.sysconf("SC_CLK_TCK"), disk_bytes(pids), stolen_seconds()
 
 
 def _kill(group: str) -> None:

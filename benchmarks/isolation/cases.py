@@ -65,7 +65,7 @@ def _with_target(service: type[Service], command: list[str], wait: float) -> Cas
 
 
 _WRITER_ARMS = {
-    WITH_TARGET: Managed(20, 7, 2, target=2, guilty=["writer"]),
+    WITH_TARGET: Managed(28, 8, 2, target=2, guilty=["writer"]),
     BY_DEFAULT: Managed(20, 6, 3, guilty=["writer"]),
 }
 CASES = {
@@ -77,7 +77,7 @@ CASES = {
         {"writer": _DIRECT},
         {
             **{name: arm._replace(seconds=1) for name, arm in _BASELINES.items()},
-            **{f"{cap} MiB/s cap": Unmanaged(disk_cap=cap, seconds=3) for cap in (20, 40, 80)},
+            **{f"{cap} MiB/s cap": Unmanaged(disk_cap=cap, seconds=3) for cap in (20, 40, 80, 160)},
             **_WRITER_ARMS,
         },
     ),
@@ -86,13 +86,13 @@ CASES = {
         {"writer": _BUFFERED},
         {
             "20 MiB/s cap": Unmanaged(disk_cap=20, wait=5, seconds=3),
-            **{name: arm._replace(wait=30) for name, arm in _WRITER_ARMS.items()},
+            **{name: arm._replace(wait=37) for name, arm in _WRITER_ARMS.items()},
         },
     ),
     "postgres-direct-and-cpu": Case(
         Postgres,
         {"writer": _DIRECT, **_HOGS},
-        {WITH_TARGET: Managed(33, 6, 2, 90, target=2, guilty=["writer"])},
+        {WITH_TARGET: Managed(37, 8, 2, 90, target=2, guilty=["writer"])},
     ),
     "redis-runaway": Case(
         Redis,
@@ -104,7 +104,7 @@ CASES = {
     ),
     "redis-cache": _with_target(Redis, _stress("--cache", "2", "--cache-no-affinity"), 10),
     "redis-memory": _with_target(Redis, _stress("--stream", "2"), 10),
-    "postgres-page-cache": _with_target(Postgres, _READER, 20),
+    "postgres-page-cache": _with_target(Postgres, _READER, 28),
     # No request is as fast as this target, whatever runs beside it. The trial's cost is counted.
     "redis-slow": Case(
         Redis, _HOGS, {WITH_TARGET: Managed(0, 22, None, 95, target=0.1, guilty=[])}
