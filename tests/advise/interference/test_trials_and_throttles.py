@@ -210,6 +210,17 @@ def test_a_pause_comes_last_and_only_if_it_helps_where_the_floor_does_not(by_its
     assert machine.throttled.keys() == {HOG, *[Suspect("hog", Limit.PAUSE)] * paused}
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_job_whose_throttle_was_dropped_is_tried_again_at_its_own_rate(seed):
+    machine = Machine(seed, {WRITER: 0.3})
+    while not machine.throttled:
+        machine.run(1)
+    machine.by_itself = 0.4
+    while machine.throttled:
+        machine.run(1)
+    assert machine.monitor.suspects(machine.now + 1000, OWN_RATES) == {}
+
+
 def test_a_pause_ends_once_the_jobs_turns_do_no_harm():
     machine = Machine(0, {HOG: 0.5})
     machine.at_any_rate = {"hog": 0.1}

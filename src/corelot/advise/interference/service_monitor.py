@@ -81,7 +81,10 @@ class ServiceMonitor:
         if reading.cpu and (not used or stall < (usual or 0)):
             gain = _USUAL_GAIN_DOWN if stall < (usual or 0) else _USUAL_GAIN_UP
             self._usual = stall if usual is None else usual + gain * (stall - usual)
+        throttled = len(self.throttles.own_rates)
         self.throttles.observe(reading, self.signal, used)
+        if len(self.throttles.own_rates) < throttled:
+            self._readings.clear()  # A trial now would take a throttled rate for the job's own.
         # A paused job runs in some of these readings.
         is_known = self.throttles.paused and len(self._readings) == RECENT_READINGS
         if is_known and not any(map(self._is_harmed, self._readings)):
