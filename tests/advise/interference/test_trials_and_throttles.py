@@ -150,9 +150,10 @@ def test_a_missed_target_is_excused_only_while_the_service_is_slow_by_itself():
 
 def test_a_job_that_was_cleared_is_tried_again_when_the_harm_grows():
     machine = Machine(0, {}, by_itself=0.05)
-    machine.run(30)
+    while not machine.trials:
+        machine.run(1)
     machine.guilty = {WRITER: 0.6}
-    machine.run(40)
+    machine.run(7)
     assert list(machine.throttled) == [WRITER]
 
 

@@ -97,9 +97,13 @@ class ServiceMonitor:
 
     def suspects(self, now: float, used: Mapping[Suspect, float]) -> dict[Suspect, float]:
         """Return those that are due for a trial, with their rates."""
-        if now < self._next_trial or not self.suffers or self._throttles_suffice:
+        if not self.suffers or self._throttles_suffice:
             return {}
-        if self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict:
+        is_worse = self.signal.harm(summed(self._readings)) > 3 * self._harm_at_verdict
+        is_unprotected = is_worse and self.cleared and not self.throttles
+        if now < self._next_trial and not is_unprotected:
+            return {}
+        if is_worse:
             self.cleared = {}
         # A trial pauses a throttled job only if no other limit on it helps.
         due = {**used, **{Suspect(job, Limit.PAUSE): 1.0 for job, _ in self.throttles.own_rates}}
