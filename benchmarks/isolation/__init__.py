@@ -23,7 +23,7 @@ from benchmarks.isolation.arms import Bench, Result
 from benchmarks.isolation.cases import CASES, Case, Managed, Unmanaged
 from benchmarks.isolation.services import postgres_programs
 
-_ALONE_SECONDS = 3
+_ALONE_SECONDS, _LITTLE_STEAL, _MOST_TRIES = 3, 3.0, 60
 _HEAVY_WRITER, _RECOVERY_SECONDS = 200, 3  # A disk is slow for a while after so many MiB/s.
 
 
@@ -37,7 +37,7 @@ class Run(NamedTuple):
     blamed: list[str]
     alone_ms: float
     steal: float
-    """In percent, while the service was alone. A hypervisor's delays make every ratio smaller."""
+    """In percent, beside the neighbour."""
 
 
 def measure(cases: list[str], rounds: int, results: Path | None) -> list[Figure]:
@@ -91,7 +91,7 @@ def _round(bench: Bench, name: str, number: int) -> Iterator[Run]:
         if isinstance(arm, Managed) and not is_fresh:
             bench.restart_agent()
             alone = None
-        alone = alone or bench.measure(_ALONE_SECONDS)
+        alone = alone or _alone(bench)
         with _start(bench, case, arm, alone.p99):
             time.sleep(arm.wait if arm else 0)
             result = bench.measure(arm.seconds if arm else _ALONE_SECONDS)
@@ -101,6 +101,14 @@ def _round(bench: Bench, name: str, number: int) -> Iterator[Run]:
         is_fresh = is_fresh and not arm
         if isinstance(arm, Managed):  # That took long.
             alone = None
+
+
+def _alone(bench: Bench) -> Result:
+    """Wait a while for a hypervisor to steal little, since its delays would hide any neighbour."""
+    for _ in range(_MOST_TRIES):
+        if (result := bench.measure(_ALONE_SECONDS)).steal <= _LITTLE_STEAL:
+            break
+    return result
 
 
 def _paired(case: str, number: int, arm: str, result: Result, alone: Result) -> Run:
@@ -113,7 +121,7 @@ def _paired(case: str, number: int, arm: str, result: Result, alone: Result) -> 
         disk=round(result.disk, 1),
         blamed=result.blamed,
         alone_ms=round(alone.p99 * 1000, 2),
-        steal=round(alone.steal, 1),
+        steal=round(result.steal, 1),
     )
 
 
@@ -138,9 +146,6 @@ def _figures(name: str, by_arm: dict[str, list[Run]]) -> Iterator[Figure]:
         label = f"{name}, {title}, {len(runs)} rounds"
         ratios = [run.times_alone for run in runs]
         yield _median(f"{label}: p99", ratios, "x alone", at_most=ours.most_times_alone)
-        quiet = sorted(runs, key=lambda run: run.steal)[: (len(runs) + 1) // 2]
-        ratios = [run.times_alone for run in quiet]
-        yield _median(f"{label}: p99, in the half with least steal", ratios, "x alone")
         if arm and "stress-ng" in programs:
             used = [run.idle_used for run in runs]
             yield _median(f"{label}: idle CPU", used, "%", at_least=ours.least_idle_used)
