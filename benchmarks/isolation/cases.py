@@ -70,7 +70,7 @@ _WRITER_ARMS = {
 }
 CASES = {
     "redis-cpu": _beside_hogs(Redis, 2),
-    "nginx-cpu": _beside_hogs(Nginx, 10),
+    "nginx-cpu": _beside_hogs(Nginx, 20),  # A trial that clears the hogs can last until then.
     "postgres-cpu": _beside_hogs(Postgres, 17),
     "postgres-direct": Case(
         Postgres,
