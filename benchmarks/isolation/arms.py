@@ -71,6 +71,7 @@ class Bench:
         while procfs.is_alive(agent):
             time.sleep(0.02)
         self._client.start_agent()
+        time.sleep(2)  # Its start would slow the service, and so flatter the next ratio.
 
     def measure(self, seconds: float) -> Result:
         first, before = len(self._latencies), self._counters()
