@@ -76,6 +76,11 @@ class Machine:
         shares = {s: got / OWN_RATES[s] / (self.now - began) for s, got in self.got.items()}
         return summed(self.readings), shares
 
+    def run_until(self, is_done):
+        while not is_done():
+            assert self.now < 3600
+            self.run(1)
+
     def try_(self, rates):
         monitor, began, self.trials = self.monitor, self.now, self.trials + 1
         steps = run_trial(monitor.signal, rates, lambda: self.random.random() < 0.5)
@@ -120,6 +125,9 @@ def test_a_service_that_is_slow_by_itself_blames_nobody_and_costs_batch_little(h
     assert min(min(each.run(600)[1].values()) for each in machines) > 0.98
     assert [each.throttled for each in machines] == [{}] * 10
     assert all(each.trials for each in machines)
+    machine = Machine(0, {}, by_itself=0.3, has_source=has_source)
+    machine.run(60)  # Being cleared expires.
+    assert {each.job for each in machine.monitor.cleared} == {"writer", "other", "hog"}
 
 
 def test_nobody_is_tried_while_the_service_meets_its_target():
@@ -145,13 +153,12 @@ def test_a_missed_target_is_excused_only_while_the_service_is_slow_by_itself():
         machine.by_itself = 0.001
         machine.run(300)
         assert Signal.LATENCY.harm(machine.run(60)[0]) <= 0.01
-    assert statistics.median(shares) > 8 * FLOOR
+    assert statistics.median(shares) > 0.02
 
 
 def test_a_job_that_was_cleared_is_tried_again_when_the_harm_grows():
     machine = Machine(0, {}, by_itself=0.05)
-    while not machine.trials:
-        machine.run(1)
+    machine.run_until(lambda: machine.trials)
     machine.guilty = {WRITER: 0.6}
     machine.run(7)
     assert list(machine.throttled) == [WRITER]
@@ -214,19 +221,16 @@ def test_a_pause_comes_last_and_only_if_it_helps_where_the_floor_does_not(by_its
 @pytest.mark.parametrize("seed", range(5))
 def test_a_job_whose_throttle_was_dropped_is_tried_again_at_its_own_rate(seed):
     machine = Machine(seed, {WRITER: 0.3})
-    while not machine.throttled:
-        machine.run(1)
+    machine.run_until(lambda: machine.throttled)
     machine.by_itself = 0.4
-    while machine.throttled:
-        machine.run(1)
+    machine.run_until(lambda: not machine.throttled)
     assert machine.monitor.suspects(machine.now + 1000, OWN_RATES) == {}
 
 
 def test_a_pause_ends_once_the_jobs_turns_do_no_harm():
     machine = Machine(0, {HOG: 0.5})
     machine.at_any_rate = {"hog": 0.1}
-    while not machine.monitor.throttles.paused:
-        machine.run(1)
+    machine.run_until(lambda: machine.monitor.throttles.paused)
     machine.at_any_rate = {}
     machine.run(15)
     assert machine.throttled.keys() == {HOG}
@@ -302,8 +306,7 @@ def test_counters_name_only_the_large_users_of_what_the_service_stalls_on():
 @pytest.mark.parametrize("seed", range(5))
 def test_a_disk_that_was_still_recovering_at_the_floor_does_not_excuse_the_writer(seed):
     machine = Machine(seed, {WRITER: 0.9}, has_source=False)
-    while not machine.throttled:
-        machine.run(1)
+    machine.run_until(lambda: machine.throttled)
     machine.by_itself = 0.15
     machine.run(5)
     machine.by_itself = 0.001
@@ -314,8 +317,7 @@ def test_a_disk_that_was_still_recovering_at_the_floor_does_not_excuse_the_write
 @pytest.mark.parametrize("seed", range(5))
 def test_a_disk_that_was_still_recovering_at_the_floor_excuses_no_missed_target(seed):
     machine = Machine(seed, {WRITER: 0.5})
-    while not machine.throttled:
-        machine.run(1)
+    machine.run_until(lambda: machine.throttled)
     machine.by_itself = 0.08
     machine.run(3)
     machine.by_itself = 0.001
