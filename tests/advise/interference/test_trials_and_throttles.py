@@ -230,7 +230,7 @@ def test_a_job_whose_throttle_was_dropped_is_tried_again_at_its_own_rate(seed):
 def test_a_pause_ends_once_the_jobs_turns_do_no_harm():
     machine = Machine(0, {HOG: 0.5})
     machine.at_any_rate = {"hog": 0.1}
-    machine.run_until(lambda: machine.monitor.throttles.paused)
+    machine.run_until(lambda: machine.monitor.throttles.has_paused)
     machine.at_any_rate = {}
     machine.run(15)
     assert machine.throttled.keys() == {HOG}
@@ -261,6 +261,13 @@ def test_a_service_so_slow_that_few_probes_fit_suffers(is_probed):
     assert (monitor.suffers, monitor.is_too_quiet) == (is_probed, not is_probed)
 
 
+def test_a_window_is_shorter_where_a_trial_will_see_more_requests():
+    monitor = ServiceMonitor(0.99, is_probed=True)
+    for _ in range(10):
+        monitor.observe(Reading(1, requests=2, slow=1), {}, has_source=True)
+    assert [monitor.window_seconds(factor) for factor in (1, 6, 24)] == [1, 0.5, 0.2]
+
+
 def test_a_trial_of_many_jobs_blames_the_large_ones_when_time_is_up():
     rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 if n < 20 else 0.05 for n in range(40)}
     draw, seconds, reading = random.Random(0), 0, None
@@ -270,7 +277,7 @@ def test_a_trial_of_many_jobs_blames_the_large_ones_when_time_is_up():
             slow = sum(100 * (rates[each] == 1) for each in rates.keys() - steps.send(reading))
             reading, seconds = Reading(1, requests=10_000, slow=slow), seconds + 1
     except StopIteration as end:
-        found = {each.suspect: each.others for each in end.value.causes}
+        found = {each.suspect: each.held_with for each in end.value.causes}
     assert (seconds < 150, found) == (True, dict.fromkeys(list(rates)[:20], 39))
 
 

@@ -64,12 +64,12 @@ class ServiceMonitor:
         )
         return is_unusual and sum(reading.stalls.values()) > NOTICEABLE_WAIT
 
-    def window_seconds(self, speedup: float = 1.0) -> float:
-        """Long enough for a few slow requests, if those come so many times as often in a trial."""
+    def window_seconds(self, request_factor: float = 1.0) -> float:
+        """Long enough for a few slow requests. A trial sees `request_factor` times as many."""
         if self.signal is Signal.STALLS:
             return _SHORTEST_WINDOW
         last = summed(list(self._readings)[-_STRIKES:])
-        seconds = _SLOW_PER_WINDOW * last.seconds / (last.slow or 1) / speedup
+        seconds = _SLOW_PER_WINDOW * last.seconds / (last.slow or 1) / request_factor
         return min(max(seconds, _SHORTEST_WINDOW), _LONGEST_WINDOW)
 
     def observe(self, reading: Reading, used: Mapping[Suspect, float], *, has_source: bool) -> None:
@@ -81,14 +81,12 @@ class ServiceMonitor:
         if reading.cpu and (not used or stall < (usual or 0)):
             gain = _USUAL_GAIN_DOWN if stall < (usual or 0) else _USUAL_GAIN_UP
             self._usual = stall if usual is None else usual + gain * (stall - usual)
-        throttled = len(self.throttles.own_rates)
-        self.throttles.observe(reading, self.signal, used)
-        if len(self.throttles.own_rates) < throttled:
+        if self.throttles.observe(reading, self.signal, used):
             self._readings.clear()  # A trial now would take a throttled rate for the job's own.
         # A paused job runs in some of these readings.
-        is_known = self.throttles.paused and len(self._readings) == RECENT_READINGS
+        is_known = self.throttles.has_paused and len(self._readings) == RECENT_READINGS
         if is_known and not any(map(self._is_harmed, self._readings)):
-            self.throttles.paused.clear()
+            self.throttles.end_pauses()
 
     def keep_only(self, jobs: Collection[str], now: float) -> None:
         """Forget what trials found of any other job, and whatever has expired."""

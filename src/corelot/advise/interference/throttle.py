@@ -93,7 +93,7 @@ class Throttles:
         self._turns: deque[_Throttle] = deque()
         """The first is the next to change."""
         self._last_eased: _Throttle | None = None
-        self.paused: dict[Cause, int] = {}
+        self._paused: dict[Cause, int] = {}
         """For how many readings each has been."""
         self._since_change: deque[Reading] = deque(maxlen=_MOST_READINGS)
         self.baseline = Reading()
@@ -102,22 +102,26 @@ class Throttles:
         self._baseline_age, self._baseline_life = 0, _FIRST_LIFE
 
     def __bool__(self) -> bool:
-        return bool(self._turns or self.paused)
+        return bool(self._turns or self._paused)
 
     @property
     def own_rates(self) -> dict[Suspect, float]:
         return {each.cause.suspect: each.own_rate for each in self._turns}
 
     @property
+    def has_paused(self) -> bool:
+        return bool(self._paused)
+
+    @property
     def can_tighten(self) -> bool:
         return any(each.unused < _IDLE_READINGS for each in self._turns)
 
     def restrictions(self, *, at_floor: bool = False) -> Iterator[Restriction]:
-        paused = {cause.suspect.job for cause in self.paused}
+        paused = {cause.suspect.job for cause in self._paused}
         for each in self._turns:
             is_least = at_floor or self._is_at_floor or each.cause.suspect.job in paused
             yield each.at(FLOOR if is_least else each.share)
-        yield from (Restriction(cause, 0.0, 0.0, is_separated=False) for cause in self.paused)
+        yield from (Restriction(cause, 0.0, 0.0, is_separated=False) for cause in self._paused)
 
     def add(
         self,
@@ -126,8 +130,8 @@ class Throttles:
         separable: Collection[str] = (),
     ) -> None:
         """The `separable` jobs have CPUs that are farther from the service than others."""
-        self.paused |= {each: 0 for each in causes if each.suspect.limit is Limit.PAUSE}
-        if not (throttled := [each for each in causes if each not in self.paused]):
+        self._paused |= {each: 0 for each in causes if each.suspect.limit is Limit.PAUSE}
+        if not (throttled := [each for each in causes if each not in self._paused]):
             return
         for each in self._turns:  # Those were set against harm that had another cause too.
             each.share, each.raises, each.is_lifted = 0.0, None, False
@@ -147,20 +151,24 @@ class Throttles:
             for each in self._turns
             if each.cause.suspect.job in jobs and each.unused < _UNUSED_READINGS
         )
-        self.paused = {
+        self._paused = {
             cause: age
-            for cause, age in self.paused.items()
+            for cause, age in self._paused.items()
             if cause.suspect.job in jobs and age < _PAUSED_READINGS
         }
 
-    def observe(self, reading: Reading, signal: Signal, used: Mapping[Suspect, float]) -> None:
-        """`used` has the jobs' rates."""
-        self.paused = {cause: age + 1 for cause, age in self.paused.items()}
+    def end_pauses(self) -> None:
+        self._paused = {}
+
+    def observe(self, reading: Reading, signal: Signal, used: Mapping[Suspect, float]) -> bool:
+        """`used` has the jobs' rates. Return whether a throttle has ended."""
+        self._paused = {cause: age + 1 for cause, age in self._paused.items()}
         # A settling reading began before the last change, and pauses come and go.
-        if self._is_settling or (self.paused and not self._is_at_floor) or not self._turns:
+        if self._is_settling or (self._paused and not self._is_at_floor) or not self._turns:
             self._is_settling = False
-            return
-        for each, now in zip(self._turns, self.restrictions(), strict=True):
+            return False
+        before = list(self._turns)
+        for each, now in zip(before, self.restrictions(), strict=True):
             is_pressing = used.get(each.cause.suspect, 0) > _PRESSING * (now.rate or 0)
             each.unused = 0 if is_pressing else each.unused + 1
         self._since_change.append(reading)
@@ -170,6 +178,7 @@ class Throttles:
             self._adjust(pressing, signal)
         else:
             self._since_change.pop()
+        return any(each not in self._turns for each in before)
 
     def _learn_baseline(self, signal: Signal) -> None:
         readings, needed = list(self._since_change), _BASELINE_READINGS[signal]

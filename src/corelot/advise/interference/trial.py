@@ -49,8 +49,8 @@ class Cause(Struct, frozen=True):
     held: Reading
     """The service's windows, added up, while the suspect ran freely and while it was held back."""
     pairs: int
-    others: int = 0
-    """How many more were held back with it, if the trial could not tell them apart."""
+    held_with: int = 0
+    """How many other suspects were held back with it, if the trial could not tell them apart."""
 
     @property
     def resource(self) -> Resource:
@@ -101,9 +101,9 @@ class _Pairs:
         total = sum(math.copysign(math.sqrt(abs(gain)), gain) for gain in gains)
         return self.left < _HELPS_BELOW and total >= _SIGNIFICANT * math.sqrt(sum(map(abs, gains)))
 
-    def cause(self, suspect: Suspect, others: int = 0) -> Cause:
+    def cause(self, suspect: Suspect, held_with: int = 0) -> Cause:
         free, held = summed(self.free), summed(self.held)
-        return Cause(suspect, self._signal, free, held, len(self.free), others)
+        return Cause(suspect, self._signal, free, held, len(self.free), held_with)
 
 
 def run_trial(signal: Signal, rates: Mapping[Suspect, float], coin: Callable[[], bool]) -> Steps:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from corelot.advise.interference.harm import Reading, Resource, Signal
 from corelot.advise.interference.likely_causes import Consumer, likely_causes
 from corelot.advise.interference.service_monitor import ServiceMonitor
+from corelot.advise.interference.trial import Limit
 from corelot.advise.usage import Usage
 from corelot.agent.client import Json
 from corelot.agent.controller import BaseController
@@ -81,15 +82,19 @@ async def _look_at(name: str, controller: BaseController) -> tuple[Usage, Survey
 
 
 def _proven(monitor: ServiceMonitor, throttler: JobThrottler) -> Iterator[Json]:
-    for each in monitor.throttles.restrictions():
+    restrictions = list(monitor.throttles.restrictions())
+    paused = {e.cause.suspect.job for e in restrictions if e.cause.suspect.limit is Limit.PAUSE}
+    for each in restrictions:
         cause, suspect = each.cause, each.cause.suspect
+        if suspect.job in paused and suspect.limit is not Limit.PAUSE:
+            continue
         if cause.signal is Signal.LATENCY:
             before, after = map(Signal.LATENCY.harm, (cause.free, cause.held))
             effect = f"{before:.1%} of requests were slow while it ran, and {after:.1%}"
         else:
             before, after = (sum(each.stalls.values()) for each in (cause.free, cause.held))
             effect = f"the service stalled {before:.0%} of the time while it ran, and {after:.0%}"
-        held = "it was held back" + f" with {cause.others} more" * bool(cause.others)
+        held = "it was held back" + f" with {cause.held_with} more" * bool(cause.held_with)
         yield {
             "culprit": suspect.job,
             "resource": cause.resource,

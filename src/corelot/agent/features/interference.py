@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from corelot.advise.interference.harm import Signal
 from corelot.advise.interference.steal import StealDetector
 from corelot.advise.interference.throttle import FLOOR, Restriction, rate_at
-from corelot.advise.interference.trial import Suspect, Verdict, run_trial
+from corelot.advise.interference.trial import Cause, Suspect, Verdict, run_trial
 from corelot.advise.usage import Sample
 from corelot.agent.client import Json
 from corelot.agent.controller import BaseController
@@ -72,8 +72,8 @@ class InterferenceFeature(HostFeature[BaseController]):
         self._suspects: Mapping[Suspect, float] = {}
         self._held: Mapping[Suspect, float] = {}
         """The rates of those that the trial holds back in this window."""
-        self._recorded: dict[tuple[str, str, str], str] = {}
-        """What the history says is done, by job, service and resource."""
+        self._recorded: dict[tuple[str, Cause], str] = {}
+        """What the history says is done, by service and cause."""
         self._launches: Mapping[str, Launch] = {}
         self._trials: Counter[str] = Counter()
         self._steal, self._stolen = StealDetector(), math.inf
@@ -149,7 +149,8 @@ class InterferenceFeature(HostFeature[BaseController]):
         yield Metric("instance_suffering", "1 while a service suffers.", suffering, ("name",))
         shares = {
             (name, each.cause.suspect.job, each.cause.resource.value): each.share
-            for name, each in self._restrictions()
+            # Of two limits for one resource, the tighter counts.
+            for name, each in sorted(self._restrictions(), key=lambda pair: -pair[1].share)
         }
         text = "The share of its own rate that a job keeps, for the sake of a service."
         yield Metric("throttle_ratio", text, shares, ("name", "culprit", "resource"))
@@ -259,7 +260,8 @@ class InterferenceFeature(HostFeature[BaseController]):
     ) -> Verdict | None:
         """Return None if the trial had to be abandoned."""
         signal, tried = service.monitor.signal, self._launches
-        seconds = service.monitor.window_seconds(service.source.speedup if service.source else 1)
+        factor = service.source.urgent_request_factor if service.source else 1
+        seconds = service.monitor.window_seconds(factor)
         if not (meter := self._controller.enforcer.meter(name)):
             return None
         if service.source:
@@ -312,17 +314,19 @@ class InterferenceFeature(HostFeature[BaseController]):
     def _record_throttles(self) -> None:
         before = self._recorded
         self._recorded = now = {
-            (each.cause.suspect.job, service, each.cause.resource.value): self._throttler.describe(
-                each
-            )
+            (service, each.cause): self._throttler.describe(each)
             for service, each in self._restrictions()
         }
         changed = {
             key: now.get(key, "no longer limited")
-            for key in {**before, **now}
+            for key in before | now
             if before.get(key) != now.get(key)
         }
         self._controller.record(
-            Event(job, Kind.LIMIT, f"{action}; a trial found it to harm {service} ({resource})")
-            for (job, service, resource), action in changed.items()
+            Event(
+                cause.suspect.job,
+                Kind.LIMIT,
+                f"{action}; a trial found it to harm {service} ({cause.resource})",
+            )
+            for (service, cause), action in changed.items()
         )

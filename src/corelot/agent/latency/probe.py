@@ -42,7 +42,7 @@ class ProbeSource(LatencySource):
         """Of the recent answers' times."""
 
     @property
-    def speedup(self) -> float:
+    def urgent_request_factor(self) -> float:
         return 1.0 if self.is_urgent else max(_CALM_SECONDS / (_URGENT_SECONDS + self._mean), 1.0)
 
     async def run(self) -> None:

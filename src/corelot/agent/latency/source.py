@@ -31,7 +31,7 @@ class LatencySource(ABC):
         """All requests so far, by the upper edge of their bucket. No count ever falls."""
 
     @property
-    def speedup(self) -> float:
+    def urgent_request_factor(self) -> float:
         """How many times as many requests it will count once it is urgent."""
         return 1.0
 
