@@ -189,6 +189,18 @@ def test_jobs_that_each_do_all_the_harm_are_told_from_those_that_do_none():
     assert right >= 19
 
 
+def test_one_huge_burst_does_not_hide_that_all_pairs_agree():
+    steps, bursts = run_trial(Signal.STALLS, {WRITER: 1e9}, lambda: True), iter([0.9])
+    reading = None
+    try:
+        while True:
+            stall = 0.001 if steps.send(reading) else next(bursts, 0.002)
+            reading = Reading(1, cpu=0.1, disk_stall=stall)
+    except StopIteration as end:
+        found = [(each.suspect, each.pairs) for each in end.value.causes]
+    assert found == [(WRITER, 10)]
+
+
 def test_a_second_cause_is_found_beside_one_that_is_throttled():
     machine = Machine(0, {WRITER: 0.5})
     machine.run(60)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from enum import StrEnum
 from itertools import takewhile
+from statistics import median
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -97,9 +98,10 @@ class _Pairs:
     def helps(self) -> bool:
         harm = self._signal.harm
         gains = [harm(free) - harm(held) for free, held in zip(self.free, self.held, strict=True)]
-        # Slow requests come in clusters, and square roots keep one of those from deciding.
-        total = sum(math.copysign(math.sqrt(abs(gain)), gain) for gain in gains)
-        return self.left < _HELPS_BELOW and total >= _SIGNIFICANT * math.sqrt(sum(map(abs, gains)))
+        # Harm comes in bursts, and one large gain would hide that all the small ones agree with it.
+        usual = median([abs(gain) for gain in gains if gain] or [0])
+        scores = [math.copysign(math.sqrt(min(abs(gain), usual)), gain) for gain in gains]
+        return self.left < _HELPS_BELOW and sum(scores) >= _SIGNIFICANT * math.hypot(*scores)
 
     def cause(self, suspect: Suspect, held_with: int = 0) -> Cause:
         free, held = summed(self.free), summed(self.held)
