@@ -54,13 +54,35 @@ def test_a_quota_does_what_a_limit_on_bandwidth_cannot(agent, least, share, band
     assert restrict(agent, HOG, FLOOR, 0.02).limits.millicores == 20
 
 
-def test_buffered_writes_on_version_1_are_slowed_by_what_they_cost_in_cpu(agent, monkeypatch):
-    totals = Mock(side_effect=[0, 10**9, 10**9 + 4 * 10**7])
-    monkeypatch.setattr(job_throttler, "disk_bytes", totals)
+@pytest.fixture
+def written(agent, monkeypatch):
+    """The bytes of a job on cgroup v1 that has just dirtied a gigabyte in a second of CPU time."""
+    monkeypatch.setattr(job_throttler, "disk_bytes", total := Mock())
     monkeypatch.setattr(job_throttler, "unwritten_bytes", lambda _: 10**9)
-    for _ in range(2):
-        used = agent.throttler.measure({"job.0": Usage(1)}, 1, disks=True, held=())
-    assert used[WRITER] == 1e9
+    for total.return_value in (0, 10**9):
+        agent.throttler.measure({"job.0": Usage(1)}, 1, disks=True, held=())
+    return total
+
+
+def test_buffered_writes_on_version_1_are_held_to_their_rate_by_a_quota(agent, written):
     assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 20
-    agent.throttler.measure({"job.0": Usage(0.02)}, 1, disks=True, held=["job.0"])
-    assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 10
+    written.return_value += 10**8
+    assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 1
+    assert agent.throttler.has_write_quotas
+    assert restrict(agent, WRITER, 1, None).limits.millicores is None
+    assert not agent.throttler.has_write_quotas
+
+
+@pytest.mark.parametrize(
+    ("harm", "tried", "limited"),
+    [
+        (Reading(1, disk_stall=0.5), [WRITER, HOG], WRITER),
+        (Reading(1, disk_stall=0.5), [HOG], HOG),
+        (Reading(1, cpu_stall=0.5), [WRITER, HOG], HOG),
+    ],
+)
+def test_a_buffered_writer_that_harms_the_disk_is_limited_in_bytes(
+    agent, written, harm, tried, limited
+):
+    cause = Cause(HOG, Signal.STALLS, harm, Reading(1), pairs=10)
+    assert agent.throttler.with_best_limit(cause, tried).suspect == limited

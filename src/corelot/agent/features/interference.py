@@ -17,6 +17,7 @@ from corelot.advise.interference.harm import Signal
 from corelot.advise.interference.steal import StealDetector
 from corelot.advise.interference.throttle import FLOOR, Restriction, rate_at
 from corelot.advise.interference.trial import Cause, Suspect, Verdict, run_trial
+from corelot.advise.interference.write_quota import INTERVAL_SECONDS
 from corelot.advise.usage import Sample
 from corelot.agent.client import Json
 from corelot.agent.controller import BaseController
@@ -76,6 +77,7 @@ class InterferenceFeature(HostFeature[BaseController]):
         """What the history says is done, by service and cause."""
         self._launches: Mapping[str, Launch] = {}
         self._trials: Counter[str] = Counter()
+        self._renewal: asyncio.Task[None] | None = None
         self._steal, self._stolen = StealDetector(), math.inf
 
     def start(self, controller: BaseController) -> None:
@@ -181,8 +183,16 @@ class InterferenceFeature(HostFeature[BaseController]):
         for target, (source, _) in self._sources.items():
             source.is_urgent = target in urgent
         self._apply()
+        if self._throttler.has_write_quotas and (not self._renewal or self._renewal.done()):
+            self._renewal = tasks.create_task(self._renew_write_quotas())
         if not (self._on_trial or is_stolen) and self._may_try(state):
             self._start_trial(sample.time, used, tasks)
+
+    async def _renew_write_quotas(self) -> None:
+        """A trial renews them between its windows, since each new quota lets a job run a little."""
+        while self._throttler.has_write_quotas and not self._on_trial:
+            self._apply()
+            await asyncio.sleep(INTERVAL_SECONDS)
 
     def _is_stolen(self, seconds: float, *, matters: bool) -> bool:
         before, self._stolen = self._stolen, stolen_seconds() if matters else math.inf
@@ -248,7 +258,8 @@ class InterferenceFeature(HostFeature[BaseController]):
         if verdict is None:
             service.monitor.rest(time.monotonic())
         else:
-            separable = self._throttler.separable(name)
+            causes = [self._throttler.with_best_limit(each, rates) for each in verdict.causes]
+            verdict, separable = verdict._replace(causes=causes), self._throttler.separable(name)
             service.monitor.conclude(verdict, rates, began, time.monotonic(), separable)
             found = ", ".join(f"{e.suspect.job} ({e.resource})" for e in verdict.causes)
             log.info("%s: a trial found %s to harm it", name, found or "no batch work")

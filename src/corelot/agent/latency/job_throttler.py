@@ -1,5 +1,6 @@
 """Measure what batch jobs use, and hold them back as trials and throttles ask."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
@@ -8,19 +9,20 @@ from msgspec.structs import replace
 from corelot.advise.batch_cpus import apart_from
 from corelot.advise.interference.harm import Resource
 from corelot.advise.interference.throttle import FLOOR, Restriction
-from corelot.advise.interference.trial import Limit, Suspect
+from corelot.advise.interference.trial import Cause, Limit, Suspect
+from corelot.advise.interference.write_quota import Counters, WriteQuota
 from corelot.advise.usage import Usage
 from corelot.agent.controller import BaseController
 from corelot.agent.features.resctrl import ResctrlFeature
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import JobLimits, State
 from corelot.host.linux.cgroup.disk_throttle import DiskThrottle, can_throttle
-from corelot.host.linux.cgroup.writeback import EarlyWriteback, unwritten_bytes
+from corelot.host.linux.cgroup.writeback import EarlyWriteback, cpu_seconds, unwritten_bytes
 from corelot.host.linux.usage.consumers import disk_bytes
 from corelot.model.quantity import MIB, MILLI, format_resource_rate
 
 _LEAST_RATE = {Limit.CPU: 0.02, Limit.DISK: 1.0 * MIB, Limit.PAUSE: 0}  # Less makes no suspect.
-_MUCH_UNWRITTEN, _MOST_RISE = 16 * MIB, 1.4
+_MUCH_UNWRITTEN = 16 * MIB
 
 
 def jobs_of(state: State) -> list[str]:
@@ -36,8 +38,10 @@ class JobThrottler:
     ) -> None:
         self._controller, self._disks, self._resctrl = controller, disks, resctrl
         self._disk_bytes: dict[str, int] = {}
-        self._cpu_per_byte: dict[str, float] = {}
-        """That of each job whose writes only a CPU quota can slow."""
+        self._buffered: dict[str, WriteQuota] = {}
+        """The jobs whose writes only a CPU quota can slow."""
+        self.has_write_quotas = False
+        """One of those is held to a rate, which takes frequent calls of `apply`."""
         self._writeback = EarlyWriteback()
 
     def measure(
@@ -47,14 +51,15 @@ class JobThrottler:
         enforcer, jobs = self._controller.enforcer, jobs_of(self._controller.state)
         used = {Suspect(job, Limit.CPU): usages[job].cpu for job in jobs if job in usages}
         before, self._disk_bytes = self._disk_bytes, {}
-        self._cpu_per_byte = {job: n for job, n in self._cpu_per_byte.items() if job in held}
+        self._buffered = {job: each for job, each in self._buffered.items() if job in held}
         if used and disks:
             for job in [each.job for each, cpu in used.items() if cpu or each.job in held]:
                 self._disk_bytes[job] = total = disk_bytes(enforcer.members(job))
                 rate = max(total - before.get(job, total), 0) / seconds
                 used[Suspect(job, Limit.DISK)] = rate
-                if rate > _LEAST_RATE[Limit.DISK]:
-                    self._learn_cost(job, usages[job].cpu / rate)
+                is_new = rate > _LEAST_RATE[Limit.DISK] and job not in self._buffered
+                if is_new and usages[job].cpu and self._unwritten(job) > _MUCH_UNWRITTEN:
+                    self._buffered[job] = WriteQuota(usages[job].cpu / rate, self._counters(job))
         used = {s: n for s, n in used.items() if n >= _LEAST_RATE[s.limit] or s.job in held}
         if any(each.limit is Limit.DISK for each in used):
             self._disks.find_busy_disks()
@@ -73,13 +78,19 @@ class JobThrottler:
         return [
             job
             for job in jobs_of(state)
-            if job not in self._cpu_per_byte
+            if job not in self._buffered
             and apart_from(state.topology, cpus := state.cpus_of(job), theirs, caches=True) != cpus
         ]
 
+    def with_best_limit(self, cause: Cause, tried: Collection[Suspect]) -> Cause:
+        """A buffered writer gets a quota either way, and one that follows its bytes is steadier."""
+        (job, limit), by_bytes = cause.suspect, Suspect(cause.suspect.job, Limit.DISK)
+        is_writer = limit is Limit.CPU and cause.resource is Resource.DISK and job in self._buffered
+        return replace(cause, suspect=by_bytes) if is_writer and by_bytes in tried else cause
+
     def still_writing(self, held: Iterable[Suspect]) -> int:
         """Return the bytes that reach the disk however these are held back, if they are many."""
-        unwritten = sum(self._unwritten(s.job) for s in held if s.job in self._cpu_per_byte)
+        unwritten = sum(self._unwritten(s.job) for s in held if s.job in self._buffered)
         return unwritten if unwritten > _MUCH_UNWRITTEN else 0
 
     def apply(
@@ -105,8 +116,14 @@ class JobThrottler:
                 bandwidth[job] = min(share, bandwidth.get(job, share))
             if rate is not None:
                 rates[suspect] = min(rate, rates.get(suspect, rate))
+        quotas = {
+            job: each.cpus(self._counters(job), rates.get(Suspect(job, Limit.DISK)))
+            for job, each in self._buffered.items()
+            if job in jobs
+        }
+        self.has_write_quotas = any(quotas.values())
         for (job, limit), rate in rates.items():
-            cpus = rate if limit is Limit.CPU else rate * self._cpu_per_byte.get(job, 0)
+            cpus = rate if limit is Limit.CPU else quotas.get(job)
             if limit is Limit.PAUSE:
                 limits[job] = replace(limits[job], paused=True)
             elif cpus:
@@ -117,10 +134,11 @@ class JobThrottler:
         if new is not controller.state:
             controller.commit(new)
         self._resctrl.throttle(bandwidth)
+        self._write_early({each.job for each in rates}, {each.job for each in on_trial}, jobs)
         self._cap_disks(rates, on_trial, jobs)
 
     def release(self) -> None:
-        self._writeback.follow([])
+        self._writeback.follow([], [])
 
     def describe(self, restriction: Restriction) -> str:
         """Say what is done to the job."""
@@ -136,13 +154,6 @@ class JobThrottler:
             done.append(f"throttled to {format_resource_rate(cause.suspect.limit, rate)}")
         return " and ".join(done) or "watched without a limit"
 
-    def _learn_cost(self, job: str, cpu_per_byte: float) -> None:
-        """Rewriting cached pages costs a fraction of filling new ones. A fall counts at once."""
-        if known := self._cpu_per_byte.get(job):
-            self._cpu_per_byte[job] = min(cpu_per_byte, known * _MOST_RISE) or known
-        elif cpu_per_byte and self._unwritten(job) > _MUCH_UNWRITTEN:
-            self._cpu_per_byte[job] = cpu_per_byte
-
     def _split(self, restriction: Restriction) -> tuple[float | None, float | None]:
         """Return a rate and a share of the bandwidth. A quota does what resctrl cannot."""
         rate, share, least = restriction.rate, restriction.share, self._resctrl.least_share
@@ -152,23 +163,33 @@ class JobThrottler:
             return None, share
         return (rate if share <= FLOOR else rate / least), least
 
+    def _write_early(self, held: set[str], on_trial: set[str], jobs: Collection[str]) -> None:
+        def cgroups(names: set[str]) -> list[str]:
+            folders = self._controller.enforcer.cgroup_folders
+            found = (folders(job).get("memory") for job in names & {*jobs} & self._buffered.keys())
+            return list(filter(None, found))
+
+        self._writeback.follow(cgroups(held), cgroups(on_trial - held))
+
     def _cap_disks(
         self, rates: Mapping[Suspect, float], on_trial: Collection[Suspect], jobs: Collection[str]
     ) -> None:
         folders = self._controller.enforcer.cgroup_folders
-        writers = {job for job, _ in (*rates, *on_trial) if job in jobs}
-        buffered = (folders(job).get("memory") for job in writers & self._cpu_per_byte.keys())
-        self._writeback.follow(list(filter(None, buffered)))
         # A cap on a buffered writer would leave gigabytes under writeback whenever it syncs.
         caps = [
             (folders(job), round(rate))
             for (job, limit), rate in rates.items()
-            if limit is Limit.DISK and job in jobs and job not in self._cpu_per_byte
+            if limit is Limit.DISK and job in jobs and job not in self._buffered
         ]
         if caps or on_trial:
             self._disks.apply(caps)
         elif self._disks.journal:
             self._disks.restore()
+
+    def _counters(self, job: str) -> Counters:
+        enforcer = self._controller.enforcer
+        cpu = cpu_seconds(enforcer.cgroup_folders(job))
+        return Counters(time.monotonic(), cpu, disk_bytes(enforcer.members(job)))
 
     def _unwritten(self, job: str) -> int:
         return unwritten_bytes(self._controller.enforcer.cgroup_folders(job))

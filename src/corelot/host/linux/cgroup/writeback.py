@@ -9,11 +9,12 @@ import stat
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import cycle
 
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
 
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS, _PAUSES_BETWEEN_BURSTS = 0.05, 3
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -25,19 +26,27 @@ def unwritten_bytes(folders: Mapping[str, str]) -> int:
     return counters.get("total_dirty", 0) + counters.get("total_writeback", 0)
 
 
+def cpu_seconds(folders: Mapping[str, str]) -> float:
+    """Return all that a cgroup of version 1 has used."""
+    folder = folders.get("cpuacct")
+    return int((folder and pseudofs.read_or_empty(f"{folder}/cpuacct.usage")) or 0) / 1e9
+
+
 class EarlyWriteback:
     """It works in a thread of its own, since a file system can keep it waiting for any time."""
 
     def __init__(self) -> None:
-        self._cgroups: list[str] = []
+        self._held: list[str] = []
+        self._free: list[str] = []
         self._stop: threading.Event | None = None
 
-    def follow(self, cgroups: list[str]) -> None:
-        self._cgroups = cgroups
-        if cgroups and not self._stop:
+    def follow(self, held: list[str], free: list[str]) -> None:
+        """The `free` cgroups are written in bursts, or a trial would not see the harm they do."""
+        self._held, self._free = held, free
+        if (held or free) and not self._stop:
             self._stop = threading.Event()
             threading.Thread(target=self._run, args=(self._stop,), daemon=True).start()
-        elif self._stop and not cgroups:
+        elif self._stop and not (held or free):
             self._stop.set()
             self._stop = None
 
@@ -45,9 +54,11 @@ class EarlyWriteback:
         import ctypes  # Few agents need it.
 
         sync_file_range, whole = ctypes.CDLL(None).sync_file_range, ctypes.c_int64(0)
-        while not stop.wait(_PAUSE_SECONDS):
+        for pauses in cycle(range(_PAUSES_BETWEEN_BURSTS)):
+            if stop.wait(_PAUSE_SECONDS):
+                return
             with suppress(OSError):
-                for pid in cgroup_files.members(self._cgroups):
+                for pid in cgroup_files.members(self._held + self._free * (not pauses)):
                     _each_file(
                         pid, lambda f: sync_file_range(f, whole, whole, _SYNC_FILE_RANGE_WRITE)
                     )
