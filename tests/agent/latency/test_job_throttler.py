@@ -60,8 +60,15 @@ def written(agent, monkeypatch):
     monkeypatch.setattr(job_throttler, "disk_bytes", total := Mock())
     monkeypatch.setattr(job_throttler, "unwritten_bytes", lambda _: 10**9)
     for total.return_value in (0, 10**9):
-        agent.throttler.measure({"job.0": Usage(1)}, 1, disks=True, held=())
+        used = agent.throttler.measure({"job.0": Usage(1)}, 1, disks=True, held=())
+    assert used[WRITER] == 1e9
     return total
+
+
+def test_a_buffered_writers_quota_falls_with_what_a_byte_costs(agent, written, monkeypatch):
+    monkeypatch.setattr(job_throttler, "cpu_seconds", lambda _: 0.02)
+    written.return_value += 4 * 10**7
+    assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 10
 
 
 def test_buffered_writes_on_version_1_are_held_to_their_rate_by_a_quota(agent, written):
@@ -85,4 +92,4 @@ def test_a_buffered_writer_that_harms_the_disk_is_limited_in_bytes(
     agent, written, harm, tried, limited
 ):
     cause = Cause(HOG, Signal.STALLS, harm, Reading(1), pairs=10)
-    assert agent.throttler.with_best_limit(cause, tried).suspect == limited
+    assert agent.throttler.blame_buffered_writes(cause, tried).suspect == limited

@@ -258,7 +258,7 @@ class InterferenceFeature(HostFeature[BaseController]):
         if verdict is None:
             service.monitor.rest(time.monotonic())
         else:
-            causes = [self._throttler.with_best_limit(each, rates) for each in verdict.causes]
+            causes = [self._throttler.blame_buffered_writes(each, rates) for each in verdict.causes]
             verdict, separable = verdict._replace(causes=causes), self._throttler.separable(name)
             service.monitor.conclude(verdict, rates, began, time.monotonic(), separable)
             found = ", ".join(f"{e.suspect.job} ({e.resource})" for e in verdict.causes)

@@ -82,7 +82,7 @@ class JobThrottler:
             and apart_from(state.topology, cpus := state.cpus_of(job), theirs, caches=True) != cpus
         ]
 
-    def with_best_limit(self, cause: Cause, tried: Collection[Suspect]) -> Cause:
+    def blame_buffered_writes(self, cause: Cause, tried: Collection[Suspect]) -> Cause:
         """A buffered writer gets a quota either way, and one that follows its bytes is steadier."""
         (job, limit), by_bytes = cause.suspect, Suspect(cause.suspect.job, Limit.DISK)
         is_writer = limit is Limit.CPU and cause.resource is Resource.DISK and job in self._buffered
@@ -134,7 +134,7 @@ class JobThrottler:
         if new is not controller.state:
             controller.commit(new)
         self._resctrl.throttle(bandwidth)
-        self._write_early({each.job for each in rates}, {each.job for each in on_trial}, jobs)
+        self._write_early(quotas, {each.job for each in rates}, {each.job for each in on_trial})
         self._cap_disks(rates, on_trial, jobs)
 
     def release(self) -> None:
@@ -163,13 +163,13 @@ class JobThrottler:
             return None, share
         return (rate if share <= FLOOR else rate / least), least
 
-    def _write_early(self, held: set[str], on_trial: set[str], jobs: Collection[str]) -> None:
-        def cgroups(names: set[str]) -> list[str]:
-            folders = self._controller.enforcer.cgroup_folders
-            found = (folders(job).get("memory") for job in names & {*jobs} & self._buffered.keys())
-            return list(filter(None, found))
-
-        self._writeback.follow(cgroups(held), cgroups(on_trial - held))
+    def _write_early(self, writers: Collection[str], held: set[str], on_trial: set[str]) -> None:
+        folders = self._controller.enforcer.cgroup_folders
+        cgroups = {job: folder for job in writers if (folder := folders(job).get("memory"))}
+        self._writeback.follow(
+            [cgroups[job] for job in cgroups.keys() & held],
+            [cgroups[job] for job in cgroups.keys() & (on_trial - held)],
+        )
 
     def _cap_disks(
         self, rates: Mapping[Suspect, float], on_trial: Collection[Suspect], jobs: Collection[str]
