@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-NEEDS_QUIET := tests/lab/test_lending.py
 ADOPTION := $(patsubst %,tests/lab/test_%.py,adoption cri domains)
 # These start agent after agent, to kill them or to take their homes away, or wait for rollouts.
 SLOW := $(patsubst %,tests/live/test_%.py,adoption changing crashes disk home inheritance output \
@@ -20,9 +19,9 @@ test-lab: bytecode $(VENV)/has-test $(VENV)/has-lab
 	bash tests/lab/install.sh
 	$(BIN)/pytest $(SLOW) --numprocesses=3 --dist=worksteal
 	$(MAKE) --jobs=3 --keep-going --output-sync lab-with-systemd lab-in-guests lab-here
-	$(BIN)/pytest $(NEEDS_QUIET)
+	$(BIN)/pytest tests/lab -m idle_cpus
 
-# A guest keeps one CPU busy, so the other tests run beside it, but for those that measure load.
+# A guest keeps one CPU busy, so the other tests run beside it, but for those that need idle CPUs.
 lab-with-systemd:
 	$(BIN)/pytest tests/lab -m guest_systemd $(addprefix --ignore=,$(ADOPTION))
 
@@ -30,7 +29,7 @@ lab-in-guests:
 	$(BIN)/pytest tests/lab -m 'guest and not guest_systemd' $(addprefix --ignore=,$(ADOPTION))
 
 lab-here:
-	$(BIN)/pytest tests/lab -m 'not guest' --ignore=$(NEEDS_QUIET)
+	$(BIN)/pytest tests/lab -m 'not guest and not idle_cpus'
 
 # Podman, containerd, libvirtd and `service install` in the guest. They would take CI too long.
 test-adoption: bytecode $(VENV)/has-test $(VENV)/has-lab

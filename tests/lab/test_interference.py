@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import pytest
+
 from corelot.host.linux.cgroup.hierarchies import BLKIO, UNIFIED, parse_hierarchies
 from corelot.host.linux.cgroup.writeback import unwritten_bytes
 from corelot.host.linux.usage.consumers import disk_bytes
@@ -71,6 +73,7 @@ def write_cap(pid):
     return Path(found[UNIFIED].own, "io.max").read_text()
 
 
+@pytest.mark.idle_cpus
 def test_the_guilty_writer_is_named_and_throttled_until_the_agent_dies(cgroups):  # noqa: F811
     placed = cgroups.apply(DB, writer("backup"), writer("logger"))["placed"]
     guilty, innocent = placed["backup.0"]["pid"], placed["logger.0"]["pid"]
@@ -88,6 +91,7 @@ def test_the_guilty_writer_is_named_and_throttled_until_the_agent_dies(cgroups):
         eventually(lambda: not write_cap(guilty))
 
 
+@pytest.mark.idle_cpus
 def test_a_throttle_does_not_pass_to_another_command_of_the_same_name(cgroups):  # noqa: F811
     guilty = cgroups.apply(DB, writer("backup"))["placed"]["backup.0"]["pid"]
     with slow_while_it_writes(guilty) as latency:
@@ -98,6 +102,7 @@ def test_a_throttle_does_not_pass_to_another_command_of_the_same_name(cgroups): 
         assert write_cap(placed["backup.0"]["pid"]) == ""
 
 
+@pytest.mark.idle_cpus
 def test_a_buffered_writer_is_slowed_and_its_pages_are_written_as_they_come(cgroups):  # noqa: F811
     pid = cgroups.apply(DB, {**writer("log"), "command": [sys.executable, "-c", BUFFER]})["placed"][
         "log.0"

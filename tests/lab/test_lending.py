@@ -13,6 +13,8 @@ from tests.live.conftest import affinity, cgroups, either, two_cpus  # noqa: F40
 from tests.support.live import cpus_of, eventually, is_alive, proc, status_field
 from tests.support.needs import need
 
+pytestmark = pytest.mark.idle_cpus
+
 SPIN = ["sh", "-c", "while :; do :; done"]
 BATCH = {"name": "batch", "qos": "reclaimed", "command": SPIN}
 # Busy for a tenth of the time, in short turns.
