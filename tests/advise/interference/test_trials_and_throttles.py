@@ -1,5 +1,6 @@
 """The whole controller, against a made-up machine on which we know who is to blame."""
 
+import itertools
 import random
 import statistics
 
@@ -20,6 +21,16 @@ WRITER, OTHER_WRITER, HOG = (
 )
 OWN_RATES = {WRITER: 1e9, OTHER_WRITER: 8e8, HOG: 1.8, Suspect("writer", Limit.CPU): 0.1}
 REQUESTS = 300
+
+
+def verdict_of(signal, rates, draw, window):
+    """`window` gives the reading for those that are held back."""
+    steps, reading = run_trial(signal, rates, lambda: draw.random() < 0.5), None
+    try:
+        while True:
+            reading = window(steps.send(reading))
+    except StopIteration as end:
+        return end.value
 
 
 class Machine:
@@ -83,15 +94,13 @@ class Machine:
 
     def try_(self, rates):
         monitor, began, self.trials = self.monitor, self.now, self.trials + 1
-        steps = run_trial(monitor.signal, rates, lambda: self.random.random() < 0.5)
-        reading = None
-        try:
-            while True:
-                held = {each: rate_at(FLOOR, each, rates[each]) for each in steps.send(reading)}
-                held |= self.rates(at_floor=True)
-                reading = self.window(monitor.window_seconds(), held)
-        except StopIteration as end:
-            monitor.conclude(end.value, rates, began, self.now, self.separable)
+
+        def window(suspects):
+            held = {each: rate_at(FLOOR, each, rates[each]) for each in suspects}
+            return self.window(monitor.window_seconds(), held | self.rates(at_floor=True))
+
+        verdict = verdict_of(monitor.signal, rates, self.random, window)
+        monitor.conclude(verdict, rates, began, self.now, self.separable)
 
 
 @pytest.mark.parametrize("has_source", [True, False], ids=["latency", "stalls"])
@@ -176,29 +185,24 @@ def test_an_outside_cause_that_has_ended_does_not_hide_a_later_one():
 
 def test_jobs_that_each_do_all_the_harm_are_told_from_those_that_do_none():
     rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 for n in range(8)}
-    guilty, right = set(list(rates)[2:5]), 0
-    for draw in map(random.Random, range(20)):
-        steps, reading = run_trial(Signal.LATENCY, rates, lambda r=draw: r.random() < 0.5), None
-        try:
-            while True:
-                share = 0.002 if guilty <= steps.send(reading) else 0.5
-                slow = sum(draw.random() < share for _ in range(60))
-                reading = Reading(0.2, requests=60, slow=slow)
-        except StopIteration as end:
-            right += {each.suspect for each in end.value.causes} == guilty
-    assert right >= 19
+    guilty, draw = set(list(rates)[2:5]), random.Random(0)
+
+    def window(held):
+        share = 0.002 if guilty <= held else 0.5
+        return Reading(0.2, requests=60, slow=sum(draw.random() < share for _ in range(60)))
+
+    verdicts = (verdict_of(Signal.LATENCY, rates, draw, window) for _ in range(20))
+    assert sum({c.suspect for c in each.causes} == guilty for each in verdicts) >= 19
 
 
 def test_one_huge_burst_does_not_hide_that_all_pairs_agree():
-    steps, bursts = run_trial(Signal.STALLS, {WRITER: 1e9}, lambda: True), iter([0.9])
-    reading = None
-    try:
-        while True:
-            stall = 0.001 if steps.send(reading) else next(bursts, 0.002)
-            reading = Reading(1, cpu=0.1, disk_stall=stall)
-    except StopIteration as end:
-        found = [(each.suspect, each.pairs) for each in end.value.causes]
-    assert found == [(WRITER, 10)]
+    bursts = iter([0.9])
+
+    def window(held):
+        return Reading(1, cpu=0.1, disk_stall=0.001 if held else next(bursts, 0.002))
+
+    [cause] = verdict_of(Signal.STALLS, {WRITER: 1e9}, random.Random(0), window).causes
+    assert (cause.suspect, cause.pairs) == (WRITER, 10)
 
 
 def test_a_second_cause_is_found_beside_one_that_is_throttled():
@@ -282,15 +286,15 @@ def test_a_window_is_shorter_where_a_trial_will_see_more_requests():
 
 def test_a_trial_of_many_jobs_blames_the_large_ones_when_time_is_up():
     rates = {Suspect(f"job.{n}", Limit.CPU): 1.0 if n < 20 else 0.05 for n in range(40)}
-    draw, seconds, reading = random.Random(0), 0, None
-    steps = run_trial(Signal.LATENCY, rates, lambda: draw.random() < 0.5)
-    try:
-        while True:
-            slow = sum(100 * (rates[each] == 1) for each in rates.keys() - steps.send(reading))
-            reading, seconds = Reading(1, requests=10_000, slow=slow), seconds + 1
-    except StopIteration as end:
-        found = {each.suspect: each.held_with for each in end.value.causes}
-    assert (seconds < 150, found) == (True, dict.fromkeys(list(rates)[:20], 39))
+    seconds = itertools.count()
+
+    def window(held):
+        assert next(seconds) < 149
+        slow = sum(100 * (rates[each] == 1) for each in rates.keys() - held)
+        return Reading(1, requests=10_000, slow=slow)
+
+    causes = verdict_of(Signal.LATENCY, rates, random.Random(0), window).causes
+    assert {e.suspect: e.held_with for e in causes} == dict.fromkeys(list(rates)[:20], 39)
 
 
 def test_a_throttled_job_that_has_gone_quiet_shields_no_other():

@@ -24,6 +24,7 @@ def agent():
     made.state = structs.replace(made.state, runs_trials=True)
     made.commit = lambda new: setattr(made, "state", new)
     made.enforcer.cgroup_folders.return_value = {}
+    made.clock = made.enforcer.meter().cpu_clock.return_value = Mock(return_value=0.0)
     made.resctrl = Mock(least_share=None)
     made.throttler = job_throttler.JobThrottler(made, Mock(), made.resctrl)
     return made
@@ -65,8 +66,8 @@ def written(agent, monkeypatch):
     return total
 
 
-def test_a_buffered_writers_quota_falls_with_what_a_byte_costs(agent, written, monkeypatch):
-    monkeypatch.setattr(job_throttler, "cpu_seconds", lambda _: 0.02)
+def test_a_buffered_writers_quota_falls_with_what_a_byte_costs(agent, written):
+    agent.clock.return_value = 0.02
     written.return_value += 4 * 10**7
     assert restrict(agent, WRITER, 0.02, 2e7).limits.millicores == 10
 

@@ -25,7 +25,7 @@ def page(fast, slow):
     )
 
 
-def run(source_at, answers, until):
+def run(source_at, answers, until, is_urgent=True):
     """Each connection gets the next answer, and the last is repeated. None is silence."""
     answers, asked = list(answers), []
 
@@ -43,7 +43,7 @@ def run(source_at, answers, until):
     async def main():
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
             source = source_at(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
-            source.is_urgent = True
+            source.is_urgent = is_urgent
             task = asyncio.create_task(source.run())
             async with asyncio.timeout(20):
                 while not until(source) and not task.done():
@@ -55,14 +55,27 @@ def run(source_at, answers, until):
     return asyncio.run(main())
 
 
+def first_wait(module, source_at, answers, monkeypatch):
+    """Return how long a source that is not urgent waits, once it has counted some requests."""
+    sources, waits = [], []
+
+    async def wait(seconds):
+        waits.extend([seconds] * bool(sources[0].total))
+        await asyncio.sleep(0.001)
+
+    monkeypatch.setattr(module, "next_multiple", wait)
+    run(lambda at: sources.append(source_at(at)) or sources[0], answers, lambda _: waits, False)
+    return waits[0]
+
+
 def scraping(seconds=0.002):
     return lambda at: HistogramSource(
         LatencyTarget(seconds=seconds, metrics=f"http://{at}/metrics", histogram="t")
     )
 
 
-def probing(url):
-    return lambda at: ProbeSource(LatencyTarget(seconds=0.1, probe=url.format(at)))
+def probing(url, seconds=0.1):
+    return lambda at: ProbeSource(LatencyTarget(seconds=seconds, probe=url.format(at)))
 
 
 @pytest.fixture(autouse=True)
@@ -161,6 +174,20 @@ def test_a_probe_times_the_answer(url, answer, request_begins):
     source, asked = run(probing(url), [late], lambda s: s.total)
     assert 0.15 <= min(source.total) < math.inf
     assert asked[0].startswith(request_begins)
+
+
+@pytest.mark.parametrize(("delay", "interval"), [(0, "_CALM_SECONDS"), (0.6, "_ALERT_SECONDS")])
+def test_a_slow_answer_brings_the_next_probes_sooner(delay, interval, monkeypatch):
+    waited = first_wait(
+        probe, probing("tcp://{}", 0.5), [lambda: time.sleep(delay) or b""], monkeypatch
+    )
+    assert waited == getattr(probe, interval)
+
+
+@pytest.mark.parametrize(("slow", "scrapes"), [(4, 2), (6, 1)])
+def test_a_page_is_read_half_as_often_while_few_requests_are_slow(slow, scrapes, monkeypatch):
+    waited = first_wait(histogram, scraping(), [page(0, 0), page(1000, slow)], monkeypatch)
+    assert waited == scrapes * histogram._SCRAPE_SECONDS
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Reading(Struct, frozen=True):
     def of(cls, seconds: float, usage: Usage, latencies: Latencies, target: float) -> "Reading":
         rates = usage.cpu, usage.wait, usage.disk_stall, usage.memory_stall
         cpu, wait, disk, memory = (rate * seconds for rate in rates)
-        slow = sum(count for edge, count in latencies.items() if is_slow(edge, target))
+        slow = slow_requests(latencies, target)
         return cls(seconds, cpu, wait, disk, memory, sum(latencies.values()), slow)
 
     @property
@@ -79,6 +79,10 @@ def summed(readings: Iterable[Reading]) -> Reading:
 def is_slow(edge: float, target: float) -> bool:
     """A bucket that reaches past the target counts as slow, since any request in it may be."""
     return edge > target * _EDGE_ROUNDING
+
+
+def slow_requests(latencies: Latencies, target: float) -> int:
+    return sum(count for edge, count in latencies.items() if is_slow(edge, target))
 
 
 def exceeds(reading: Reading, share: float) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import pairwise
 
 import aiohttp
@@ -56,7 +56,7 @@ def read_buckets(page: bytes, name: str) -> dict[float, float]:
 
 
 class HistogramSource(LatencySource):
-    """Scrapes the page once a second, and at each end of a trial's window."""
+    """Scrapes the page every second or two, and at each end of a trial's window."""
 
     KIND = "histogram"
 
@@ -76,7 +76,7 @@ class HistogramSource(LatencySource):
         ) as self._session:
             while True:
                 await self.refresh()
-                await next_multiple(_SCRAPE_SECONDS)
+                await next_multiple(_SCRAPE_SECONDS * (2 if self.is_calm and self.total else 1))
 
     async def refresh(self) -> None:
         async with self._scraping:
@@ -118,4 +118,4 @@ class HistogramSource(LatencySource):
             return
         within = [0.0, *(now[edge] - before[edge] for edge in edges)]
         counts = (round(upper - lower) for lower, upper in pairwise(within))
-        self.total += Counter(dict(zip(edges, counts, strict=True)))
+        self._add(dict(zip(edges, counts, strict=True)))

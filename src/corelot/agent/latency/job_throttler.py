@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from corelot.agent.features.resctrl import ResctrlFeature
 from corelot.agent.state import reclaim
 from corelot.agent.state.agent_state import JobLimits, State
 from corelot.host.linux.cgroup.disk_throttle import DiskThrottle, can_throttle
-from corelot.host.linux.cgroup.writeback import EarlyWriteback, cpu_seconds, unwritten_bytes
+from corelot.host.linux.cgroup.writeback import EarlyWriteback, unwritten_bytes
 from corelot.host.linux.usage.consumers import disk_bytes
 from corelot.model.quantity import MIB, MILLI, format_resource_rate
 
@@ -187,8 +188,10 @@ class JobThrottler:
             self._disks.restore()
 
     def _counters(self, job: str) -> Counters:
-        enforcer = self._controller.enforcer
-        cpu = cpu_seconds(enforcer.cgroup_folders(job))
+        enforcer, cpu = self._controller.enforcer, 0.0
+        with ExitStack() as stack, suppress(OSError):  # It may be ending.
+            if (meter := enforcer.meter(job)) and (clock := meter.cpu_clock(stack)):
+                cpu = clock()
         return Counters(time.monotonic(), cpu, disk_bytes(enforcer.members(job)))
 
     def _unwritten(self, job: str) -> int:

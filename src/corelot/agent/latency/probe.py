@@ -20,7 +20,8 @@ from corelot.model.errors import CorelotError
 from corelot.model.quantity import KIB
 from corelot.model.workload import PROBE_PORTS, LatencyTarget
 
-_CALM_SECONDS, _URGENT_SECONDS = 0.479, 0.02  # Neither falls in step with a throttle's period.
+# Between probes. None of these falls in step with a throttle's period.
+_CALM_SECONDS, _ALERT_SECONDS, _URGENT_SECONDS = 0.958, 0.2395, 0.02
 _FAILURES_UNTIL_DOWN = 3
 _SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
 _MOST_BYTES = 4 * KIB  # Only the beginning of an answer is read.
@@ -43,7 +44,11 @@ class ProbeSource(LatencySource):
 
     @property
     def urgent_request_factor(self) -> float:
-        return 1.0 if self.is_urgent else max(_CALM_SECONDS / (_URGENT_SECONDS + self._mean), 1.0)
+        return 1.0 if self.is_urgent else max(self._interval / (_URGENT_SECONDS + self._mean), 1.0)
+
+    @property
+    def _interval(self) -> float:
+        return _CALM_SECONDS if self.is_calm else _ALERT_SECONDS
 
     async def run(self) -> None:
         failures = 0
@@ -51,21 +56,21 @@ class ProbeSource(LatencySource):
             try:
                 async with asyncio.timeout(TIMEOUT_SECONDS):
                     seconds = await self._probe()
-                self.total[self._edge_of(seconds)] += 1
+                self._add({self._edge_of(seconds): 1})
                 self._mean += (seconds - self._mean) / 4
                 failures, self.problem = 0, ""
             except (OSError, CorelotError) as error:
                 failures, self._address = failures + 1, None
                 cause = getattr(error, "strerror", None) or str(error)
                 if isinstance(error, TimeoutError):
-                    self.total[math.inf] += 1
+                    self._add({math.inf: 1})
                     cause = f"it does not answer in {TIMEOUT_SECONDS:g} s"
                 if failures >= _FAILURES_UNTIL_DOWN:
                     self.problem = f"{self.target.probe}: {cause}"
             if self.is_urgent and not failures:
                 await asyncio.sleep(random.uniform(0.5, 1.5) * _URGENT_SECONDS)
             else:
-                await next_multiple(_CALM_SECONDS)
+                await next_multiple(self._interval)
 
     async def refresh(self) -> None:
         """Each answer is counted as it comes."""

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter, deque
+from itertools import pairwise
 
 from corelot.advise.interference.harm import Latencies, Reading, quantile_of
 from corelot.advise.interference.service_monitor import RECENT_READINGS, ServiceMonitor
@@ -28,7 +29,7 @@ class WatchedService:
         self.is_awake = False
         """It ran during the last sample. The many that sleep cost nothing."""
         self._counted = self.since(Counter())
-        self._history: deque[Latencies] = deque(maxlen=_SHOWN_READINGS)
+        self._history = deque([Counter[float]()], maxlen=_SHOWN_READINGS + 1)
 
     @property
     def has_source(self) -> bool:
@@ -89,7 +90,8 @@ class WatchedService:
             "requests": total.requests,
             "slow": total.slow,
             "met": total.slow <= (1 - quantile) * total.requests + 1e-9 if total.requests else None,
-            "history": [*map(shown, self._history)],
+            # A calm source is read only every other second.
+            "history": [shown(first + second) for first, second in pairwise(self._history)],
             "problem": self.problem,
         }
 

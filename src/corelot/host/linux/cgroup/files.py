@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from corelot.host.enforcer import ResourceSpec
@@ -113,10 +114,17 @@ def is_populated(cgroup: str) -> bool:
     return "populated 1" in pseudofs.read_or_empty(f"{cgroup}/cgroup.events")
 
 
+def listed(folder: str, file: str) -> list[int]:
+    """Return the ids in that file of a cgroup, and of those beneath it."""
+    # A folder with no others inside it has two links.
+    groups = [folder] if os.stat(folder).st_nlink == 2 else [each for each, _, _ in os.walk(folder)]
+    return [int(n) for group in groups for n in pseudofs.read_or_empty(f"{group}/{file}").split()]
+
+
 def members(folders: Iterable[str]) -> list[int]:
     """Return the processes in these cgroups and beneath them."""
     found: set[int] = set()
     for folder in folders:
-        for group, _, _ in os.walk(folder):
-            found.update(map(int, pseudofs.read_or_empty(f"{group}/cgroup.procs").split()))
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            found.update(listed(folder, "cgroup.procs"))
     return sorted(found - {0})  # 0 stands for a process in a pid namespace that we cannot see.

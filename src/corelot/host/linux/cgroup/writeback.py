@@ -26,12 +26,6 @@ def unwritten_bytes(folders: Mapping[str, str]) -> int:
     return counters.get("total_dirty", 0) + counters.get("total_writeback", 0)
 
 
-def cpu_seconds(folders: Mapping[str, str]) -> float:
-    """Return all that a cgroup of version 1 has used."""
-    folder = folders.get("cpuacct")
-    return int((folder and pseudofs.read_or_empty(f"{folder}/cpuacct.usage")) or 0) / 1e9
-
-
 class EarlyWriteback:
     """It works in a thread of its own, since a file system can keep it waiting for any time."""
 

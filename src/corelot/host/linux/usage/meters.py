@@ -9,6 +9,7 @@ from typing import Protocol
 from corelot.advise.usage import Usage
 from corelot.host.enforcer import Meter
 from corelot.host.linux import procfs, pseudofs
+from corelot.host.linux.cgroup.files import listed
 from corelot.host.linux.cgroup.hierarchies import (
     PRESSURE,
     UNIFIED,
@@ -151,7 +152,7 @@ class _Version2:
         return _some_stalled(f"{self._folder}/cpu.pressure")
 
     def threads(self) -> list[int]:
-        return _listed(self._folder, "cgroup.threads")
+        return listed(self._folder, "cgroup.threads")
 
     def memory(self) -> int:
         if counters := pseudofs.read_counters(f"{self._folder}/memory.stat"):
@@ -159,7 +160,7 @@ class _Version2:
         return _resident(self.pids())
 
     def pids(self) -> list[int]:
-        return _listed(self._folder, "cgroup.procs")
+        return listed(self._folder, "cgroup.procs")
 
     def memory_by_node(self) -> Mapping[int, int]:
         return counted_by_node(self._folder, ("anon ", "shmem "))
@@ -169,7 +170,7 @@ class _Version1:
     def __init__(self, folders: Mapping[str, str]) -> None:
         self._folders = folders
         self._any = folders.get("cpuacct") or folders["cpuset"]
-        self._tree = _Tree(lambda: _listed(self._any, "cgroup.procs"))
+        self._tree = _Tree(lambda: listed(self._any, "cgroup.procs"))
 
     def cpu(self) -> float:
         if "cpuacct" not in self._folders:
@@ -189,7 +190,7 @@ class _Version1:
         return None
 
     def threads(self) -> list[int]:
-        return _listed(self._any, "tasks")
+        return listed(self._any, "tasks")
 
     def memory(self) -> int:
         if counters := self._counters("memory", "memory.stat"):
@@ -289,12 +290,6 @@ def _process_seconds(pid: int) -> float:
 def _some_stalled(file: str) -> float | None:
     some = pseudofs.read_or_empty(file).partition("\n")[0]
     return int(some.rpartition("=")[2]) / 1e6 if some else None
-
-
-def _listed(folder: str, file: str) -> list[int]:
-    # A folder with no others inside it has two links.
-    groups = [folder] if os.stat(folder).st_nlink <= 2 else [each for each, _, _ in os.walk(folder)]
-    return [int(n) for group in groups for n in pseudofs.read_or_empty(f"{group}/{file}").split()]
 
 
 def _reaped(pid: int) -> float:
