@@ -345,7 +345,7 @@ def test_a_disk_that_was_still_recovering_at_the_floor_excuses_no_missed_target(
     machine.run(3)
     machine.by_itself = 0.001
     machine.run(22)
-    assert Signal.LATENCY.harm(machine.run(20)[0]) <= 0.0125
+    assert Signal.LATENCY.harm(machine.run(20)[0]) <= 0.01
 
 
 def test_steal_is_unusual_only_while_it_is_new():

@@ -1,5 +1,7 @@
 """Against a made-up writer that uses all of its quota."""
 
+import math
+
 import pytest
 
 from corelot.advise.interference.write_quota import INTERVAL_SECONDS, Counters, WriteQuota
@@ -16,7 +18,7 @@ class Writer:
         """Return the bytes that it wrote in a second, on average."""
         before = self.counters.written
         for _ in range(round(seconds / INTERVAL_SECONDS)):
-            cpu = (self.quota.cpus(self.counters, rate) or 1) * INTERVAL_SECONDS
+            cpu = min(self.quota.cpus(self.counters, rate) or 1, 1) * INTERVAL_SECONDS
             time, total, written = self.counters
             self.counters = Counters(time + INTERVAL_SECONDS, total + cpu, written + cpu / cost)
         return (self.counters.written - before) / seconds
@@ -33,6 +35,18 @@ def test_it_makes_up_for_what_it_wrote_when_bytes_became_cheap():
     writer = Writer()
     rates = [writer.run(5, cost) for cost in [NEW_PAGES, CACHED_PAGES] * 5]
     assert RATE / 2 < min(rates) <= max(rates) < RATE * 1.05
+
+
+@pytest.mark.parametrize("rate", [RATE / 20, RATE])
+def test_it_is_not_held_back_while_it_only_computes(rate):
+    writer = Writer()
+    writer.run(5, NEW_PAGES, rate)
+    writer.run(20, math.inf, rate)
+    before = writer.counters.cpu
+    writer.run(600, math.inf, rate)
+    assert writer.counters.cpu - before == pytest.approx(600)
+    assert writer.quota.cpus(writer.counters, rate) < 2.1
+    assert writer.run(30, NEW_PAGES, rate) < 1.3 * rate
 
 
 def test_it_owes_nothing_for_the_time_without_a_limit():

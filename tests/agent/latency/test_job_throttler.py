@@ -8,7 +8,10 @@ from corelot.advise.interference.harm import Reading, Signal
 from corelot.advise.interference.throttle import FLOOR, Restriction
 from corelot.advise.interference.trial import Cause, Limit, Suspect
 from corelot.advise.usage import Usage
+from corelot.agent.api import why
+from corelot.agent.features.interference import InterferenceFeature
 from corelot.agent.latency import job_throttler
+from corelot.agent.latency.watched_service import WatchedService
 from tests.support.clusters import workload
 from tests.support.machines import cpus, dedicated, even, request
 from tests.support.simulation import Simulation
@@ -53,6 +56,20 @@ def test_a_quota_does_what_a_limit_on_bandwidth_cannot(agent, least, share, band
     assert restrict(agent, HOG, share, 4 * share).limits.millicores == millicores
     agent.resctrl.throttle.assert_called_with(bandwidth)
     assert restrict(agent, HOG, FLOOR, 0.02).limits.millicores == 20
+
+
+def test_a_job_that_is_throttled_and_paused_is_one_cause_but_two_events(agent):
+    service, feature = WatchedService(None), InterferenceFeature(Mock(), "", Mock(), observe=False)
+    feature._controller, feature._throttler = agent, agent.throttler
+    feature._services = {"db.0": service}
+    for suspect in (WRITER, Suspect("job.0", Limit.PAUSE)):
+        cause = Cause(suspect, Signal.STALLS, Reading(1, disk_stall=0.5), Reading(1), pairs=10)
+        service.monitor.throttles.add([cause], {WRITER: 1 << 30})
+    feature._record_throttles()
+    actions = {each.message.partition(";")[0] for each in agent.record.call_args.args[0]}
+    assert actions == {"throttled to 2 MiB/s", "paused in turns"}
+    [shown] = why._proven(service.monitor, agent.throttler)
+    assert shown["action"] == "paused in turns"
 
 
 @pytest.fixture

@@ -184,10 +184,10 @@ def test_a_slow_answer_brings_the_next_probes_sooner(delay, interval, monkeypatc
     assert waited == getattr(probe, interval)
 
 
-@pytest.mark.parametrize(("slow", "scrapes"), [(4, 2), (6, 1)])
-def test_a_page_is_read_half_as_often_while_few_requests_are_slow(slow, scrapes, monkeypatch):
+@pytest.mark.parametrize(("slow", "interval"), [(4, "_CALM_SECONDS"), (6, "_SCRAPE_SECONDS")])
+def test_a_page_is_read_half_as_often_while_few_requests_are_slow(slow, interval, monkeypatch):
     waited = first_wait(histogram, scraping(), [page(0, 0), page(1000, slow)], monkeypatch)
-    assert waited == scrapes * histogram._SCRAPE_SECONDS
+    assert waited == getattr(histogram, interval)
 
 
 @pytest.mark.parametrize(

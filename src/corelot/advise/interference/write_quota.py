@@ -15,6 +15,7 @@ INTERVAL_SECONDS = 0.1
 _LEAST_CPUS = 1 / MILLI
 _LEAST_CPU_PER_BYTE = 5e-11  # No CPU copies faster.
 _LEAST_SAMPLE = MIB  # Fewer bytes tell little of their cost.
+_COMPUTING = 4 * _LEAST_SAMPLE  # A job that could have written so much, and has not, only computes.
 _RISE_PER_INTERVAL, _MOST_INTERVALS = 1.2, 8  # The cost rises slowly, but a fall counts at once.
 # In seconds at its rate. The second is bounded since a reaped child's bytes can be counted twice.
 _TOLERATED_EXCESS, _MOST_EXCESS = 0.2, 10
@@ -56,8 +57,14 @@ class WriteQuota:
     def _learn_cost(self, now: Counters) -> None:
         seconds, cpu, written = (b - a for a, b in zip(self._last_sample, now, strict=True))
         if written >= _LEAST_SAMPLE and cpu > 0:
-            intervals = min(seconds / INTERVAL_SECONDS, _MOST_INTERVALS)
-            most = self._cpu_per_byte * _RISE_PER_INTERVAL**intervals
-            self._cpu_per_byte = min(max(cpu / written, _LEAST_CPU_PER_BYTE), most)
-        if not 0 <= written < _LEAST_SAMPLE:
-            self._last_sample = now
+            cost = max(cpu / written, _LEAST_CPU_PER_BYTE)
+        elif self._rate and seconds and cpu > _COMPUTING * self._cpu_per_byte:
+            # It has turned to other work, so its quota rises until that is not in its way.
+            cost = max(2 * cpu / seconds / self._rate, self._cpu_per_byte)
+        elif 0 <= written < _LEAST_SAMPLE:
+            return
+        else:
+            cost = self._cpu_per_byte
+        intervals = min(seconds / INTERVAL_SECONDS, _MOST_INTERVALS)
+        self._cpu_per_byte = min(cost, self._cpu_per_byte * _RISE_PER_INTERVAL**intervals)
+        self._last_sample = now

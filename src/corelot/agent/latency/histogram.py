@@ -16,7 +16,7 @@ from corelot.model.quantity import MIB, format_bytes, format_seconds
 from corelot.model.workload import LatencyTarget
 
 MAX_PAGE_BYTES, MAX_BUCKETS = 4 * MIB, 10_000
-_SCRAPE_SECONDS = 1.0
+_SCRAPE_SECONDS, _CALM_SECONDS = 1.0, 2.0
 _RESET_SCRAPES = 5  # A reset is reported for so long that `status` and a scrape can see it.
 _HEADERS = {"Accept": "text/plain", "Accept-Encoding": "identity"}
 _UNITS = {"_milliseconds": 1e-3, "_ms": 1e-3, "_microseconds": 1e-6, "_nanoseconds": 1e-9}
@@ -76,7 +76,8 @@ class HistogramSource(LatencySource):
         ) as self._session:
             while True:
                 await self.refresh()
-                await next_multiple(_SCRAPE_SECONDS * (2 if self.is_calm and self.total else 1))
+                is_calm = self.is_calm and self.total  # It takes two pages to tell.
+                await next_multiple(_CALM_SECONDS if is_calm else _SCRAPE_SECONDS)
 
     async def refresh(self) -> None:
         async with self._scraping:

@@ -4,6 +4,7 @@ Left to the kernel they reach the disk much later and in great bursts. Then no t
 harm to the job, and no CPU quota could spread it out.
 """
 
+import glob
 import os
 import stat
 import threading
@@ -14,7 +15,7 @@ from itertools import cycle
 from corelot.host.linux import pseudofs
 from corelot.host.linux.cgroup import files as cgroup_files
 
-_PAUSE_SECONDS, _PAUSES_BETWEEN_BURSTS = 0.05, 3
+_PAUSE_SECONDS = 0.05
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -48,11 +49,11 @@ class EarlyWriteback:
         import ctypes  # Few agents need it.
 
         sync_file_range, whole = ctypes.CDLL(None).sync_file_range, ctypes.c_int64(0)
-        for pauses in cycle(range(_PAUSES_BETWEEN_BURSTS)):
+        for is_burst in cycle([True, False, False]):
             if stop.wait(_PAUSE_SECONDS):
                 return
             with suppress(OSError):
-                for pid in cgroup_files.members(self._held + self._free * (not pauses)):
+                for pid in cgroup_files.members(self._held + (self._free if is_burst else [])):
                     _each_file(
                         pid, lambda f: sync_file_range(f, whole, whole, _SYNC_FILE_RANGE_WRITE)
                     )
@@ -60,9 +61,9 @@ class EarlyWriteback:
 
 def _each_file(pid: int, action: Callable[[int], object]) -> None:
     """Act on the regular files of a local disk that a process has open for writing."""
-    for number in os.listdir(f"/proc/{pid}/fd"):
+    for link in glob.glob(f"/proc/{pid}/fd/*"):  # It finds none if the process has gone.
         with suppress(OSError):
-            if not os.lstat(link := f"/proc/{pid}/fd/{number}").st_mode & stat.S_IWUSR:
+            if not os.lstat(link).st_mode & stat.S_IWUSR:
                 continue
             # This opens nothing yet, so the job cannot swap in a device for us to open as root.
             path = os.open(link, os.O_PATH)
