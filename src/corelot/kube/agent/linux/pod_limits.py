@@ -14,6 +14,8 @@ from corelot.host.linux.restore_on_exit import RestoreOnExit
 from corelot.model.errors import CorelotError, explain
 from corelot.model.quantity import MILLI
 
+_PAUSED_MILLICORES, _PERIOD = 10, "cpu.cfs_period_us"
+
 
 class PodLimitsFeature(HostFeature[BaseController]):
     """A value that the kubelet writes meanwhile becomes the one to restore."""
@@ -67,31 +69,48 @@ class PodLimitsFeature(HostFeature[BaseController]):
             if wanted.demoted:  # Not cpu.idle, under which the kubelet could write no weight.
                 weight = cgroup_files.weight(0, unified=unified)
                 yield f"{folder}/{weight.file}", weight.value
-            # A frozen container would fail its probes and its stop, so a pause is the least quota.
-            if millicores := 1 if wanted.paused else wanted.limits.millicores:
+            # A frozen container would fail its probes and its stop, so a pause is a small quota.
+            if millicores := _PAUSED_MILLICORES if wanted.paused else wanted.limits.millicores:
                 # Under a lowered quota, version 1 would refuse the runtime a container's own.
                 containers = () if unified else glob.glob(f"{glob.escape(folder)}/*/")
                 limited = [each for each in containers if self._own_quota(each, unified)[0]]
                 for each in limited or [f"{folder}/"]:
-                    own, period = self._own_quota(each, unified)
-                    if period and (not own or own * MILLI > millicores * period):
-                        quota = cgroup_files.quota(millicores, period, unified=unified)
-                        yield each + quota.file, quota.value
+                    yield from self._quota_files(each, millicores, unified)
+
+    def _quota_files(
+        self, folder: str, millicores: int, unified: bool
+    ) -> Iterator[tuple[str, str]]:
+        """Those that keep their value are given too, so a moving quota leaves the journal alone."""
+        own, period = self._own_quota(folder, unified)
+        if not period:
+            return
+        is_lower = not own or own * MILLI > millicores * period
+        if is_lower:  # The kernel takes no less than the least quota, but a longer period.
+            period = max(period, cgroup_files.LEAST_QUOTA * MILLI // millicores)
+        quota = cgroup_files.quota(millicores, period, unified=unified)
+        yield (file := folder + quota.file), quota.value if is_lower else self._own(file)
+        if not unified:
+            yield folder + _PERIOD, str(period)
+
+    def _own(self, file: str) -> str:
+        return self._journal.get(file) or pseudofs.read_or_empty(file)
 
     def _own_quota(self, folder: str, unified: bool) -> tuple[int, int]:
         """Return it and its period, or 0 for each that the cgroup lacks."""
         file = folder + cgroup_files.quota(None, unified=unified).file
-        own, _, period = (self._journal.get(file) or pseudofs.read_or_empty(file)).partition(" ")
-        period = period or pseudofs.read_or_empty(f"{folder}cpu.cfs_period_us")
+        own, _, period = self._own(file).partition(" ")
+        period = period or self._own(folder + _PERIOD)
         return int(own) if own.isdigit() else 0, int(period or 0)
 
     def _apply(self, wanted: dict[str, str]) -> None:
         self._journal.record(
             {file: pseudofs.read_or_empty(file) or None for file in wanted.keys() - self._journal}
         )
+        # Each quota before its period, so that a container never asks for more than its pod has.
+        originals = dict(sorted(self._journal.items(), reverse=True))
         if wanted:
-            self._on_exit.set(dict(self._journal.items()))
-        for file, own in self._journal.items():
+            self._on_exit.set(originals)
+        for file, own in originals.items():
             try:
                 if pseudofs.read(file) != (value := wanted.get(file, own)):
                     pseudofs.write(file, value)
@@ -100,5 +119,5 @@ class PodLimitsFeature(HostFeature[BaseController]):
                 if error.errno not in (errno.ENOENT, errno.ENODEV):  # The pod has gone.
                     raise
         self._journal.record(dict.fromkeys(self._journal.keys() - wanted.keys()))
-        self._on_exit.set(dict(self._journal.items()))
+        self._on_exit.set({file: own for file, own in originals.items() if file in wanted})
         self._written = {file: ours for file, ours in self._written.items() if file in wanted}
