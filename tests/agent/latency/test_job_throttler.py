@@ -67,7 +67,7 @@ def test_a_job_that_is_throttled_and_paused_is_one_cause_but_two_events(agent):
         service.monitor.throttles.add([cause], {WRITER: 1 << 30})
     feature._record_throttles()
     actions = {each.message.partition(";")[0] for each in agent.record.call_args.args[0]}
-    assert actions == {"throttled to 2 MiB/s", "paused in turns"}
+    assert actions == {"throttled to 2.0 MiB/s", "paused in turns"}
     [shown] = why._proven(service.monitor, agent.throttler)
     assert shown["action"] == "paused in turns"
 
