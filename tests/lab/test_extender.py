@@ -204,6 +204,20 @@ def test_a_waiting_pod_is_tried_again_when_an_agent_appears(cluster):
     assert cluster.until_bound("db") == "a"
 
 
+def test_a_pod_is_tried_again_although_it_was_offered_the_same_sample_twice(cluster):
+    add_agents(cluster, (8,), "a")
+    cluster.create(bound_to_numa("x", 1, scheduler="nobody"))
+    asked = {"Pod": cluster.pods()["x"], "NodeNames": [f"plain{n}" for n in range(100)]}
+
+    def retried():
+        return cluster.pods()["x"]["metadata"]["annotations"].get("scheduler.corelot/retry")
+
+    for _ in range(3):
+        before = retried()
+        assert call(cluster.port, "filter", asked)["NodeNames"] == []
+        eventually(retried, lambda now, before=before: now != before)
+
+
 def test_a_pod_reaches_the_one_agent_of_a_cluster_that_kube_scheduler_only_samples(cluster):
     cluster.create(*(node(f"plain{number}") for number in range(400)))
     add_agents(cluster, (8,), "a")

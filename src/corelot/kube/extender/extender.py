@@ -35,7 +35,7 @@ from corelot.kube.scheduler.cluster_watch import ClusterWatch
 _BIND_EXPECTED_SECONDS = 0.5  # kube-scheduler filters the next pod while it binds the last.
 _ADMITTED_SECONDS, _ADMITTED_WITH_VOLUME_SECONDS = 60.0, 660.0  # It waits 600 s for a volume.
 _SWEEP_SECONDS, _MOST_CHECKED, _MOST_RETRIED = 1.0, 200, 20
-_LEAST_SAMPLE = 100
+_LEAST_SAMPLE, _MOST_REPEATED_SAMPLES = 100, 20
 _RETRY = "scheduler.corelot/retry"
 _OUT_OF_DATE = Answer(
     refusal="agent: corelot's extender has no current view of the cluster", is_final=True
@@ -46,6 +46,12 @@ class _Admitted(NamedTuple):
     pod: Pod
     nodes: frozenset[str]
     until: float
+
+
+class _Offered(NamedTuple):
+    nodes: frozenset[str] = frozenset()
+    repeats: int = 0
+    """How many samples in a row had no new node."""
 
 
 class Extender:
@@ -64,7 +70,7 @@ class Extender:
         """The pods to pin whose bind waits for something, such as a volume or a device."""
         self._refused: dict[str, Sequence[str]] = {}
         """The pods that passed on no node, with the nodes that they may be offered."""
-        self._offered: dict[str, frozenset[str]] = {}
+        self._offered: dict[str, _Offered] = {}
         self._bind_came = asyncio.Event()
         self._filtered: Counter[str] = Counter()
 
@@ -89,7 +95,7 @@ class Extender:
 
     async def filter(self, pod: Pod, nodes: Sequence[str]) -> dict[str, Answer]:
         """Return the nodes that refuse the pod."""
-        offered = self._offered.get(pod.uid, frozenset())
+        offered = self._offered.get(pod.uid, _Offered())
         self._drop(pod.uid)
         if wants_pinning(request_of(pod)):
             await self._until_expected_binds()
@@ -106,9 +112,11 @@ class Extender:
             elif wants_pinning(request_of(pod)):
                 self._delayed.add(pod.uid)
         else:
-            # On a large cluster it offers a sample, and the next one at each try.
-            self._offered[pod.uid] = offered.union(nodes)
-            may_be_more = len(nodes) >= _LEAST_SAMPLE and not offered.issuperset(nodes)
+            # On a large cluster it offers a sample. Other pods take their turns too, so this one
+            # can see the same nodes again before it has seen all.
+            repeats = offered.repeats + 1 if offered.nodes.issuperset(nodes) else 0
+            self._offered[pod.uid] = _Offered(offered.nodes.union(nodes), repeats)
+            may_be_more = len(nodes) >= _LEAST_SAMPLE and repeats < _MOST_REPEATED_SAMPLES
             self._refused[pod.uid] = [*(self.cache.nodes if may_be_more else nodes)]
         return refusing
 
